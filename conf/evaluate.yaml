@@ -1,0 +1,30 @@
+# Score a model's samples, or a folder of pictures, against real ones.
+#
+#   lightning-diffusion evaluate checkpoint=runs/maskdit out=score.json
+#   lightning-diffusion evaluate images=samples reference=VIRTUAL_imagenet256_labeled.npz
+#
+# With checkpoint=, the recipe's sampling keys apply too (see `sample --help`).
+
+checkpoint: null          # a model to sample from, or
+images: null              # a folder of pictures
+reference: null           # a dataset or .npz statistics; null: the checkpoint's training data
+out: null                 # a JSON file; the result is printed either way
+seeds: 0-499              # published figures use 50,000
+steps: null
+guidance: null
+features: auto            # inception (fid, kid) or dinov2 (fd_dinov2, kd_dinov2); auto: Inception if it can be had
+inception_weights: null   # a local copy of weights-inception-2015-12-05-6726825d.pth
+dinov2_model: facebook/dinov2-small
+dinov2_size: 224
+max_reference: 50000      # a fixed random subset of larger datasets; null uses all
+save_statistics: null     # writes the reference's statistics to this .npz
+batch_size: 64
+weights: ema              # or model
+model:
+  autoencoder: null       # replaces the stored hub id or folder
+data:
+  resolution: null        # crops images= and reference=; null: the pictures' common size, else 256
+  skip_unreadable: false
+trainer:
+  accelerator: auto
+  precision: auto         # of sampling; features are always computed in 32 bits

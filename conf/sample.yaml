@@ -1,0 +1,21 @@
+# Generate samples from a trained model.
+#
+#   lightning-diffusion sample checkpoint=runs/maskdit out=samples seeds=0-63 class_idx=3
+#
+# MaskDiT also takes solver, discretization, schedule, scaling, churn, churn_min, churn_max, churn_noise and rng.
+
+checkpoint: ???      # a run folder, a .ckpt file or an exported .safetensors
+out: samples
+seeds: 0-63          # 7, 0-63 or 1,5,10-12; one sample each
+steps: null          # null: as the run was configured
+guidance: null       # 1 is unguided
+class_idx: null      # a number, a class name or `all`; null draws one from each seed
+decode: true         # false writes .npy arrays in the scale that the model trains on
+batch_size: 64       # per device
+subdirs: false       # a folder per 1,000 seeds
+weights: ema         # or model
+model:
+  autoencoder: null  # replaces the stored hub id or folder
+trainer:
+  accelerator: auto
+  precision: auto    # 32 when sampling; bf16-mixed is faster on a GPU

@@ -1,0 +1,37 @@
+# Train a model, or resume the run in run_dir.
+#
+#   lightning-diffusion train recipe=maskdit
+#   lightning-diffusion train recipe=maskdit data.root=photos data.batch_size=32 optimizer.lr=3e-4 run_dir=runs/photos
+#   lightning-diffusion train experiment=maskdit_imagenet256 data.root=/data/imagenet-latents
+#
+# A recipe adds data.* (root, batch_size, num_workers, resolution, ...) and model.*. trainer.* takes Lightning's
+# arguments (max_steps, devices, precision, ...). Add --cfg to any command to list all of its keys.
+
+defaults:
+  - _self_
+  - trainer: default
+  - optimizer: adamw
+  - callbacks: default
+  - logger: tensorboard
+  - recipe: null
+  - experiment: null
+
+recipe: null                     # a small model on built-in data, until data.root names yours
+run_dir: runs/${recipe}          # the same command with the same folder resumes
+seed: 0
+init_from: null                  # a checkpoint, run folder or export whose weights start a new run
+save_every: 1000                 # in optimizer steps; 0 saves only at the end
+keep_checkpoints: 3              # null keeps all
+log_every: 50
+eval_every: 1000                 # validation loss and previews; 0 turns them off
+allow_changes: []                # keys that may differ from the checkpoint being resumed
+compile: false                   # true, or a torch.compile backend
+activation_checkpointing: false  # less memory, for a second forward pass
+tf32: true                       # on GPUs that have it
+published_batch_size: null       # experiments warn when the global batch is another
+schedule:                        # of the learning rate
+  shape: constant                # or linear, cosine
+  warmup_steps: 0
+  total_steps: null              # null: trainer.max_steps
+  final_factor: 0.0
+sample: {}                       # sampling options for previews and FID, and the defaults of `sample`

@@ -1,0 +1,23 @@
+"""Train, evaluate, sample and export diffusion models."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `--help` does not wait for torch.
+_HOMES = {
+    "EMA": "callbacks.ema",
+    "MaskDiTData": "recipes.maskdit",
+    "MaskDiTModule": "recipes.maskdit",
+    "MaskDiTSampling": "recipes.maskdit",
+    "UserError": "errors",
+    "load_model": "training.weights",
+}
+__all__ = ["EMA", "MaskDiTData", "MaskDiTModule", "MaskDiTSampling", "UserError", "load_model"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,4 @@
+from lightning_diffusion.commands.cli import main
+
+if __name__ == "__main__":
+    main()

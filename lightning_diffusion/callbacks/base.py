@@ -1,0 +1,54 @@
+"""Callbacks that count in optimizer steps, not batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from lightning import Callback, LightningModule, Trainer
+
+from lightning_diffusion.training.module import DiffusionModule
+
+C = TypeVar("C", bound=Callback)
+
+
+def callbacks_of(trainer: Trainer, kind: type[C]) -> Iterable[C]:
+    return (callback for callback in cast(Any, trainer).callbacks if isinstance(callback, kind))
+
+
+class StepCallback(Callback):
+    trainer: Trainer
+    module: DiffusionModule
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.trainer, self.module = trainer, cast(DiffusionModule, pl_module)
+
+    @property
+    def step(self) -> int:
+        return self.module.progress.step
+
+    def due(self, every: int | None) -> bool:
+        return bool(every and self.step % every == 0)
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        if self.module.stepped:
+            self.on_step_end()
+
+    def on_step_end(self) -> None:
+        """Called after each optimizer step."""
+
+
+class Evaluation(StepCallback, ABC):
+    """Something measured every `every` steps and at the end; 0 is never, and None follows the run's `eval_every`.
+
+    The `Reporter` calls it on every rank, in evaluation mode, and puts the results on the step's line of the log.
+    """
+
+    def __init__(self, every: int | None) -> None:
+        self.every = every
+
+    def prepare(self) -> None:
+        """Load what `evaluate` will need. Called before the first step."""
+
+    @abstractmethod
+    def evaluate(self, previews: Path) -> dict[str, float]: ...

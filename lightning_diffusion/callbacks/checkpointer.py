@@ -1,0 +1,55 @@
+"""Periodic and final checkpoints."""
+
+from pathlib import Path
+
+from lightning import LightningModule, Trainer
+
+from lightning_diffusion.callbacks.base import StepCallback
+from lightning_diffusion.files import link_or_copy
+from lightning_diffusion.training.checkpoints import LAST, numbered_checkpoints, step_name
+from lightning_diffusion.training.run_folder import RunFolder
+
+
+class Checkpointer(StepCallback):
+    """Saves every `every` steps and at the end, and keeps the newest `keep` (None: all)."""
+
+    def __init__(self, folder: RunFolder, every: int, keep: int | None) -> None:
+        self.folder, self.every, self.keep = folder, every, keep
+
+    @property
+    def path(self) -> Path:
+        return self.folder.checkpoints / step_name(self.step)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_step = self.step if trainer.ckpt_path else None
+        if trainer.is_global_zero and trainer.ckpt_path and self.path.exists():
+            self._tidy()  # The last save may have been killed before it got this far.
+
+    def on_step_end(self) -> None:
+        # The last step is saved here, not only in `on_train_end`, so that it is safe before it is evaluated.
+        if self.due(self.every) or self.step == self.trainer.max_steps:
+            self.save()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.save()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._saved_step is None:  # No step was taken.
+            self.save()
+
+    def save(self) -> None:
+        """Every rank must call this."""
+        if self._saved_step == self.step:
+            return
+        if self.trainer.is_global_zero:
+            self.folder.metrics.sync()
+        self.trainer.save_checkpoint(self.path, weights_only=False)
+        self._saved_step = self.step
+        if self.trainer.is_global_zero:
+            self._tidy()
+
+    def _tidy(self) -> None:
+        link_or_copy(self.path, self.folder.checkpoints / LAST)
+        if self.keep:
+            for old in numbered_checkpoints(self.folder.checkpoints)[: -self.keep]:
+                old.unlink(missing_ok=True)

@@ -1,0 +1,72 @@
+"""An exponential moving average of the trainable weights."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from lightning import LightningModule, Trainer
+from torch import Tensor
+
+from lightning_diffusion.callbacks.base import StepCallback, callbacks_of
+from lightning_diffusion.config.build import Fraction
+from lightning_diffusion.errors import UserError
+
+
+class EMA(StepCallback):
+    """Kept in float32, in which a decay of 0.9999 still moves it, and saved as the checkpoint's `ema`.
+
+    With `warmup`, the decay of update n is at most (1 + n)/(10 + n), so the random start is soon forgotten.
+    """
+
+    def __init__(self, decay: Fraction = 0.9999, warmup: bool = True) -> None:
+        self.decay, self.warmup = decay, warmup
+        self.average: dict[str, Tensor] = {}
+        # Where the average starts, if not at the weights.
+        self.initial: Mapping[str, Tensor] | None = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainable = self.module.trainable()
+        self._weights = [parameter.detach() for parameter in trainable.values()]
+        start = self.initial or trainable
+        if missing := trainable.keys() - start.keys():
+            raise UserError(f"The stored average has no {min(missing)}, so it belongs to another model.")
+        self.average = {
+            name: start[name].detach().to(parameter.device, torch.float32, copy=True)
+            for name, parameter in trainable.items()
+        }
+        self.initial = None
+
+    def on_step_end(self) -> None:
+        if self.module.updated:
+            self.update(self.module.progress.updates)
+
+    def update(self, updates: int) -> None:
+        decay = min(self.decay, (1 + updates) / (10 + updates)) if self.warmup else self.decay
+        torch._foreach_lerp_(list(self.average.values()), [weight.float() for weight in self._weights], 1 - decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Put the average into the model for a while. The live weights come back exactly, even after an error."""
+        live = [weight.clone() for weight in self._weights]
+        try:
+            torch._foreach_copy_(self._weights, list(self.average.values()))
+            yield
+        finally:
+            torch._foreach_copy_(self._weights, live)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["ema"] = self.average
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.initial = checkpoint.get("ema")
+
+
+def find_ema(trainer: Trainer) -> EMA | None:
+    return next(iter(callbacks_of(trainer, EMA)), None)
+
+
+def best_weights(trainer: Trainer) -> AbstractContextManager[None]:
+    """The averaged weights if the run keeps them, else the live ones."""
+    ema = find_ema(trainer)
+    return ema.applied() if ema else nullcontext()

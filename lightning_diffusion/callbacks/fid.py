@@ -1,0 +1,56 @@
+"""Scoring samples during training."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from lightning_diffusion.callbacks.base import Evaluation
+from lightning_diffusion.callbacks.ema import best_weights
+from lightning_diffusion.callbacks.preemption import abandon_if_stopping
+from lightning_diffusion.config.build import checked
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.metrics.scorer import Scorer, Scoring
+from lightning_diffusion.seeds import Seeds, parse_seeds
+from lightning_diffusion.training.image_module import ImageModule
+
+
+class FID(Evaluation):
+    """Logs `val/fid` and `val/kid`, or with DINOv2 features `val/fd_dinov2` and `val/kd_dinov2`.
+
+    The reference is the training data unless one is given. Further arguments are those of `Scoring`.
+    """
+
+    def __init__(
+        self,
+        every: NonNegativeInt | None = None,
+        seeds: Seeds = "0-499",
+        reference: Path | None = None,
+        batch_size: PositiveInt = 64,
+        **scoring: Any,
+    ) -> None:
+        super().__init__(every)
+        self.seeds = parse_seeds(seeds, "callbacks.fid.seeds")
+        if len(self.seeds) < 2:
+            raise UserError("callbacks.fid.seeds must name at least 2 seeds.")
+        self.reference, self.batch_size = reference, batch_size
+        self.scoring = Scoring(**checked(Scoring, scoring, "callbacks.fid."))
+
+    def prepare(self) -> None:
+        module = self.module
+        if not isinstance(module, ImageModule):
+            raise UserError("This recipe does not make pictures, so set callbacks.fid.every=0.")
+        module.load_decoder()
+        reference = self.reference or cast(Any, self.trainer).datamodule.reference()
+        self.scorer = Scorer(self.scoring, reference, module.picture_side(), module.device, self.batch_size)
+
+    def evaluate(self, previews: Path) -> dict[str, float]:
+        def draw(seeds: Sequence[int]) -> Tensor:
+            abandon_if_stopping(self.trainer)
+            return cast(ImageModule, self.module).pictures(seeds)
+
+        with best_weights(self.trainer):
+            scores = self.scorer.score(draw, self.seeds)
+        return {f"val/{name}": value for name, value in scores.items()}

@@ -1,0 +1,37 @@
+"""Pictures of how training is going."""
+
+from pathlib import Path
+
+from lightning.pytorch.loggers import TensorBoardLogger
+from pydantic import NonNegativeInt, PositiveInt
+
+from lightning_diffusion.callbacks.base import Evaluation
+from lightning_diffusion.callbacks.ema import best_weights
+from lightning_diffusion.data.pictures import save_png
+
+
+class Previews(Evaluation):
+    """Samples the same `count` seeds each time, to `previews/` and to every logger that takes images."""
+
+    def __init__(
+        self, count: PositiveInt = 16, batch_size: PositiveInt = 16, every: NonNegativeInt | None = None
+    ) -> None:
+        super().__init__(every)
+        self.count, self.batch_size = count, batch_size
+
+    def prepare(self) -> None:
+        self.module.load_decoder()
+
+    def evaluate(self, previews: Path) -> dict[str, float]:
+        with best_weights(self.trainer):
+            pictures = self.module.preview(self.count, self.batch_size)
+        if self.trainer.is_global_zero:
+            for name, picture in pictures.items():
+                path = previews / f"{name}-{self.step:08d}.png"
+                save_png(picture, path)
+                for logger in self.trainer.loggers:
+                    if isinstance(logger, TensorBoardLogger):
+                        logger.experiment.add_image(f"previews/{name}", picture, self.step)
+                    elif hasattr(logger, "log_image"):
+                        logger.log_image(f"previews/{name}", [str(path)], step=self.step)
+        return {}

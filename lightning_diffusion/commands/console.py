@@ -1,0 +1,45 @@
+"""What a command prints: our own notices, and only those of other libraries that a user can act on."""
+
+import logging
+import os
+import sys
+import warnings
+
+# None of these is the user's to act on, and each would appear on every run.
+_NOISE = (
+    r".*does not have many workers",
+    r".*`isinstance\(treespec, LeafSpec\)` is deprecated",
+    r".*The `local_dir_use_symlinks` argument is deprecated",
+    r".*Metric `Kernel Inception Distance` will save all extracted features",
+    r".*The `srun` command is available on your system but is not used",
+    r".*GPU available but not used",
+    r".*module\(s\) in eval mode at the start of training",
+    r".*Experiment logs directory .* exists and is not empty",
+)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from lightning.fabric.utilities.rank_zero import rank_zero_only
+        from tqdm import tqdm
+
+        if not getattr(rank_zero_only, "rank", 0):
+            prefix = "warning: " if record.levelno >= logging.WARNING else ""
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)  # Keeps a progress bar below the text.
+
+
+def configure_console() -> None:
+    for name in ("TRANSFORMERS_VERBOSITY", "DIFFUSERS_VERBOSITY", "HF_HUB_VERBOSITY"):
+        os.environ.setdefault(name, "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    for message in _NOISE:
+        warnings.filterwarnings("ignore", message)
+    ours = logging.getLogger("lightning_diffusion")
+    ours.handlers, ours.propagate = [_Notices()], False
+    ours.setLevel(logging.INFO)
+
+    import lightning  # noqa: F401  (it sets its own levels when first imported)
+
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)

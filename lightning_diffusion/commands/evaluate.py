@@ -1,0 +1,127 @@
+"""`evaluate`: the distance between real pictures and a model's samples, or a folder of pictures."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+
+from lightning_diffusion import ranks
+from lightning_diffusion.commands.devices import inference_device
+from lightning_diffusion.commands.loading import Loading, given, sampling_options
+from lightning_diffusion.config.build import build, checked, settings_of, take
+from lightning_diffusion.config.compose import Config
+from lightning_diffusion.data.image_folder import ImageFiles, common_side, image_paths
+from lightning_diffusion.data.source import Dataset
+from lightning_diffusion.diffusion.randomness import shuffled
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files import write_text
+from lightning_diffusion.metrics.scorer import Draw, Scorer, Scoring
+from lightning_diffusion.seeds import Seeds, parse_seeds
+from lightning_diffusion.training.datamodule import DiffusionData
+from lightning_diffusion.training.image_module import ImageModule
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    images: Path | None
+    reference: Path | None
+    out: Path | None
+    save_statistics: Path | None
+    seeds: Seeds
+    batch_size: PositiveInt
+
+
+@dataclass(frozen=True)
+class Reading:
+    resolution: PositiveInt | None = None
+    skip_unreadable: bool = False
+
+
+@dataclass
+class Subject:
+    """What is being scored, and how to say so in the result."""
+
+    draw: Draw
+    items: Sequence[int]
+    side: int
+    reference: Path | Dataset
+    details: dict[str, Any]
+
+
+def run(config: Config) -> None:
+    request, scoring = take(Request, config), take(Scoring, config)
+    reading = Reading(**checked(Reading, config.pop("data"), "data."))
+    if (config["checkpoint"] is None) == (request.images is None):
+        raise UserError("Give either checkpoint= (to sample from) or images= (a folder of pictures).")
+    for key, path, suffix in (("out", request.out, ".json"), ("save_statistics", request.save_statistics, ".npz")):
+        if path and path.exists() and (path.is_dir() or path.suffix != suffix or path == request.reference):
+            raise UserError(f"{key}={path} exists and is not an earlier result. Give a file name ending in {suffix}.")
+    if request.reference and not request.reference.exists():
+        raise UserError(f"reference={request.reference} does not exist.")
+
+    with inference_device(config.pop("trainer")) as device:
+        subject = _folder(request, reading, config) if request.images else _model(request, config, device)
+        if len(subject.items) < 2:
+            raise UserError("A distance needs at least 2 images. Give more seeds or images.")
+        scorer = Scorer(scoring, subject.reference, subject.side, device, request.batch_size, reading.skip_unreadable)
+        scores = scorer.score(subject.draw, subject.items)
+    if ranks.rank() > 0:
+        return
+
+    counts = {"count": len(subject.items), "reference_count": scorer.reference.count}
+    text = json.dumps({**scores, **counts, "features": scorer.extractor.identity, **subject.details}, indent=2)
+    print(text)
+    if len(subject.items) < 10_000:
+        log.info("A Fréchet distance from few images is biased upwards: compare it only at equal counts.")
+    if request.out:
+        write_text(request.out, text + "\n")
+    if request.save_statistics:
+        scorer.reference.save(request.save_statistics)
+
+
+def _folder(request: Request, reading: Reading, config: Config) -> Subject:
+    for key in given(config).keys() - {"weights", "model"}:
+        raise UserError(f"Unknown key {key}, or one that applies only with checkpoint=. See `evaluate --help`.")
+    if request.reference is None:
+        raise UserError("reference is required with images=. Give a folder of real pictures, or an .npz file.")
+    paths = image_paths(request.images) if request.images and request.images.is_dir() else []
+    if not paths:
+        raise UserError(f"images={request.images} is not a folder with images in it.")
+    side = reading.resolution or common_side(paths) or 256
+    files = ImageFiles(paths, [-1] * len(paths), side, reading.skip_unreadable)
+    # Shuffled, because the kernel distance uses the first 10,000 and folders are sorted by class.
+    order = shuffled(0, "reference", len(files)).tolist()
+    details = {"images": str(request.images), "resolution": side}
+    return Subject(lambda batch: torch.from_numpy(files.read_many(batch)), order, side, request.reference, details)
+
+
+def _model(request: Request, config: Config, device: torch.device) -> Subject:
+    seeds, loading = parse_seeds(request.seeds), take(Loading, config)
+    module = loading.load().to(device)
+    if not isinstance(module, ImageModule):
+        raise UserError(f"checkpoint={loading.checkpoint} does not make pictures.")
+    sampling = sampling_options(module, config, "evaluate")
+    side = module.picture_side()
+    details = {"checkpoint": str(loading.checkpoint), "step": module.progress.step, "sampling": asdict(sampling)}
+    reference = request.reference or _training_data(module)
+    return Subject(
+        lambda batch: module.pictures(batch, sampling), seeds, side, reference, {**details, "resolution": side}
+    )
+
+
+def _training_data(module: ImageModule) -> Dataset:
+    if "data" not in module.config:
+        raise UserError("This checkpoint does not record its training data. Give reference=<folder or .npz>.")
+    data = build(module.config["data"], DiffusionData, "data")
+    try:
+        data.model_settings(settings_of(module.config["model"], "model"))
+        return data.reference()
+    except UserError as error:
+        raise UserError(f"The run's training data cannot be the reference, so give reference=. {error}") from error

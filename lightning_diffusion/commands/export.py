@@ -1,0 +1,32 @@
+"""`export`: a model's weights in a format that other tools read."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_diffusion.commands.loading import Loading
+from lightning_diffusion.config.build import take
+from lightning_diffusion.config.compose import Config
+from lightning_diffusion.errors import UserError, suggestion
+from lightning_diffusion.files import refuse_overwrite
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    format: str
+    out: Path
+    overwrite: bool
+
+
+def run(config: Config) -> None:
+    request, loading = take(Request, config), take(Loading, config)
+    refuse_overwrite(request.out, request.overwrite)
+    if request.out.suffix == ".ckpt" and request.out.exists():
+        raise UserError(f"out={request.out} is a checkpoint, which an export never replaces. Choose another out=.")
+    exporters = loading.load().exporters()
+    if request.format not in exporters:
+        raise UserError(f"This model has no format {request.format!r}. {suggestion(request.format, exporters)}")
+    exporters[request.format](request.out)
+    log.info("Wrote %s", request.out)

@@ -1,0 +1,70 @@
+"""`import`: an original project's checkpoint as one of ours."""
+
+import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_diffusion.commands.loading import given
+from lightning_diffusion.commands.recipes import recipe_defaults
+from lightning_diffusion.config.build import find_class, take
+from lightning_diffusion.config.compose import Config
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files import refuse_overwrite
+from lightning_diffusion.training import checkpoints
+from lightning_diffusion.training.module import DiffusionModule, Original, Progress
+from lightning_diffusion.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe_name: str | None
+    source: Path
+    out: Path
+    overwrite: bool
+    model: dict[str, Any]
+
+
+def run(config: Config) -> None:
+    request = take(Request, config)
+    target = recipe_defaults(request.recipe_name)["model"]["_target_"]
+    path = request.out
+    if path.suffix == ".ckpt":
+        refuse_overwrite(path, request.overwrite and path.resolve() != request.source.resolve())
+    else:
+        folder = RunFolder(path)
+        if folder.config.exists() or any(folder.checkpoints.glob("*.ckpt")):
+            raise UserError(f"out={path} already holds a run. Choose another folder, or a file ending in .ckpt.")
+        path = folder.checkpoints / checkpoints.LAST
+
+    original = find_class(target, DiffusionModule, "model").import_original(request.source, given(request.model))
+    original.module.config = {"recipe": request.recipe_name, "model": {"_target_": target, **original.module.hparams}}
+    checkpoints.write_torch_file(path, _checkpoint(original))
+    parts = [
+        "weights",
+        *(["their average"] if original.ema else []),
+        *(["optimizer state"] if original.moments else []),
+    ]
+    log.info("Imported step %s (%s) to %s", f"{original.step:,}", ", ".join(parts), request.out)
+
+
+def _checkpoint(original: Original) -> checkpoints.Checkpoint:
+    module = original.module
+    identity = {f"model.{key}": module.hparams[key] for key in module.architecture_keys}
+    names = list(module.trainable())
+    optimizer = {
+        "state": {index: original.moments[name] for index, name in enumerate(names) if name in original.moments},
+        "param_groups": [{"params": list(range(len(names)))}],
+    }
+    progress = asdict(Progress(step=original.step, updates=original.step))
+    return {
+        **checkpoints.header(module.stored_config(), {"recipe": module.config["recipe"], **identity}, progress, {}),
+        "state_dict": module.stored_state(),
+        "hyper_parameters": dict(module.hparams),
+        "optimizer_states": [optimizer],
+        "lr_schedulers": [],
+        "callbacks": {},
+        **({"ema": original.ema} if original.ema else {}),
+    }

@@ -1,0 +1,37 @@
+"""The keys with which `sample`, `evaluate` and `export` choose a trained model."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from lightning_diffusion.config.compose import Config, compose
+from lightning_diffusion.errors import UserError, suggestion
+from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.weights import Weights, load_model
+
+
+@dataclass(frozen=True)
+class Loading:
+    checkpoint: Path
+    weights: Weights
+    model: dict[str, Any]
+    recipe_name: str | None = None
+
+    def load(self) -> DiffusionModule:
+        module = load_model(self.checkpoint, self.weights, **given(self.model))
+        if self.recipe_name not in (None, recipe := module.config.get("recipe", self.recipe_name)):
+            raise UserError(f"checkpoint={self.checkpoint} belongs to the recipe {recipe}, not {self.recipe_name}.")
+        return module
+
+
+def given(section: Config) -> Config:
+    """Without the keys left at null, which mean "whatever is stored or usual"."""
+    return {key: value for key, value in section.items() if value is not None}
+
+
+def sampling_options(module: DiffusionModule, leftover: Config, verb: str) -> Any:
+    """The keys that the verb itself did not take are the recipe's sampling options."""
+    options, known = given(leftover), [field.name for field in fields(module.sampling_type)]
+    for key in options.keys() - known:
+        raise UserError(f"Unknown key {key}. {suggestion(key, {*known, *compose(verb, allow_missing=True)})}")
+    return module.sampling(**options)

@@ -1,0 +1,24 @@
+"""`sample`: files from a trained model."""
+
+import logging
+
+from lightning_diffusion.commands.devices import inference_device
+from lightning_diffusion.commands.loading import Loading, sampling_options
+from lightning_diffusion.config.build import take
+from lightning_diffusion.config.compose import Config
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.seeds import parse_seeds
+from lightning_diffusion.training.module import SampleRequest
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> None:
+    config["seeds"] = parse_seeds(config["seeds"])
+    request, loading = take(SampleRequest, config), take(Loading, config)
+    if request.out.exists() and not request.out.is_dir():
+        raise UserError(f"out={request.out} is a file. Give a folder.")
+    with inference_device(config.pop("trainer")) as device:
+        module = loading.load().to(device)
+        module.write_samples(request, sampling_options(module, config, "sample"))
+    log.info("Wrote %s samples to %s", f"{len(request.seeds):,}", request.out)

@@ -1,0 +1,195 @@
+"""`train`: check everything, then start or resume the run."""
+
+import logging
+import signal
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from pydantic import NonNegativeInt, PositiveInt
+
+from lightning_diffusion.callbacks.checkpointer import Checkpointer
+from lightning_diffusion.callbacks.ema import EMA, find_ema
+from lightning_diffusion.callbacks.preemption import Preempted, Preemption
+from lightning_diffusion.callbacks.progress import ProgressBar
+from lightning_diffusion.callbacks.reporter import Reporter
+from lightning_diffusion.callbacks.validation import Validation
+from lightning_diffusion.config.build import build, checked, settings_of, take
+from lightning_diffusion.config.compose import Config, no_recipe
+from lightning_diffusion.errors import UserError, missing_extra
+from lightning_diffusion.files import locked, refuse_inside
+from lightning_diffusion.training.checkpoints import read_checkpoint
+from lightning_diffusion.training.datamodule import DiffusionData
+from lightning_diffusion.training.hardware import allow_tf32
+from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.optimization import Schedule, optimizer_factory
+from lightning_diffusion.training.resume import check_resumable, run_identity
+from lightning_diffusion.training.run_folder import RunFolder
+from lightning_diffusion.training.trainer import TrainerSettings, build_trainer
+from lightning_diffusion.training.weights import initialize_from
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """The top-level keys of conf/train.yaml."""
+
+    run_dir: Path
+    seed: NonNegativeInt
+    init_from: Path | None
+    save_every: NonNegativeInt
+    keep_checkpoints: PositiveInt | None
+    log_every: NonNegativeInt
+    eval_every: NonNegativeInt
+    compile: bool | str
+    activation_checkpointing: bool
+    tf32: bool
+    published_batch_size: PositiveInt | None
+    allow_changes: list[str]
+
+
+def run(config: Config) -> None:
+    if config["recipe"] is None:
+        raise no_recipe()
+    _make_paths_absolute(config)
+    settings = take(Run, dict(config))
+    folder = RunFolder(settings.run_dir)
+    trainer_settings = TrainerSettings.parse(config["trainer"])
+    trainer = build_trainer(trainer_settings, _callbacks(config, settings, trainer_settings, folder), folder.path)
+    allow_tf32(settings.tf32)
+
+    with ExitStack() as stack:
+        # A live run is refused at once, but a new folder is made only when the checks have passed.
+        lock_now = trainer.is_global_zero and (folder.path / ".lock").exists()
+        if lock_now:
+            stack.enter_context(locked(folder.path, "run_dir"))
+        data, module = _recipe(config, settings)
+        global_batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
+        trainer_settings.limit_epochs(trainer, len(data.splits[0].indices) / global_batch)
+        if module.schedule.shape != "constant" and not module.schedule.total_steps and trainer.max_steps < 1:
+            raise UserError("schedule.shape needs a length. Set trainer.max_steps or schedule.total_steps.")
+        module.identity = run_identity(config, global_batch, data.fingerprint())
+        if trainer.is_global_zero and not lock_now:
+            stack.enter_context(locked(folder.path, "run_dir"))
+
+        checkpoint = folder.resume_point()
+        step = _starting_point(checkpoint, settings, trainer, module)
+        if trainer.is_global_zero:
+            run_id = folder.begin(config, resuming=checkpoint is not None)
+            trainer.loggers = _loggers(config, run_id, step) if trainer_settings.logger else []
+        _announce(settings, trainer, module, global_batch)
+        try:
+            trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+        except SIGTERMException:  # It came before the first step, so there is nothing to save.
+            raise Preempted(signal.SIGTERM) from None
+    log.info("Finished at step %s. The run is in %s", f"{module.progress.step:,}", folder.path)
+
+
+def _make_paths_absolute(config: Config) -> None:
+    """So that the stored configuration holds from any working directory."""
+    for section, key in ((config, "run_dir"), (config, "init_from"), (config["data"], "root")):
+        if section.get(key) is not None:
+            section[key] = str(Path(section[key]).absolute())
+    if (autoencoder := config["model"].get("autoencoder")) and Path(autoencoder).is_dir():
+        config["model"]["autoencoder"] = str(Path(autoencoder).absolute())
+
+
+def _recipe(config: Config, settings: Run) -> tuple[DiffusionData, DiffusionModule]:
+    """Build the data and the model, and complete `config` with what they worked out."""
+    make_optimizer = optimizer_factory(config["optimizer"])
+    schedule = Schedule(**checked(Schedule, config["schedule"], "schedule."))
+    data = build(config["data"], DiffusionData, "data", seed=settings.seed)
+    if data.root is not None:
+        refuse_inside(settings.run_dir, "run_dir", data.root, "data.root")
+    log.info(data.summary())
+
+    config["model"].update(data.model_settings(settings_of(config["model"], "model")))
+    torch.manual_seed(settings.seed)  # The same on every rank, so that all start from the same weights.
+    module = build(config["model"], DiffusionModule, "model")
+    config["model"].update(module.hparams)
+    module.config, module.make_optimizer, module.schedule = config, make_optimizer, schedule
+    module.sample_settings = config["sample"]
+    checked(module.sampling_type, config["sample"], "sample.")
+    module.sampling()
+    return data, module.accelerate(compile=settings.compile, activation_checkpointing=settings.activation_checkpointing)
+
+
+def _callbacks(config: Config, settings: Run, trainer: TrainerSettings, folder: RunFolder) -> list[Callback]:
+    """In the order that a step needs: average, save, report, and only then stop."""
+    sections = {name: section for name, section in config["callbacks"].items() if section}
+    configured = [build(section, Callback, f"callbacks.{name}") for name, section in sections.items()]
+    for callback in configured:
+        if isinstance(callback, Validation):
+            callback.limit = trainer.limit_val_batches
+    return [
+        *(callback for callback in configured if isinstance(callback, EMA)),
+        *(
+            [Checkpointer(folder, settings.save_every, settings.keep_checkpoints)]
+            if trainer.enable_checkpointing
+            else []
+        ),
+        Reporter(folder, trainer.log_every_n_steps or settings.log_every, settings.eval_every),
+        *(callback for callback in configured if not isinstance(callback, EMA)),
+        *([ProgressBar()] if trainer.enable_progress_bar else []),
+        Preemption(),
+    ]
+
+
+def _starting_point(checkpoint: Path | None, settings: Run, trainer: Trainer, module: DiffusionModule) -> int:
+    """Check the checkpoint to resume, or else load `init_from`. Returns the step that the run starts after."""
+    if checkpoint is None:
+        if settings.init_from is not None:
+            average = initialize_from(module, settings.init_from)
+            if ema := find_ema(trainer):
+                ema.initial = average
+            log.info("Starting from the weights of %s.", settings.init_from)
+        return 0
+    saved = read_checkpoint(checkpoint)
+    check_resumable(checkpoint, saved["identity"], module.identity, settings.allow_changes)
+    module.check_weights(saved["state_dict"], checkpoint)
+    step: int = saved["global_step"]
+    done = " That reaches trainer.max_steps; raise it to train on." if 0 <= trainer.max_steps <= step else ""
+    log.info("Resuming from %s at step %s.%s", checkpoint, f"{step:,}", done)
+    return step
+
+
+def _loggers(config: Config, run_id: str, step: int) -> list[Logger]:
+    loggers = []
+    for name, section in (config.get("logger") or {}).items():
+        if not section:
+            continue
+        extra: dict[str, Any] = {}
+        if section.get("id", "") is None:  # With a steady id, a hosted logger continues its run after a resume.
+            section = {**section, "id": run_id}
+        if section["_target_"].endswith(TensorBoardLogger.__name__):
+            extra["purge_step"] = step + 1  # Hides what a killed run logged after its last checkpoint.
+        try:
+            logger = build(section, Logger, f"logger.{name}", **extra)
+        except ModuleNotFoundError as error:
+            raise (
+                missing_extra("logger=wandb", name) if name == "wandb" else UserError(f"logger.{name}: {error}")
+            ) from error
+        logger.log_hyperparams(config)
+        loggers.append(logger)
+    return loggers
+
+
+def _announce(settings: Run, trainer: Trainer, module: DiffusionModule, global_batch: int) -> None:
+    parameters = sum(parameter.numel() for parameter in module.trainable().values())
+    log.info(
+        "Training %s parameters on %s × %s in %s, %s examples a step, in %s",
+        *(f"{parameters:,}", trainer.world_size, trainer.strategy.root_device.type, trainer.precision),
+        *(f"{global_batch:,}", settings.run_dir),
+    )
+    if settings.published_batch_size not in (None, global_batch):
+        log.warning(
+            "The published run took %s examples a step. To match it, change trainer.devices, trainer.num_nodes, "
+            "data.batch_size or trainer.accumulate_grad_batches.",
+            f"{settings.published_batch_size:,}",
+        )

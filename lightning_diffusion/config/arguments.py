@@ -1,0 +1,54 @@
+"""Turn command-line words into Hydra overrides without letting Hydra's grammar touch the user's text."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from lightning_diffusion.errors import UserError
+
+# Both sets are matched against the last part of a dotted key.
+PATH_KEYS = frozenset(
+    {"autoencoder", "checkpoint", "dinov2_model", "images", "inception_weights", "init_from", "out"}
+    | {"reference", "root", "run_dir", "save_statistics", "source"}
+)
+TEXT_KEYS = PATH_KEYS | {"class_idx", "seeds"}
+
+_OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)(?:=(?P<value>.*))?", re.DOTALL)
+
+# Text travels through Hydra and OmegaConf as hexadecimal, which neither can mistake for syntax.
+OmegaConf.register_new_resolver("text", lambda code: os.fsdecode(bytes.fromhex(code[1:])), replace=True)
+
+
+def to_overrides(words: Iterable[str], open_keys: Sequence[str] = (), *, sweep: bool = False) -> list[str]:
+    """Hydra overrides for `key=value` words.
+
+    Keys that start with one of `open_keys` need not be in the YAML files: the code that takes them checks them.
+    In a sweep, commas keep their meaning of "one job each".
+    """
+    overrides = []
+    for word in words:
+        match = _OVERRIDE.fullmatch(word)
+        if not match or (match["value"] is None and match["prefix"] != "~"):
+            raise UserError(f"Cannot read {word!r}. Arguments look like key=value; quote a value that has spaces.")
+        prefix, key, value = match.group("prefix", "key", "value")
+        if prefix != "~":
+            if key.rpartition(".")[2] in TEXT_KEYS and not (sweep and "," in value):
+                value = _protect(key, value)
+            if key.startswith(tuple(open_keys)):
+                prefix = "++"
+            word = f"{prefix}{key}={value}"
+        overrides.append(word)
+    return overrides
+
+
+def _protect(key: str, value: str) -> str:
+    if value == "null":
+        return value
+    if not value:
+        raise UserError(f"{key} is empty. Give it a value, or leave it out.")
+    if key.rpartition(".")[2] in PATH_KEYS and value.startswith("~/"):
+        value = str(Path(value).expanduser())  # Shells leave `data.root=~/x` unexpanded.
+    return f"${{text:x{os.fsencode(value).hex()}}}"

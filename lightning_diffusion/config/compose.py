@@ -1,0 +1,77 @@
+"""Compose a verb's configuration with Hydra, and hand it on as plain dictionaries."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from lightning_diffusion.errors import UserError, first_line, suggestion
+
+Config = dict[str, Any]
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries `conf` inside the package; a checkout keeps it alongside.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def choices(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+def compose(verb: str, overrides: Sequence[str] = (), *, allow_missing: bool = False) -> Config:
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        try:
+            return resolve(hydra.compose(verb, list(overrides)), allow_missing=allow_missing)
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            raise _explain(error, verb, overrides) from error
+
+
+def resolve(config: DictConfig, *, allow_missing: bool = False) -> Config:
+    """Plain values, so that nothing later reads a user's `${...}` as an interpolation."""
+    try:
+        return cast(Config, OmegaConf.to_container(config, resolve=True, throw_on_missing=not allow_missing))
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} is required. Add {error.full_key}=... to the command.") from error
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> Config:
+    """Nested dictionaries as one, with dotted keys."""
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=120)
+
+
+def _explain(error: Exception, verb: str, overrides: Sequence[str]) -> UserError:
+    if isinstance(error, OverrideParseException):
+        return UserError(f"Cannot read {error.override!r}. Put text with special characters in quotes: \"key='text'\".")
+    if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
+        group, _, name = str(error.missing_cfg_file).partition("/")
+        return UserError(f"There is no {group} named {name!r}. {suggestion(name, choices(group))}")
+    if unknown := re.match(r"Could not override '([^']+)'\.\s+To append", str(error)):
+        key = unknown[1]
+        groups = [word for word in overrides if (CONF / word.partition("=")[0]).is_dir()]
+        known = flatten(cast(Config, OmegaConf.to_container(hydra.compose(verb, groups))))
+        if "recipe" in known and known["recipe"] is None:
+            return no_recipe()
+        return UserError(f"Unknown key {key}. {suggestion(key, (name for name in known if '_target_' not in name))}")
+    if ambiguous := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
+        return UserError(f"{ambiguous[1]} has several values. Add -m to sweep over them, or write a list as [a,b].")
+    return UserError(f"Cannot compose the configuration: {first_line(error)}")
+
+
+def no_recipe() -> UserError:
+    return UserError(f"Name a recipe, as in recipe=maskdit. The recipes are: {', '.join(choices('recipe'))}.")

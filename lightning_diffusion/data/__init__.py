@@ -1,0 +1,1 @@
+"""Reading examples, and the order in which they are seen."""

@@ -1,0 +1,14 @@
+"""The built-in data: 1,797 handwritten 8×8 digits (Alpaydin and Kaynak, UCI), as scikit-learn ships them."""
+
+import numpy as np
+
+from lightning_diffusion.data.idx import resized
+from lightning_diffusion.data.source import ArraySource, Dataset
+
+
+def open_digits(resolution: int | None = None) -> Dataset:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    pixels = (digits.images * (255 / 16)).round().astype(np.uint8)
+    return Dataset("built-in digits", ArraySource(resized(pixels, resolution), digits.target, "built-in digits"))

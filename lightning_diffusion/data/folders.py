@@ -1,0 +1,41 @@
+"""Finding files in a user's folders."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from lightning_diffusion.errors import UserError
+
+_VALIDATION_NAMES = ("val", "valid", "validation", "test")
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    """The folder's contents by name, without what operating systems leave there."""
+    try:
+        return sorted((path for path in folder.iterdir() if not is_hidden(path.name)), key=lambda path: path.name)
+    except OSError as error:
+        raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
+
+
+def files_under(folder: Path, suffixes: Collection[str], parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Files with one of the lower-case `suffixes`, at any depth. Links are followed, except back up the tree."""
+    real = folder.resolve()
+    if real in parents:
+        return
+    for path in visible_entries(folder):
+        if path.is_dir():
+            yield from files_under(path, suffixes, parents | {real})
+        elif path.suffix.lower() in suffixes:
+            yield path
+
+
+def split_folders(root: Path) -> tuple[Path, Path | None]:
+    """The training and validation folders. `train` is a split when alone or beside `val` or `test`, else a class."""
+    folders = {path.name.lower(): path for path in visible_entries(root) if path.is_dir()}
+    has_val = not folders.keys().isdisjoint(_VALIDATION_NAMES)
+    if "train" not in folders or not (has_val or len(folders) == 1):
+        return root, None
+    return folders["train"], next((folders[name] for name in _VALIDATION_NAMES if name in folders), None)

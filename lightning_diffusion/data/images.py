@@ -1,0 +1,73 @@
+"""Reading image files as they look in a viewer."""
+
+import io
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from lightning_diffusion.errors import UserError, first_line
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000")
+_READABLE = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".jp2"}
+_READABLE |= {".ppm", ".pgm", ".pbm"}
+# Pictures that we cannot open are listed as unreadable, not passed over like notes and captions.
+_UNREADABLE = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".psd", ".svg", ".exr", ".tga"}
+IMAGE_SUFFIXES = frozenset(_READABLE | _UNREADABLE)
+MAX_PIXELS = 170_000_000
+
+# MAX_PIXELS is the limit; Pillow would warn from half of it.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def open_image(path: Path) -> Image.Image:
+    """Upright 8-bit RGB, with transparency laid over white. The format is told from the content."""
+    too_large = f"{path}: it has more than {MAX_PIXELS:,} pixels"
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UserError(too_large)
+            return _to_rgb(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError as error:
+        raise UserError(too_large) from error
+    except UnidentifiedImageError as error:
+        raise UserError(f"{path}: not an image in a supported format; save it as PNG or JPEG") from error
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        raise UserError(f"{path}: {getattr(error, 'strerror', None) or first_line(error)}") from error
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow's own conversion clips deep values, which turns mid-grey white.
+        values = np.asarray(image, dtype=np.float32)
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        try:
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+        except ImageCms.PyCMSError:
+            pass  # Viewers also ignore a profile that does not fit the picture.
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def centre_crop(image: Image.Image, side: int) -> Image.Image:
+    """ADM's preprocessing: halve with a box filter while that is possible, resize bicubically, keep the middle."""
+    while min(image.size) >= 2 * side:
+        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+    scale = side / min(image.size)
+    image = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
+    left, top = (image.width - side) // 2, (image.height - side) // 2
+    return image.crop((left, top, left + side, top + side))
+
+
+def to_array(image: Image.Image) -> np.ndarray:
+    """uint8 (channels, height, width)."""
+    return np.ascontiguousarray(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1))
+
+
+def to_image(array: np.ndarray) -> Image.Image:
+    return Image.fromarray(array[0] if len(array) == 1 else array.transpose(1, 2, 0))

@@ -1,0 +1,43 @@
+"""`dataset.json`: what `prepare` knows about its latents that the original layout has no place for."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, PositiveInt, ValidationError
+
+from lightning_diffusion.data.autoencoder import LatentSpace
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files import write_text
+
+NAME = "dataset.json"
+
+
+class Manifest(BaseModel):
+    format: Literal["lightning_diffusion.latents"] = "lightning_diffusion.latents"
+    format_version: Literal[1] = 1
+    resolution: PositiveInt  # of the pictures
+    shape: tuple[PositiveInt, PositiveInt, PositiveInt]  # of one record
+    flip: bool
+    class_names: list[str] | None
+    latent_space: LatentSpace
+    source_fingerprint: str
+
+    def save(self, root: Path) -> None:
+        write_text(root / NAME, self.model_dump_json(indent=2) + "\n")
+
+
+def read_manifest(root: Path) -> Manifest | None:
+    path = root / NAME
+    if not path.is_file():
+        return None
+    try:
+        return Manifest.model_validate_json(path.read_bytes().decode("utf-8-sig", "replace"))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        if problem["loc"] == ("format_version",):
+            raise UserError(
+                f"{path} has format version {problem['input']}, and this release reads version 1. "
+                "Upgrade lightning_diffusion."
+            ) from error
+        detail = f"{'.'.join(map(str, problem['loc']))} {problem['msg']}".strip()
+        raise UserError(f"{path} is not as `prepare` wrote it ({detail}). Restore it, or prepare again.") from error

@@ -1,0 +1,39 @@
+"""Between a model's values and the pictures written to disk."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from PIL.PngImagePlugin import PngInfo
+from torch import Tensor
+
+from lightning_diffusion.data.images import to_image
+from lightning_diffusion.files import atomic_file
+
+
+def from_pixels(pixels: Tensor) -> Tensor:
+    """uint8 to [−1, 1]."""
+    return pixels.float() / 127.5 - 1
+
+
+def to_pixels(x: Tensor) -> Tensor:
+    """[−1, 1] to uint8, truncating as MaskDiT and ADM do."""
+    return ((x.float() + 1) * 127.5).clamp(0, 255).to(torch.uint8)
+
+
+def make_grid(pixels: Tensor) -> Tensor:
+    """One picture from (N, C, H, W), as near square as it can be. Tiny pictures are enlarged without smoothing."""
+    from torchvision import utils
+
+    zoom = max(1, 48 // max(pixels.shape[-2:]))
+    pixels = pixels.cpu().repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
+    return utils.make_grid(pixels, nrow=math.ceil(math.sqrt(len(pixels))), padding=2, pad_value=128)
+
+
+def save_png(pixels: Tensor, path: Path, notes: Mapping[str, str] | None = None) -> None:
+    info = PngInfo()
+    for name, text in (notes or {}).items():
+        info.add_text(name, text)
+    with atomic_file(path, durable=False) as file:
+        to_image(pixels.cpu().numpy()).save(file, "PNG", pnginfo=info)

@@ -1,0 +1,80 @@
+"""The endless stream of training examples. A position in it fixes the example and all of its randomness."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys, shuffled
+
+
+class Order(Protocol):
+    def __getitem__(self, position: int, /) -> int:
+        """The index of the example at `position`."""
+
+
+class EpochOrder:
+    """Every example once per epoch, in a new order each time. Finding any position costs one shuffle."""
+
+    def __init__(self, indices: Sequence[int], seed: int) -> None:
+        self.indices, self.seed = indices, seed
+        self._epoch, self._order = -1, torch.empty(0).numpy()
+
+    def __getitem__(self, position: int) -> int:
+        epoch, offset = divmod(position, len(self.indices))
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, shuffled(self.seed, f"epoch {epoch}", len(self.indices)).numpy()
+        return int(self.indices[self._order[offset]])
+
+
+class Plan(NamedTuple):
+    """Which examples form a batch, and the key to each one's randomness."""
+
+    indices: list[int]
+    keys: list[int]
+
+
+class Stream:
+    """One rank's batches from position `start` on.
+
+    Ranks take turns, so each optimizer step covers one unbroken run of positions however the run is divided.
+    There is no `__len__`: Lightning must see a single endless epoch.
+    """
+
+    def __init__(self, order: Order, seed: int, batch_size: int, start: int = 0, rank: int = 0, ranks: int = 1) -> None:
+        self.order, self.seed, self.batch_size = order, seed, batch_size
+        self.first, self.stride = start + rank * batch_size, ranks * batch_size
+
+    def __iter__(self) -> Iterator[Plan]:
+        for first in count(self.first, self.stride):
+            positions = range(first, first + self.batch_size)
+            keys = example_keys(self.seed, "train", torch.tensor(positions))
+            yield Plan([self.order[position] for position in positions], keys.tolist())
+
+
+class Batch:
+    """Tensors by name and their examples' random keys. The plan stays on the host, where reading it is free."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], plan: Plan, keys: Tensor) -> None:
+        self.tensors, self.plan, self.keys = tensors, plan, keys
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    @property
+    def random(self) -> ExampleRandom:
+        return ExampleRandom(self.keys)
+
+    def to(self, device: torch.device) -> "Batch":
+        overlap = device.type == "cuda"
+        tensors = {name: tensor.to(device, non_blocking=overlap) for name, tensor in self.tensors.items()}
+        return Batch(tensors, self.plan, self.keys.to(device, non_blocking=overlap))
+
+    def pin_memory(self) -> "Batch":
+        tensors = {name: tensor.pin_memory() for name, tensor in self.tensors.items()}
+        return Batch(tensors, self.plan, self.keys.pin_memory())

@@ -1,0 +1,1 @@
+"""Objectives, samplers and guidance as plain tensor maths."""

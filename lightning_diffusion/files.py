@@ -1,0 +1,124 @@
+"""Writes that happen whole or not at all, and locks on folders."""
+
+import errno
+import logging
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from lightning_diffusion.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_PARTIAL = ".partial"
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a temporary sibling of `path`, which takes its place once the block has filled it.
+
+    A sibling, because a move between file systems is a copy that a kill can cut short.
+    `durable` also waits for the disk, so that the file survives a power cut.
+    """
+    partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        if durable:
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+        partial.replace(path)
+        if durable:
+            _sync_folder(path.parent)
+    except (OSError, RuntimeError) as error:
+        # torch.save reports a full disk as a RuntimeError raised while handling the OSError.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise UserError(
+            f"Cannot write {path}: {cause.strerror or cause}. Check the path, its permissions and the free space; "
+            "files written earlier are intact."
+        ) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+@contextmanager
+def atomic_file(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    with replacing(path, durable=durable) as partial, partial.open("wb") as file:
+        yield file
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as file:
+        file.write(text.encode())
+
+
+def link_or_copy(source: Path, path: Path) -> None:
+    """Give `source` a second name, without using space where the file system has hard links."""
+    with replacing(path) as partial:
+        try:
+            partial.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, partial)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clear what killed writers left behind. The caller must hold the folder's lock."""
+    for path in folder.glob(f".*{_PARTIAL}"):
+        path.unlink(missing_ok=True)
+
+
+def refuse_overwrite(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise UserError(f"out={path} is a folder. Give the name of the file to write.")
+    if path.exists() and not overwrite:
+        raise UserError(f"{path} already exists. Choose another out=, or add overwrite=true.")
+
+
+def refuse_inside(path: Path, key: str, data: Path, data_key: str) -> None:
+    if path.resolve().is_relative_to(data.resolve()):
+        raise UserError(f"{key}={path} lies inside {data_key}={data}, which is never written to. Choose another {key}.")
+
+
+@contextmanager
+def locked(folder: Path, key: str) -> Iterator[None]:
+    """Hold `folder` against other processes. The system releases the lock however this process ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("ab")
+    except OSError as error:
+        raise UserError(f"Cannot write to {key}={folder}: {error.strerror}. Choose another {key}.") from error
+    with file:
+        try:
+            _lock(file.fileno())
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise UserError(f"{folder} is in use by another process. Stop it, or choose another {key}.") from error
+            log.warning("The file system of %s has no locks, so a second process there would go unnoticed.", folder)
+        yield
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        # Unlike flock, lockf does not pass to forked loader workers, which outlive a killed parent by seconds.
+        os.lockf(descriptor, os.F_TLOCK, 0)
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

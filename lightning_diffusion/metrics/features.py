@@ -1,0 +1,124 @@
+"""The networks in whose features sets of pictures are compared."""
+
+import hashlib
+import io
+import logging
+import os
+import urllib.request
+from abc import ABC, abstractmethod
+from pathlib import Path
+from shutil import copyfileobj
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_diffusion.data.cache import digest
+from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.files import atomic_file
+from lightning_diffusion.training.checkpoints import read_torch_file
+
+log = logging.getLogger(__name__)
+
+_INCEPTION_SHA256_PREFIX = "6726825d"
+
+
+class Extractor(ABC):
+    network: nn.Module
+    width: int
+    # What the Fréchet and kernel distances are called in these features.
+    score_names: tuple[str, str]
+    # Differs whenever the features would.
+    identity: str
+
+    @torch.no_grad()
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """float32 features of uint8 grey or colour pictures, whatever precision the run uses."""
+        with torch.autocast(pixels.device.type, enabled=False):
+            self.network.to(pixels.device)
+            return self._features(pixels.expand(-1, 3, -1, -1))
+
+    @abstractmethod
+    def _features(self, pixels: Tensor) -> Tensor: ...
+
+
+class Inception(Extractor):
+    """The 2048-wide pool of the 2015-12-05 TensorFlow Inception-v3, which defines FID."""
+
+    width = 2048
+    score_names = ("fid", "kid")
+
+    def __init__(self, weights: Path | None) -> None:
+        from torchmetrics.image.fid import NoTrainInceptionV3
+
+        path = weights or _download_inception()
+        # torch-fidelity unpickles whatever it is given, so it is given a copy that holds tensors alone.
+        vetted: Any = io.BytesIO()
+        torch.save(read_torch_file(path), vetted)
+        vetted.seek(0)
+        try:
+            # torchmetrics' default, antialiased resize is not the one that published figures use.
+            self.network = NoTrainInceptionV3("inception-v3-compat", ["2048"], vetted, antialias=False)
+        except (RuntimeError, TypeError) as error:
+            raise UserError(f"{path} does not hold torch-fidelity's Inception-v3 weights.") from error
+        checksum = hashlib.sha256(path.read_bytes()).hexdigest()
+        if not checksum.startswith(_INCEPTION_SHA256_PREFIX):
+            log.warning("%s is not the standard Inception file, so its FID may not compare with published ones.", path)
+        self.identity = f"inception {checksum[:16]}"
+
+    def _features(self, pixels: Tensor) -> Tensor:
+        return self.network(pixels)
+
+
+class InceptionUnavailableError(UserError):
+    pass
+
+
+def _download_inception() -> Path:
+    from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3
+
+    path = Path(torch.hub.get_dir()) / "checkpoints" / URL_INCEPTION_V3.rpartition("/")[2]
+    if path.is_file():
+        return path
+    try:
+        if os.environ.get("HF_HUB_OFFLINE", "0").lower() not in ("0", "false", ""):
+            raise OSError("HF_HUB_OFFLINE is set")
+        with urllib.request.urlopen(URL_INCEPTION_V3, timeout=20) as response, atomic_file(path) as file:
+            log.info("Downloading Inception's weights to %s.", path)
+            copyfileobj(response, file)
+    except (OSError, UserError) as error:
+        raise InceptionUnavailableError(
+            f"Inception's weights could not be downloaded ({first_line(error)}). "
+            f"For FID, fetch {URL_INCEPTION_V3} and give its path as inception_weights."
+        ) from error
+    return path
+
+
+class DINOv2(Extractor):
+    """The class token of DINOv2 (Oquab et al., 2023), after a bicubic resize to `size`."""
+
+    score_names = ("fd_dinov2", "kd_dinov2")
+
+    def __init__(self, model: str, size: int) -> None:
+        from transformers import AutoModel
+
+        try:
+            network = AutoModel.from_pretrained(model)
+        except Exception as error:  # The hub, its HTTP client and transformers share no exception type.
+            raise UserError(
+                f"Cannot load {model}: {first_line(error)}\n"
+                "Set dinov2_model to a hub id that this machine can reach, or to a folder."
+            ) from error
+        if not network.config.model_type.startswith("dinov2"):
+            raise UserError(f"dinov2_model={model} is a {network.config.model_type} model, not DINOv2.")
+        if size % network.config.patch_size:
+            raise UserError(f"dinov2_size={size} must be a multiple of {network.config.patch_size}.")
+        self.network, self.size, self.width = network.float().eval(), size, network.config.hidden_size
+        weights = digest(*(tensor.numpy() for tensor in self.network.state_dict().values()))
+        self.identity = f"dinov2 {weights[:16]} at {size} px"
+
+    def _features(self, pixels: Tensor) -> Tensor:
+        x = F.interpolate(pixels / 255, (self.size, self.size), mode="bicubic", antialias=True).clamp(0, 1)
+        mean, deviation = x.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+        return self.network((x - mean) / deviation).pooler_output

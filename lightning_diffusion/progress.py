@@ -1,0 +1,28 @@
+"""Progress that suits where it is going: a bar on a terminal, an occasional line in a log file."""
+
+import io
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from lightning_diffusion import ranks
+
+
+class _Lines(io.TextIOBase):
+    """Turns a bar's redrawings into separate lines."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+        return len(text)
+
+
+def progress_bar(title: str | None, total: int | None, **options: Any) -> Any:
+    """A tqdm bar on the first rank. Short jobs, and jobs without a `title`, show nothing."""
+    if sys.stderr.isatty():
+        style: dict[str, Any] = {"dynamic_ncols": True, "delay": 1}
+    else:
+        layout = "{desc}: {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
+        style = {"file": _Lines(), "mininterval": 15, "maxinterval": 60, "delay": 5, "bar_format": layout}
+    return tqdm(desc=title, total=total, disable=title is None or ranks.rank() > 0, **{**style, **options})

@@ -1,0 +1,1 @@
+"""One folder per recipe. Recipes never import each other."""

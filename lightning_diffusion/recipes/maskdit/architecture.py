@@ -1,0 +1,67 @@
+"""The numbers that fix a network's shape, and the named sizes."""
+
+import re
+from dataclasses import dataclass
+
+from lightning_diffusion.errors import UserError, suggestion
+
+_NAMES = ("width", "depth", "heads", "decoder_width", "decoder_depth", "decoder_heads")
+SIZES = {
+    "tiny": (128, 4, 4, 64, 2, 2),
+    "S": (384, 12, 6, 512, 8, 16),
+    "B": (768, 12, 12, 512, 8, 16),
+    "L": (1024, 24, 16, 512, 8, 16),
+    "XL": (1152, 28, 16, 512, 8, 16),
+    "H": (1280, 32, 16, 512, 8, 16),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    channels: int
+    resolution: int
+    classes: int
+    patch: int
+    width: int
+    depth: int
+    heads: int
+    decoder_width: int
+    decoder_depth: int
+    decoder_heads: int
+    use_decoder: bool = True
+    mask_token: bool = True
+    pad_cls_token: bool = False
+    direct_cls_token: bool = False
+
+    def __post_init__(self) -> None:
+        if self.resolution % self.patch:
+            raise UserError(
+                f"model.patch={self.patch} does not divide the input's side of {self.resolution}. "
+                "Change model.patch or data.resolution."
+            )
+        parts = [("", self.width, self.heads), ("decoder_", self.decoder_width, self.decoder_heads)]
+        for part, width, heads in parts[: 1 + self.use_decoder]:
+            if width % 4 or width % heads:
+                raise UserError(f"model.{part}width={width} must be a multiple of 4 and of model.{part}heads={heads}.")
+        if self.direct_cls_token and not self.pad_cls_token:
+            raise UserError("model.direct_cls_token=true needs model.pad_cls_token=true.")
+
+    @property
+    def grid(self) -> int:
+        return self.resolution // self.patch
+
+    @property
+    def tokens(self) -> int:
+        return self.grid**2
+
+
+def preset_numbers(preset: str, resolution: int) -> dict[str, int]:
+    """The sizes of `DiT-XL/2`, `XL/2` or `XL`. Without a patch size, one is chosen that gives at most 8×8 tokens."""
+    match = re.fullmatch(r"(?:DiT-)?(\w+)(?:/([1-9]\d*))?", preset, re.IGNORECASE)
+    sizes = {name.lower(): numbers for name, numbers in SIZES.items()}
+    if not match or match[1].lower() not in sizes:
+        names = ["tiny", *(f"DiT-{size}/{patch}" for size in list(SIZES)[1:] for patch in (2, 4, 8))]
+        raise UserError(f"There is no model.preset named {preset!r}. {suggestion(preset, names)}")
+    fitting = [patch for patch in (2, 4, 8, 16) if resolution % patch == 0] or [2]
+    patch = int(match[2]) if match[2] else next((p for p in fitting if resolution <= 8 * p), fitting[-1])
+    return {"patch": patch, **dict(zip(_NAMES, sizes[match[1].lower()], strict=True))}

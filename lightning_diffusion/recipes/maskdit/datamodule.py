@@ -1,0 +1,133 @@
+"""Labelled pictures or latents, in any layout."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from lightning_diffusion.data.cache import digest
+from lightning_diffusion.data.layouts import open_dataset
+from lightning_diffusion.data.source import Dataset, Source
+from lightning_diffusion.diffusion.randomness import ExampleRandom, shuffled
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.recipes.maskdit.prepare import encode_dataset
+from lightning_diffusion.training.datamodule import DiffusionData, Examples, hold_out
+
+
+class LabelledExamples(Examples):
+    def __init__(self, source: Source, indices: Any, flip: bool = False) -> None:
+        self.source, self.indices, self.flip = source, indices, flip
+
+    def load(self, indices: Sequence[int], random: ExampleRandom) -> Mapping[str, Tensor]:
+        records = torch.from_numpy(self.source.read_many(indices))
+        if self.flip:
+            records = torch.where(random.uniform("flip", 1, 1, 1) < 0.5, records.flip(-1), records)
+        kind = "pixels" if records.dtype == torch.uint8 else "moments"
+        return {kind: records, "labels": torch.from_numpy(self.source.labels[indices])}
+
+    def name(self, index: int) -> str:
+        return self.source.name(index)
+
+
+class MaskDiTData(DiffusionData):
+    """Without a `root`, scikit-learn's digits. docs/data.md describes the layouts and every argument."""
+
+    prepare_dataset = staticmethod(encode_dataset)  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        *,
+        batch_size: PositiveInt = 64,
+        num_workers: NonNegativeInt = 0,
+        resolution: PositiveInt | None = None,
+        conditional: bool = True,
+        flip: bool = False,
+        val_size: NonNegativeFloat = 0.05,
+        val_max: PositiveInt = 2048,
+        skip_unreadable: bool = False,
+        latent_channels: PositiveInt = 4,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(root, batch_size, num_workers, seed)
+        self.resolution, self.conditional, self.flip = resolution, conditional, flip
+        self.val_size, self.val_max = val_size, val_max
+        self.skip_unreadable, self.latent_channels = skip_unreadable, latent_channels
+        self._autoencoder: str | None = None
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        return open_dataset(
+            self.root,
+            self.resolution,
+            conditional=self.conditional,
+            skip_unreadable=self.skip_unreadable,
+            latent_channels=self.latent_channels,
+        )
+
+    def open(self) -> tuple[Examples, Examples | None]:
+        source, val = self.dataset.train, self.dataset.val
+        if self.flip and self.dataset.latent_space:
+            raise UserError("data.flip cannot mirror latents. Give data.flip=true to `prepare` instead.")
+        if val is not None:
+            chosen = shuffled(0, "validation", len(val))[: self.val_max].numpy()
+            return LabelledExamples(source, range(len(source)), self.flip), LabelledExamples(val, chosen)
+        originals = len(source) // 2 if source.mirrored else len(source)
+        train, held = hold_out(originals, self.val_size, self.val_max)
+        if source.mirrored:  # A held-out picture's mirror image must not be trained on.
+            train = np.concatenate([train, train + originals])
+        return LabelledExamples(source, train, self.flip), LabelledExamples(source, held) if len(held) else None
+
+    def summary(self) -> str:
+        dataset, (train, val) = self.dataset, self.splits
+        channels, side = self._input_shape()
+        classes = f"{dataset.classes} classes" if dataset.classes else "no classes"
+        found = (
+            f"{len(train.indices):,} training and {len(val.indices) if val else 0:,} validation examples "
+            f"of {channels}×{side}×{side}, {classes}"
+        )
+        if self.root is None:
+            return f"Using the built-in digits ({found}). Add data.root=<folder> to train on your own images."
+        return f"Using {self.root} ({dataset.layout}): {found}."
+
+    def fingerprint(self) -> str:
+        indices = np.asarray(self.splits[0].indices, np.int64)
+        return f"{len(indices):,} examples with fingerprint {digest(self.dataset.train.fingerprint, indices)[:12]}"
+
+    def _input_shape(self) -> tuple[int, int]:
+        channels, _, side = self.dataset.train.shape
+        return channels // 2 if self.dataset.latent_space else channels, side
+
+    def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
+        dataset, space = self.dataset, self.dataset.latent_space
+        given = {key: value for key, value in configured.items() if value is not None}
+        channels, side = self._input_shape()
+        for key, value in (("channels", channels), ("resolution", side)):
+            if given.get(key, value) != value:
+                raise UserError(
+                    f"model.{key}={given[key]}, but the data ({dataset.layout}) has {value}. "
+                    f"Set model.{key}=null to follow the data, or change data.root."
+                )
+        if isinstance(classes := given.get("classes"), int) and classes < dataset.classes:
+            raise UserError(
+                f"model.classes={classes}, but the data has {dataset.classes}. "
+                "Set model.classes=null to follow the data, or data.conditional=false to ignore its classes."
+            )
+        if "autoencoder" in given and space is None:
+            raise UserError("model.autoencoder is set, but data.root holds pictures. Encode them with `prepare` first.")
+        self._autoencoder = given.get("autoencoder")
+        detected = {"channels": channels, "resolution": side, "classes": dataset.classes}
+        latents = space and {"autoencoder": space.autoencoder, "latent_scale": space.scale, "latent_shift": space.shift}
+        return {**configured, **detected, "class_names": dataset.class_names or None, **(latents or {}), **given}
+
+    def reference(self) -> Dataset:
+        space = self.dataset.latent_space
+        if space and self._autoencoder:
+            return replace(self.dataset, latent_space=replace(space, autoencoder=self._autoencoder))
+        return self.dataset

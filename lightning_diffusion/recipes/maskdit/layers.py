@@ -1,0 +1,134 @@
+"""The parts of the transformer. Attribute names follow the original's, so that its weights load as they are."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def patchify(x: Tensor, patch: int) -> Tensor:
+    """(B, C, R, R) to (B, tokens, patch²·C); a token's values run over row, column, channel."""
+    batch, channels, side, _ = x.shape
+    grid = side // patch
+    x = x.reshape(batch, channels, grid, patch, grid, patch)
+    return x.permute(0, 2, 4, 3, 5, 1).reshape(batch, grid * grid, -1)
+
+
+def unpatchify(tokens: Tensor, patch: int) -> Tensor:
+    batch, count, _ = tokens.shape
+    grid = math.isqrt(count)
+    x = tokens.reshape(batch, grid, grid, patch, patch, -1)
+    return x.permute(0, 5, 1, 3, 2, 4).reshape(batch, -1, grid * patch, grid * patch)
+
+
+def position_table(grid: int, width: int, leading_zeros: int = 0) -> Tensor:
+    """(1, tokens, width) of [sin(col·ω), cos(col·ω), sin(row·ω), cos(row·ω)], ω_i = 10000^(−4i/width)."""
+    omega = 10000 ** (-torch.arange(width // 4, dtype=torch.float64) * 4 / width)
+    index = torch.arange(grid * grid)
+    column, row = (index % grid)[:, None] * omega, (index // grid)[:, None] * omega
+    table = torch.cat([column.sin(), column.cos(), row.sin(), row.cos()], dim=1)
+    return F.pad(table, (0, 0, leading_zeros, 0)).float()[None]
+
+
+def normalize(x: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], eps=1e-6)
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return torch.addcmul(shift, normalize(x), 1 + scale)
+
+
+class Modulation(nn.Sequential):
+    """Adaptive layer norm's values: `chunks` tensors of shape (B, 1, width)."""
+
+    def __init__(self, condition_width: int, width: int, chunks: int) -> None:
+        super().__init__(nn.SiLU(), nn.Linear(condition_width, chunks * width))
+        self.chunks = chunks
+
+    def forward(self, input: Tensor) -> tuple[Tensor, ...]:
+        return super().forward(input)[:, None].chunk(self.chunks, dim=-1)
+
+
+class PatchEmbedding(nn.Module):
+    """A strided convolution, applied as a matrix product so that dropped patches cost nothing."""
+
+    def __init__(self, channels: int, patch: int, width: int) -> None:
+        super().__init__()
+        self.proj = nn.Conv2d(channels, width, patch, stride=patch)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        weight = self.proj.weight.permute(0, 2, 3, 1).flatten(1)
+        return F.linear(patches.to(weight.dtype), weight, self.proj.bias)
+
+
+class TimeEmbedding(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
+
+    def forward(self, time: Tensor) -> Tensor:
+        frequencies = torch.exp(-math.log(10000) / 128 * torch.arange(128, dtype=torch.float32, device=time.device))
+        angles = time.float()[:, None] * frequencies
+        return self.mlp(torch.cat([angles.cos(), angles.sin()], dim=1).to(next(self.parameters()).dtype))
+
+
+class LabelEmbedding(nn.Module):
+    """A column per class. Label −1 matches none, which gives the null class its zero vector."""
+
+    def __init__(self, classes: int, width: int) -> None:
+        super().__init__()
+        self.embedding_table = nn.Linear(classes, width, bias=False)
+
+    def forward(self, labels: Tensor) -> Tensor:
+        table = self.embedding_table
+        one_hot = labels[:, None] == torch.arange(table.in_features, device=labels.device)
+        return table(one_hot.to(table.weight.dtype))
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Unbinding before transposing lets the backward pass stack the three gradients without a second copy.
+        query, key, value = (part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2))
+        return self.proj(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, 4 * width)
+        self.fc2 = nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(F.gelu(self.fc1(x), approximate="tanh"))
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, condition_width: int) -> None:
+        super().__init__()
+        self.attn = Attention(width, heads)
+        self.mlp = FeedForward(width)
+        self.adaLN_modulation = Modulation(condition_width, width, 6)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        shift_1, scale_1, gate_1, shift_2, scale_2, gate_2 = self.adaLN_modulation(condition)
+        x = torch.addcmul(x, gate_1, self.attn(modulate(x, shift_1, scale_1)))
+        return torch.addcmul(x, gate_2, self.mlp(modulate(x, shift_2, scale_2)))
+
+
+class Projection(nn.Module):
+    """A modulated linear layer: the bridge to the decoder, and the output layer."""
+
+    def __init__(self, width: int, out_width: int, condition_width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, out_width)
+        self.adaLN_modulation = Modulation(condition_width, width, 2)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        return self.linear(modulate(x, *self.adaLN_modulation(condition)))

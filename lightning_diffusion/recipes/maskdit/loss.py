@@ -1,0 +1,32 @@
+"""Score matching on the kept patches, plus reconstruction of the dropped ones."""
+
+import torch
+from torch import Tensor
+
+from lightning_diffusion.diffusion.edm import loss_weight
+from lightning_diffusion.recipes.maskdit.layers import patchify
+
+
+def masked_loss(
+    denoised: Tensor, clean: Tensor, noisy: Tensor, sigma: Tensor, keep: Tensor | None, patch: int, mae_weight: float
+) -> dict[str, Tensor]:
+    """Per-example `loss`, and under a mask its terms: loss = dsm + mae_weight·mae.
+
+    dsm is the EDM loss over kept patches. mae is the squared distance, over dropped patches, to the noisy input
+    standardised within each patch.
+    """
+    weight = loss_weight(sigma)
+    if keep is None:
+        return {"loss": weight * (denoised - clean).square().flatten(1).mean(1)}
+
+    prediction = patchify(denoised, patch)
+    errors = (prediction - patchify(clean, patch)).square().mean(-1)
+    dsm = weight * errors.gather(1, keep).mean(1)
+    if not mae_weight:
+        return {"loss": dsm}
+
+    target = patchify(noisy, patch)
+    variance, mean = torch.var_mean(target, dim=-1, keepdim=True)
+    errors = (prediction - (target - mean) / (variance + 1e-6).sqrt()).square().mean(-1)
+    mae = errors.scatter(1, keep, 0.0).sum(1) / (errors.shape[1] - keep.shape[1])
+    return {"loss": dsm + mae_weight * mae, "dsm": dsm, "mae": mae}

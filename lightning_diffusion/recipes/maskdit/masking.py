@@ -1,0 +1,23 @@
+"""How many patches are dropped as training goes on."""
+
+import math
+from typing import Literal
+
+MaskSchedule = Literal["constant", "linear", "exp", "cosine2", "cosine3", "cosine4", "cosine5", "cosine6"]
+
+
+def scheduled_ratio(schedule: MaskSchedule, progress: float, ratio: float, minimum: float) -> float:
+    """minimum + (ratio − minimum)·g(progress). As in the original, `linear` rises and the others fall."""
+    if schedule == "constant":
+        return ratio
+    if schedule == "linear":
+        weight = progress
+    elif schedule == "exp":
+        weight = math.exp(-7 * progress)
+    else:
+        weight = math.cos(math.pi * progress / 2) ** int(schedule[-1])
+    return minimum + (ratio - minimum) * weight
+
+
+def kept_tokens(tokens: int, ratio: float) -> int:
+    return int(tokens * (1 - ratio))

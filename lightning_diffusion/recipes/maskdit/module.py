@@ -1,0 +1,250 @@
+"""MaskDiT as a Lightning module."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from lightning_diffusion.config.build import Fraction
+from lightning_diffusion.data.autoencoder import Autoencoder, sample_moments
+from lightning_diffusion.data.pictures import from_pixels, to_pixels
+from lightning_diffusion.data.stream import Batch
+from lightning_diffusion.diffusion import edm
+from lightning_diffusion.diffusion.guidance import guided
+from lightning_diffusion.diffusion.samplers import EDMSampling, sample_edm
+from lightning_diffusion.errors import UserError, suggestion
+from lightning_diffusion.recipes.maskdit import original
+from lightning_diffusion.recipes.maskdit.architecture import Architecture, preset_numbers
+from lightning_diffusion.recipes.maskdit.loss import masked_loss
+from lightning_diffusion.recipes.maskdit.masking import MaskSchedule, kept_tokens, scheduled_ratio
+from lightning_diffusion.recipes.maskdit.network import MaskDiT
+from lightning_diffusion.training.image_module import ImageModule
+from lightning_diffusion.training.module import Original
+
+NULL_CLASS = -1
+
+MaskRatio = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskDiTSampling(EDMSampling):
+    """`class_idx` is a number, a name, `all` (the seed modulo the class count) or None (drawn from the seed).
+
+    `rng="cpu"` gives a seed the same noise on every device; the original draws on the sampling `device`.
+    """
+
+    guidance: float = 1.0
+    class_idx: int | str | None = None
+    rng: Literal["cpu", "device"] = "cpu"
+
+
+class MaskDiTModule(ImageModule):
+    """`resolution` is the side of what the network sees: pixels, or with an `autoencoder`, latents.
+
+    Sizes left at None come from `preset`. docs/maskdit.md describes every argument.
+    """
+
+    sampling_type = MaskDiTSampling
+    architecture_keys = tuple(field.name for field in fields(Architecture) if field.name != "mask_token")
+
+    model: MaskDiT
+    latent_scale: Tensor
+    latent_shift: Tensor
+
+    def __init__(
+        self,
+        channels: PositiveInt,
+        resolution: PositiveInt,
+        classes: NonNegativeInt,
+        *,
+        preset: str = "tiny",
+        patch: PositiveInt | None = None,
+        width: PositiveInt | None = None,
+        depth: PositiveInt | None = None,
+        heads: PositiveInt | None = None,
+        decoder_width: PositiveInt | None = None,
+        decoder_depth: PositiveInt | None = None,
+        decoder_heads: PositiveInt | None = None,
+        use_decoder: bool = True,
+        pad_cls_token: bool = False,
+        direct_cls_token: bool = False,
+        mask_ratio: MaskRatio = 0.5,
+        mask_ratio_min: MaskRatio = 0.0,
+        mask_schedule: MaskSchedule = "constant",
+        mask_steps: PositiveInt | None = None,
+        mae_loss_coef: NonNegativeFloat = 0.1,
+        label_dropout: Fraction = 0.1,
+        class_names: list[str] | None = None,
+        autoencoder: str | None = None,
+        latent_scale: Sequence[float] = (0.18215,),
+        latent_shift: Sequence[float] = (0.0,),
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        settings = self.hparams
+        # The numbers are stored, so that a checkpoint does not depend on what a preset means later.
+        settings.update({key: settings[key] or value for key, value in preset_numbers(preset, resolution).items()})
+        settings.update(latent_scale=list(latent_scale), latent_shift=list(latent_shift))
+        self.shape = Architecture(
+            **{key: settings[key] for key in self.architecture_keys}, mask_token=mae_loss_coef > 0
+        )
+        if not kept_tokens(self.shape.tokens, max(mask_ratio, mask_ratio_min)):
+            raise UserError(
+                f"model.mask_ratio={max(mask_ratio, mask_ratio_min)} keeps none of the {self.shape.tokens} patches. "
+                "Lower it or model.patch, or raise data.resolution."
+            )
+        self.model = MaskDiT(self.shape)
+        self.autoencoder = Autoencoder(autoencoder) if autoencoder else None
+        for name in ("latent_scale", "latent_shift"):
+            self.register_buffer(name, torch.tensor(settings[name]).view(-1, 1, 1), persistent=False)
+
+    def blocks(self) -> Iterable[nn.Module]:
+        return [*self.model.blocks, *getattr(self.model, "decoder_blocks", [])]
+
+    # Training.
+
+    def setup(self, stage: str) -> None:
+        if (
+            self.hparams["mask_schedule"] != "constant"
+            and not self.hparams["mask_steps"]
+            and self.trainer.max_steps < 1
+        ):
+            raise UserError("model.mask_schedule needs a length. Set trainer.max_steps or model.mask_steps.")
+
+    def mask_ratio(self, updates: int) -> float:
+        settings = self.hparams
+        if settings["mask_schedule"] == "constant":
+            return settings["mask_ratio"]
+        progress = min(1.0, updates / (settings["mask_steps"] or self.trainer.max_steps))
+        return scheduled_ratio(settings["mask_schedule"], progress, settings["mask_ratio"], settings["mask_ratio_min"])
+
+    def scheduled_values(self) -> dict[str, float]:
+        return {"mask_ratio": self.mask_ratio(max(0, self.progress.updates - 1))}
+
+    def loss(self, batch: Batch) -> Mapping[str, Tensor]:
+        shape, random = self.shape, batch.random
+        size = (shape.channels, shape.resolution, shape.resolution)
+        if "moments" in batch:
+            clean = self.scale_latents(sample_moments(batch["moments"], random.normal("posterior", *size)))
+        else:
+            clean = from_pixels(batch["pixels"])
+        labels, keep = batch["labels"], None
+        if self.training:
+            labels = labels.masked_fill(random.uniform("label") < self.hparams["label_dropout"], NULL_CLASS)
+            kept = kept_tokens(shape.tokens, self.mask_ratio(self.progress.updates))
+            # A ratio within rounding of zero drops nothing, and there is no mean over no dropped patches.
+            if kept < shape.tokens:
+                keep = random.permutation("mask", shape.tokens)[:, :kept]
+        return self.loss_terms(
+            clean, labels, edm.training_sigma(random.normal("sigma")), random.normal("noise", *size), keep
+        )
+
+    def loss_terms(
+        self, clean: Tensor, labels: Tensor, sigma: Tensor, noise: Tensor, keep: Tensor | None
+    ) -> dict[str, Tensor]:
+        noisy = clean + edm.per_example(sigma, clean) * noise
+        denoised = self(noisy, sigma, labels, keep)
+        return masked_loss(denoised, clean, noisy, sigma, keep, self.shape.patch, self.hparams["mae_loss_coef"])
+
+    def forward(self, x: Tensor, sigma: Tensor, labels: Tensor, keep: Tensor | None = None) -> Tensor:
+        """The denoiser D(x, σ, labels). Label −1 is the null class."""
+        return edm.denoise(lambda scaled, time: self.model(scaled, time, labels, keep), x, sigma)
+
+    def scale_latents(self, latents: Tensor) -> Tensor:
+        return (latents - self.latent_shift) * self.latent_scale
+
+    # Sampling.
+
+    def sampling(self, **options: Any) -> MaskDiTSampling:
+        sampling: MaskDiTSampling = super().sampling(**options)
+        if not self.shape.classes and (sampling.class_idx is not None or sampling.guidance != 1):
+            raise UserError("This model is unconditional, so it takes neither class_idx nor a guidance other than 1.")
+        self._draw(0, sampling)  # Refuses a class that the model does not have.
+        return sampling
+
+    def preview_sampling(self) -> MaskDiTSampling:
+        cycle = self.shape.classes and self.sample_settings.get("class_idx") is None
+        return self.sampling(class_idx="all") if cycle else self.sampling()
+
+    def _draw(self, seed: int, sampling: MaskDiTSampling) -> tuple[torch.Generator, Tensor, int]:
+        """A seed's generator, starting noise and class, drawn in the original's order."""
+        shape, device = self.shape, self.device if sampling.rng == "device" else torch.device("cpu")
+        generator = torch.Generator(device).manual_seed(seed % 2**32)
+        noise = torch.randn(shape.channels, shape.resolution, shape.resolution, generator=generator, device=device)
+        if not shape.classes:
+            return generator, noise, NULL_CLASS
+        drawn = int(torch.randint(shape.classes, (), generator=generator, device=device))
+        return generator, noise, drawn if sampling.class_idx is None else self._class(str(sampling.class_idx), seed)
+
+    def _class(self, wanted: str, seed: int) -> int:
+        classes, names = self.shape.classes, self.hparams["class_names"] or []
+        if wanted.removeprefix("-").isdecimal() and NULL_CLASS <= int(wanted) < classes:
+            return int(wanted)
+        if wanted in names:
+            return names.index(wanted)
+        if wanted == "all":
+            return seed % classes
+        by_name = f", or a name. {suggestion(wanted, names)}" if names else "."
+        raise UserError(f"class_idx={wanted} is not a class. Give a number from 0 to {classes - 1}, `all`{by_name}")
+
+    @torch.no_grad()
+    def generate(self, seeds: Sequence[int], sampling: MaskDiTSampling) -> Tensor:
+        generators, noise, labels = zip(*(self._draw(seed, sampling) for seed in seeds), strict=True)
+
+        def fresh_noise() -> Tensor:
+            draws = [torch.randn(noise[0].shape, generator=g, device=g.device, dtype=torch.float64) for g in generators]
+            return torch.stack(draws)
+
+        return self.run_sampler(torch.stack(noise), torch.tensor(labels), fresh_noise, sampling).float().to(self.device)
+
+    def run_sampler(
+        self, noise: Tensor, labels: Tensor, fresh_noise: Callable[[], Tensor], sampling: MaskDiTSampling
+    ) -> Tensor:
+        labels = labels.to(self.device)
+        network = guided(self.model, labels, torch.full_like(labels, NULL_CLASS), sampling.guidance)
+        home = torch.device("cpu") if self.device.type == "mps" else self.device  # Apple GPUs have no float64.
+
+        def denoiser(x: Tensor, sigma: float) -> Tensor:
+            levels = torch.full((len(x),), sigma, device=self.device)
+            return edm.denoise(network, x.float().to(self.device), levels).to(home)
+
+        return sample_edm(denoiser, noise.to(home), lambda: fresh_noise().to(home), sampling)
+
+    def describe(self, seed: int, sampling: MaskDiTSampling) -> dict[str, str]:
+        notes = super().describe(seed, sampling)
+        return {**notes, "class_idx": str(self._draw(seed, sampling)[2])} if self.shape.classes else notes
+
+    def load_decoder(self) -> None:
+        self.picture_side()
+
+    def picture_side(self) -> int:
+        shape = self.shape
+        if self.autoencoder:
+            channels, factor = self.autoencoder.geometry
+            if channels != shape.channels:
+                raise UserError(
+                    f"model.autoencoder={self.autoencoder.name} has {channels} latent channels, and the model has "
+                    f"{shape.channels}. Name the autoencoder that made the latents."
+                )
+            return shape.resolution * factor
+        if shape.channels not in (1, 3):
+            raise UserError(f"Samples of {shape.channels} channels need model.autoencoder=..., or decode=false.")
+        return shape.resolution
+
+    def decode(self, samples: Tensor) -> Tensor:
+        if self.autoencoder is None:
+            return to_pixels(samples)
+        return self.autoencoder.decode(samples / self.latent_scale + self.latent_shift)
+
+    # The original's files.
+
+    @classmethod
+    def import_original(cls, source: Path, settings: Mapping[str, Any]) -> Original:
+        return original.read(cls, source, settings)
+
+    def exporters(self) -> dict[str, Callable[[Path], None]]:
+        return {**super().exporters(), "original": lambda out: original.write(self.stored_state(), out)}

@@ -1,0 +1,100 @@
+"""Encoding pictures into the original's LMDB layout."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+
+from lightning_diffusion.data import manifest
+from lightning_diffusion.data.autoencoder import DEFAULT_AUTOENCODER, Autoencoder
+from lightning_diffusion.data.cache import digest
+from lightning_diffusion.data.folders import visible_entries
+from lightning_diffusion.data.latent_lmdb import latent_writer
+from lightning_diffusion.data.layouts import open_dataset
+from lightning_diffusion.data.parallel import map_in_threads
+from lightning_diffusion.data.source import Source
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files import locked
+from lightning_diffusion.progress import progress_bar
+
+log = logging.getLogger(__name__)
+
+
+def encode_dataset(
+    source: Path,
+    out: Path,
+    device: torch.device,
+    *,
+    autoencoder: str = DEFAULT_AUTOENCODER,
+    resolution: PositiveInt = 256,
+    batch_size: PositiveInt = 16,
+    num_workers: NonNegativeInt | None = None,
+    flip: bool = False,
+    conditional: bool = True,
+    skip_unreadable: bool = False,
+) -> None:
+    """Write `out/train`, `out/val` if the source has that split, and `out/dataset.json`; or finish writing them."""
+    if out.is_dir() and visible_entries(out) and not (out / manifest.NAME).exists():
+        raise UserError(f"out={out} already holds other files. Choose an empty or new folder.")
+    dataset = open_dataset(source, resolution, conditional=conditional, skip_unreadable=skip_unreadable, key="source")
+    if dataset.latent_space:
+        raise UserError(f"source={source} already holds latents. Train on it with data.root={source}.")
+    splits = {name: split for name, split in (("train", dataset.train), ("val", dataset.val)) if split}
+
+    encoder = Autoencoder(autoencoder)
+    channels, factor = encoder.geometry
+    if resolution % factor:
+        raise UserError(f"data.resolution={resolution} must be a multiple of {factor} for {autoencoder}.")
+    wanted = manifest.Manifest(
+        resolution=resolution,
+        shape=(2 * channels, resolution // factor, resolution // factor),
+        flip=flip,
+        class_names=dataset.class_names,
+        latent_space=encoder.latent_space(),
+        source_fingerprint=digest(*(split.fingerprint for split in splits.values())),
+    )
+    with locked(out, "out"):
+        _claim(out, wanted)
+        for name, split in splits.items():
+            total = len(split) * (2 if flip and name == "train" else 1)
+            _encode_split(split, total, out / name, wanted.shape, encoder, device, batch_size, num_workers)
+    log.info("Prepared %s images in %s. Train on them with data.root=%s", f"{len(dataset.train):,}", out, out)
+
+
+def _claim(out: Path, wanted: manifest.Manifest) -> None:
+    existing = manifest.read_manifest(out)
+    if existing is None:
+        wanted.save(out)
+    elif existing != wanted:
+        keys = {"resolution": "data.resolution", "flip": "data.flip", "latent_space": "model.autoencoder"}
+        changed = [key for field, key in keys.items() if getattr(existing, field) != getattr(wanted, field)]
+        raise UserError(f"{out} was prepared with another {' and '.join(changed) or 'source'}. Choose another out=.")
+
+
+def _encode_split(
+    split: Source,
+    total: int,
+    folder: Path,
+    shape: Sequence[int],
+    encoder: Autoencoder,
+    device: torch.device,
+    batch_size: int,
+    threads: int | None,
+) -> None:
+    """Record N + i, if there is one, encodes picture i mirrored."""
+
+    def read(records: range) -> np.ndarray:
+        return np.stack([split.read(i) if i < len(split) else split.read(i - len(split))[..., ::-1] for i in records])
+
+    with latent_writer(folder, total, shape) as writer:
+        if writer.written:
+            log.info("%s already has %s of %s records.", folder, f"{writer.written:,}", f"{total:,}")
+        batches = [range(start, min(start + batch_size, total)) for start in range(writer.written, total, batch_size)]
+        with progress_bar(f"Encoding {folder.name}", total, initial=writer.written) as bar:
+            for records, pixels in zip(batches, map_in_threads(read, batches, threads=threads), strict=True):
+                moments = encoder.encode(torch.from_numpy(pixels).to(device)).cpu().numpy()
+                writer.append(moments, split.labels[np.array(records) % len(split)].tolist())
+                bar.update(len(records))

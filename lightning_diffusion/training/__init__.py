@@ -1,0 +1,1 @@
+"""The base module and data module, and how a run is optimised and stored."""

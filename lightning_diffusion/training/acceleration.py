@@ -1,0 +1,25 @@
+"""Compilation and activation checkpointing, applied from outside and in place, so that weights keep their names."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_diffusion.errors import UserError, suggestion
+
+
+def recompute_activations(blocks: Iterable[nn.Module]) -> None:
+    """Keep only each block's inputs for the backward pass."""
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def compile_blocks(blocks: Iterable[nn.Module], backend: str) -> None:
+    """Block by block: equal blocks share one graph, so a deep network compiles as fast as a shallow one."""
+    from torch.compiler import list_backends
+
+    if backend not in (known := list_backends(exclude_tags=())):
+        raise UserError(f"compile={backend} is not true, false or a backend. {suggestion(backend, known)}")
+    for block in blocks:
+        block.compile(backend=backend)

@@ -1,0 +1,128 @@
+"""The checkpoint format, and reading and writing it safely."""
+
+import pickle
+import re
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.plugins.io import CheckpointIO
+
+from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.files import atomic_file
+
+FORMAT_VERSION = 1
+LAST = "last.ckpt"
+
+Checkpoint = dict[str, Any]
+
+
+class ForeignFileError(UserError):
+    """A PyTorch file that some other program wrote."""
+
+
+def header(
+    config: Mapping[str, Any], identity: Mapping[str, Any], progress: Mapping[str, int], log_window: Mapping[str, Any]
+) -> Checkpoint:
+    """What we add to Lightning's entries; docs/formats.md describes them."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "config": config,
+        "identity": identity,
+        "progress": progress,
+        "log_window": log_window,
+        "global_step": progress["step"],
+        "epoch": 0,
+        "pytorch-lightning_version": lightning.__version__,
+    }
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:08d}.ckpt"
+
+
+def numbered_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first. Files that the user renamed are not ours to count or delete."""
+    paths = [path for path in folder.glob("step-*.ckpt") if re.fullmatch(r"step-\d{8,}\.ckpt", path.name)]
+    return sorted(paths, key=lambda path: (len(path.name), path.name))
+
+
+def newest_checkpoint(folder: Path) -> Path | None:
+    """A kill can fall between writing a numbered file and pointing `last.ckpt` at it, so both are asked."""
+    candidates = [*numbered_checkpoints(folder)[-1:], *([folder / LAST] if (folder / LAST).exists() else [])]
+    try:
+        return max(candidates, key=lambda path: read_checkpoint(path)["global_step"], default=None)
+    except UserError as error:
+        raise UserError(f"{error}\nMove that file out of its folder to use the newest one that remains.") from error
+
+
+def find_checkpoint(path: Path, key: str) -> Path:
+    """The file itself, or the newest checkpoint of a run folder."""
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise UserError(f"{key}={path} does not exist.")
+    if found := newest_checkpoint(path / "checkpoints") or newest_checkpoint(path):
+        return found
+    raise UserError(f"{key}={path} has no checkpoints. Give a run folder, a .ckpt file or an exported .safetensors.")
+
+
+def read_torch_file(path: Path, allowed: Sequence[type] = ()) -> Any:
+    """Tensors, plain containers and the `allowed` classes; any other pickled object is refused."""
+    try:
+        with path.open("rb") as file:
+            mappable = file.read(2) == b"PK"
+        with torch.serialization.safe_globals(list(allowed)):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+    except FileNotFoundError as error:
+        raise UserError(f"{path} does not exist.") from error
+    except Exception as error:  # A damaged pickle can raise almost anything.
+        refused = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if refused:
+            raise ForeignFileError(f"{path} holds a pickled {refused[1]}, which is not safe to load.") from error
+        reason = first_line(error) if isinstance(error, PermissionError) else "it is cut short, or not a PyTorch file"
+        raise UserError(f"Cannot read {path}: {reason}.") from error
+
+
+def check_version(path: Path, version: object, newest: int) -> None:
+    if version not in range(1, newest + 1):
+        raise UserError(
+            f"{path} has format version {version}, and this release reads up to version {newest}. "
+            "Upgrade lightning_diffusion."
+        )
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    advice = "If it comes from a recipe's original project, convert it with `lightning-diffusion import`."
+    try:
+        checkpoint = read_torch_file(path)
+    except ForeignFileError as error:
+        raise UserError(f"{error} {advice}") from error
+    if not isinstance(checkpoint, dict) or not {"format_version", "config"} <= checkpoint.keys():
+        raise UserError(f"{path} is not a lightning_diffusion checkpoint. {advice}")
+    check_version(path, checkpoint["format_version"], FORMAT_VERSION)
+    return checkpoint
+
+
+def write_torch_file(path: Path, content: Any) -> None:
+    with atomic_file(path) as file:
+        torch.save(content, file)
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Lightning's own writer goes through the system's temporary folder, and can destroy the file it replaces."""
+
+    def save_checkpoint(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None) -> None:
+        write_torch_file(Path(path), checkpoint)
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> Checkpoint:
+        checkpoint = read_checkpoint(Path(path))
+        # On a CPU the optimizer would go on using the mapped file, and hold its space after it is deleted.
+        checkpoint["optimizer_states"] = deepcopy(checkpoint["optimizer_states"])
+        return checkpoint
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)

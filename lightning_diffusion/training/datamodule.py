@@ -1,0 +1,134 @@
+"""The base data module: a recipe says how to read examples, and this decides which ones, when and where."""
+
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from lightning import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_diffusion.data.source import Dataset as Pictures
+from lightning_diffusion.data.stream import Batch, EpochOrder, Order, Plan, Stream
+from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys, shuffled
+from lightning_diffusion.errors import UserError
+
+
+class Examples(ABC):
+    """A split that can be sent to loader workers. `indices` are the records that belong to it."""
+
+    indices: Sequence[int]
+
+    @abstractmethod
+    def load(self, indices: Sequence[int], random: ExampleRandom) -> Mapping[str, Tensor]:
+        """A batch's tensors. Any augmentation must draw from `random`."""
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """How a user would find the example."""
+
+    def batch(self, plan: Plan) -> Batch:
+        keys = torch.tensor(plan.keys)
+        return Batch(self.load(plan.indices, ExampleRandom(keys)), plan, keys)
+
+
+class DiffusionData(LightningDataModule, ABC):
+    def __init__(self, root: str | Path | None, batch_size: int, num_workers: int, seed: int) -> None:
+        super().__init__()
+        self.root = None if root is None else Path(root)
+        self.batch_size, self.num_workers, self.seed = batch_size, num_workers, seed
+
+    @abstractmethod
+    def open(self) -> tuple[Examples, Examples | None]:
+        """Find and check the training examples, and the held-out ones if there are any."""
+
+    @abstractmethod
+    def summary(self) -> str:
+        """One line on what was found."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Differs between training sets, but not between copies of one."""
+
+    def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's settings, completed with what the data decides."""
+        return dict(configured)
+
+    def reference(self) -> Pictures:
+        """The real pictures that samples are scored against."""
+        raise UserError(f"{type(self).__name__} has no pictures to score against. Give reference=<folder or .npz>.")
+
+    @classmethod
+    def prepare_dataset(cls, source: Path, out: Path, device: torch.device, **options: Any) -> None:
+        """Turn raw files into a training set, for the `prepare` verb."""
+        raise UserError("This recipe needs no preparation: train with data.root set to the raw files.")
+
+    @cached_property
+    def splits(self) -> tuple[Examples, Examples | None]:
+        return self.open()
+
+    def order(self) -> Order:
+        return EpochOrder(self.splits[0].indices, self.seed)
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        trainer = cast(Any, self.trainer)
+        start = trainer.lightning_module.progress.position
+        return DataLoader(
+            _Batches(self.splits[0]),
+            sampler=Stream(self.order(), self.seed, self.batch_size, start, trainer.global_rank, trainer.world_size),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self.num_workers,
+            worker_init_fn=_ignore_stop_signals,
+            pin_memory=trainer.strategy.root_device.type == "cuda",
+        )
+
+    def on_before_batch_transfer(self, batch: Batch | UserError, dataloader_idx: int) -> Batch:
+        if isinstance(batch, UserError):
+            raise batch
+        return batch
+
+    def validation_batch(self, positions: Sequence[int]) -> Batch:
+        """Held-out examples by their place in the split, each with the same noise every time."""
+        examples = cast(Examples, self.splits[1])
+        keys = example_keys(self.seed, "validation", torch.tensor(positions)).tolist()
+        return examples.batch(Plan([int(examples.indices[position]) for position in positions], keys))
+
+
+def hold_out(count: int, size: float, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Training and validation indices. `size` is a fraction if below 1, else a count.
+
+    The split ignores the run's seed, so that runs with different seeds are validated on the same examples.
+    """
+    held = int(size) if size >= 1 else min(max(round(size * count), size > 0), limit, count - 1)
+    if held >= count:
+        raise UserError(f"data.val_size={size:g} leaves none of the {count} examples to train on.")
+    order = shuffled(0, "hold out", count).numpy()
+    return np.sort(order[held:]), order[:held]
+
+
+class _Batches(Dataset[Batch | UserError]):
+    def __init__(self, examples: Examples) -> None:
+        self.examples = examples
+
+    def __getitem__(self, plan: Plan) -> Batch | UserError:
+        try:
+            return self.examples.batch(plan)
+        except UserError as error:
+            return error  # Raised in a worker, it would arrive with a traceback in its message.
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    # Terminals and schedulers signal every process, and a dying worker would abort the parent's save.
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)

@@ -1,0 +1,55 @@
+"""Weights as a safetensors file that carries what is needed to build their model."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.files import replacing
+from lightning_diffusion.training.checkpoints import check_version
+
+FORMAT_VERSION = 1
+
+_ENTRY = "lightning_diffusion"
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode
+        try:
+            save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, partial, dict(metadata))
+        except SafetensorError as error:
+            raise OSError(first_line(error)) from error
+        partial.chmod(mode)  # safetensors makes its files readable by their owner alone.
+
+
+def write_safetensors(path: Path, weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> None:
+    # Exports get shared, so the run's folders and data paths stay behind.
+    shared = {key: config[key] for key in ("recipe", "model", "sample") if key in config}
+    entry = json.dumps({"format_version": FORMAT_VERSION, "config": shared})
+    save_tensors(path, weights, {"format": "pt", _ENTRY: entry})
+
+
+def is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(10)[8:] == b'{"'
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The weights and the configuration."""
+    try:
+        with safe_open(path, "pt") as file:
+            entry = (file.metadata() or {}).get(_ENTRY)
+            if entry is None:
+                raise UserError(f"{path} was not written by `lightning-diffusion export`, so its model is unknown.")
+            header = json.loads(entry)
+            check_version(path, header["format_version"], FORMAT_VERSION)
+            return {name: file.get_tensor(name) for name in file.keys()}, header["config"]  # noqa: SIM118
+    except (SafetensorError, ValueError, KeyError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}.") from error

@@ -1,0 +1,63 @@
+"""Optimizers and learning-rate schedules from configuration."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch.optim import Optimizer
+
+from lightning_diffusion.config.build import Fraction, checked, find_class, settings_of
+from lightning_diffusion.errors import UserError, first_line
+
+OptimizerFactory = Callable[[Iterable[torch.nn.Parameter]], Optimizer]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A multiplier on the learning rate. It depends on the count of updates alone, so it has no state to lose."""
+
+    shape: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    total_steps: PositiveInt | None = None
+    final_factor: Fraction = 0.0
+
+    def factor(self, updates: int, max_steps: int) -> float:
+        """For the update that follows `updates` earlier ones. The first is never zero."""
+        if updates < self.warmup_steps:
+            return (updates + 1) / self.warmup_steps
+        if self.shape == "constant":
+            return 1.0
+        progress = min(1, (updates - self.warmup_steps) / max(1, (self.total_steps or max_steps) - self.warmup_steps))
+        left = 1 - progress if self.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return self.final_factor + (1 - self.final_factor) * left
+
+
+def optimizer_factory(section: Any) -> OptimizerFactory:
+    """The configured optimizer, fused where it can be."""
+    values = settings_of(section, "optimizer")
+    cls = find_class(section["_target_"], Optimizer, "optimizer")
+    arguments = checked(cls, values, "optimizer.")
+    if "fused" in inspect.signature(cls).parameters and not arguments.get("foreach"):
+        arguments.setdefault("fused", True)
+
+    def create(parameters: Iterable[torch.nn.Parameter]) -> Optimizer:
+        try:
+            return cls(parameters, **arguments)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"The optimizer.* settings are not valid: {first_line(error)}") from error
+
+    return create
+
+
+def keep_configured_settings(optimizer: Optimizer) -> None:
+    """Make loading a checkpoint restore the moments only; rates and betas remain those of the configuration."""
+
+    def restore_moments_only(target: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+        pairs = zip(target.param_groups, state["param_groups"], strict=True)
+        return {**state, "param_groups": [{**group, "params": saved["params"]} for group, saved in pairs]}
+
+    optimizer.register_load_state_dict_pre_hook(restore_moments_only)

@@ -1,0 +1,102 @@
+"""The folder that holds one run."""
+
+import json
+import logging
+import os
+import uuid
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from lightning_diffusion.config.compose import to_yaml
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files import remove_partial_files, write_text
+from lightning_diffusion.training.checkpoints import newest_checkpoint
+
+log = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.checkpoints = path / "checkpoints"
+        self.previews = path / "previews"
+        self.metrics = MetricsFile(path / "metrics.jsonl")
+        self._id = path / ".run-id"
+
+    def resume_point(self) -> Path | None:
+        return newest_checkpoint(self.checkpoints)
+
+    def begin(self, config: dict[str, Any], resuming: bool) -> str:
+        """Make the locked folder ready and return the run's id, which stays the same across resumes."""
+        if not resuming:
+            self._set_aside_earlier_attempt()
+        if not resuming or not self._id.exists():
+            write_text(self._id, uuid.uuid4().hex[:16])
+        for folder in (self.path, self.checkpoints, self.previews):
+            folder.mkdir(exist_ok=True)
+            remove_partial_files(folder)
+        write_text(self.config, to_yaml(config))
+        return self._id.read_text()
+
+    def _set_aside_earlier_attempt(self) -> None:
+        outputs = [self.config, self.metrics.path, self.previews, self.path / "tensorboard"]
+        found = [path for path in outputs if path.exists()]
+        if found and not self._id.exists():
+            raise UserError(f"{self.path} is not a run folder, and its {found[0].name} is in the way. Change run_dir.")
+        if not self.metrics.path.exists() or not self.metrics.path.stat().st_size:
+            return
+        target = next(path for number in count(1) if not (path := self.path / f"attempt-{number}").exists())
+        target.mkdir()
+        for path in found:
+            path.rename(target / path.name)
+        log.info("An earlier run in this folder left no checkpoint. Its logs are now in %s.", target)
+
+
+class MetricsFile:
+    """One JSON object per logged step, in order."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.last: dict[str, Any] = {}
+        self._last_offset = 0
+
+    def rewind(self, step: int) -> None:
+        """Drop what was logged after `step`, and any line that a kill cut short."""
+        self.last, end = {}, 0
+        with self.path.open("ab+") as file:
+            file.seek(0)
+            for line in file:
+                if line.strip():
+                    record = _parse(line)
+                    if record is None or record["step"] > step:
+                        break
+                    self.last, self._last_offset = record, end
+                end += len(line)
+            file.truncate(end)
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        """Append a line. More values for the latest step join its line."""
+        if self.last.get("step") == record["step"]:
+            self.last = {**self.last, **record}
+            earlier = self.path.read_bytes()[: self._last_offset].decode()
+            write_text(self.path, f"{earlier}{json.dumps(self.last)}\n")
+            return
+        with self.path.open("ab") as file:
+            self.last, self._last_offset = dict(record), file.tell()
+            file.write(f"{json.dumps(record)}\n".encode())
+
+    def sync(self) -> None:
+        """Wait for the disk, so that no checkpoint outlives the lines before it."""
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if line.endswith(b"\n") and isinstance(record, dict) and "step" in record else None

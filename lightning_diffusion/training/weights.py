@@ -1,0 +1,65 @@
+"""Getting a trained model back from a checkpoint, a run folder or an export."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import Tensor
+
+from lightning_diffusion.config.build import build
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.training.checkpoints import find_checkpoint, read_checkpoint
+from lightning_diffusion.training.exports import is_safetensors, read_safetensors
+from lightning_diffusion.training.module import DiffusionModule
+
+Weights = Literal["ema", "model"]
+
+
+@dataclass
+class Stored:
+    path: Path
+    config: dict[str, Any]
+    weights: dict[str, Tensor]
+    ema: dict[str, Tensor] | None = None
+    step: int = 0
+
+
+def read_stored(path: Path, key: str) -> Stored:
+    path = find_checkpoint(path, key)
+    if is_safetensors(path):
+        weights, config = read_safetensors(path)
+        return Stored(path, config, weights)
+    checkpoint = read_checkpoint(path)
+    return Stored(
+        path, checkpoint["config"], checkpoint["state_dict"], checkpoint.get("ema"), checkpoint["global_step"]
+    )
+
+
+def load_model(checkpoint: str | Path, weights: Weights = "ema", **settings: Any) -> DiffusionModule:
+    """The model in evaluation mode, on the CPU, with its averaged weights if it has them.
+
+    `settings` replace stored `model.*` values, such as the path of an autoencoder that has moved.
+    """
+    stored = read_stored(Path(checkpoint), "checkpoint")
+    config = {**stored.config, "model": {**stored.config["model"], **settings}}
+    module = build(config["model"], DiffusionModule, "model")
+    module.load_weights({**stored.weights, **(stored.ema if weights == "ema" and stored.ema else {})}, stored.path)
+    module.config, module.sample_settings = config, config.get("sample") or {}
+    module.progress.step = stored.step
+    return module.eval()
+
+
+def initialize_from(module: DiffusionModule, path: Path) -> Mapping[str, Tensor] | None:
+    """Load the weights for a new stage of training, and return their average if there is one."""
+    stored = read_stored(path, "init_from")
+    recipe, theirs = stored.config.get("recipe"), stored.config["model"]
+    if recipe and module.config.get("recipe") not in (None, recipe):
+        raise UserError(f"init_from={path} belongs to the recipe {recipe}, not {module.config['recipe']}.")
+    differing = [key for key in module.architecture_keys if key in theirs and theirs[key] != module.hparams[key]]
+    if differing:
+        found = " ".join(f"model.{key}={theirs[key]}" for key in differing)
+        ours = " ".join(f"model.{key}={module.hparams[key]}" for key in differing)
+        raise UserError(f"init_from={path} has {found}, but this run has {ours}. Make them agree.")
+    module.load_weights(stored.weights, stored.path)
+    return stored.ema
