@@ -28,6 +28,7 @@ allow_changes: []                # keys that may differ from the checkpoint bein
 compile: false                   # true, or a torch.compile backend
 activation_checkpointing: false  # less memory, for a second forward pass
 tf32: true                       # on GPUs that have it
+required: []                     # keys that an experiment cannot do without
 published_batch_size: null       # experiments warn when the global batch is another
 schedule:                        # of the learning rate
   shape: constant                # or linear, cosine

@@ -4,6 +4,7 @@ defaults:
   - override /recipe: maskdit
 
 run_dir: runs/maskdit_imagenet256
+required: [data.root]
 published_batch_size: 1024
 log_every: 500
 save_every: 50000
@@ -16,7 +17,6 @@ model:
   resolution: 32
   classes: 1000
 data:
-  root: ???
   batch_size: 128
   num_workers: 4
   val_size: 0

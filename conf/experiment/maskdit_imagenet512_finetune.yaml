@@ -4,7 +4,7 @@ defaults:
   - maskdit_imagenet512
 
 run_dir: runs/maskdit_imagenet512_finetune
-init_from: ???
+required: [data.root, init_from]
 published_batch_size: 512
 save_every: 10000
 

@@ -46,7 +46,7 @@ optimizer:
 schedule:
   warmup_steps: 50
 trainer:
-  max_steps: 1500
+  max_steps: 1000
 callbacks:
   ema:
     decay: 0.995

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
-from lightning import LightningModule, Trainer
+from lightning import Callback, LightningModule, Trainer
 
 from lightning_diffusion import ranks
 from lightning_diffusion.callbacks.base import Evaluation, StepCallback, callbacks_of
 from lightning_diffusion.callbacks.preemption import EvaluationAbandoned, abandon_if_stopping
+from lightning_diffusion.callbacks.validation import Validation
 from lightning_diffusion.training.hardware import peak_memory_mb
 from lightning_diffusion.training.run_folder import RunFolder
 
@@ -62,6 +63,9 @@ class Reporter(StepCallback):
             if training and self.module.ledger.window:
                 values = {**self._training_values(), **values}
             self._write(values)
+            if any(isinstance(evaluation, Validation) for evaluation in evaluations):
+                for callback in callbacks_of(self.trainer, Callback):
+                    callback.on_validation_end(self.trainer, self.module)
 
     def _evaluate(self, evaluations: Sequence[Evaluation]) -> dict[str, float]:
         values, start = {}, time.perf_counter()

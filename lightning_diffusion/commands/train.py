@@ -20,7 +20,7 @@ from lightning_diffusion.callbacks.progress import ProgressBar
 from lightning_diffusion.callbacks.reporter import Reporter
 from lightning_diffusion.callbacks.validation import Validation
 from lightning_diffusion.config.build import build, checked, settings_of, take
-from lightning_diffusion.config.compose import Config, no_recipe
+from lightning_diffusion.config.compose import Config, flatten, missing_key, no_recipe
 from lightning_diffusion.errors import UserError, missing_extra
 from lightning_diffusion.files import locked, refuse_inside
 from lightning_diffusion.training.checkpoints import read_checkpoint
@@ -57,6 +57,9 @@ class Run:
 def run(config: Config) -> None:
     if config["recipe"] is None:
         raise no_recipe()
+    for key in config["required"]:
+        if flatten(config).get(key) is None:
+            raise missing_key(key)
     _make_paths_absolute(config)
     settings = take(Run, dict(config))
     folder = RunFolder(settings.run_dir)
@@ -75,12 +78,14 @@ def run(config: Config) -> None:
         if module.schedule.shape != "constant" and not module.schedule.total_steps and trainer.max_steps < 1:
             raise UserError("schedule.shape needs a length. Set trainer.max_steps or schedule.total_steps.")
         module.identity = run_identity(config, global_batch, data.fingerprint())
-        if trainer.is_global_zero and not lock_now:
-            stack.enter_context(locked(folder.path, "run_dir"))
-
         checkpoint = folder.resume_point()
         step = _starting_point(checkpoint, settings, trainer, module)
+
         if trainer.is_global_zero:
+            if not lock_now:
+                stack.enter_context(locked(folder.path, "run_dir"))
+                if folder.resume_point() != checkpoint:
+                    raise UserError(f"Another process has just written to {folder.path}. Run the command again.")
             run_id = folder.begin(config, resuming=checkpoint is not None)
             trainer.loggers = _loggers(config, run_id, step) if trainer_settings.logger else []
         _announce(settings, trainer, module, global_batch)

@@ -37,7 +37,7 @@ def resolve(config: DictConfig, *, allow_missing: bool = False) -> Config:
     try:
         return cast(Config, OmegaConf.to_container(config, resolve=True, throw_on_missing=not allow_missing))
     except MissingMandatoryValue as error:
-        raise UserError(f"{error.full_key} is required. Add {error.full_key}=... to the command.") from error
+        raise missing_key(str(error.full_key)) from error
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Config:
@@ -71,6 +71,10 @@ def _explain(error: Exception, verb: str, overrides: Sequence[str]) -> UserError
     if ambiguous := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
         return UserError(f"{ambiguous[1]} has several values. Add -m to sweep over them, or write a list as [a,b].")
     return UserError(f"Cannot compose the configuration: {first_line(error)}")
+
+
+def missing_key(key: str) -> UserError:
+    return UserError(f"{key} is required. Add {key}=... to the command.")
 
 
 def no_recipe() -> UserError:

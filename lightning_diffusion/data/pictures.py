@@ -28,7 +28,7 @@ def make_grid(pixels: Tensor) -> Tensor:
 
     zoom = max(1, 48 // max(pixels.shape[-2:]))
     pixels = pixels.cpu().repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
-    return utils.make_grid(pixels, nrow=math.ceil(math.sqrt(len(pixels))), padding=2, pad_value=128)
+    return utils.make_grid(pixels, nrow=math.ceil(math.sqrt(len(pixels))), padding=2 * zoom, pad_value=64)
 
 
 def save_png(pixels: Tensor, path: Path, notes: Mapping[str, str] | None = None) -> None:

@@ -1,7 +1,7 @@
 """Compilation and activation checkpointing, applied from outside and in place, so that weights keep their names."""
 
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -12,7 +12,15 @@ from lightning_diffusion.errors import UserError, suggestion
 def recompute_activations(blocks: Iterable[nn.Module]) -> None:
     """Keep only each block's inputs for the backward pass."""
     for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = _recomputed(block.forward)
+
+
+def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    # A function of our own: given a partial of torch's, the compiler passes over the block without a word.
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+    return run
 
 
 def compile_blocks(blocks: Iterable[nn.Module], backend: str) -> None:

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -44,12 +45,11 @@ def optimizer_factory(section: Any) -> OptimizerFactory:
     if "fused" in inspect.signature(cls).parameters and not arguments.get("foreach"):
         arguments.setdefault("fused", True)
 
-    def create(parameters: Iterable[torch.nn.Parameter]) -> Optimizer:
-        try:
-            return cls(parameters, **arguments)
-        except (ValueError, TypeError) as error:
-            raise UserError(f"The optimizer.* settings are not valid: {first_line(error)}") from error
-
+    create = partial(cls, **arguments)
+    try:
+        create([torch.nn.Parameter(torch.zeros(1, 1))])
+    except (ValueError, TypeError) as error:
+        raise UserError(f"The optimizer.* settings are not valid: {first_line(error)}") from error
     return create
 
 

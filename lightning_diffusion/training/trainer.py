@@ -82,6 +82,7 @@ def build_trainer(settings: TrainerSettings, callbacks: list[Callback], root: Pa
             enable_checkpointing=False,
             enable_progress_bar=False,
             use_distributed_sampler=False,
+            check_val_every_n_epoch=None,
         )
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(f"The trainer.* settings are not valid: {first_line(error)}") from error

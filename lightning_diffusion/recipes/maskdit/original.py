@@ -62,7 +62,7 @@ def _settings_from(weights: State) -> dict[str, Any]:
     tokens = weights["model.pos_embed"].shape[1] - pad_cls_token
     labels = weights.get("model.y_embedder.embedding_table.weight")
     decoder = weights.get("model.decoder_pos_embed")
-    settings = {
+    settings: dict[str, Any] = {
         "channels": channels,
         "resolution": math.isqrt(tokens) * patch,
         "classes": 0 if labels is None else labels.shape[1],
@@ -83,9 +83,10 @@ def _settings_from(weights: State) -> dict[str, Any]:
 def _fill_in_heads(settings: dict[str, Any]) -> None:
     """Weights do not show how they divide into heads. A published size does; any other must be told."""
     missing = []
-    for part, columns in (("", slice(0, 3)), ("decoder_", slice(3, 6)))[: 1 + settings["use_decoder"]]:
+    sizes = [size for name, size in SIZES.items() if name != "tiny"]
+    for part, first in [("", 0), ("decoder_", 3)][: 2 if settings["use_decoder"] else 1]:
         if settings.get(f"{part}heads") is None:
-            published = {size[columns][:2]: size[columns][2] for name, size in SIZES.items() if name != "tiny"}
+            published = {size[first : first + 2]: size[first + 2] for size in sizes}
             settings[f"{part}heads"] = published.get((settings[f"{part}width"], settings[f"{part}depth"]))
             if settings[f"{part}heads"] is None:
                 missing.append(f"model.{part}heads=...")

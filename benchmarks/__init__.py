@@ -1,0 +1,1 @@
+"""Timings of our training path beside plain PyTorch. `make bench` runs them."""

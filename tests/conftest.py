@@ -1,0 +1,112 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.running import train
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def unavailable(reason):
+    if os.environ.get("CI"):
+        pytest.fail(f"{reason}, and CI must not skip it")
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LIGHTNING_DIFFUSION_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TORCH_HOME", str(tmp_path_factory.mktemp("torch")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        unavailable("../shared (real data and the originals' outputs) is absent")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def fashion_mnist():
+    folder = Path("/usr/share/datasets/fashion-mnist")
+    if not folder.is_dir():
+        unavailable("the Debian package dataset-fashion-mnist is not installed")
+    return folder
+
+
+def hub_model(name, *files):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        for file in files:
+            hf_hub_download(name, file)
+    except Exception as error:
+        unavailable(f"{name} cannot be downloaded ({type(error).__name__})")
+    return name
+
+
+@pytest.fixture(scope="session")
+def sd_autoencoder():
+    return hub_model("stabilityai/sd-vae-ft-mse", "config.json", "diffusion_pytorch_model.safetensors")
+
+
+@pytest.fixture(scope="session")
+def dinov2():
+    return hub_model("facebook/dinov2-small", "config.json", "model.safetensors")
+
+
+@pytest.fixture(scope="session")
+def tiny_autoencoder(tmp_path_factory):
+    """A real AutoencoderKL that halves each side."""
+    from diffusers import AutoencoderKL
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("autoencoder")
+    AutoencoderKL(
+        block_out_channels=(8, 8),
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+        norm_num_groups=4,
+        latent_channels=2,
+        scaling_factor=0.5,
+        shift_factor=0.25,
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_dinov2(tmp_path_factory):
+    """The keys that score with a small, random Dinov2Model."""
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("dinov2")
+    config = Dinov2Config(
+        hidden_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=28, initializer_range=0.3
+    )
+    Dinov2Model(config).save_pretrained(folder)
+    return ["features=dinov2", f"dinov2_model={folder}", "dinov2_size=28"]
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    """Three class folders of four 16 px colour pictures."""
+    random = np.random.default_rng(0)
+    for name in ("ant", "bee", "cow"):
+        (tmp_path / "pictures" / name).mkdir(parents=True)
+        for index in range(4):
+            pixels = random.integers(256, size=(16, 16, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(tmp_path / "pictures" / name / f"{index}.png")
+    return tmp_path / "pictures"
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A finished run on the digits. Tests must not change it."""
+    return train(tmp_path_factory.mktemp("trained"), "trainer.max_steps=12", "eval_every=6", "save_every=6")

@@ -1,0 +1,105 @@
+"""Running the commands as a user would, in this process or in a real one, and reading what they leave."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import pytest
+import torch
+
+from lightning_diffusion.commands.cli import main
+
+TINY = [
+    *("recipe=maskdit", "model.width=16", "model.depth=1", "model.heads=2"),
+    *("model.decoder_width=8", "model.decoder_depth=1", "model.decoder_heads=2"),
+    *("data.batch_size=8", "trainer.accelerator=cpu", "trainer.max_steps=6", "schedule.warmup_steps=2"),
+    *("log_every=1", "eval_every=0", "sample.steps=2"),
+]
+
+
+def command(*words):
+    main(words=[str(word) for word in words])
+
+
+def train(folder, *words):
+    command("train", *TINY, f"run_dir={folder}", *words)
+    return folder
+
+
+def refusal(function, *words):
+    """The message of a command that must end as a user's mistake does."""
+    with pytest.raises(SystemExit) as stop:
+        function(*words)
+    assert str(stop.value.code).startswith("error: ")
+    assert "Traceback" not in stop.value.code
+    return stop.value.code
+
+
+@contextmanager
+def process(*words, module="lightning_diffusion", **options):
+    """A command in a process group of its own, none of which outlives the block."""
+    with subprocess.Popen(
+        [sys.executable, "-m", module, *map(str, words)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        **options,
+    ) as child:
+        try:
+            yield child
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+
+
+def training(folder, *words, **options):
+    return process("train", *TINY, f"run_dir={folder}", *words, **options)
+
+
+def finish(child, status=0):
+    output = child.communicate(timeout=600)[0]
+    assert child.returncode == status, output
+    return output
+
+
+def wait_until(condition, child, pause=0.01):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert child.poll() is None, child.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(pause)
+
+
+def metrics(folder):
+    path = folder / "metrics.jsonl"
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def series(folder, key="train/loss"):
+    return {line["step"]: line[key] for line in metrics(folder) if key in line}
+
+
+def checkpoint(folder, name="last.ckpt"):
+    return torch.load(folder / "checkpoints" / name, weights_only=True)
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    one, other = checkpoint(first), checkpoint(second)
+    assert one["progress"] == other["progress"]
+    for part in ("state_dict", "ema"):
+        torch.testing.assert_close(one[part], other[part], rtol=0, atol=tolerance)
+    moments = [saved["optimizer_states"][0]["state"] for saved in (one, other)]
+    torch.testing.assert_close(*moments, rtol=0, atol=tolerance)
+
+
+def assert_same_run(first, second):
+    """Bit-identical weights and logs, speed aside."""
+    assert_same_weights(first, second)
+    logs = [[{k: v for k, v in line.items() if "perf/" not in k} for line in metrics(run)] for run in (first, second)]
+    assert logs[0] == logs[1]
