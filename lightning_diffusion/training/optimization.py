@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt
@@ -45,7 +45,7 @@ def optimizer_factory(section: Any) -> OptimizerFactory:
     if "fused" in inspect.signature(cls).parameters and not arguments.get("foreach"):
         arguments.setdefault("fused", True)
 
-    create = partial(cls, **arguments)
+    create: OptimizerFactory = partial(cast(Any, cls), **arguments)
     try:
         create([torch.nn.Parameter(torch.zeros(1, 1))])
     except (ValueError, TypeError) as error:
