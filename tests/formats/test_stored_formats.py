@@ -1,0 +1,56 @@
+"""Files written by each released version. They are never regenerated: a new version adds files beside them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from lightning_diffusion import UserError, load_model
+from lightning_diffusion.data.layouts import open_dataset
+from lightning_diffusion.metrics.statistics import Statistics
+from tests.running import checkpoint, series, train
+
+V1 = Path(__file__).parent / "v1"
+RECORDED = json.loads((V1 / "recorded.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["maskdit.ckpt", "maskdit.safetensors"])
+def test_weights_give_the_sample_they_gave(name):
+    module = load_model(V1 / name)
+    np.testing.assert_allclose(module.generate([5], module.sampling()).flatten(), RECORDED["sample"], atol=1e-4)
+
+
+def test_a_checkpoint_resumes_into_the_run_it_began(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    shutil.copy(V1 / "maskdit.ckpt", tmp_path / "checkpoints" / "last.ckpt")
+    train(tmp_path, *RECORDED["overrides"], "trainer.max_steps=8")
+    assert [series(tmp_path)[step] for step in (7, 8)] == pytest.approx(RECORDED["next_losses"], rel=1e-4)
+    assert checkpoint(tmp_path)["optimizer_states"][0]["state"][0]["step"] == 8
+
+
+def test_prepared_latents():
+    dataset = open_dataset(V1 / "latents")
+    assert (dataset.class_names, dataset.train.labels.tolist()) == (["dark", "light"], [0, 1, 0, 1])
+    assert (dataset.train.mirrored, list(dataset.latent_space.scale)) == (True, [0.18215])
+    np.testing.assert_array_equal(dataset.train.read(1).ravel(), RECORDED["latent"])
+
+
+def test_statistics():
+    statistics = Statistics.load(V1 / "statistics.npz")
+    assert (statistics.count, statistics.extractor) == (3, "example")
+    assert statistics.features.tolist() == [[0, 1], [2, 3], [4, 8]]
+    torch.testing.assert_close(statistics.sigma, statistics.features.double().T.cov())
+
+
+def test_newer_versions_are_refused_by_name(tmp_path):
+    manifest = shutil.copytree(V1 / "latents", tmp_path / "latents") / "dataset.json"
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 7}))
+    np.savez(tmp_path / "statistics.npz", **{**np.load(V1 / "statistics.npz"), "format_version": 7})
+    export = (V1 / "maskdit.safetensors").read_bytes().replace(b'format_version\\": 1', b'format_version\\": 7')
+    (tmp_path / "export").write_bytes(export)
+    for read, name in ((open_dataset, "latents"), (Statistics.load, "statistics.npz"), (load_model, "export")):
+        with pytest.raises(UserError, match="format version 7"):
+            read(tmp_path / name)

@@ -1,0 +1,65 @@
+"""The CUDA checks, for `make test-gpu`."""
+
+import numpy as np
+import pytest
+import torch
+
+from lightning_diffusion import MaskDiTData, MaskDiTModule
+from lightning_diffusion.data.stream import Plan
+from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
+from tests.running import assert_same_run, command, finish, series, train, training
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+CUDA = ["trainer.accelerator=cuda", "model.width=64", "model.decoder_width=32", "trainer.max_steps=30"]
+
+
+@pytest.fixture(scope="module")
+def on_cpu(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("cpu"), *CUDA, "trainer.accelerator=cpu")
+
+
+def test_draws_are_the_cpus():
+    keys = example_keys(0, "train", torch.arange(16))
+    cpu, cuda = ExampleRandom(keys), ExampleRandom(keys.cuda())
+    assert torch.equal(cpu.permutation("mask", 256), cuda.permutation("mask", 256).cpu())
+    torch.testing.assert_close(cpu.normal("noise", 4096), cuda.normal("noise", 4096).cpu())
+
+
+@pytest.mark.parametrize(
+    ("words", "tolerance"),
+    [
+        ("trainer.precision=32 tf32=false", 1e-3),
+        ("trainer.precision=auto eval_every=15", 0.05),
+        ("trainer.precision=16-mixed trainer.gradient_clip_val=100", 0.05),
+        ("compile=true activation_checkpointing=true", 0.05),
+    ],
+)
+def test_losses_track_the_cpus(on_cpu, tmp_path, words, tolerance):
+    assert series(train(tmp_path, *CUDA, *words.split())) == pytest.approx(series(on_cpu), rel=tolerance)
+
+
+def test_the_loss_and_its_gradient_never_wait_for_the_host():
+    module = MaskDiTModule(1, 8, 10).cuda()
+    batch = MaskDiTData().splits[0].batch(Plan([0, 1], [0, 1])).to(module.device)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        module.loss(batch)["loss"].mean().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert module.model.final_layer.linear.weight.grad.any()
+
+
+def test_resume_is_exact(tmp_path):
+    for name, steps in (("parts", 11), ("parts", 30), ("whole", 30)):
+        words = ["trainer.deterministic=true", "data.num_workers=2", f"trainer.max_steps={steps}"]
+        with training(tmp_path / name, *CUDA, *words) as child:
+            finish(child)
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_a_seed_gives_the_cpus_sample(on_cpu, tmp_path):
+    for device in ("cpu", "cuda"):
+        words = [f"out={tmp_path / device}", f"trainer.accelerator={device}", "seeds=3", "decode=false", "churn=2"]
+        command("sample", f"checkpoint={on_cpu}", *words)
+    np.testing.assert_allclose(*(np.load(tmp_path / device / "000003.npy") for device in ("cpu", "cuda")), atol=1e-3)
