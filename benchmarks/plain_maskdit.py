@@ -94,7 +94,8 @@ def plain_loss(network: nn.Module, clean: Tensor, y: Tensor, sigma: Tensor, nois
 def train(size: dict[str, int], batch: int, steps: int, window: int, side: int, classes: int) -> None:
     """Print a line like those of `metrics.jsonl` every `window` steps."""
     # Imported for the memory figure, which would otherwise compare the libraries loaded and not the training.
-    from lightning_diffusion.training.hardware import allow_tf32, peak_memory_mb, resolve_precision
+    from lightning_diffusion.training.hardware import allow_tf32, peak_memory_mb
+    from lightning_diffusion.training.precision import resolve_precision
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     allow_tf32(True)

@@ -27,4 +27,5 @@ data:
   skip_unreadable: false
 trainer:
   accelerator: auto
+  devices: 1              # each takes a share of the pictures
   precision: auto         # of sampling; features are always computed in 32 bits

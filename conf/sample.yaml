@@ -18,4 +18,5 @@ model:
   autoencoder: null  # replaces the stored hub id or folder
 trainer:
   accelerator: auto
+  devices: 1         # each takes a share of the seeds
   precision: auto    # 32 when sampling; bf16-mixed is faster on a GPU

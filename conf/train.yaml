@@ -3,6 +3,7 @@
 #   lightning-diffusion train recipe=maskdit
 #   lightning-diffusion train recipe=maskdit data.root=photos data.batch_size=32 optimizer.lr=3e-4 run_dir=runs/photos
 #   lightning-diffusion train experiment=maskdit_imagenet256 data.root=/data/imagenet-latents
+#   lightning-diffusion train -m recipe=maskdit optimizer.lr=1e-4,3e-4 trainer.devices=8
 #
 # A recipe adds data.* (root, batch_size, num_workers, resolution, ...) and model.*. trainer.* takes Lightning's
 # arguments (max_steps, devices, precision, ...). Add --cfg to any command to list all of its keys.
@@ -27,9 +28,15 @@ eval_every: 1000                 # validation loss and previews; 0 turns them of
 allow_changes: []                # keys that may differ from the checkpoint being resumed
 compile: false                   # true, or a torch.compile backend
 activation_checkpointing: false  # less memory, for a second forward pass
+fp16_loss_scale: 65536           # where the dynamic scale of 16-mixed starts
 tf32: true                       # on GPUs that have it
 required: []                     # keys that an experiment cannot do without
 published_batch_size: null       # experiments warn when the global batch is another
+monitor: null                    # the metric that sweepers optimise; null: val/loss, or else train/loss
+requeue: true                    # under SLURM, after saving on a signal
+fsdp:                            # with trainer.strategy=fsdp
+  hybrid: true                   # shard within each node and replicate across nodes; false shards over all
+  cpu_offload: false
 schedule:                        # of the learning rate
   shape: constant                # or linear, cosine
   warmup_steps: 0

@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lightning_diffusion import ranks
+from lightning_diffusion.cluster.placement import is_first_process
 
 
 class _Lines(io.TextIOBase):
@@ -25,4 +25,4 @@ def progress_bar(title: str | None, total: int | None, **options: Any) -> Any:
     else:
         layout = "{desc}: {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
         style = {"file": _Lines(), "mininterval": 15, "maxinterval": 60, "delay": 5, "bar_format": layout}
-    return tqdm(desc=title, total=total, disable=title is None or ranks.rank() > 0, **{**style, **options})
+    return tqdm(desc=title, total=total, disable=title is None or not is_first_process(), **{**style, **options})

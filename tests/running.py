@@ -101,5 +101,8 @@ def assert_same_weights(first, second, tolerance=0.0):
 def assert_same_run(first, second):
     """Bit-identical weights and logs, speed aside."""
     assert_same_weights(first, second)
-    logs = [[{k: v for k, v in line.items() if "perf/" not in k} for line in metrics(run)] for run in (first, second)]
+    logs = [
+        [{k: v for k, v in line.items() if not k.startswith("perf/")} for line in metrics(run)]
+        for run in (first, second)
+    ]
     assert logs[0] == logs[1]

@@ -4,7 +4,9 @@ from pathlib import Path
 
 from lightning import LightningModule, Trainer
 
+from lightning_diffusion import ranks
 from lightning_diffusion.callbacks.base import StepCallback
+from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import link_or_copy
 from lightning_diffusion.training.checkpoints import LAST, numbered_checkpoints, step_name
 from lightning_diffusion.training.run_folder import RunFolder
@@ -21,6 +23,8 @@ class Checkpointer(StepCallback):
         return self.folder.checkpoints / step_name(self.step)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if len(set(ranks.gather(self.step))) > 1:
+            raise UserError(f"The nodes see different checkpoints. Put run_dir={self.folder.path} on a shared disk.")
         self._saved_step = self.step if trainer.ckpt_path else None
         if trainer.is_global_zero and trainer.ckpt_path and self.path.exists():
             self._tidy()  # The last save may have been killed before it got this far.

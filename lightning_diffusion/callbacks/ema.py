@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning import LightningModule, Trainer
@@ -11,10 +11,11 @@ from torch import Tensor
 from lightning_diffusion.callbacks.base import StepCallback, callbacks_of
 from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.training.sharding import for_saving, local, shard_like
 
 
 class EMA(StepCallback):
-    """Kept in float32, in which a decay of 0.9999 still moves it, and saved as the checkpoint's `ema`.
+    """Kept in float32, in which a decay of 0.9999 still moves it, sharded like the weights, and saved as `ema`.
 
     With `warmup`, the decay of update n is at most (1 + n)/(10 + n), so the random start is soon forgotten.
     """
@@ -27,36 +28,38 @@ class EMA(StepCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainable = self.module.trainable()
-        self._weights = [parameter.detach() for parameter in trainable.values()]
-        start = self.initial or trainable
-        if missing := trainable.keys() - start.keys():
+        if self.initial is None:
+            start = trainable
+        elif missing := trainable.keys() - self.initial.keys():
             raise UserError(f"The stored average has no {min(missing)}, so it belongs to another model.")
-        self.average = {
-            name: start[name].detach().to(parameter.device, torch.float32, copy=True)
-            for name, parameter in trainable.items()
-        }
+        else:
+            start = {name: cast(Any, shard_like(self.initial[name], weight)) for name, weight in trainable.items()}
+        self.average = {name: tensor.detach().to(torch.float32, copy=True) for name, tensor in start.items()}
+        self._parameters, self._averages = list(trainable.values()), [local(t) for t in self.average.values()]
         self.initial = None
 
-    def on_step_end(self) -> None:
-        if self.module.updated:
-            self.update(self.module.progress.updates)
+    def _weights(self) -> list[Tensor]:
+        return [local(parameter) for parameter in self._parameters]  # Afresh, since FSDP may move its shards.
 
-    def update(self, updates: int) -> None:
+    def on_step_end(self) -> None:
+        if not self.module.updated:
+            return
+        updates = self.module.progress.updates
         decay = min(self.decay, (1 + updates) / (10 + updates)) if self.warmup else self.decay
-        torch._foreach_lerp_(list(self.average.values()), [weight.float() for weight in self._weights], 1 - decay)
+        torch._foreach_lerp_(self._averages, [weight.float() for weight in self._weights()], 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Put the average into the model for a while. The live weights come back exactly, even after an error."""
-        live = [weight.clone() for weight in self._weights]
+        live = [weight.clone() for weight in self._weights()]
         try:
-            torch._foreach_copy_(self._weights, list(self.average.values()))
+            torch._foreach_copy_(self._weights(), self._averages)
             yield
         finally:
-            torch._foreach_copy_(self._weights, live)
+            torch._foreach_copy_(self._weights(), live)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["ema"] = self.average
+        checkpoint["ema"] = {name: for_saving(tensor) for name, tensor in self.average.items()}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.initial = checkpoint.get("ema")

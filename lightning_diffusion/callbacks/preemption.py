@@ -3,45 +3,46 @@
 import logging
 import os
 import signal
-import threading
+import time
+from contextlib import ExitStack
 from types import FrameType
+from typing import Any, cast
 
 from lightning import LightningModule, Trainer
 
 from lightning_diffusion import ranks
 from lightning_diffusion.callbacks.base import StepCallback, callbacks_of
 from lightning_diffusion.callbacks.checkpointer import Checkpointer
+from lightning_diffusion.cluster import slurm
+from lightning_diffusion.cluster.placement import is_first_process
+from lightning_diffusion.cluster.signals import STOP_SIGNALS, Preempted, handling
 
 log = logging.getLogger(__name__)
-
-
-class Preempted(SystemExit):
-    """The run stopped on request. The exit status is the shell's for that signal."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__(128 + number)
-        self.signal = signal.Signals(number)
 
 
 class Preemption(StepCallback):
     """A signal only sets a flag. The ranks compare flags between optimizer steps, where the state is whole."""
 
-    def __init__(self) -> None:
-        self._received = 0
+    def __init__(self, requeue: bool = True) -> None:
+        self.requeue = requeue
+        self._received, self._since = 0, 0.0
+        self._handlers = ExitStack()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # This replaces Lightning's handler, which hangs under DDP. Lightning restores the earlier ones afterwards.
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, self._note)
+        # Lightning's handler hangs under DDP, and its check for one makes the host wait for the GPU at every batch.
+        self._handlers.enter_context(handling(STOP_SIGNALS, self.note))
+        cast(Any, trainer.fit_loop.epoch_loop)._broadcast_sigterm_tensor = lambda: None
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        if number == self._received == signal.SIGINT:
+    def note(self, number: int, frame: FrameType | None) -> None:
+        """The signal handler."""
+        if not self._received:
+            self._received, self._since = number, time.monotonic()
+            if number == signal.SIGINT and is_first_process():
+                # Not through logging, whose lock the interrupted code may hold.
+                os.write(2, b"\nSaving after this step. Press Ctrl-C again to quit without saving.\n")
+        # One key press reaches a rank twice: from the terminal, and from its launcher.
+        elif number == signal.SIGINT and time.monotonic() - self._since > 1:
             raise KeyboardInterrupt
-        if number == signal.SIGINT and self.trainer.is_global_zero:
-            # Not through logging, whose lock the interrupted code may hold.
-            os.write(2, b"\nSaving after this step. Press Ctrl-C again to quit without saving.\n")
-        self._received = number
 
     def requested(self) -> int:
         """The signal that any rank has received, or 0. Every rank must call this."""
@@ -55,7 +56,16 @@ class Preemption(StepCallback):
         for checkpointer in callbacks_of(self.trainer, Checkpointer):
             checkpointer.save()
             log.info("%s: saved %s. Run the same command to continue.", stop.signal.name, checkpointer.path)
+            if self.requeue and self.trainer.is_global_zero:
+                slurm.requeue(number)
+        ranks.highest(0)  # Launchers end a job when its first rank leaves, so none leaves early.
         raise stop
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._handlers.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._handlers.close()
 
 
 class EvaluationAbandoned(Exception):

@@ -9,10 +9,12 @@ from lightning import Callback, LightningModule, Trainer
 
 from lightning_diffusion import ranks
 from lightning_diffusion.callbacks.base import Evaluation, StepCallback, callbacks_of
+from lightning_diffusion.callbacks.ema import find_ema
 from lightning_diffusion.callbacks.preemption import EvaluationAbandoned, abandon_if_stopping
 from lightning_diffusion.callbacks.validation import Validation
 from lightning_diffusion.training.hardware import peak_memory_mb
 from lightning_diffusion.training.run_folder import RunFolder
+from lightning_diffusion.training.sharding import local_bytes
 
 
 class Reporter(StepCallback):
@@ -87,8 +89,15 @@ class Reporter(StepCallback):
         if examples := progress.position - self._position:
             values["perf/examples_per_second"] = examples / (time.perf_counter() - self._since)
         values["perf/peak_memory_mb"] = max(ranks.gather(peak_memory_mb(self.module.device)))
+        values["perf/state_memory_mb"] = max(ranks.gather(self._state_bytes())) / 2**20
         self._restart_clock()
         return values
+
+    def _state_bytes(self) -> int:
+        """What this rank holds of the weights, their average and the optimizer's state."""
+        ema, states = find_ema(self.trainer), (state for o in self.trainer.optimizers for state in o.state.values())
+        moments = (value for state in states for value in state.values() if isinstance(value, torch.Tensor))
+        return local_bytes([*self.module.parameters(), *(ema.average.values() if ema else ()), *moments])
 
     def _restart_clock(self) -> None:
         self._since, self._position = time.perf_counter(), self.module.progress.position

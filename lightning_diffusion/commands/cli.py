@@ -2,14 +2,15 @@
 
 import re
 import sys
+import time
 from collections.abc import Sequence
-from importlib import import_module
 
 from lightning_diffusion import __version__
-from lightning_diffusion.commands.console import configure_console
+from lightning_diffusion.cluster.launch import LaunchedJob
+from lightning_diffusion.commands.execute import LostRankError, execute, explained
 from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.compose import CONF, choices, compose, to_yaml
-from lightning_diffusion.errors import UserError, first_line, suggestion
+from lightning_diffusion.errors import UserError, suggestion
 
 # Each verb's keys that its YAML file need not list, because a recipe or Lightning defines them.
 VERBS = {
@@ -24,25 +25,23 @@ VERBS = {
 
 def main(verb: str | None = None, words: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if words is None else words)
+    if verb is None and words and not words[0].startswith("-"):
+        verb = words.pop(0)
+    job = LaunchedJob.find()
     try:
-        if verb is None and words and not words[0].startswith("-"):
-            verb = words.pop(0)
-        _dispatch(verb, words)
+        if job is None:
+            _dispatch(verb, words)
+        elif (result := execute(str(verb), job.config)) is not None:
+            job.report_result(result)
     except KeyboardInterrupt:
         sys.exit(130)
     except UserError as error:
-        sys.exit(f"error: {error}")
-    except OSError as error:
-        sys.exit(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
-            raise
-        remedy = (
-            "Lower data.batch_size and raise trainer.accumulate_grad_batches, or set activation_checkpointing=true."
-            if verb == "train"
-            else f"Lower {'data.' if verb == 'prepare' else ''}batch_size."
-        )
-        sys.exit(f"error: Out of memory ({first_line(error)}).\n{remedy}")
+        if job is None:
+            sys.exit(f"error: {error}")
+        if isinstance(error, LostRankError):
+            time.sleep(3)  # If the cause was on this node, the supervisor hears of it first.
+        job.report_error(str(error))
+        sys.exit(1)
 
 
 def _dispatch(verb: str | None, words: list[str]) -> None:
@@ -52,7 +51,7 @@ def _dispatch(verb: str | None, words: list[str]) -> None:
     if verb not in VERBS:
         raise UserError(f"There is no verb {verb!r}. {suggestion(verb, VERBS)}")
     if {"-h", "--help"} & set(words):
-        print(_help(verb))
+        sys.stdout.write(f"{_help(verb)}\n")
         return
     show = _take_flag(words, "--cfg")
     if show and "job" in words:  # Hydra's spelling is `--cfg job`.
@@ -60,13 +59,20 @@ def _dispatch(verb: str | None, words: list[str]) -> None:
     _take_flag(words, "--resolve")
     if verb != "train":  # Elsewhere `recipe` is a plain value, which Hydra would take for the group of that name.
         words = [f"recipe_name={word[7:]}" if word.startswith("recipe=") else word for word in words]
+    sweeping = _take_flag(words, "-m", "--multirun") or any(word.startswith("hydra/launcher=") for word in words)
+    if sweeping and not show:
+        if verb != "train":
+            raise UserError(f"Only train takes -m. Run {verb} in a loop of your shell.")
+        from lightning_diffusion.commands.sweep import sweep
+
+        with explained(verb):
+            sweep(to_overrides(words, VERBS[verb], sweep=True))
+        return
     config = compose(verb, to_overrides(words, VERBS[verb]), allow_missing=show)
     if show:
         print(to_yaml(config), end="")
-        return
-    configure_console()
-    # Imported late, because torch and Lightning take seconds to load.
-    import_module(f"lightning_diffusion.commands.{'import_' if verb == 'import' else verb}").run(config)
+    else:
+        execute(verb, config)
 
 
 def _take_flag(words: list[str], *spellings: str) -> bool:

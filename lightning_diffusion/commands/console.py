@@ -5,6 +5,8 @@ import os
 import sys
 import warnings
 
+from lightning_diffusion.cluster.placement import is_first_process
+
 # None of these is the user's to act on, and each would appear on every run.
 _NOISE = (
     r".*does not have many workers",
@@ -20,10 +22,9 @@ _NOISE = (
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from lightning.fabric.utilities.rank_zero import rank_zero_only
         from tqdm import tqdm
 
-        if not getattr(rank_zero_only, "rank", 0):
+        if is_first_process():
             prefix = "warning: " if record.levelno >= logging.WARNING else ""
             tqdm.write(prefix + record.getMessage(), file=sys.stderr)  # Keeps a progress bar below the text.
 
@@ -43,3 +44,4 @@ def configure_console() -> None:
 
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # It scolds torchao, which diffusers imports.

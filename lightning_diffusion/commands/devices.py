@@ -1,25 +1,67 @@
 """The `trainer.*` keys of the verbs that only run a model."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins import Precision
 
+from lightning_diffusion.cluster.placement import Placement
 from lightning_diffusion.config.build import checked
-from lightning_diffusion.training.hardware import allow_tf32, device_type, precision_plugin, resolve_precision
+from lightning_diffusion.training.hardware import allow_tf32, device_type, share_cores
+from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.precision import precision_plugin, resolve_precision
+from lightning_diffusion.training.strategies import StrategyName, cluster_environment
+
+
+@dataclass(frozen=True)
+class _Settings:
+    accelerator: str = "auto"
+    precision: int | str = "auto"
+    devices: Any = 1
+    num_nodes: Any = "auto"
+    # Accepted so that one set of flags serves every verb. Each rank holds the whole model.
+    strategy: StrategyName = "auto"
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: Precision
+
+    def place(self, module: DiffusionModule) -> DiffusionModule:
+        self.precision.convert_module(module)
+        return module.to(self.device)
 
 
 @contextmanager
-def inference_device(trainer: Mapping[str, Any]) -> Iterator[torch.device]:
-    """Run the block without gradients, in the configured precision, and give it its device."""
+def inference(trainer: Mapping[str, Any]) -> Iterator[Runtime]:
+    """Run the block without gradients, in the configured precision, in step with the other ranks."""
+    settings, placement = _Settings(**checked(_Settings, trainer, "trainer.")), Placement.of(trainer)
+    kind = device_type(settings.accelerator, placement)
+    # Full precision by default: with less, rounding makes a seed's picture depend on the batch around it.
+    precision = precision_plugin(
+        resolve_precision(32 if settings.precision == "auto" else settings.precision, kind), kind
+    )
+    allow_tf32(precision.precision != "32-true")
+    share_cores(placement)
 
-    def settings(accelerator: str = "auto", precision: int | str = "auto") -> tuple[str, str]:
-        kind = device_type(accelerator)
-        # Full precision by default: with less, rounding makes a seed's picture depend on the batch around it.
-        return kind, resolve_precision(32 if precision == "auto" else precision, kind)
-
-    kind, precision = settings(**checked(settings, trainer, "trainer."))
-    allow_tf32(precision != "32-true")
-    with torch.no_grad(), precision_plugin(precision, kind).forward_context():
-        yield torch.device(kind)
+    cluster, device = cluster_environment(placement), torch.device(kind)
+    local_rank = cluster.local_rank() if placement.devices > 1 else 0
+    if kind == "cuda":
+        device = torch.device(kind, placement.gpus[local_rank] if placement.gpus else local_rank)
+        torch.cuda.set_device(device)
+    if placement.world_size > 1:
+        # Ranks exchange only finished results, which are on the host.
+        os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+        rank = cluster.node_rank() * placement.devices + local_rank
+        dist.init_process_group("gloo", rank=rank, world_size=placement.world_size)
+    with torch.no_grad(), precision.forward_context():
+        yield Runtime(device, precision)
+    if placement.world_size > 1:
+        dist.barrier()
+        dist.destroy_process_group()

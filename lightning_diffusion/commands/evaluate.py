@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from pydantic import PositiveInt
 
-from lightning_diffusion import ranks
-from lightning_diffusion.commands.devices import inference_device
+from lightning_diffusion.cluster.placement import is_first_process
+from lightning_diffusion.commands.devices import Runtime, inference
 from lightning_diffusion.commands.loading import Loading, given, sampling_options
 from lightning_diffusion.config.build import build, checked, settings_of, take
 from lightning_diffusion.config.compose import Config
@@ -66,13 +66,15 @@ def run(config: Config) -> None:
     if request.reference and not request.reference.exists():
         raise UserError(f"reference={request.reference} does not exist.")
 
-    with inference_device(config.pop("trainer")) as device:
-        subject = _folder(request, reading, config) if request.images else _model(request, config, device)
+    with inference(config.pop("trainer")) as runtime:
+        subject = _folder(request, reading, config) if request.images else _model(request, config, runtime)
         if len(subject.items) < 2:
             raise UserError("A distance needs at least 2 images. Give more seeds or images.")
-        scorer = Scorer(scoring, subject.reference, subject.side, device, request.batch_size, reading.skip_unreadable)
+        scorer = Scorer(
+            scoring, subject.reference, subject.side, runtime.device, request.batch_size, reading.skip_unreadable
+        )
         scores = scorer.score(subject.draw, subject.items)
-    if ranks.rank() > 0:
+    if not is_first_process():
         return
 
     counts = {"count": len(subject.items), "reference_count": scorer.reference.count}
@@ -102,9 +104,9 @@ def _folder(request: Request, reading: Reading, config: Config) -> Subject:
     return Subject(lambda batch: torch.from_numpy(files.read_many(batch)), order, side, request.reference, details)
 
 
-def _model(request: Request, config: Config, device: torch.device) -> Subject:
+def _model(request: Request, config: Config, runtime: Runtime) -> Subject:
     seeds, loading = parse_seeds(request.seeds), take(Loading, config)
-    module = loading.load().to(device)
+    module = runtime.place(loading.load())
     if not isinstance(module, ImageModule):
         raise UserError(f"checkpoint={loading.checkpoint} does not make pictures.")
     sampling = sampling_options(module, config, "evaluate")

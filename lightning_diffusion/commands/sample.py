@@ -2,7 +2,7 @@
 
 import logging
 
-from lightning_diffusion.commands.devices import inference_device
+from lightning_diffusion.commands.devices import inference
 from lightning_diffusion.commands.loading import Loading, sampling_options
 from lightning_diffusion.config.build import take
 from lightning_diffusion.config.compose import Config
@@ -18,7 +18,7 @@ def run(config: Config) -> None:
     request, loading = take(SampleRequest, config), take(Loading, config)
     if request.out.exists() and not request.out.is_dir():
         raise UserError(f"out={request.out} is a file. Give a folder.")
-    with inference_device(config.pop("trainer")) as device:
-        module = loading.load().to(device)
+    with inference(config.pop("trainer")) as runtime:
+        module = runtime.place(loading.load())
         module.write_samples(request, sampling_options(module, config, "sample"))
     log.info("Wrote %s samples to %s", f"{len(request.seeds):,}", request.out)

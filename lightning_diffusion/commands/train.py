@@ -11,17 +11,18 @@ import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from lightning_diffusion.callbacks.checkpointer import Checkpointer
 from lightning_diffusion.callbacks.ema import EMA, find_ema
-from lightning_diffusion.callbacks.preemption import Preempted, Preemption
+from lightning_diffusion.callbacks.preemption import Preemption
 from lightning_diffusion.callbacks.progress import ProgressBar
 from lightning_diffusion.callbacks.reporter import Reporter
 from lightning_diffusion.callbacks.validation import Validation
+from lightning_diffusion.cluster.signals import TIME_LIMIT_SIGNALS, Preempted, handling
 from lightning_diffusion.config.build import build, checked, settings_of, take
 from lightning_diffusion.config.compose import Config, flatten, missing_key, no_recipe
-from lightning_diffusion.errors import UserError, missing_extra
+from lightning_diffusion.errors import UserError, missing_extra, suggestion
 from lightning_diffusion.files import locked, refuse_inside
 from lightning_diffusion.training.checkpoints import read_checkpoint
 from lightning_diffusion.training.datamodule import DiffusionData
@@ -30,6 +31,7 @@ from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.optimization import Schedule, optimizer_factory
 from lightning_diffusion.training.resume import check_resumable, run_identity
 from lightning_diffusion.training.run_folder import RunFolder
+from lightning_diffusion.training.strategies import Sharding
 from lightning_diffusion.training.trainer import TrainerSettings, build_trainer
 from lightning_diffusion.training.weights import initialize_from
 
@@ -49,12 +51,16 @@ class Run:
     eval_every: NonNegativeInt
     compile: bool | str
     activation_checkpointing: bool
+    fp16_loss_scale: PositiveFloat
     tf32: bool
+    monitor: str | None
+    requeue: bool
     published_batch_size: PositiveInt | None
     allow_changes: list[str]
 
 
-def run(config: Config) -> None:
+def run(config: Config) -> dict[str, Any] | None:
+    """On rank 0, the final `metrics`, and the name (`monitor`) and `value` of the one that sweepers optimise."""
     if config["recipe"] is None:
         raise no_recipe()
     for key in config["required"]:
@@ -64,10 +70,15 @@ def run(config: Config) -> None:
     settings = take(Run, dict(config))
     folder = RunFolder(settings.run_dir)
     trainer_settings = TrainerSettings.parse(config["trainer"])
-    trainer = build_trainer(trainer_settings, _callbacks(config, settings, trainer_settings, folder), folder.path)
+    preemption = Preemption(settings.requeue)
+    callbacks = [*_callbacks(config, settings, trainer_settings, folder), preemption]
+    sharding = Sharding(**checked(Sharding, config["fsdp"], "fsdp."))
+    trainer = build_trainer(trainer_settings, callbacks, folder.path, sharding, settings.fp16_loss_scale)
     allow_tf32(settings.tf32)
 
     with ExitStack() as stack:
+        # A time-limit warning during a slow start must still end in a requeue.
+        stack.enter_context(handling(TIME_LIMIT_SIGNALS, preemption.note))
         # A live run is refused at once, but a new folder is made only when the checks have passed.
         lock_now = trainer.is_global_zero and (folder.path / ".lock").exists()
         if lock_now:
@@ -94,6 +105,14 @@ def run(config: Config) -> None:
         except SIGTERMException:  # It came before the first step, so there is nothing to save.
             raise Preempted(signal.SIGTERM) from None
     log.info("Finished at step %s. The run is in %s", f"{module.progress.step:,}", folder.path)
+    return _result(folder.metrics.latest(), settings.monitor) if trainer.is_global_zero else None
+
+
+def _result(metrics: dict[str, Any], monitor: str | None) -> dict[str, Any]:
+    if monitor is not None and monitor not in metrics:
+        raise UserError(f"The run is complete, but monitor={monitor} was never logged. {suggestion(monitor, metrics)}")
+    monitor = monitor or ("val/loss" if "val/loss" in metrics else "train/loss")
+    return {"monitor": monitor, "value": metrics.get(monitor), "metrics": metrics}
 
 
 def _make_paths_absolute(config: Config) -> None:
@@ -126,7 +145,7 @@ def _recipe(config: Config, settings: Run) -> tuple[DiffusionData, DiffusionModu
 
 
 def _callbacks(config: Config, settings: Run, trainer: TrainerSettings, folder: RunFolder) -> list[Callback]:
-    """In the order that a step needs: average, save, report, and only then stop."""
+    """In the order that a step needs: average, save, report. Stopping comes after all of them."""
     sections = {name: section for name, section in config["callbacks"].items() if section}
     configured = [build(section, Callback, f"callbacks.{name}") for name, section in sections.items()]
     for callback in configured:
@@ -142,7 +161,6 @@ def _callbacks(config: Config, settings: Run, trainer: TrainerSettings, folder: 
         Reporter(folder, trainer.log_every_n_steps or settings.log_every, settings.eval_every),
         *(callback for callback in configured if not isinstance(callback, EMA)),
         *([ProgressBar()] if trainer.enable_progress_bar else []),
-        Preemption(),
     ]
 
 

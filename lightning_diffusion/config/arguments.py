@@ -37,7 +37,7 @@ def to_overrides(words: Iterable[str], open_keys: Sequence[str] = (), *, sweep: 
         if prefix != "~":
             if key.rpartition(".")[2] in TEXT_KEYS and not (sweep and "," in value):
                 value = _protect(key, value)
-            if key.startswith(tuple(open_keys)):
+            if key.startswith(tuple(open_keys)) and not key.startswith("hydra"):
                 prefix = "++"
             word = f"{prefix}{key}={value}"
         overrides.append(word)
@@ -51,4 +51,9 @@ def _protect(key: str, value: str) -> str:
         raise UserError(f"{key} is empty. Give it a value, or leave it out.")
     if key.rpartition(".")[2] in PATH_KEYS and value.startswith("~/"):
         value = str(Path(value).expanduser())  # Shells leave `data.root=~/x` unexpanded.
+    return as_text(value)
+
+
+def as_text(value: str) -> str:
+    """A configuration value that resolves to exactly `value`."""
     return f"${{text:x{os.fsencode(value).hex()}}}"

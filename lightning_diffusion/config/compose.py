@@ -29,7 +29,7 @@ def compose(verb: str, overrides: Sequence[str] = (), *, allow_missing: bool = F
         try:
             return resolve(hydra.compose(verb, list(overrides)), allow_missing=allow_missing)
         except (HydraException, OmegaConfBaseException, ValueError) as error:
-            raise _explain(error, verb, overrides) from error
+            raise explain(error, verb, overrides) from error
 
 
 def resolve(config: DictConfig, *, allow_missing: bool = False) -> Config:
@@ -55,7 +55,7 @@ def to_yaml(config: Config) -> str:
     return yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=120)
 
 
-def _explain(error: Exception, verb: str, overrides: Sequence[str]) -> UserError:
+def explain(error: Exception, verb: str, overrides: Sequence[str]) -> UserError:
     if isinstance(error, OverrideParseException):
         return UserError(f"Cannot read {error.override!r}. Put text with special characters in quotes: \"key='text'\".")
     if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):

@@ -13,6 +13,7 @@ from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_diffusion.cluster.signals import STOP_SIGNALS
 from lightning_diffusion.data.source import Dataset as Pictures
 from lightning_diffusion.data.stream import Batch, EpochOrder, Order, Plan, Stream
 from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys, shuffled
@@ -129,6 +130,5 @@ def _unchanged(batch: Any) -> Any:
 
 def _ignore_stop_signals(worker: int) -> None:
     # Terminals and schedulers signal every process, and a dying worker would abort the parent's save.
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,21 +1,16 @@
-"""Choosing devices and precision."""
+"""The devices of this machine."""
 
-import logging
+import os
 import sys
-from typing import Any
 
 import torch
-from lightning.pytorch.plugins import MixedPrecision, Precision
 
-from lightning_diffusion.errors import UserError, suggestion
-
-log = logging.getLogger(__name__)
-
-_SPELLINGS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "fp32": "32-true", "fp16": "16-mixed"}
-_PRECISIONS = ("auto", "32-true", "bf16-mixed", "16-mixed")
+from lightning_diffusion.cluster.placement import Placement, threads_per_process
+from lightning_diffusion.errors import UserError
 
 
-def device_type(accelerator: str) -> str:
+def device_type(accelerator: str, placement: Placement) -> str:
+    """`cuda`, `mps` or `cpu`, checked to have the devices that `placement` needs."""
     available = [
         *(["cuda"] if torch.cuda.is_available() else []),
         *(["mps"] if torch.backends.mps.is_available() else []),
@@ -26,25 +21,18 @@ def device_type(accelerator: str) -> str:
         raise UserError(
             f"trainer.accelerator={accelerator} is not available. This machine has: {', '.join(available)}."
         )
+    needed = max(placement.gpus) + 1 if placement.gpus else placement.devices
+    visible = {"cuda": torch.cuda.device_count(), "mps": 1, "cpu": 0 if placement.gpus else needed}[chosen]
+    if needed > visible:
+        hint = " Under SLURM, ask with --gpus-per-node, not --gpus-per-task." if placement.launcher == "slurm" else ""
+        raise UserError(f"trainer.devices needs {needed} GPUs on this node, and this process can see {visible}.{hint}")
     return chosen
 
 
-def resolve_precision(precision: Any, device: str) -> str:
-    """`auto` is bf16 on GPUs that have it, scaled fp16 on older ones, and fp32 elsewhere."""
-    name = _SPELLINGS.get(str(precision), str(precision))
-    if name not in _PRECISIONS:
-        raise UserError(f"trainer.precision={precision} is not supported. {suggestion(name, _PRECISIONS)}")
-    if name != "auto":
-        return name
-    if device != "cuda":
-        return "32-true"
-    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
-
-
-def precision_plugin(precision: str, device: str) -> Precision:
-    if precision == "16-mixed":  # Left to itself, Lightning would use bf16 on a CPU.
-        return MixedPrecision("16-mixed", device, torch.amp.GradScaler(device))
-    return MixedPrecision("bf16-mixed", device) if precision == "bf16-mixed" else Precision()
+def share_cores(placement: Placement) -> None:
+    """Keep the ranks of one node from each taking every core."""
+    if placement.devices > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(threads_per_process(placement.devices))
 
 
 def allow_tf32(allowed: bool) -> None:

@@ -22,6 +22,7 @@ from lightning_diffusion.training.acceleration import compile_blocks, recompute_
 from lightning_diffusion.training.exports import write_safetensors
 from lightning_diffusion.training.ledger import DivergedError, Ledger
 from lightning_diffusion.training.optimization import OptimizerFactory, Schedule, keep_configured_settings
+from lightning_diffusion.training.sharding import local, total_norm
 
 # A run that has diverged is stopped within this many steps, however rarely it logs.
 _MAX_UNSETTLED = 50
@@ -61,6 +62,9 @@ class DiffusionModule(LightningModule, ABC):
     # Arguments that must agree for one module's weights to make sense in another.
     architecture_keys: ClassVar[tuple[str, ...]] = ()
 
+    # Linear layers of the blocks stay out of fp8 if their name contains one of these.
+    fp8_excluded: ClassVar[tuple[str, ...]] = ("lora_",)
+
     model: nn.Module
 
     def __init__(self) -> None:
@@ -93,7 +97,7 @@ class DiffusionModule(LightningModule, ABC):
         """uint8 pictures by name, from fixed seeds. Every rank calls this."""
 
     def blocks(self) -> Iterable[nn.Module]:
-        """The repeated parts of the network: the units of compilation and activation checkpointing."""
+        """The repeated parts of the network: the units of sharding, compilation, fp8 and recomputation."""
         return [self.model]
 
     def load_decoder(self) -> None:
@@ -158,8 +162,7 @@ class DiffusionModule(LightningModule, ABC):
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
             scaler.unscale_(optimizer)  # Lightning leaves this to fused optimizers, too late for the norm.
-        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        self._grad_norm = nn.utils.get_total_norm(gradients)
+        self._grad_norm = total_norm(_gradients(optimizer), self.device)
         # Overflow is routine in fp16 while the scale can still fall. Asking makes the host wait, so only fp16 does.
         self.updated = scaler is None or bool(self._grad_norm.isfinite()) or scaler.get_scale() < 1
 
@@ -176,11 +179,13 @@ class DiffusionModule(LightningModule, ABC):
         # Lightning's own clipping refuses fused optimizers, and would work the norm out a second time.
         if not gradient_clip_val or self._grad_norm is None:
             return
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        gradients = [local(gradient) for gradient in _gradients(optimizer)]
         if gradient_clip_algorithm == "value":
-            nn.utils.clip_grad_value_(parameters, gradient_clip_val)
+            torch._foreach_clamp_min_(gradients, -gradient_clip_val)
+            torch._foreach_clamp_max_(gradients, gradient_clip_val)
         else:
-            nn.utils.clip_grads_with_norm_(parameters, gradient_clip_val, self._grad_norm)
+            factor = (gradient_clip_val / (self._grad_norm + 1e-6)).clamp(max=1)
+            torch._foreach_mul_(gradients, factor.to(gradients[0].device))
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self.ledger.unsettled >= _MAX_UNSETTLED:
@@ -235,7 +240,7 @@ class DiffusionModule(LightningModule, ABC):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.settle()
-        if not nn.utils.get_total_norm(self.trainable().values(), float("inf")).isfinite():
+        if not total_norm(self.trainable().values(), self.device).isfinite():
             raise DivergedError(f"Non-finite weights after step {self.progress.step}.")
         stored = self.stored_state().keys()
         checkpoint.pop("loops", None)
@@ -249,3 +254,7 @@ class DiffusionModule(LightningModule, ABC):
         checkpoint["state_dict"] = {**self.state_dict(), **checkpoint["state_dict"]}
         self.progress = Progress(**checkpoint["progress"])
         self.ledger.window = checkpoint["log_window"]
+
+
+def _gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]

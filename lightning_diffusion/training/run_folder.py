@@ -88,6 +88,11 @@ class MetricsFile:
             self.last, self._last_offset = dict(record), file.tell()
             file.write(f"{json.dumps(record)}\n".encode())
 
+    def latest(self) -> dict[str, Any]:
+        """The last value logged under each key."""
+        with self.path.open("rb") as file:
+            return {key: value for line in file for key, value in (_parse(line) or {}).items()}
+
     def sync(self) -> None:
         """Wait for the disk, so that no checkpoint outlives the lines before it."""
         with self.path.open("ab") as file:

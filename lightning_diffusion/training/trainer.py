@@ -10,10 +10,13 @@ from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from lightning_diffusion.cluster.placement import Placement
 from lightning_diffusion.config.build import Fraction, checked
 from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.training.checkpoints import AtomicCheckpointIO
-from lightning_diffusion.training.hardware import device_type, precision_plugin, resolve_precision
+from lightning_diffusion.training.hardware import device_type, share_cores
+from lightning_diffusion.training.precision import precision_plugin, resolve_precision
+from lightning_diffusion.training.strategies import Sharding, StrategyName, build_strategy, cluster_environment
 
 # Lightning's arguments that have no meaning for a stream, or whose job one of our keys does.
 _INSTEAD = {
@@ -36,6 +39,9 @@ class TrainerSettings:
     """Lightning's arguments that we act on ourselves; `passed_on` holds the rest."""
 
     accelerator: str = "auto"
+    devices: Any = 1
+    num_nodes: Any = "auto"
+    strategy: StrategyName = "auto"
     precision: int | str = "auto"
     max_steps: Annotated[int, Field(ge=-1)] = -1
     max_epochs: Annotated[int, Field(ge=-1)] | None = None
@@ -64,19 +70,26 @@ class TrainerSettings:
             trainer.fit_loop.epoch_loop.max_steps = steps if self.max_steps < 0 else min(steps, self.max_steps)
 
 
-def build_trainer(settings: TrainerSettings, callbacks: list[Callback], root: Path) -> Trainer:
-    device = device_type(settings.accelerator)
-    precision = resolve_precision(settings.precision, device)
+def build_trainer(
+    settings: TrainerSettings, callbacks: list[Callback], root: Path, sharding: Sharding, loss_scale: float
+) -> Trainer:
+    placement = Placement.of(vars(settings))
+    device = device_type(settings.accelerator, placement)
+    precision = precision_plugin(resolve_precision(settings.precision, device), device, loss_scale)
+    share_cores(placement)
     try:
         return Trainer(
             **{"enable_model_summary": False, "enable_autolog_hparams": False, **settings.passed_on},
             accelerator=device,
+            devices=list(placement.gpus) if placement.gpus else placement.devices,
+            num_nodes=placement.nodes,
+            strategy=build_strategy(settings.strategy, sharding, placement, device),
             max_steps=settings.max_steps,
             max_epochs=-1,
             accumulate_grad_batches=settings.accumulate_grad_batches,
             gradient_clip_val=settings.gradient_clip_val,
             callbacks=callbacks,
-            plugins=[AtomicCheckpointIO(), precision_plugin(precision, device)],
+            plugins=[AtomicCheckpointIO(), precision, cluster_environment(placement)],
             default_root_dir=root,
             logger=False,
             enable_checkpointing=False,

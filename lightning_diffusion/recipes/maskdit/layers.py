@@ -58,8 +58,9 @@ class PatchEmbedding(nn.Module):
         self.proj = nn.Conv2d(channels, width, patch, stride=patch)
 
     def forward(self, patches: Tensor) -> Tensor:
-        weight = self.proj.weight.permute(0, 2, 3, 1).flatten(1)
-        return F.linear(patches.to(weight.dtype), weight, self.proj.bias)
+        weight = self.proj.weight
+        channels_first = patches.unflatten(-1, (-1, weight.shape[1])).transpose(-1, -2).flatten(-2)
+        return F.linear(channels_first.to(weight.dtype), weight.flatten(1), self.proj.bias)
 
 
 class TimeEmbedding(nn.Module):

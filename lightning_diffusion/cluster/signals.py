@@ -1,0 +1,32 @@
+"""The signals that ask a run to stop."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+# SLURM's warning before a time limit: USR1 by convention, USR2 under submitit.
+TIME_LIMIT_SIGNALS = tuple(getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name))
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, *TIME_LIMIT_SIGNALS)
+
+Handler = Callable[[int, FrameType | None], None]
+
+
+class Preempted(SystemExit):
+    """The run stopped on request. The exit status is the shell's for that signal."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.signal = signal.Signals(number)
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, handler) for number in numbers if on_main_thread}
+    try:
+        yield
+    finally:
+        for number, previous in earlier.items():
+            signal.signal(number, previous)

@@ -1,0 +1,53 @@
+"""Running a verb on a composed configuration, here or in as many processes as it needs."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+from lightning_diffusion.cluster.launch import launch
+from lightning_diffusion.cluster.placement import Placement
+from lightning_diffusion.commands.console import configure_console
+from lightning_diffusion.config.compose import Config
+from lightning_diffusion.errors import UserError, first_line
+
+_PARALLEL_VERBS = ("train", "sample", "evaluate")
+
+
+def execute(verb: str, config: Config, *, fresh_process: bool = False) -> Any:
+    if verb in _PARALLEL_VERBS:
+        placement = Placement.of(config["trainer"])
+        if fresh_process and placement.launcher != "local":
+            raise UserError("A sweep starts its own processes. Run it as one task, or use hydra/launcher=slurm.")
+        if fresh_process or placement.needs_launching:
+            return launch(verb, config, placement)
+    configure_console()
+    with explained(verb):
+        # Imported late, because torch and Lightning take seconds to load.
+        return import_module(f"lightning_diffusion.commands.{'import_' if verb == 'import' else verb}").run(config)
+
+
+@contextmanager
+def explained(verb: str) -> Iterator[None]:
+    """Turn the machine's failures, which are no fault of the code, into short messages."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{f'{error.filename}: ' if error.filename else ''}{error.strerror or error}") from error
+    except (MemoryError, RuntimeError) as error:
+        if re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
+            raise LostRankError("Lost contact with another process of this job. Running it again resumes.") from error
+        if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        remedy = (
+            "Lower data.batch_size and raise trainer.accumulate_grad_batches, "
+            "or set activation_checkpointing=true or trainer.strategy=fsdp."
+            if verb == "train"
+            else f"Lower {'data.' if verb == 'prepare' else ''}batch_size."
+        )
+        raise UserError(f"Out of memory ({first_line(error)}).\n{remedy}") from error
+
+
+class LostRankError(UserError):
+    """The consequence of another rank's failure, which has the better story to tell."""

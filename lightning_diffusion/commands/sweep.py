@@ -1,0 +1,157 @@
+"""`train -m`: Hydra's sweepers and launchers, with a folder and fresh processes for each job."""
+
+import json
+import math
+import os
+import re
+import shutil
+import sys
+import uuid
+from collections.abc import Collection, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+
+from lightning_diffusion.cluster.placement import is_first_process
+from lightning_diffusion.cluster.slurm import gpus_to_request
+from lightning_diffusion.commands.execute import execute
+from lightning_diffusion.config.arguments import as_text
+from lightning_diffusion.config.compose import CONF, compose, explain, no_recipe, resolve
+from lightning_diffusion.errors import UserError, first_line, missing_extra
+from lightning_diffusion.files import write_text
+
+_QUIET_HYDRA = (
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+    "hydra.output_subdir=null",
+    "hydra.sweep.subdir=.",
+)
+_PLUGINS = {
+    "hydra/launcher=slurm": ("hydra_submitit_launcher", "slurm"),
+    "hydra/sweeper=optuna": ("hydra_optuna_sweeper", "optuna"),
+}
+
+
+def _number(value: Any, key: str) -> int:
+    if isinstance(value, int) or (key, value) == ("num_nodes", "auto"):
+        return 1 if value == "auto" else value
+    raise UserError(f"SLURM must be told a number, so trainer.{key}={value} will not do")
+
+
+OmegaConf.register_new_resolver("slurm_count", _number, replace=True)
+OmegaConf.register_new_resolver("slurm_gpus", gpus_to_request, replace=True)
+
+
+def sweep(overrides: Sequence[str]) -> None:
+    for choice, (plugin, extra) in _PLUGINS.items():
+        if choice in overrides and not find_spec(f"hydra_plugins.{plugin}"):
+            raise missing_extra(choice, extra)
+    if "hydra/launcher=slurm" in overrides and not shutil.which("sbatch"):
+        raise UserError("hydra/launcher=slurm needs the sbatch command. Run it on a cluster's login node.")
+    fixed, folder = _plan(overrides)
+    # Jobs may run on other machines, so they leave their outcomes as files.
+    outcomes = folder / ".sweep" / uuid.uuid4().hex
+    quiet = [word for word in _QUIET_HYDRA if word.partition("=")[0] not in fixed]
+
+    def job(config: DictConfig) -> float:
+        return _run_job(config, fixed, folder, outcomes)
+
+    arguments, sys.argv = sys.argv, [sys.argv[0], "-m", *overrides, *quiet, f"hydra.sweep.dir={as_text(str(folder))}"]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its errors to us.
+    try:
+        hydra.main(str(CONF), "train", version_base="1.3")(job)()
+    except Exception as error:
+        raise UserError(f"The sweep stopped: {first_line(error.__cause__ or error)}") from error
+    finally:
+        sys.argv = arguments
+        jobs = _summarize(outcomes, folder)
+    if failed := [entry for entry in jobs if entry["status"] != "done"]:
+        raise UserError(f"{len(failed)} of {len(jobs)} jobs did not finish. The same command resumes the sweep.")
+
+
+def _plan(overrides: Sequence[str]) -> tuple[set[str], Path]:
+    """The keys that all jobs share, and the sweep's folder. Composing one job here shows mistakes before any starts."""
+    try:
+        parsed = OverridesParser.create().parse_overrides(list(overrides))
+    except HydraException as error:
+        raise explain(error, "train", []) from error
+    fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
+    swept = {override.key_or_group for override in parsed} - fixed
+    first_job = []
+    for override in parsed:
+        if not override.is_sweep_override():
+            first_job.append(str(override.input_line))
+        elif override.is_interval_sweep():
+            first_job.append(f"{override.get_key_element()}=1")
+        else:
+            first_job.append(f"{override.get_key_element()}={next(override.sweep_string_iterator())}")
+    if "run_dir" in swept:
+        raise UserError("run_dir cannot be swept or contain a comma: it is the folder that holds every job's own.")
+    config = compose("train", first_job)
+    if config["recipe"] is None:
+        raise no_recipe()
+    mixed = swept & {"recipe", "experiment"} and "run_dir" not in fixed
+    return fixed, Path("runs/sweep" if mixed else config["run_dir"]).absolute()
+
+
+def _run_job(config: DictConfig, fixed: Collection[str], folder: Path, outcomes: Path) -> float:
+    """The job's monitored metric, or NaN if it failed: raising would end the whole sweep."""
+    current = HydraConfig.get()
+    words = [word.lstrip("+") for word in current.overrides.task]
+    settings = [word for word in words if word.lstrip("~").partition("=")[0] not in fixed]
+    name = re.sub(r"[^\w.,=+-]+", "_", ",".join(settings))[:100]
+    run_dir = folder / f"{current.job.num}-{name}" if settings else folder
+    config.run_dir = as_text(str(run_dir))
+    outcome = {
+        "job": int(current.job.num),
+        "settings": " ".join(settings),
+        "run_dir": str(run_dir),
+        "status": "stopped",
+    }
+
+    def record() -> None:
+        if is_first_process():
+            write_text(outcomes / f"{current.job.num}.json", json.dumps(outcome))
+
+    record()
+    if is_first_process():
+        print(f"\nJob {current.job.num}: {outcome['settings'] or run_dir}", file=sys.stderr)
+    try:
+        # submitit has already given the job processes of its own.
+        result = execute("train", resolve(config), fresh_process="SUBMITIT_FOLDER" not in os.environ)
+        outcome.update(result, status="done")
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        outcome.update(status="failed", error=first_line(error))
+        result = {"value": None}
+    record()
+    return math.nan if result["value"] is None else result["value"]
+
+
+def _summarize(outcomes: Path, folder: Path) -> list[dict[str, Any]]:
+    """Print the table of final metrics, and keep it as `sweep.json`."""
+    jobs = sorted((json.loads(path.read_text()) for path in outcomes.glob("*.json")), key=lambda entry: entry["job"])
+    if not jobs:
+        return []
+    monitored = [entry["monitor"] for entry in jobs if "monitor" in entry]
+    names = dict.fromkeys([*monitored, "step", "train/loss", "val/loss"])
+    names = {name: None for name in names if any(name in entry.get("metrics", {}) for entry in jobs)}
+    rows = [["job", "settings", *names, "status"]]
+    for entry in jobs:
+        values = (entry.get("metrics", {}).get(name) for name in names)
+        cells = [
+            "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value) for value in values
+        ]
+        status = f"failed: {entry['error']}" if "error" in entry else entry["status"]
+        rows.append([str(entry["job"]), entry["settings"], *cells, status])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print("", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), sep="\n")
+    write_text(folder / "sweep.json", json.dumps(jobs, indent=2) + "\n")
+    shutil.rmtree(outcomes, ignore_errors=True)
+    return jobs

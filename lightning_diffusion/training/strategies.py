@@ -1,0 +1,133 @@
+"""How a run is spread over devices."""
+
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+import torch
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.optim import Optimizer
+
+from lightning_diffusion.cluster.placement import Placement
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.sharding import for_saving, shard_like
+
+StrategyName = Literal["auto", "ddp", "fsdp"]
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """The `fsdp.*` keys."""
+
+    hybrid: bool = True
+    cpu_offload: bool = False
+
+
+def cluster_environment(placement: Placement) -> ClusterEnvironment:
+    if placement.launcher == "torchrun":
+        return TorchElasticEnvironment()
+    if placement.launcher == "local":
+        return LightningEnvironment()
+    os.environ["SLURM_NTASKS_PER_NODE"] = str(placement.devices)  # Lightning insists; plain --ntasks leaves it unset.
+    return SLURMEnvironment(auto_requeue=False)  # Its own requeueing saves mid-step and restarts in another folder.
+
+
+def build_strategy(name: StrategyName, sharding: Sharding, placement: Placement, device: str) -> Strategy | str:
+    if name == "fsdp":
+        return FSDP(sharding, "cpu:gloo,cuda:nccl" if sharding.cpu_offload and device == "cuda" else None)
+    if sharding.cpu_offload:
+        raise UserError("fsdp.cpu_offload=true needs trainer.strategy=fsdp.")
+    if name == "auto" and placement.world_size == 1:
+        return "auto"
+    # Buffers are constants here. Newer versions of torch have renamed the argument that says so.
+    renamed = "forward_sync_buffers" in inspect.signature(nn.parallel.DistributedDataParallel).parameters
+    constant: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DDPStrategy(gradient_as_bucket_view=True, **constant)
+
+
+class FSDP(DDPStrategy):
+    """FSDP2, with checkpoints that are the same as a single process's.
+
+    The module is built and restored on the CPU, and each block is sharded as it moves to the device. From Lightning's
+    DDP strategy this takes only the process group: its sharded strategies refuse CPUs or gather frozen weights.
+    """
+
+    strategy_name = "fsdp2"
+
+    def __init__(self, sharding: Sharding, backend: str | None = None) -> None:
+        super().__init__(process_group_backend=backend)
+        self.sharding = sharding
+
+    @property
+    def module(self) -> DiffusionModule:
+        return cast(DiffusionModule, self.lightning_module)
+
+    def model_to_device(self) -> None:
+        module, device = self.module, self.root_device
+        copies = self.num_nodes if self.sharding.hybrid else 1
+        shape = {"replicate": copies, "shard": self.world_size // copies} if copies > 1 else {"shard": self.world_size}
+        options: dict[str, Any] = {
+            "mesh": init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)),
+            # Left gathered after a pass without gradients, a root would ignore later changes to its shards.
+            "reshard_after_forward": True,
+            "offload_policy": CPUOffloadPolicy(device.type == "cuda") if self.sharding.cpu_offload else OffloadPolicy(),
+        }
+        if self.precision_plugin.precision in ("bf16-mixed", "bf16-true"):
+            # Inputs are left alone, since bf16 would round noise levels and positions.
+            options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+        networks = [child for child in module.children() if next(child.parameters(), None) is not None]
+        for part in dict.fromkeys([*module.blocks(), *networks]):
+            fully_shard(part, **options)
+        for buffer in module.buffers():
+            buffer.data = buffer.data.to(device)
+        _update_properties(module, device=device)
+
+    def configure_ddp(self) -> None:
+        """There is nothing to wrap."""
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        yield  # Reducing after every micro-batch is what keeps accumulated gradients sharded.
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {name: for_saving(tensor) for name, tensor in self.module.stored_state().items()}
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        saved = optimizer.state_dict()
+        state = {
+            index: {name: for_saving(value) if isinstance(value, Tensor) else value for name, value in entry.items()}
+            for index, entry in saved["state"].items()
+        }
+        return {**saved, "state": state}
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            state = {
+                index: {name: _restored(value, parameters[index]) for name, value in entry.items()}
+                for index, entry in saved["state"].items()
+            }
+            optimizer.load_state_dict({**saved, "state": state})
+
+    def teardown(self) -> None:
+        # Not Lightning's, which would move the shards to the CPU behind FSDP's back.
+        cast(ClusterEnvironment, self.cluster_environment).teardown()
+
+
+def _restored(value: Any, parameter: nn.Parameter) -> Any:
+    is_moment = isinstance(value, Tensor) and value.ndim > 0 and value.shape == parameter.shape
+    return shard_like(value, parameter) if is_moment else value
