@@ -1,5 +1,7 @@
 """Periodic and final checkpoints."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
 from lightning import LightningModule, Trainer
@@ -27,7 +29,7 @@ class Checkpointer(StepCallback):
             raise UserError(f"The nodes see different checkpoints. Put run_dir={self.folder.path} on a shared disk.")
         self._saved_step = self.step if trainer.ckpt_path else None
         if trainer.is_global_zero and trainer.ckpt_path and self.path.exists():
-            self._tidy()  # The last save may have been killed before it got this far.
+            self._link_last()  # The last save may have been killed before it got this far.
 
     def on_step_end(self) -> None:
         # The last step is saved here, not only in `on_train_end`, so that it is safe before it is evaluated.
@@ -50,10 +52,13 @@ class Checkpointer(StepCallback):
         self.trainer.save_checkpoint(self.path, weights_only=False)
         self._saved_step = self.step
         if self.trainer.is_global_zero:
-            self._tidy()
-
-    def _tidy(self) -> None:
-        link_or_copy(self.path, self.folder.checkpoints / LAST)
-        if self.keep:
-            for old in numbered_checkpoints(self.folder.checkpoints)[: -self.keep]:
+            self._link_last()
+            for old in numbered_checkpoints(self.folder.checkpoints)[: -self.keep] if self.keep else []:
                 old.unlink(missing_ok=True)
+
+    def _link_last(self) -> None:
+        if os.name == "posix":
+            # The two names share one file, so copying another checkpoint over `last.ckpt` would destroy this one.
+            with suppress(OSError):
+                self.path.chmod(self.path.stat().st_mode & ~0o222)
+        link_or_copy(self.path, self.folder.checkpoints / LAST)

@@ -43,7 +43,7 @@ class FID(Evaluation):
         if not isinstance(module, ImageModule):
             raise UserError("This recipe does not make pictures, so set callbacks.fid.every=0.")
         module.load_decoder()
-        reference = self.reference or cast(Any, self.trainer).datamodule.reference()
+        reference = self.reference or cast(Any, self.trainer).datamodule.reference(module.hparams.get("autoencoder"))
         self.scorer = Scorer(self.scoring, reference, module.picture_side(), module.device, self.batch_size)
 
     def evaluate(self, previews: Path) -> dict[str, float]:

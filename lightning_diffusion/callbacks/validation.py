@@ -1,5 +1,6 @@
 """The loss on held-out examples."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -11,7 +12,10 @@ from lightning_diffusion import ranks
 from lightning_diffusion.callbacks.base import Evaluation
 from lightning_diffusion.callbacks.ema import find_ema
 from lightning_diffusion.callbacks.preemption import abandon_if_stopping
-from lightning_diffusion.training.datamodule import DiffusionData
+from lightning_diffusion.errors import listing
+from lightning_diffusion.training.datamodule import DiffusionData, Examples
+
+log = logging.getLogger(__name__)
 
 
 class Validation(Evaluation):
@@ -40,4 +44,8 @@ class Validation(Evaluation):
             abandon_if_stopping(self.trainer)
             return self.module.loss(data.validation_batch(positions).to(self.module.device))["loss"]
 
-        return torch.cat(list(ranks.map_batches(losses, range(count), data.batch_size))).double().mean().item()
+        values = torch.cat(list(ranks.map_batches(losses, range(count), data.batch_size)))
+        examples = cast(Examples, data.splits[1])
+        if bad := [examples.name(examples.indices[place]) for place in (~values.isfinite()).nonzero()[:, 0].tolist()]:
+            log.warning("The validation loss is not finite for %s.", listing(bad, 3))
+        return values.double().mean().item()

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from pydantic import PositiveInt
 from lightning_diffusion.cluster.placement import is_first_process
 from lightning_diffusion.commands.devices import Runtime, inference
 from lightning_diffusion.commands.loading import Loading, given, sampling_options
-from lightning_diffusion.config.build import build, checked, settings_of, take
+from lightning_diffusion.config.build import build, checked, take
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.data.image_folder import ImageFiles, common_side, image_paths
 from lightning_diffusion.data.source import Dataset
@@ -21,6 +21,7 @@ from lightning_diffusion.diffusion.randomness import shuffled
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import write_text
 from lightning_diffusion.metrics.scorer import Draw, Scorer, Scoring
+from lightning_diffusion.metrics.statistics import Statistics
 from lightning_diffusion.seeds import Seeds, parse_seeds
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.image_module import ImageModule
@@ -60,14 +61,14 @@ def run(config: Config) -> None:
     reading = Reading(**checked(Reading, config.pop("data"), "data."))
     if (config["checkpoint"] is None) == (request.images is None):
         raise UserError("Give either checkpoint= (to sample from) or images= (a folder of pictures).")
-    for key, path, suffix in (("out", request.out, ".json"), ("save_statistics", request.save_statistics, ".npz")):
-        if path and path.exists() and (path.is_dir() or path.suffix != suffix or path == request.reference):
-            raise UserError(f"{key}={path} exists and is not an earlier result. Give a file name ending in {suffix}.")
+    for key, path in (("out", request.out), ("save_statistics", request.save_statistics)):
+        if path and path.exists() and not _is_replaceable(path, key):
+            raise UserError(f"{key}={path} exists and is not an earlier result. Choose another file name.")
     if request.reference and not request.reference.exists():
         raise UserError(f"reference={request.reference} does not exist.")
 
     with inference(config.pop("trainer")) as runtime:
-        subject = _folder(request, reading, config) if request.images else _model(request, config, runtime)
+        subject = _folder(request, reading, config) if request.images else _model(request, reading, config, runtime)
         if len(subject.items) < 2:
             raise UserError("A distance needs at least 2 images. Give more seeds or images.")
         scorer = Scorer(
@@ -78,6 +79,7 @@ def run(config: Config) -> None:
         return
 
     counts = {"count": len(subject.items), "reference_count": scorer.reference.count}
+    subject.details["reference"] = str(request.reference or "the training data")
     text = json.dumps({**scores, **counts, "features": scorer.extractor.identity, **subject.details}, indent=2)
     print(text)
     if len(subject.items) < 10_000:
@@ -86,6 +88,17 @@ def run(config: Config) -> None:
         write_text(request.out, text + "\n")
     if request.save_statistics:
         scorer.reference.save(request.save_statistics)
+
+
+def _is_replaceable(path: Path, key: str) -> bool:
+    try:
+        if not path.stat().st_size:
+            return path.is_file()
+        if key == "out":
+            return {"count", "features"} <= set(json.loads(path.read_bytes()))
+        return Statistics.load(path).extractor is not None
+    except (OSError, ValueError, TypeError, UserError):
+        return False
 
 
 def _folder(request: Request, reading: Reading, config: Config) -> Subject:
@@ -104,7 +117,7 @@ def _folder(request: Request, reading: Reading, config: Config) -> Subject:
     return Subject(lambda batch: torch.from_numpy(files.read_many(batch)), order, side, request.reference, details)
 
 
-def _model(request: Request, config: Config, runtime: Runtime) -> Subject:
+def _model(request: Request, reading: Reading, config: Config, runtime: Runtime) -> Subject:
     seeds, loading = parse_seeds(request.seeds), take(Loading, config)
     module = runtime.place(loading.load())
     if not isinstance(module, ImageModule):
@@ -112,18 +125,22 @@ def _model(request: Request, config: Config, runtime: Runtime) -> Subject:
     sampling = sampling_options(module, config, "evaluate")
     side = module.picture_side()
     details = {"checkpoint": str(loading.checkpoint), "step": module.progress.step, "sampling": asdict(sampling)}
-    reference = request.reference or _training_data(module)
+    if reading.resolution not in (None, side):
+        raise UserError(f"data.resolution={reading.resolution}, but this model draws {side} px. Leave it out.")
+    reference = request.reference or _training_data(module, replace(reading, resolution=side))
     return Subject(
         lambda batch: module.pictures(batch, sampling), seeds, side, reference, {**details, "resolution": side}
     )
 
 
-def _training_data(module: ImageModule) -> Dataset:
+def _training_data(module: ImageModule, reading: Reading) -> Dataset:
     if "data" not in module.config:
         raise UserError("This checkpoint does not record its training data. Give reference=<folder or .npz>.")
-    data = build(module.config["data"], DiffusionData, "data")
+    section = {**module.config["data"], **{key: value for key, value in asdict(reading).items() if value}}
+    data = build(section, DiffusionData, "data")
     try:
-        data.model_settings(settings_of(module.config["model"], "model"))
-        return data.reference()
+        if data.fingerprint() != module.identity.get("data.root"):
+            log.warning("%s has changed since the model was trained on it.", data.root)
+        return data.reference(module.hparams.get("autoencoder"))
     except UserError as error:
         raise UserError(f"The run's training data cannot be the reference, so give reference=. {error}") from error

@@ -23,8 +23,10 @@ class Request:
 def run(config: Config) -> None:
     request, loading = take(Request, config), take(Loading, config)
     refuse_overwrite(request.out, request.overwrite)
-    if request.out.suffix == ".ckpt" and request.out.exists():
-        raise UserError(f"out={request.out} is a checkpoint, which an export never replaces. Choose another out=.")
+    if request.out.suffix == ".ckpt":
+        raise UserError(f"out={request.out} would pass for a checkpoint. Give it another ending.")
+    if request.out.suffix in ((".pt", ".pth", ".bin") if request.format == "safetensors" else ()):
+        raise UserError(f"out={request.out} would be a safetensors file. Change its ending, or format=.")
     exporters = loading.load().exporters()
     if request.format not in exporters:
         raise UserError(f"This model has no format {request.format!r}. {suggestion(request.format, exporters)}")

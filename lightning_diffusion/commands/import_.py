@@ -33,6 +33,8 @@ def run(config: Config) -> None:
     path = request.out
     if path.suffix == ".ckpt":
         refuse_overwrite(path, request.overwrite and path.resolve() != request.source.resolve())
+    elif path.suffix in (".pt", ".pth", ".safetensors"):
+        raise UserError(f"out={path} must end in .ckpt, or be a folder.")
     else:
         folder = RunFolder(path)
         if folder.config.exists() or any(folder.checkpoints.glob("*.ckpt")):

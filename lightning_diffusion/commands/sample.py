@@ -1,12 +1,14 @@
 """`sample`: files from a trained model."""
 
 import logging
+from pathlib import Path
 
 from lightning_diffusion.commands.devices import inference
 from lightning_diffusion.commands.loading import Loading, sampling_options
 from lightning_diffusion.config.build import take
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files import refuse_inside
 from lightning_diffusion.seeds import parse_seeds
 from lightning_diffusion.training.module import SampleRequest
 
@@ -20,5 +22,7 @@ def run(config: Config) -> None:
         raise UserError(f"out={request.out} is a file. Give a folder.")
     with inference(config.pop("trainer")) as runtime:
         module = runtime.place(loading.load())
+        if root := module.config.get("data", {}).get("root"):
+            refuse_inside(request.out, "out", Path(root), "the run's data.root")
         module.write_samples(request, sampling_options(module, config, "sample"))
     log.info("Wrote %s samples to %s", f"{len(request.seeds):,}", request.out)

@@ -1,6 +1,7 @@
 """`train`: check everything, then start or resume the run."""
 
 import logging
+import math
 import signal
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from lightning_diffusion.config.build import build, checked, settings_of, take
 from lightning_diffusion.config.compose import Config, flatten, missing_key, no_recipe
 from lightning_diffusion.errors import UserError, missing_extra, suggestion
 from lightning_diffusion.files import locked, refuse_inside
-from lightning_diffusion.training.checkpoints import read_checkpoint
+from lightning_diffusion.training.checkpoints import numbered_checkpoints, read_checkpoint, verify
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.hardware import allow_tf32
 from lightning_diffusion.training.module import DiffusionModule
@@ -86,8 +87,6 @@ def run(config: Config) -> dict[str, Any] | None:
         data, module = _recipe(config, settings)
         global_batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
         trainer_settings.limit_epochs(trainer, len(data.splits[0].indices) / global_batch)
-        if module.schedule.shape != "constant" and not module.schedule.total_steps and trainer.max_steps < 1:
-            raise UserError("schedule.shape needs a length. Set trainer.max_steps or schedule.total_steps.")
         module.identity = run_identity(config, global_batch, data.fingerprint())
         checkpoint = folder.resume_point()
         step = _starting_point(checkpoint, settings, trainer, module)
@@ -104,6 +103,8 @@ def run(config: Config) -> dict[str, Any] | None:
             trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
         except SIGTERMException:  # It came before the first step, so there is nothing to save.
             raise Preempted(signal.SIGTERM) from None
+    if trainer.should_stop and module.progress.step != trainer.max_steps and config["trainer"].get("max_time"):
+        log.info("trainer.max_time counts every launch of a run. Raise it to train on.")
     log.info("Finished at step %s. The run is in %s", f"{module.progress.step:,}", folder.path)
     return _result(folder.metrics.latest(), settings.monitor) if trainer.is_global_zero else None
 
@@ -174,8 +175,20 @@ def _starting_point(checkpoint: Path | None, settings: Run, trainer: Trainer, mo
             log.info("Starting from the weights of %s.", settings.init_from)
         return 0
     saved = read_checkpoint(checkpoint)
-    check_resumable(checkpoint, saved["identity"], module.identity, settings.allow_changes)
+    check_resumable(checkpoint, saved["identity"], module, settings.allow_changes)
     module.check_weights(saved["state_dict"], checkpoint)
+    if trainer.is_global_zero:
+        verify(checkpoint)
+    keep, kept_before = settings.keep_checkpoints, saved["config"].get("keep_checkpoints") or math.inf
+    present = len(numbered_checkpoints(checkpoint.parent))
+    if keep and keep < min(present, kept_before) and "keep_checkpoints" not in settings.allow_changes:
+        raise UserError(
+            f"This run has kept {present} checkpoints, and keep_checkpoints={keep} would delete the older ones. "
+            'Raise it, or add "allow_changes=[keep_checkpoints]".'
+        )
+    length = saved["config"].get("trainer", {}).get("max_steps", trainer.max_steps)
+    if module.follows_max_steps() and length != module.config["trainer"]["max_steps"]:
+        log.warning("A schedule's length follows trainer.max_steps, so changing that from %s reshapes it.", length)
     step: int = saved["global_step"]
     done = " That reaches trainer.max_steps; raise it to train on." if 0 <= trainer.max_steps <= step else ""
     log.info("Resuming from %s at step %s.%s", checkpoint, f"{step:,}", done)

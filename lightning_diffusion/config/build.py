@@ -64,7 +64,12 @@ def build(section: Any, base: type[T], key: str, **extra: Any) -> T:
     """An instance of the section's `_target_`, which must be a subclass of `base`."""
     values = settings_of(section, key)
     cls = find_class(section["_target_"], base, key)
-    return cls(**checked(cls, values, f"{key}."), **extra)
+    arguments = {**checked(cls, values, f"{key}."), **extra}
+    try:
+        inspect.signature(cls).bind(**arguments)
+    except TypeError as error:
+        raise UserError(f"{key} is incomplete: {error}.") from error
+    return cls(**arguments)
 
 
 def _convert(annotation: Any, value: Any, key: str) -> Any:

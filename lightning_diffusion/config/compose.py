@@ -15,6 +15,9 @@ from lightning_diffusion.errors import UserError, first_line, suggestion
 
 Config = dict[str, Any]
 
+# Each with a key that its error message can offer.
+_SECTIONS = {"data": "root", "model": "preset", "schedule": "shape", "sample": "steps", "fsdp": "hybrid"}
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries `conf` inside the package; a checkout keeps it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -27,9 +30,16 @@ def choices(group: str) -> list[str]:
 def compose(verb: str, overrides: Sequence[str] = (), *, allow_missing: bool = False) -> Config:
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         try:
-            return resolve(hydra.compose(verb, list(overrides)), allow_missing=allow_missing)
+            config = resolve(hydra.compose(verb, list(overrides)), allow_missing=allow_missing)
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             raise explain(error, verb, overrides) from error
+    # In other verbs, `schedule` is a sampler's option.
+    for key in _SECTIONS if verb == "train" else ("data", "model"):
+        if not isinstance(config.get(key, {}), dict):
+            raise UserError(
+                f"{key} is a section, not a setting. Set the keys under it, as in {key}.{_SECTIONS[key]}=..."
+            )
+    return config
 
 
 def resolve(config: DictConfig, *, allow_missing: bool = False) -> Config:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from lightning_diffusion.errors import UserError
 
-_VALIDATION_NAMES = ("val", "valid", "validation", "test")
+_TRAIN_NAMES = ("train", "training")
+_VALIDATION_NAMES = ("val", "valid", "validation", "test", "testing")
 
 
 def is_hidden(name: str) -> bool:
@@ -35,7 +36,13 @@ def files_under(folder: Path, suffixes: Collection[str], parents: frozenset[Path
 def split_folders(root: Path) -> tuple[Path, Path | None]:
     """The training and validation folders. `train` is a split when alone or beside `val` or `test`, else a class."""
     folders = {path.name.lower(): path for path in visible_entries(root) if path.is_dir()}
-    has_val = not folders.keys().isdisjoint(_VALIDATION_NAMES)
-    if "train" not in folders or not (has_val or len(folders) == 1):
-        return root, None
-    return folders["train"], next((folders[name] for name in _VALIDATION_NAMES if name in folders), None)
+    train, val = (
+        next((folders[n] for n in names if n in folders), None) for names in (_TRAIN_NAMES, _VALIDATION_NAMES)
+    )
+    return (train, val) if train and (val or len(folders) == 1) else (root, None)
+
+
+def outside_splits(root: Path, suffixes: Collection[str]) -> list[str]:
+    """The entries of a split `root` that hold such files, though they are no split."""
+    others = [path for path in visible_entries(root) if path.name.lower() not in (*_TRAIN_NAMES, *_VALIDATION_NAMES)]
+    return [p.name for p in others if (any(files_under(p, suffixes)) if p.is_dir() else p.suffix.lower() in suffixes)]

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_diffusion.data.cache import Arrays, cached, digest, file_stamp
-from lightning_diffusion.data.folders import files_under, split_folders, visible_entries
+from lightning_diffusion.data.folders import files_under, outside_splits, split_folders, visible_entries
 from lightning_diffusion.data.images import IMAGE_SUFFIXES, centre_crop, open_image, to_array, to_image
 from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.data.source import Dataset, Source
@@ -115,6 +115,8 @@ def open_image_folder(root: Path, resolution: int | None, conditional: bool, ski
             f"{train_folder} has no images. Expected pictures (in a folder per class, or all together), "
             "IDX files, an LMDB or WebDataset shards."
         )
+    if train_folder != root and (unused := outside_splits(root, IMAGE_SUFFIXES)):
+        log.warning("%s is taken as the training split, so these are not used: %s.", train_folder, listing(unused))
     if resolution is None:
         side = common_side(paths)
         resolution = side if side and side <= 64 else 32
@@ -122,8 +124,11 @@ def open_image_folder(root: Path, resolution: int | None, conditional: bool, ski
     train = ImageFiles(paths, _labels(train_folder, paths, names), resolution, skip_unreadable)
     val = None
     if val_folder and (val_paths := image_paths(val_folder)):
-        val = ImageFiles(val_paths, _labels(val_folder, val_paths, names), resolution, skip_unreadable)
-        val.shape = train.shape
+        if names and {_class_of(val_folder, path) for path in val_paths}.isdisjoint(names):
+            log.warning("%s has no class folders, so it is not used for validation.", val_folder)
+        else:
+            val = ImageFiles(val_paths, _labels(val_folder, val_paths, names), resolution, skip_unreadable)
+            val.shape = train.shape
     return Dataset("class folders" if names else "image folder", train, val, names)
 
 

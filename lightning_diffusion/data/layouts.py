@@ -10,6 +10,7 @@ from lightning_diffusion.data.digits import open_digits
 from lightning_diffusion.data.folders import split_folders, visible_entries
 from lightning_diffusion.data.idx import find_idx_files, open_idx
 from lightning_diffusion.data.image_folder import open_image_folder
+from lightning_diffusion.data.images import IMAGE_SUFFIXES
 from lightning_diffusion.data.latent_lmdb import DATA_FILE, LatentLMDB
 from lightning_diffusion.data.latent_shards import LatentShards
 from lightning_diffusion.data.manifest import read_manifest
@@ -81,10 +82,10 @@ def _open_latents(root: Path, resolution: int | None, channels: int) -> Dataset 
 
 
 def _shards(folder: Path) -> list[Path]:
-    """The folder's tar files. Beside subfolders only numbered ones count: archives get left where they unpacked."""
+    """The folder's tar files. Beside pictures only numbered ones count: archives get left where they unpacked."""
     entries = visible_entries(folder)
     shards = [path for path in entries if path.suffix.lower() == ".tar" and path.is_file()]
-    if any(path.is_dir() for path in entries):
+    if any(path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES for path in entries):
         return [path for path in shards if re.search(r"-\d+$", path.stem)]
     return shards
 

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
+from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
@@ -37,3 +39,12 @@ def save_png(pixels: Tensor, path: Path, notes: Mapping[str, str] | None = None)
         info.add_text(name, text)
     with atomic_file(path, durable=False) as file:
         to_image(pixels.cpu().numpy()).save(file, "PNG", pnginfo=info)
+
+
+def png_notes(path: Path) -> Mapping[Any, Any]:
+    """What `save_png` noted in the file; nothing if it is not a PNG file."""
+    try:
+        with Image.open(path, formats=["PNG"]) as image:
+            return image.info
+    except OSError:
+        return {}

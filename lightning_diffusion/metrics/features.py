@@ -18,6 +18,7 @@ from lightning_diffusion.data.cache import digest
 from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.files import atomic_file
 from lightning_diffusion.training.checkpoints import read_torch_file
+from lightning_diffusion.training.hardware import without_tf32
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Extractor(ABC):
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
         """float32 features of uint8 grey or colour pictures, whatever precision the run uses."""
-        with torch.autocast(pixels.device.type, enabled=False):
+        with torch.autocast(pixels.device.type, enabled=False), without_tf32():
             self.network.to(pixels.device)
             return self._features(pixels.expand(-1, 3, -1, -1))
 

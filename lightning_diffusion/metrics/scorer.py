@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -54,13 +54,15 @@ class Scorer:
         if isinstance(reference, Path) and reference.is_file():
             self.reference = Statistics.load(reference)
             self.extractor = self._extractor_for(self.reference, reference)
+            if self.reference.resolution not in (None, side):
+                log.warning("%s is of %s px pictures, and these have %s.", reference, self.reference.resolution, side)
         else:
             if isinstance(reference, Path):
                 reference = open_dataset(
                     reference, side, conditional=False, skip_unreadable=skip_unreadable, key="reference"
                 )
             self.extractor = self._extractor(scoring.features)
-            self.reference = self._dataset_statistics(reference)
+            self.reference = replace(self._dataset_statistics(reference), resolution=side)
 
     def score(self, draw: Draw, items: Sequence[int]) -> dict[str, float]:
         generated = self._statistics(draw, items, "Scoring")

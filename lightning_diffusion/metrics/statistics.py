@@ -12,7 +12,7 @@ from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.kid import KernelInceptionDistance
 
 from lightning_diffusion.data.cache import Arrays
-from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import atomic_file
 from lightning_diffusion.training.checkpoints import check_version
 
@@ -30,6 +30,7 @@ class Statistics:
     features: Tensor | None = None
     count: int | None = None
     extractor: str | None = None
+    resolution: int | None = None
 
     @classmethod
     def of(cls, batches: Iterable[Tensor], extractor: str | None = None) -> "Statistics":
@@ -58,7 +59,8 @@ class Statistics:
         mu, sigma = (torch.from_numpy(arrays[name].astype(np.float64)) for name in ("mu", "sigma"))
         if "features" not in arrays:
             return cls(mu, sigma)
-        return cls(mu, sigma, torch.from_numpy(arrays["features"]), int(arrays["count"]), str(arrays["extractor"]))
+        facts = {name: arrays[name].item() for name in ("count", "extractor", "resolution") if name in arrays}
+        return cls(mu, sigma, torch.from_numpy(arrays["features"]), **facts)
 
     def save(self, path: Path) -> None:
         with atomic_file(path) as file:
@@ -75,7 +77,7 @@ class Statistics:
                     names = list(archive)
                 statistics = cls.from_arrays({name: archive[name] for name in names})
         except (OSError, ValueError, KeyError, IndexError, EOFError, zipfile.BadZipFile) as error:
-            raise UserError(f"{path} is not an .npz file with `mu` and `sigma`: {first_line(error)}.") from error
+            raise UserError(f"{path} is not an .npz file with `mu` and `sigma`.") from error
         if statistics.mu.ndim != 1 or statistics.sigma.shape != (len(statistics.mu),) * 2:
             raise UserError(f"In {path}, `mu` must be a vector and `sigma` a square matrix of the same width.")
         return statistics

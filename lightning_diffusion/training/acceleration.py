@@ -23,11 +23,12 @@ def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def compile_blocks(blocks: Iterable[nn.Module], backend: str) -> None:
+def compile_blocks(blocks: Iterable[nn.Module], backend: str, fixed_shapes: bool) -> None:
     """Block by block: equal blocks share one graph, so a deep network compiles as fast as a shallow one."""
     from torch.compiler import list_backends
 
     if backend not in (known := list_backends(exclude_tags=())):
         raise UserError(f"compile={backend} is not true, false or a backend. {suggestion(backend, known)}")
     for block in blocks:
-        block.compile(backend=backend)
+        # Otherwise blocks that differ in size, such as an encoder's and a decoder's, share a slower, general graph.
+        block.compile(backend=backend, dynamic=False if fixed_shapes else None)

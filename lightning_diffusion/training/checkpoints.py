@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import zipfile
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -11,7 +12,7 @@ import lightning
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import atomic_file
 
 FORMAT_VERSION = 1
@@ -22,6 +23,10 @@ Checkpoint = dict[str, Any]
 
 class ForeignFileError(UserError):
     """A PyTorch file that some other program wrote."""
+
+
+class DamagedFileError(UserError):
+    pass
 
 
 def header(
@@ -53,10 +58,29 @@ def numbered_checkpoints(folder: Path) -> list[Path]:
 def newest_checkpoint(folder: Path) -> Path | None:
     """A kill can fall between writing a numbered file and pointing `last.ckpt` at it, so both are asked."""
     candidates = [*numbered_checkpoints(folder)[-1:], *([folder / LAST] if (folder / LAST).exists() else [])]
+    steps = {}
+    for path in candidates:
+        try:
+            steps[path] = read_checkpoint(path)["global_step"]
+        except DamagedFileError as error:
+            raise _damaged(path, str(error)) from error
+    return max(steps, key=steps.__getitem__, default=None)
+
+
+def verify(path: Path) -> None:
+    """Compare the file with its own checksums, which torch writes but does not read."""
     try:
-        return max(candidates, key=lambda path: read_checkpoint(path)["global_step"], default=None)
-    except UserError as error:
-        raise UserError(f"{error}\nMove that file out of its folder to use the newest one that remains.") from error
+        with zipfile.ZipFile(path) as archive:
+            intact = archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError, ValueError):
+        intact = False
+    if not intact:
+        raise _damaged(path, f"{path} is damaged: its checksums do not match.")
+
+
+def _damaged(path: Path, problem: str) -> UserError:
+    names = [other.name for other in sorted(path.parent.glob("*.ckpt")) if other.exists() and other.samefile(path)]
+    return UserError(f"{problem}\nMove {' and '.join(names or [path.name])} out of that folder to use an earlier one.")
 
 
 def find_checkpoint(path: Path, key: str) -> Path:
@@ -83,8 +107,9 @@ def read_torch_file(path: Path, allowed: Sequence[type] = ()) -> Any:
         refused = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         if refused:
             raise ForeignFileError(f"{path} holds a pickled {refused[1]}, which is not safe to load.") from error
-        reason = first_line(error) if isinstance(error, PermissionError) else "it is cut short, or not a PyTorch file"
-        raise UserError(f"Cannot read {path}: {reason}.") from error
+        if isinstance(error, PermissionError | IsADirectoryError):
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        raise DamagedFileError(f"Cannot read {path}: it is cut short, or not a PyTorch file.") from error
 
 
 def check_version(path: Path, version: object, newest: int) -> None:

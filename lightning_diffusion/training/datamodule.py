@@ -60,8 +60,8 @@ class DiffusionData(LightningDataModule, ABC):
         """The model's settings, completed with what the data decides."""
         return dict(configured)
 
-    def reference(self) -> Pictures:
-        """The real pictures that samples are scored against."""
+    def reference(self, autoencoder: str | None) -> Pictures:
+        """The real pictures that samples are scored against. Latents are decoded by the model's `autoencoder`."""
         raise UserError(f"{type(self).__name__} has no pictures to score against. Give reference=<folder or .npz>.")
 
     @classmethod

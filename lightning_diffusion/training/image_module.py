@@ -1,5 +1,6 @@
 """The base for recipes whose samples are pictures."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor
 
 from lightning_diffusion import ranks
-from lightning_diffusion.data.pictures import make_grid, save_png
+from lightning_diffusion.data.pictures import make_grid, png_notes, save_png
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import atomic_file
 from lightning_diffusion.progress import progress_bar
 from lightning_diffusion.training.module import DiffusionModule, SampleRequest
+
+log = logging.getLogger(__name__)
 
 _GRID_LIMIT = 256
 
@@ -53,6 +56,7 @@ class ImageModule(DiffusionModule):
 
     def write_samples(self, request: SampleRequest, sampling: Any) -> None:
         if request.decode:
+            _check_destination(request)
             self.load_decoder()
         in_grid = request.seeds[:_GRID_LIMIT]
         tiles = {}
@@ -67,7 +71,9 @@ class ImageModule(DiffusionModule):
                 bar.update(min(count * ranks.world_size(), len(request.seeds) - bar.n))
         tiles = {seed: tile for share in ranks.gather(tiles) for seed, tile in share.items()}
         if request.decode and ranks.rank() == 0:
-            save_png(make_grid(torch.stack([tiles[seed] for seed in in_grid])), request.out / "grid.png")
+            save_png(
+                make_grid(torch.stack([tiles[seed] for seed in in_grid])), request.out / "grid.png", {"seed": "several"}
+            )
 
     def _generate_finite(self, seeds: Sequence[int], sampling: Any) -> Tensor:
         samples = self.generate(seeds, sampling)
@@ -76,9 +82,23 @@ class ImageModule(DiffusionModule):
         return samples
 
     def _write_sample(self, request: SampleRequest, seed: int, sample: Tensor, sampling: Any) -> None:
-        folder: Path = request.out / f"{seed - seed % 1000:06d}" if request.subdirs else request.out
         if request.decode:
-            save_png(sample, folder / f"{seed:06d}.png", self.describe(seed, sampling))
+            save_png(sample, _path(request, seed), self.describe(seed, sampling))
         else:
-            with atomic_file(folder / f"{seed:06d}.npy", durable=False) as file:
+            with atomic_file(_path(request, seed), durable=False) as file:
                 np.save(file, sample.numpy())
+
+
+def _path(request: SampleRequest, seed: int) -> Path:
+    folder = request.out / f"{seed - seed % 1000:06d}" if request.subdirs else request.out
+    return folder / f"{seed:06d}.{'png' if request.decode else 'npy'}"
+
+
+def _check_destination(request: SampleRequest) -> None:
+    """Earlier samples may be replaced, but datasets number their pictures the same way."""
+    paths = {request.out / "grid.png", *(_path(request, seed) for seed in request.seeds)}
+    for path in paths:
+        if path.exists() and "seed" not in png_notes(path):
+            raise UserError(f"{path} exists and is not an earlier sample. Choose another out=.")
+    if others := len(set(request.out.glob("[0-9]" * 6 + "*.png")) - paths):
+        log.info("%s also holds %s pictures of other seeds, which stay as they are.", request.out, others)

@@ -100,6 +100,14 @@ class DiffusionModule(LightningModule, ABC):
         """The repeated parts of the network: the units of sharding, compilation, fp8 and recomputation."""
         return [self.model]
 
+    def has_fixed_shapes(self) -> bool:
+        """Whether every training batch has the same shapes, so that the compiler may specialise on them."""
+        return True
+
+    def follows_max_steps(self) -> bool:
+        """Whether any schedule takes its length from `trainer.max_steps`."""
+        return self.schedule.shape != "constant" and not self.schedule.total_steps
+
     def load_decoder(self) -> None:
         """Load whatever only sampling needs, so that its absence shows before the first step."""
 
@@ -125,7 +133,7 @@ class DiffusionModule(LightningModule, ABC):
         if activation_checkpointing:
             recompute_activations(self.blocks())
         if compile:
-            compile_blocks(self.blocks(), "inductor" if compile is True else compile)
+            compile_blocks(self.blocks(), "inductor" if compile is True else compile, self.has_fixed_shapes())
         return self
 
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -138,6 +146,8 @@ class DiffusionModule(LightningModule, ABC):
         return optimizer
 
     def on_fit_start(self) -> None:
+        if self.follows_max_steps() and self.trainer.max_steps < 1:
+            raise UserError("The run has a schedule without a length. Set trainer.max_steps.")
         # Lightning's own loop state is left out of checkpoints: it counts batches, whose size a resumed run may change.
         steps = self.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step
         steps.total.ready = steps.total.completed = self.progress.step
@@ -204,7 +214,8 @@ class DiffusionModule(LightningModule, ABC):
         modes = {part: part.training for part in self.modules()}
         self.eval()
         try:
-            with torch.no_grad():
+            # Evaluation has shapes of its own, for which compiling would cost more than it saves.
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 yield
         finally:
             for part, training in modes.items():

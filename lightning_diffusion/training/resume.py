@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_diffusion.config.compose import flatten
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.training.module import DiffusionModule
 
 # Settings that shape the weights. Everything else may change from one launch to the next.
 _BINDING = (
@@ -27,15 +28,24 @@ def run_identity(config: Mapping[str, Any], global_batch: int, data_fingerprint:
     return identity
 
 
-def check_resumable(path: Path, saved: Mapping[str, Any], current: Mapping[str, Any], allowed: Collection[str]) -> None:
+def check_resumable(path: Path, saved: Mapping[str, Any], module: DiffusionModule, allowed: Collection[str]) -> None:
     """Keys that the checkpoint lacks pass: it was imported, or written before they existed."""
-    differing = {key: value for key, value in saved.items() if current.get(key) != value and key not in allowed}
-    if current.get("init_from") is None:  # It has done its work, so it may be left out.
-        differing.pop("init_from", None)
-    if differing:
-        lines = "".join(f"  {key}: {value} there, {current.get(key)} now\n" for key, value in differing.items())
-        raise UserError(
-            f"Cannot resume from {path}, because the configuration differs:\n{lines}"
-            "Choose another run_dir for a new run (init_from= carries the weights over), or continue this one "
-            f'with "allow_changes=[{",".join(differing)}]" if its weights still fit.'
-        )
+    current = module.identity
+    # An optimizer's arguments are the exception, since any of them may change what its state holds.
+    added = [key for key in current.keys() - saved.keys() if key.startswith("optimizer.") and "optimizer.lr" in saved]
+    differing = [key for key in [*saved, *sorted(added)] if current.get(key) != saved.get(key)]
+    if current.get("init_from") is None and "init_from" in differing:
+        differing.remove("init_from")  # It has done its work, so it may be left out.
+    fixed = {"recipe", "optimizer._target_", *added, *(f"model.{key}" for key in module.architecture_keys)}
+    refused = [key for key in differing if key in fixed or key not in allowed]
+    if not refused:
+        return
+    lines = "".join(f"  {key}: {saved.get(key)} there, {current.get(key)} now\n" for key in refused)
+    if restore := [f"{key}={saved[key]}" if key in saved else f"no {key}" for key in refused if key in fixed]:
+        onward = f"To continue it, give {' '.join(restore)}."
+    else:
+        onward = f'To continue it with these changes, add "allow_changes=[{",".join(differing)}]".'
+    raise UserError(
+        f"Cannot resume from {path}, because the configuration differs:\n{lines}"
+        f"{onward} For a new run choose another run_dir; init_from= carries the weights over."
+    )

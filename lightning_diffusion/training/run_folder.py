@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import uuid
 from collections.abc import Mapping
@@ -79,6 +80,7 @@ class MetricsFile:
 
     def write(self, record: Mapping[str, Any]) -> None:
         """Append a line. More values for the latest step join its line."""
+        record = {key: value if math.isfinite(value) else None for key, value in record.items()}  # JSON has no NaN.
         if self.last.get("step") == record["step"]:
             self.last = {**self.last, **record}
             earlier = self.path.read_bytes()[: self._last_offset].decode()

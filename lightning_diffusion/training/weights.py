@@ -1,7 +1,7 @@
 """Getting a trained model back from a checkpoint, a run folder or an export."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_diffusion.config.build import build
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.training.checkpoints import find_checkpoint, read_checkpoint
+from lightning_diffusion.training.checkpoints import find_checkpoint, read_checkpoint, verify
 from lightning_diffusion.training.exports import is_safetensors, read_safetensors
 from lightning_diffusion.training.module import DiffusionModule
 
@@ -23,6 +23,7 @@ class Stored:
     weights: dict[str, Tensor]
     ema: dict[str, Tensor] | None = None
     step: int = 0
+    identity: dict[str, Any] = field(default_factory=dict)
 
 
 def read_stored(path: Path, key: str) -> Stored:
@@ -31,8 +32,14 @@ def read_stored(path: Path, key: str) -> Stored:
         weights, config = read_safetensors(path)
         return Stored(path, config, weights)
     checkpoint = read_checkpoint(path)
+    verify(path)
     return Stored(
-        path, checkpoint["config"], checkpoint["state_dict"], checkpoint.get("ema"), checkpoint["global_step"]
+        path,
+        checkpoint["config"],
+        checkpoint["state_dict"],
+        checkpoint.get("ema"),
+        checkpoint["global_step"],
+        checkpoint["identity"],
     )
 
 
@@ -44,9 +51,12 @@ def load_model(checkpoint: str | Path, weights: Weights = "ema", **settings: Any
     stored = read_stored(Path(checkpoint), "checkpoint")
     config = {**stored.config, "model": {**stored.config["model"], **settings}}
     module = build(config["model"], DiffusionModule, "model")
+    for key in settings.keys() & module.architecture_keys:
+        if settings[key] != stored.config["model"].get(key):
+            raise UserError(f"model.{key} is fixed by the weights, at {stored.config['model'].get(key)}.")
     module.load_weights({**stored.weights, **(stored.ema if weights == "ema" and stored.ema else {})}, stored.path)
     module.config, module.sample_settings = config, config.get("sample") or {}
-    module.progress.step = stored.step
+    module.progress.step, module.identity = stored.step, stored.identity
     return module.eval()
 
 

@@ -45,6 +45,12 @@ from tests.running import command, refusal, train
         ("compile=inducter", "Did you mean inductor?"),
         ("init_from=nowhere", "nowhere does not exist"),
         ("maskdit", "key=value"),
+        ("data=photos", "data.root="),
+        ("schedule=cosine", "schedule.shape="),
+        ("+callbacks.x={_target_:lightning.pytorch.callbacks.EarlyStopping}", "monitor"),
+        ("trainer.strategy=deepspeed", "'ddp' or 'fsdp'"),
+        ("trainer.num_nodes=2", "MASTER_ADDR"),
+        ("fsdp.cpu_offload=true", "trainer.strategy=fsdp"),
     ],
 )
 def test_training(tmp_path, word, message):
@@ -60,6 +66,7 @@ def test_training(tmp_path, word, message):
         ("batchsize=3", "Did you mean batch_size?"),
         ("solver=rk4", "solver=rk4"),
         ("guidance=nan", "guidance=nan"),
+        ("model.heads=4", "fixed by the weights"),
         ("seeds=9-1", "seeds"),
         ("batch_size=0", "batch_size=0"),
         ("checkpoint=nowhere", "checkpoint=nowhere does not exist"),

@@ -119,3 +119,38 @@ def test_a_wheel_trains_outside_the_checkout(tmp_path, monkeypatch):
     with process("sample", "checkpoint=runs/maskdit", "seeds=3", cwd=tmp_path) as child:
         finish(child)
     assert (tmp_path / "samples" / "000003.png").is_file()
+
+
+def test_results_never_replace_the_users_files(trained, pictures, tiny_dinov2, tmp_path):
+    theirs = shutil.copy(pictures / "ant" / "0.png", tmp_path / "000001.png")
+    assert "not an earlier sample" in refusal(sample, trained, tmp_path)
+    assert theirs.read_bytes() == (pictures / "ant" / "0.png").read_bytes()
+    assert sample(trained, tmp_path / "twice") == sample(trained, tmp_path / "twice")
+    assert "lies inside" in refusal(sample, train(tmp_path / "run", f"data.root={pictures}"), pictures / "new")
+
+    (tmp_path / "dataset.json").write_text("{}")
+    np.savez(tmp_path / "adm.npz", mu=np.zeros(8), sigma=np.eye(8))
+    for word in (f"out={tmp_path / 'dataset.json'}", f"save_statistics={tmp_path / 'adm.npz'}"):
+        assert "not an earlier result" in refusal(command, "evaluate", f"checkpoint={trained}", *tiny_dinov2, word)
+    for name in ("model.pt", "step-00000009.ckpt"):
+        assert "ending" in refusal(command, "export", f"checkpoint={trained}", f"out={tmp_path / name}")
+
+
+def test_a_class_folders_number_is_its_name(pictures, tmp_path):
+    for number, name in enumerate(("ant", "bee", "cow"), 1):
+        (pictures / name).rename(pictures / str(number))
+    run = train(tmp_path / "run", f"data.root={pictures}")
+    drawn = [Image.open(sample(run, tmp_path / name, f"class_idx={name}")["000000.png"]) for name in "123"]
+    assert [picture.info["class_idx"] for picture in drawn] == ["0", "1", "2"]
+
+
+def test_evaluate_notices_changed_training_data(pictures, tiny_dinov2, tmp_path, capsys):
+    words = ["evaluate", f"checkpoint={train(tmp_path / 'run', f'data.root={pictures}')}", "seeds=0-3", *tiny_dinov2]
+    command(*words)
+    assert "has changed" not in capsys.readouterr().err
+    Image.new("RGB", (50, 40)).save(pictures / "ant" / "new.png")
+    (pictures / "ant" / "bad.png").write_text("")
+    command(*words, "data.skip_unreadable=true")
+    output = capsys.readouterr()
+    assert "has changed" in output.err
+    assert '"reference_count": 13' in output.out

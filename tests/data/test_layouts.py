@@ -187,3 +187,16 @@ def test_latents_of_other_channel_counts(tmp_path):
     with pytest.raises(UserError, match=r"data\.latent_channels"):
         open_dataset(tmp_path)
     assert open_dataset(tmp_path, latent_channels=3).train.shape == (6, 4, 4)
+
+
+def test_what_lies_beside_the_splits_is_not_dropped_in_silence(pictures, tmp_path, capsys):
+    for source, name in ((pictures, "training"), (pictures / "ant", "testing"), (pictures / "bee", "extra")):
+        shutil.copytree(source, tmp_path / "root" / name)
+    train(tmp_path / "run", f"data.root={tmp_path / 'root'}")
+    notices = capsys.readouterr().err
+    assert all(part in notices for part in ("not used: extra", "testing has no class folders", "(ant, bee, cow)"))
+
+
+def test_an_archive_beside_its_pictures_is_not_a_shard(pictures):
+    shutil.make_archive(pictures / "ant" / "photos", "tar", pictures / "bee")
+    assert len(open_dataset(pictures / "ant").train) == 4

@@ -114,7 +114,9 @@ def test_reference_statistics_are_cached_until_the_data_changes(pictures, tiny_d
     first = evaluate(tmp_path, *words, f"save_statistics={tmp_path / 'saved.npz'}")
     (entry,) = cache_folder().glob("statistics-*/*")
     written = entry.stat().st_ino
-    assert evaluate(tmp_path, *words) == first == evaluate(tmp_path, *words, f"reference={tmp_path / 'saved.npz'}")
+    assert evaluate(tmp_path, *words) == first
+    from_file = evaluate(tmp_path, *words, f"reference={tmp_path / 'saved.npz'}")
+    assert {**from_file, "reference": str(pictures)} == first
     assert entry.stat().st_ino == written
     assert "other features" in refusal(
         evaluate, tmp_path, *words, f"reference={tmp_path / 'saved.npz'}", "dinov2_size=14"

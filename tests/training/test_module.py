@@ -143,7 +143,9 @@ def test_compilation_changes_neither_losses_nor_names(tmp_path, backend):
 
     torch.compiler.reset()
     counters.clear()
-    compiled = train(tmp_path / "compiled", f"compile={backend}", "activation_checkpointing=true", "model.depth=3")
+    compiled = train(
+        tmp_path / "compiled", f"compile={backend}", "activation_checkpointing=true", "model.depth=3", "eval_every=3"
+    )
     assert counters["stats"]["unique_graphs"] == 2  # the encoder's blocks, and the decoder's
     assert not counters["graph_break"]
     eager = train(tmp_path / "eager", "model.depth=3")

@@ -165,13 +165,30 @@ def test_moved_data_resumes_and_allowed_changes_take_effect(pictures, tmp_path):
     torch.testing.assert_close(checkpoint(run)["state_dict"], before["state_dict"], rtol=0, atol=0)
 
 
-def test_a_damaged_checkpoint_is_named_not_passed_over(tmp_path):
+@pytest.mark.parametrize("damage", ["cut", "flipped"])
+def test_a_damaged_checkpoint_is_named_not_passed_over(tmp_path, damage):
     run = train(tmp_path, "save_every=3")
-    (run / "checkpoints" / "last.ckpt").unlink()
-    os.truncate(run / "checkpoints" / "step-00000006.ckpt", 1000)
-    assert "step-00000006.ckpt: it is cut short" in refusal(train, run)
-    (run / "checkpoints" / "step-00000006.ckpt").unlink()
+    path = run / "checkpoints" / "last.ckpt"
+    data, weight = path.read_bytes(), checkpoint(run)["ema"]["model.mask_token"].numpy().tobytes()
+    path.chmod(0o644)
+    path.write_bytes(data[:1000] if damage == "cut" else data.replace(weight, bytes(len(weight))))
+    assert "Move last.ckpt and step-00000006.ckpt out" in refusal(train, run)
+    for name in ("last.ckpt", "step-00000006.ckpt"):
+        (run / "checkpoints" / name).unlink()
     assert list(series(train(run))) == [1, 2, 3, 4, 5, 6]
+
+
+def test_resuming_asks_before_it_deletes_kept_checkpoints(tmp_path):
+    run = train(tmp_path, "save_every=1", "keep_checkpoints=null")
+    assert "has kept 6 checkpoints" in refusal(train, run, "trainer.max_steps=7")
+    assert len(names(run)) == 7
+    assert len(names(train(run, "trainer.max_steps=7", "allow_changes=[keep_checkpoints]"))) == 4
+
+
+@pytest.mark.parametrize("word", ["+optimizer.amsgrad=true", "optimizer=sgd", "model.heads=4"])
+def test_changes_that_the_saved_state_cannot_follow_are_never_allowed(tmp_path, word):
+    allowed = "allow_changes=[optimizer.amsgrad,optimizer._target_,model.heads]"
+    assert "To continue it, give" in refusal(train, train(tmp_path), word, allowed)
 
 
 def test_a_fresh_start_keeps_earlier_logs_and_refuses_a_foreign_folder(tmp_path):

@@ -15,7 +15,7 @@ from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.layouts import open_dataset
 from lightning_diffusion.data.source import Dataset, Source
 from lightning_diffusion.diffusion.randomness import ExampleRandom, shuffled
-from lightning_diffusion.errors import UserError
+from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.recipes.maskdit.prepare import encode_dataset
 from lightning_diffusion.training.datamodule import DiffusionData, Examples, hold_out
 
@@ -59,7 +59,6 @@ class MaskDiTData(DiffusionData):
         self.resolution, self.conditional, self.flip = resolution, conditional, flip
         self.val_size, self.val_max = val_size, val_max
         self.skip_unreadable, self.latent_channels = skip_unreadable, latent_channels
-        self._autoencoder: str | None = None
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -88,6 +87,8 @@ class MaskDiTData(DiffusionData):
         dataset, (train, val) = self.dataset, self.splits
         channels, side = self._input_shape()
         classes = f"{dataset.classes} classes" if dataset.classes else "no classes"
+        if dataset.class_names:
+            classes += f" ({listing(dataset.class_names, 3)})"
         found = (
             f"{len(train.indices):,} training and {len(val.indices) if val else 0:,} validation examples "
             f"of {channels}×{side}×{side}, {classes}"
@@ -121,13 +122,12 @@ class MaskDiTData(DiffusionData):
             )
         if "autoencoder" in given and space is None:
             raise UserError("model.autoencoder is set, but data.root holds pictures. Encode them with `prepare` first.")
-        self._autoencoder = given.get("autoencoder")
         detected = {"channels": channels, "resolution": side, "classes": dataset.classes}
         latents = space and {"autoencoder": space.autoencoder, "latent_scale": space.scale, "latent_shift": space.shift}
         return {**configured, **detected, "class_names": dataset.class_names or None, **(latents or {}), **given}
 
-    def reference(self) -> Dataset:
+    def reference(self, autoencoder: str | None) -> Dataset:
         space = self.dataset.latent_space
-        if space and self._autoencoder:
-            return replace(self.dataset, latent_space=replace(space, autoencoder=self._autoencoder))
+        if space and autoencoder:
+            return replace(self.dataset, latent_space=replace(space, autoencoder=autoencoder))
         return self.dataset

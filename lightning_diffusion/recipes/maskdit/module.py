@@ -106,15 +106,13 @@ class MaskDiTModule(ImageModule):
     def blocks(self) -> Iterable[nn.Module]:
         return [*self.model.blocks, *getattr(self.model, "decoder_blocks", [])]
 
-    # Training.
+    def has_fixed_shapes(self) -> bool:
+        return self.hparams["mask_schedule"] == "constant"
 
-    def setup(self, stage: str) -> None:
-        if (
-            self.hparams["mask_schedule"] != "constant"
-            and not self.hparams["mask_steps"]
-            and self.trainer.max_steps < 1
-        ):
-            raise UserError("model.mask_schedule needs a length. Set trainer.max_steps or model.mask_steps.")
+    def follows_max_steps(self) -> bool:
+        return super().follows_max_steps() or not (self.has_fixed_shapes() or self.hparams["mask_steps"])
+
+    # Training.
 
     def mask_ratio(self, updates: int) -> float:
         settings = self.hparams
@@ -183,10 +181,10 @@ class MaskDiTModule(ImageModule):
 
     def _class(self, wanted: str, seed: int) -> int:
         classes, names = self.shape.classes, self.hparams["class_names"] or []
+        if wanted in names:  # Before numbers, so that class_idx=1 is the folder `1` where there is one.
+            return names.index(wanted)
         if wanted.removeprefix("-").isdecimal() and NULL_CLASS <= int(wanted) < classes:
             return int(wanted)
-        if wanted in names:
-            return names.index(wanted)
         if wanted == "all":
             return seed % classes
         by_name = f", or a name. {suggestion(wanted, names)}" if names else "."

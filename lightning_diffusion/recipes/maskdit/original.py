@@ -23,6 +23,8 @@ State = dict[str, Tensor]
 def read(cls: type[DiffusionModule], source: Path, given: Mapping[str, Any]) -> Original:
     content = read_torch_file(source, [argparse.Namespace])
     content = content if isinstance(content, dict) else {}
+    if "format_version" in content:
+        raise UserError(f"{source} is already one of our checkpoints. Use it as checkpoint= or init_from=.")
     states = {
         name: _without_wrappers(content[name]) for name in ("model", "ema") if isinstance(content.get(name), dict)
     }
