@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SLURM := slurmctld slurmd slurm-client munge
 
-.PHONY: install demo test test-all test-gpu lint bench
+.PHONY: install demo test test-all test-slurm test-gpu lint bench
 
 install: .venv/installed
 
@@ -16,10 +17,16 @@ demo: install
 	@echo "Open samples/demo/grid.png: a column for each digit."
 
 test: install
-	$(BIN)/python -m pytest -m "not slow and not gpu"
+	$(BIN)/python -m pytest -m "not slow and not slurm and not gpu"
 
 test-all: install
-	$(BIN)/python -m pytest -m "not gpu"
+	$(BIN)/python -m pytest -m "not slurm and not gpu"
+
+# Debian, as root. The tests start their own daemons on loopback, and stop them.
+test-slurm: install
+	dpkg -s $(SLURM) >/dev/null 2>&1 || { apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(SLURM); }
+	$(BIN)/python -m pytest -m slurm
 
 test-gpu: install
 	$(BIN)/python -m pytest -m gpu

@@ -81,8 +81,8 @@ def _plan(overrides: Sequence[str]) -> tuple[set[str], Path]:
         parsed = OverridesParser.create().parse_overrides(list(overrides))
     except HydraException as error:
         raise explain(error, "train", []) from error
-    fixed = {override.key_or_group for override in parsed if not override.is_sweep_override()}
-    swept = {override.key_or_group for override in parsed} - fixed
+    swept = {override.key_or_group for override in parsed if override.is_sweep_override()}
+    fixed = {override.key_or_group for override in parsed} - swept
     first_job = []
     for override in parsed:
         if not override.is_sweep_override():

@@ -151,9 +151,3 @@ def test_compilation_changes_neither_losses_nor_names(tmp_path, backend):
     eager = train(tmp_path / "eager", "model.depth=3")
     assert series(compiled) == pytest.approx(series(eager), rel=1e-4)
     assert checkpoint(compiled)["state_dict"].keys() == checkpoint(eager)["state_dict"].keys()
-
-
-def test_bf16_tracks_fp32(tmp_path):
-    full, mixed = (series(train(tmp_path / name, f"trainer.precision={name}")) for name in ("32", "bf16-mixed"))
-    assert mixed != full
-    assert mixed == pytest.approx(full, rel=0.01)

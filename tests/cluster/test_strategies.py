@@ -1,0 +1,181 @@
+"""One global batch gives one run, however it is divided between real processes."""
+
+import json
+import os
+import shutil
+from itertools import permutations
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.running import (
+    TINY,
+    assert_same_run,
+    assert_same_weights,
+    checkpoint,
+    command,
+    finish,
+    free_port,
+    metrics,
+    process,
+    series,
+    train,
+    training,
+)
+
+LAYOUTS = {
+    "single": ["data.batch_size=8"],
+    "accumulation": ["data.batch_size=2", "trainer.accumulate_grad_batches=4"],
+    "ddp": ["data.batch_size=2", "trainer.accumulate_grad_batches=2", "trainer.devices=2"],
+    "fsdp": ["data.batch_size=2", "trainer.accumulate_grad_batches=2", "trainer.devices=2", "trainer.strategy=fsdp"],
+}
+# Adam's usual epsilon would blow rounding noise up into whole steps wherever a gradient is zero in theory.
+COMMON = ["trainer.gradient_clip_val=0.5", "save_every=3", "eval_every=3", "optimizer.eps=1e-5", "optimizer.lr=0.01"]
+
+
+def run(folder, *words):
+    if "trainer.devices=2" not in words:
+        return train(folder, *COMMON, *words)
+    with training(folder, *COMMON, *words) as child:
+        output = finish(child)
+    assert all(
+        line.startswith(("Using", "Training", "Resuming", "Finished", "Scoring", "Reference"))
+        for line in output.splitlines()
+    ), output
+    return folder
+
+
+def assert_matches(folder, wanted, keys=("train/loss", "train/grad_norm", "val/loss", "val/loss_ema")):
+    for key in keys:
+        assert series(folder, key) == pytest.approx(series(wanted, key), rel=1e-4), key
+    assert_same_weights(folder, wanted, 1e-4)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, tiny_dinov2):
+    # Counts that leave one rank short, or with nothing, in the last round.
+    scoring = [
+        f"callbacks.fid.{word}" for word in [*tiny_dinov2, "every=6", "seeds=0-8", "batch_size=2", "max_reference=21"]
+    ]
+    words = [*scoring, "callbacks.previews.count=5", "callbacks.previews.batch_size=2"]
+    folders = {}
+    for name, layout in LAYOUTS.items():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("LIGHTNING_DIFFUSION_CACHE", str(tmp_path_factory.mktemp("cache")))
+            folders[name] = run(tmp_path_factory.mktemp(name), *layout, *words)
+    return folders
+
+
+@pytest.mark.parametrize("name", ["accumulation", "ddp", "fsdp"])
+def test_losses_weights_previews_and_scores_match_one_process(runs, name):
+    assert max(series(runs["single"], "train/grad_norm").values()) > 0.5  # so clipping acts
+    assert_matches(runs[name], runs["single"])
+    assert series(runs[name], "val/fd_dinov2") == pytest.approx(series(runs["single"], "val/fd_dinov2"), rel=1e-3)
+    previews = [
+        np.asarray(Image.open(runs[key] / "previews" / "samples-00000006.png"), int) for key in (name, "single")
+    ]
+    np.testing.assert_allclose(*previews, atol=1)
+
+
+def test_fsdp_halves_what_each_rank_holds(runs):
+    held = {name: metrics(folder)[-1]["perf/state_memory_mb"] for name, folder in runs.items()}
+    weights = sum(tensor.nbytes for tensor in checkpoint(runs["single"])["ema"].values()) / 2**20
+    assert held["ddp"] == held["single"] == pytest.approx(4 * weights, rel=0.01)
+    assert held["fsdp"] == pytest.approx(2 * weights, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        pair
+        if pair[1] in ("single", "accumulation") or pair == ("ddp", "fsdp")
+        else pytest.param(*pair, marks=pytest.mark.slow)
+        for pair in [*permutations(LAYOUTS, 2), ("fsdp", "fsdp"), ("ddp", "ddp")]
+    ],
+)
+def test_any_checkpoint_resumes_under_any_layout(runs, tmp_path, first, second):
+    (tmp_path / "checkpoints").mkdir()
+    for name in (".run-id", "metrics.jsonl", "checkpoints/step-00000003.ckpt"):
+        shutil.copy(runs[first] / name, tmp_path / name)
+    run(tmp_path, *LAYOUTS[second])
+    assert_matches(tmp_path, runs["single"])
+    if first == second:
+        assert_same_weights(tmp_path, runs[first])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", ["fsdp.cpu_offload=true", "compile=aot_eager activation_checkpointing=true"])
+def test_fsdp_options_change_nothing(runs, tmp_path, words):
+    assert_matches(run(tmp_path, *LAYOUTS["fsdp"], *words.split()), runs["single"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_the_unmasked_stage_starts_from_an_earlier_run(runs, tmp_path, strategy):
+    words = ["model.mask_ratio=0", f"init_from={runs['single']}", "data.num_workers=1"]
+    with training(tmp_path / "two", *COMMON, *LAYOUTS[strategy], *words) as child:
+        finish(child)
+    assert_matches(tmp_path / "two", run(tmp_path / "one", *words))
+
+
+@pytest.mark.slow
+def test_a_frozen_backbone_is_sharded_and_never_gathered_for_a_save(tmp_path):
+    frozen = "model._target_=tests.cluster.frozen.FrozenEncoder"
+    run(tmp_path / "two", frozen, *LAYOUTS["fsdp"], "trainer.max_steps=3")
+    assert_matches(run(tmp_path / "two", frozen, *LAYOUTS["fsdp"]), run(tmp_path / "one", frozen))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "share"),
+    [
+        ("data.batch_size=4", 1),
+        ("data.batch_size=2 trainer.devices=2 trainer.strategy=fsdp", 1 / 2),
+        ("data.batch_size=4 trainer.strategy=fsdp fsdp.hybrid=false", 1 / 2),
+    ],
+)
+def test_two_nodes_on_loopback(runs, tmp_path, words, share):
+    meeting = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "OMP_NUM_THREADS": "1"}
+    words = [*COMMON, "trainer.num_nodes=2", *words.split()]
+    with (
+        training(tmp_path, *words, env={**meeting, "NODE_RANK": "0"}) as first,
+        training(tmp_path, *words, env={**meeting, "NODE_RANK": "1"}) as second,
+    ):
+        finish(first)
+        assert not finish(second)
+    assert_matches(tmp_path, runs["single"])
+    held = [metrics(folder)[-1]["perf/state_memory_mb"] for folder in (tmp_path, runs["single"])]
+    assert held[0] / held[1] == pytest.approx(share, rel=0.02)
+
+
+@pytest.mark.slow
+def test_torchrun_gives_the_same_run_as_our_launcher(tmp_path):
+    words = [*COMMON, *LAYOUTS["ddp"]]
+    torchrun = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    ours = ["-m", "lightning_diffusion", "train", *TINY, f"run_dir={tmp_path / 'torchrun'}", *words]
+    with process(*torchrun, *ours, module="torch.distributed.run") as child:
+        finish(child)
+    assert_same_run(tmp_path / "torchrun", run(tmp_path / "ours", *words))
+
+
+def test_sample_shares_its_seeds_between_processes(trained, tmp_path):
+    words = ["sample", f"checkpoint={trained}", "seeds=0-8", "batch_size=2", "trainer.accelerator=cpu"]
+    command(*words, f"out={tmp_path / 'one'}")
+    with process(*words, f"out={tmp_path / 'two'}", "trainer.devices=2") as child:
+        assert finish(child).count("Wrote 9 samples") == 1
+    names = sorted(path.name for path in (tmp_path / "one").iterdir())
+    assert names == sorted(path.name for path in (tmp_path / "two").iterdir())
+    for name in names:
+        np.testing.assert_allclose(*(np.asarray(Image.open(tmp_path / n / name), int) for n in ("one", "two")), atol=1)
+
+
+@pytest.mark.slow
+def test_evaluate_gives_one_score_on_any_device_count(trained, tiny_dinov2, tmp_path):
+    words = ["evaluate", f"checkpoint={trained}", "seeds=0-8", "batch_size=2", "max_reference=33", *tiny_dinov2]
+    with process(*words, f"out={tmp_path / 'two.json'}", "trainer.devices=2", "trainer.accelerator=cpu") as child:
+        assert finish(child).count('"fd_dinov2"') == 1
+    command(*words, f"out={tmp_path / 'one.json'}")
+    one, two = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("one", "two"))
+    for key in ("fd_dinov2", "kd_dinov2", "count", "reference_count"):
+        assert two[key] == pytest.approx(one[key], rel=1e-3)
