@@ -31,7 +31,9 @@ def test_draws_are_the_cpus():
     [
         ("trainer.precision=32 tf32=false", 1e-3),
         ("trainer.precision=auto eval_every=15", 0.05),
-        ("trainer.precision=16-mixed trainer.gradient_clip_val=100", 0.05),
+        ("trainer.precision=16-mixed fp16_loss_scale=1024 trainer.gradient_clip_val=100", 0.05),
+        ("trainer.precision=bf16-true", 0.05),
+        ("trainer.precision=fp8", 0.05),
         ("compile=true activation_checkpointing=true", 0.05),
     ],
 )
@@ -63,3 +65,16 @@ def test_a_seed_gives_the_cpus_sample(on_cpu, tmp_path):
         words = [f"out={tmp_path / device}", f"trainer.accelerator={device}", "seeds=3", "decode=false", "churn=2"]
         command("sample", f"checkpoint={on_cpu}", *words)
     np.testing.assert_allclose(*(np.load(tmp_path / device / "000003.npy") for device in ("cpu", "cuda")), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "words", ["", "fsdp.cpu_offload=true", "trainer.precision=16-mixed fp16_loss_scale=1024", "trainer.strategy=ddp"]
+)
+def test_sharded_runs_track_the_cpus_and_resume_on_one_gpu(on_cpu, tmp_path, words):
+    devices = min(2, torch.cuda.device_count())
+    layout = ["trainer.strategy=fsdp", f"trainer.devices={devices}", f"data.batch_size={8 // devices}", *words.split()]
+    with training(
+        tmp_path, *CUDA, *layout, "trainer.max_steps=20", "eval_every=10", "trainer.gradient_clip_val=100"
+    ) as child:
+        finish(child)
+    assert series(train(tmp_path, *CUDA, "trainer.gradient_clip_val=100")) == pytest.approx(series(on_cpu), rel=0.05)
