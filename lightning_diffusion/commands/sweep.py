@@ -101,7 +101,7 @@ def _plan(overrides: Sequence[str]) -> tuple[set[str], Path]:
 
 
 def _run_job(config: DictConfig, fixed: Collection[str], folder: Path, outcomes: Path) -> float:
-    """The job's monitored metric, or NaN if it failed: raising would end the whole sweep."""
+    """The job's monitored metric, or the worst value if it failed: an exception or NaN would end the sweep."""
     current = HydraConfig.get()
     words = [word.lstrip("+") for word in current.overrides.task]
     settings = [word for word in words if word.lstrip("~").partition("=")[0] not in fixed]
@@ -131,7 +131,8 @@ def _run_job(config: DictConfig, fixed: Collection[str], folder: Path, outcomes:
         outcome.update(status="failed", error=first_line(error))
         result = {"value": None}
     record()
-    return math.nan if result["value"] is None else result["value"]
+    worst = -math.inf if "maximize" in str(current.sweeper.get("direction")) else math.inf
+    return worst if result["value"] is None else result["value"]
 
 
 def _summarize(outcomes: Path, folder: Path) -> list[dict[str, Any]]:
