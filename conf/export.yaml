@@ -4,7 +4,7 @@
 
 checkpoint: ???      # a run folder or a .ckpt file
 out: ???
-format: safetensors  # MaskDiT also has `original`, the .pt layout of the original project
+format: safetensors  # maskdit: original. latent_unet: diffusers. sd_finetune: diffusers, diffusers_lora, kohya, single_file
 weights: ema         # or model
 overwrite: false
 model: {}            # replaces stored settings, as in model.autoencoder=...

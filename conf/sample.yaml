@@ -1,14 +1,18 @@
 # Generate samples from a trained model.
 #
 #   lightning-diffusion sample checkpoint=runs/maskdit out=samples seeds=0-63 class_idx=3
+#   lightning-diffusion sample checkpoint=runs/sd_finetune "prompt=the digit seven" seeds=0-15
 #
 # MaskDiT also takes solver, discretization, schedule, scaling, churn, churn_min, churn_max, churn_noise and rng.
+# The text-to-image recipes also take width, height, guidance_rescale and spacing.
 
 checkpoint: ???      # a run folder, a .ckpt file or an exported .safetensors
 out: samples
 seeds: 0-63          # 7, 0-63 or 1,5,10-12; one sample each
 steps: null          # null: as the run was configured
 guidance: null       # 1 is unguided
+prompt: null         # text-to-image; null cycles through the run's preview prompts
+negative_prompt: null
 class_idx: null      # a number, a class name or `all`; null draws one from each seed
 decode: true         # false writes .npy arrays in the scale that the model trains on
 batch_size: 64       # per device

@@ -8,13 +8,28 @@ __version__ = "0.1.0"
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
     "EMA": "callbacks.ema",
+    "LatentUNetData": "recipes.latent_unet",
+    "LatentUNetModule": "recipes.latent_unet",
     "MaskDiTData": "recipes.maskdit",
     "MaskDiTModule": "recipes.maskdit",
     "MaskDiTSampling": "recipes.maskdit",
+    "SDFinetuneData": "recipes.sd_finetune",
+    "SDFinetuneModule": "recipes.sd_finetune",
     "UserError": "errors",
     "load_model": "training.weights",
 }
-__all__ = ["EMA", "MaskDiTData", "MaskDiTModule", "MaskDiTSampling", "UserError", "load_model"]
+__all__ = [
+    "EMA",
+    "LatentUNetData",
+    "LatentUNetModule",
+    "MaskDiTData",
+    "MaskDiTModule",
+    "MaskDiTSampling",
+    "SDFinetuneData",
+    "SDFinetuneModule",
+    "UserError",
+    "load_model",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -46,13 +46,33 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         ) from error
     finally:
         with suppress(OSError):
-            partial.unlink()
+            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
 
 
 @contextmanager
 def atomic_file(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     with replacing(path, durable=durable) as partial, partial.open("wb") as file:
         yield file
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `path`, which must not exist or be empty."""
+    with replacing(path, durable=False) as partial:
+        partial.mkdir()
+        yield partial
+
+
+def shared_folder(path: Path, fill: Callable[[Path], object]) -> Path:
+    """`path`, made by `fill` if it is not there. Several processes may be making it at once."""
+    try:
+        if not path.is_dir():
+            with atomic_folder(path) as partial:
+                fill(partial)
+    except UserError:
+        if not path.is_dir():
+            raise
+    return path
 
 
 def write_text(path: Path, text: str) -> None:
@@ -76,9 +96,9 @@ def remove_partial_files(folder: Path) -> None:
 
 
 def refuse_overwrite(path: Path, overwrite: bool) -> None:
-    if path.is_dir():
-        raise UserError(f"out={path} is a folder. Give the name of the file to write.")
-    if path.exists() and not overwrite:
+    if path.is_dir() and any(path.iterdir()):
+        raise UserError(f"out={path} is a folder with files in it. Choose another out=.")
+    if path.is_file() and not overwrite:
         raise UserError(f"{path} already exists. Choose another out=, or add overwrite=true.")
 
 

@@ -3,6 +3,7 @@ ema:
   _target_: lightning_diffusion.callbacks.ema.EMA
   decay: 0.9999
   warmup: true
+  start_step: 0
 validation:
   _target_: lightning_diffusion.callbacks.validation.Validation
   every: null

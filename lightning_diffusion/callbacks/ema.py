@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 from lightning import LightningModule, Trainer
+from pydantic import NonNegativeInt
 from torch import Tensor
 
 from lightning_diffusion.callbacks.base import StepCallback, callbacks_of
@@ -18,10 +19,11 @@ class EMA(StepCallback):
     """Kept in float32, in which a decay of 0.9999 still moves it, sharded like the weights, and saved as `ema`.
 
     With `warmup`, the decay of update n is at most (1 + n)/(10 + n), so the random start is soon forgotten.
+    For the first `start_step` updates the average is a copy of the weights.
     """
 
-    def __init__(self, decay: Fraction = 0.9999, warmup: bool = True) -> None:
-        self.decay, self.warmup = decay, warmup
+    def __init__(self, decay: Fraction = 0.9999, warmup: bool = True, start_step: NonNegativeInt = 0) -> None:
+        self.decay, self.warmup, self.start_step = decay, warmup, start_step
         self.average: dict[str, Tensor] = {}
         # Where the average starts, if not at the weights.
         self.initial: Mapping[str, Tensor] | None = None
@@ -46,7 +48,8 @@ class EMA(StepCallback):
             return
         updates = self.module.progress.updates
         decay = min(self.decay, (1 + updates) / (10 + updates)) if self.warmup else self.decay
-        torch._foreach_lerp_(self._averages, [weight.float() for weight in self._weights()], 1 - decay)
+        rate = 1.0 if updates <= self.start_step else 1 - decay
+        torch._foreach_lerp_(self._averages, [weight.float() for weight in self._weights()], rate)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -31,6 +31,7 @@ class Reporter(StepCallback):
             if evaluation.every:
                 evaluation.prepare()
                 self._evaluations.append(evaluation)
+        self.module.release()
         self._restart_clock()
         self._first_step = self.step
 
@@ -75,6 +76,8 @@ class Reporter(StepCallback):
             abandon_if_stopping(self.trainer)
             with self.module.evaluating(), self.trainer.precision_plugin.forward_context():
                 values.update(evaluation.evaluate(self.folder.previews))
+        if evaluations:
+            self.module.release()
         self._since += time.perf_counter() - start
         return values
 

@@ -12,8 +12,9 @@ from lightning_diffusion import ranks
 from lightning_diffusion.callbacks.base import Evaluation
 from lightning_diffusion.callbacks.ema import find_ema
 from lightning_diffusion.callbacks.preemption import abandon_if_stopping
+from lightning_diffusion.data.examples import Examples
 from lightning_diffusion.errors import listing
-from lightning_diffusion.training.datamodule import DiffusionData, Examples
+from lightning_diffusion.training.datamodule import DiffusionData
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Validation(Evaluation):
             abandon_if_stopping(self.trainer)
             return self.module.loss(data.validation_batch(positions).to(self.module.device))["loss"]
 
-        values = torch.cat(list(ranks.map_batches(losses, range(count), data.batch_size)))
+        values = torch.cat(list(ranks.map_batches(losses, range(count), data.validation_batch_size)))
         examples = cast(Examples, data.splits[1])
         if bad := [examples.name(examples.indices[place]) for place in (~values.isfinite()).nonzero()[:, 0].tolist()]:
             log.warning("The validation loss is not finite for %s.", listing(bad, 3))

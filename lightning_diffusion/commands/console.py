@@ -31,7 +31,7 @@ class _Notices(logging.Handler):
 
 def configure_console() -> None:
     for name in ("TRANSFORMERS_VERBOSITY", "DIFFUSERS_VERBOSITY", "HF_HUB_VERBOSITY"):
-        os.environ.setdefault(name, "error")
+        os.environ.setdefault(name, "critical")  # They log errors that they then raise, or recover from.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     for message in _NOISE:
@@ -45,3 +45,4 @@ def configure_console() -> None:
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # It scolds torchao, which diffusers imports.
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It reports on 4-bit kernels, which we never use.

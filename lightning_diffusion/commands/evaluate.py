@@ -80,7 +80,9 @@ def run(config: Config) -> None:
 
     counts = {"count": len(subject.items), "reference_count": scorer.reference.count}
     subject.details["reference"] = str(request.reference or "the training data")
-    text = json.dumps({**scores, **counts, "features": scorer.extractor.identity, **subject.details}, indent=2)
+    text = json.dumps(
+        {**scores, **counts, "features": scorer.extractor.identity, **subject.details}, indent=2, default=str
+    )
     print(text)
     if len(subject.items) < 10_000:
         log.info("A Fréchet distance from few images is biased upwards: compare it only at equal counts.")

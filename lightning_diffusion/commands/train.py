@@ -21,6 +21,7 @@ from lightning_diffusion.callbacks.progress import ProgressBar
 from lightning_diffusion.callbacks.reporter import Reporter
 from lightning_diffusion.callbacks.validation import Validation
 from lightning_diffusion.cluster.signals import TIME_LIMIT_SIGNALS, Preempted, handling
+from lightning_diffusion.config.arguments import PATH_KEYS
 from lightning_diffusion.config.build import build, checked, settings_of, take
 from lightning_diffusion.config.compose import Config, flatten, missing_key, no_recipe
 from lightning_diffusion.errors import UserError, missing_extra, suggestion
@@ -118,11 +119,11 @@ def _result(metrics: dict[str, Any], monitor: str | None) -> dict[str, Any]:
 
 def _make_paths_absolute(config: Config) -> None:
     """So that the stored configuration holds from any working directory."""
-    for section, key in ((config, "run_dir"), (config, "init_from"), (config["data"], "root")):
-        if section.get(key) is not None:
-            section[key] = str(Path(section[key]).absolute())
-    if (autoencoder := config["model"].get("autoencoder")) and Path(autoencoder).is_dir():
-        config["model"]["autoencoder"] = str(Path(autoencoder).absolute())
+    for section in (config, config["data"], config["model"]):
+        for key in section.keys() & PATH_KEYS:
+            # What is not on the disk may be the id of something on the hub.
+            if section[key] is not None and (section is config or Path(section[key]).exists()):
+                section[key] = str(Path(section[key]).absolute())
 
 
 def _recipe(config: Config, settings: Run) -> tuple[DiffusionData, DiffusionModule]:
@@ -132,9 +133,10 @@ def _recipe(config: Config, settings: Run) -> tuple[DiffusionData, DiffusionModu
     data = build(config["data"], DiffusionData, "data", seed=settings.seed)
     if data.root is not None:
         refuse_inside(settings.run_dir, "run_dir", data.root, "data.root")
+    config["model"].update(data.model_settings(settings_of(config["model"], "model")))
+    config["sample"] = data.sample_settings(config["sample"])
     log.info(data.summary())
 
-    config["model"].update(data.model_settings(settings_of(config["model"], "model")))
     torch.manual_seed(settings.seed)  # The same on every rank, so that all start from the same weights.
     module = build(config["model"], DiffusionModule, "model")
     config["model"].update(module.hparams)

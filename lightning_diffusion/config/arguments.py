@@ -9,12 +9,18 @@ from omegaconf import OmegaConf
 
 from lightning_diffusion.errors import UserError
 
-# Both sets are matched against the last part of a dotted key.
+# These are matched against the last part of a dotted key.
 PATH_KEYS = frozenset(
     {"autoencoder", "checkpoint", "dinov2_model", "images", "inception_weights", "init_from", "out"}
     | {"reference", "root", "run_dir", "save_statistics", "source"}
+    | {"embeddings", "pretrained", "prior_root", "single_file_config", "text_encoder"}
 )
-TEXT_KEYS = PATH_KEYS | {"class_idx", "seeds"}
+PROMPT_KEYS = frozenset({"prompt", "negative_prompt"})
+TEXT_KEYS = (
+    PATH_KEYS
+    | PROMPT_KEYS
+    | {"class_idx", "seeds", "default_caption", "class_prompt", "caption_column", "image_column"}
+)
 
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)(?:=(?P<value>.*))?", re.DOTALL)
 
@@ -45,6 +51,8 @@ def to_overrides(words: Iterable[str], open_keys: Sequence[str] = (), *, sweep: 
 
 
 def _protect(key: str, value: str) -> str:
+    if key.rpartition(".")[2] in PROMPT_KEYS:  # Even `null`, or nothing.
+        return as_text(value)
     if value == "null":
         return value
     if not value:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_diffusion.data.pictures import from_pixels, to_pixels
-from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.data.pretrained import lasting_name, load_pretrained, read_first, weights_digest
+from lightning_diffusion.errors import UserError
 
 DEFAULT_AUTOENCODER = "stabilityai/sd-vae-ft-mse"
 
@@ -36,33 +36,33 @@ def sample_moments(moments: Tensor, noise: Tensor) -> Tensor:
 class Autoencoder:
     """Loaded on first use and run in float32. Not a Module, so it stays out of checkpoints, optimizers and casts."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, subfolder: str | None = None, key: str = "model.autoencoder") -> None:
+        self.name, self.subfolder, self.key = name, subfolder, key
 
     @cached_property
     def network(self) -> Any:
-        from diffusers import AutoModel
+        import diffusers
 
-        failures = []
-        for subfolder in ({}, {"subfolder": "vae"}):  # A pipeline keeps its autoencoder in `vae`.
-            try:
-                network = AutoModel.from_pretrained(self.name, **subfolder)
-            except Exception as error:  # The hub, its HTTP client and diffusers share no exception type.
-                failures.append(error)
-                continue
-            if not (hasattr(network, "encode") and hasattr(network, "decode")):
-                raise UserError(f"model.autoencoder={self.name} is a {type(network).__name__}, not an autoencoder.")
-            return network.float().eval().requires_grad_(False)
-        raise UserError(
-            f"Cannot load the autoencoder {self.name}: {first_line(failures[0])}\n"
-            "Set model.autoencoder to a hub id that this machine can reach, or to a diffusers folder."
-        ) from failures[0]
+        subfolders = [self.subfolder] if self.subfolder else [None, "vae"]  # A pipeline keeps its own in `vae`.
+        config, subfolder = read_first(diffusers.AutoencoderKL.load_config, self.name, self.key, subfolders)
+        cls = getattr(diffusers, str(config.get("_class_name")), None)
+        if not (hasattr(cls, "encode") and hasattr(cls, "decode")):
+            raise UserError(f"{self.key}={self.name} is not a diffusers autoencoder.")
+        network = load_pretrained(cls, self.name, self.key, subfolder)
+        return network.float().eval().requires_grad_(False)
+
+    def unload(self) -> None:
+        self.__dict__.pop("network", None)
+
+    @cached_property
+    def identity(self) -> str:
+        return weights_digest(self.network)
 
     def latent_space(self) -> LatentSpace:
         config = self.network.config
         factor = config.get("scaling_factor") or 1.0
         return LatentSpace(
-            str(Path(self.name).resolve()) if Path(self.name).is_dir() else self.name,
+            lasting_name(self.name),
             [factor / deviation for deviation in config.get("latents_std") or [1.0]],
             list(config.get("latents_mean") or [config.get("shift_factor") or 0.0]),
         )
@@ -72,6 +72,13 @@ class Autoencoder:
         """The latents' channels, and how many pixels lie along a latent's side. Configurations name neither alike."""
         moments = self.encode(torch.zeros(1, 1, 64, 64, dtype=torch.uint8))
         return moments.shape[1] // 2, 64 // moments.shape[-1]
+
+    def require_channels(self, channels: int) -> None:
+        if self.geometry[0] != channels:
+            raise UserError(
+                f"{self.key}={self.name} has {self.geometry[0]} latent channels, and the model has {channels}. "
+                "Name the autoencoder that made the latents."
+            )
 
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:
@@ -85,11 +92,14 @@ class Autoencoder:
         return output.parameters
 
     @torch.no_grad()
-    def decode(self, latents: Tensor) -> Tensor:
+    def decode(self, latents: Tensor, rounded: bool = False) -> Tensor:
         """uint8 pictures of unscaled latents, a few at a time: a decoder's activations dwarf a denoiser's."""
         network = self.network.to(latents.device)
         at_once = max(1, _PIXELS_PER_PASS // (64 * latents.shape[-1] * latents.shape[-2]))
         with torch.autocast(latents.device.type, enabled=False):
             return torch.cat(
-                [to_pixels(network.decode(part.float(), return_dict=False)[0]) for part in latents.split(at_once)]
+                [
+                    to_pixels(network.decode(part.float(), return_dict=False)[0], rounded)
+                    for part in latents.split(at_once)
+                ]
             )

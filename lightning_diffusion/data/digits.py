@@ -5,6 +5,8 @@ import numpy as np
 from lightning_diffusion.data.idx import resized
 from lightning_diffusion.data.source import ArraySource, Dataset
 
+DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+
 
 def open_digits(resolution: int | None = None) -> Dataset:
     from sklearn.datasets import load_digits

@@ -1,12 +1,13 @@
 """Finding files in a user's folders."""
 
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from lightning_diffusion.errors import UserError
 
 _TRAIN_NAMES = ("train", "training")
-_VALIDATION_NAMES = ("val", "valid", "validation", "test", "testing")
+VALIDATION_NAMES = ("val", "valid", "validation", "test", "testing")
 
 
 def is_hidden(name: str) -> bool:
@@ -36,13 +37,16 @@ def files_under(folder: Path, suffixes: Collection[str], parents: frozenset[Path
 def split_folders(root: Path) -> tuple[Path, Path | None]:
     """The training and validation folders. `train` is a split when alone or beside `val` or `test`, else a class."""
     folders = {path.name.lower(): path for path in visible_entries(root) if path.is_dir()}
-    train, val = (
-        next((folders[n] for n in names if n in folders), None) for names in (_TRAIN_NAMES, _VALIDATION_NAMES)
-    )
+    train, val = (next((folders[n] for n in names if n in folders), None) for names in (_TRAIN_NAMES, VALIDATION_NAMES))
     return (train, val) if train and (val or len(folders) == 1) else (root, None)
 
 
 def outside_splits(root: Path, suffixes: Collection[str]) -> list[str]:
     """The entries of a split `root` that hold such files, though they are no split."""
-    others = [path for path in visible_entries(root) if path.name.lower() not in (*_TRAIN_NAMES, *_VALIDATION_NAMES)]
+    others = [path for path in visible_entries(root) if path.name.lower() not in (*_TRAIN_NAMES, *VALIDATION_NAMES)]
     return [p.name for p in others if (any(files_under(p, suffixes)) if p.is_dir() else p.suffix.lower() in suffixes)]
+
+
+def is_validation(relative: Path) -> bool:
+    """Whether a shard's name, or that of a folder above it, has a word such as `val` or `test`."""
+    return not set(re.split(r"[^a-z]+", relative.as_posix().lower())).isdisjoint(VALIDATION_NAMES)

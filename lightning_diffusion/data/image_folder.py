@@ -95,6 +95,11 @@ def image_paths(folder: Path) -> list[Path]:
     return [path for path in paths if not (sampled and path.name == "grid.png")]
 
 
+def report_unused(root: Path, train: Path) -> None:
+    if train != root and (unused := outside_splits(root, IMAGE_SUFFIXES)):
+        log.warning("%s is taken as the training split, so these are not used: %s.", train, listing(unused))
+
+
 def common_side(paths: Sequence[Path]) -> int | None:
     """The shorter side, if 32 pictures spread through the list agree on it."""
     sides = set()
@@ -115,8 +120,7 @@ def open_image_folder(root: Path, resolution: int | None, conditional: bool, ski
             f"{train_folder} has no images. Expected pictures (in a folder per class, or all together), "
             "IDX files, an LMDB or WebDataset shards."
         )
-    if train_folder != root and (unused := outside_splits(root, IMAGE_SUFFIXES)):
-        log.warning("%s is taken as the training split, so these are not used: %s.", train_folder, listing(unused))
+    report_unused(root, train_folder)
     if resolution is None:
         side = common_side(paths)
         resolution = side if side and side <= 64 else 32

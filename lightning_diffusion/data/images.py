@@ -3,6 +3,7 @@
 import io
 import warnings
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -21,11 +22,12 @@ MAX_PIXELS = 170_000_000
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def open_image(path: Path) -> Image.Image:
+def open_image(file: Path | BinaryIO, name: str | None = None) -> Image.Image:
     """Upright 8-bit RGB, with transparency laid over white. The format is told from the content."""
+    path = name or file
     too_large = f"{path}: it has more than {MAX_PIXELS:,} pixels"
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UserError(too_large)
             return _to_rgb(ImageOps.exif_transpose(image))

@@ -5,17 +5,16 @@ Shards are indexed once and then read at random, because each holds only a few c
 
 import io
 import pickle
-import tarfile
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lightning_diffusion.data.cache import Arrays, cached, file_stamp
-from lightning_diffusion.data.folders import is_hidden
 from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.data.source import Source
+from lightning_diffusion.data.tars import tar_members
 from lightning_diffusion.errors import UserError, first_line
 
 
@@ -41,25 +40,15 @@ def _unpickle(data: bytes, name: str) -> np.ndarray:
 def _index_shard(path: Path) -> Arrays:
     """A row of (offset, size, label) and a name per record, and the shape they share."""
     places, labels, shapes = {}, {}, set()
-    try:
-        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
-            for member in archive:
-                name = PurePosixPath(member.name)
-                if not member.isfile() or any(map(is_hidden, name.parts)) or name.suffix not in (".cls", ".latent"):
-                    continue
-                file.seek(member.offset_data)
-                data, key = file.read(member.size), str(name.with_suffix(""))
-                if name.suffix == ".latent":
-                    shapes.add(_unpickle(data, f"{member.name} in {path}").shape)
-                    places[key] = (member.offset_data, member.size)
-                else:
-                    labels[key] = int(data)
-            # tarfile takes a file that stops between two members for a finished one.
-            file.seek(archive.offset)
-            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise EOFError("it is cut short or damaged")
-    except (tarfile.TarError, OSError, EOFError, ValueError) as error:
-        raise UserError(f"Cannot read {path} as an uncompressed tar of latents: {first_line(error)}.") from error
+    for name, member, read in tar_members(path):
+        key, origin = str(name.with_suffix("")), f"{member.name} in {path}"
+        if name.suffix == ".latent":
+            shapes.add(_unpickle(read(), origin).shape)
+            places[key] = (member.offset_data, member.size)
+        elif name.suffix == ".cls":
+            if not (label := read().strip()).removeprefix(b"-").isdigit():
+                raise UserError(f"{origin} is not a class number.")
+            labels[key] = int(label)
     if not places:
         raise UserError(f"{path} has no .latent members. Unpack archives of pictures into a folder first.")
     if lone := sorted(places.keys() ^ labels.keys()):

@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_diffusion.data.autoencoder import LatentSpace
 from lightning_diffusion.data.digits import open_digits
-from lightning_diffusion.data.folders import split_folders, visible_entries
+from lightning_diffusion.data.folders import is_validation, split_folders, visible_entries
 from lightning_diffusion.data.idx import find_idx_files, open_idx
 from lightning_diffusion.data.image_folder import open_image_folder
 from lightning_diffusion.data.images import IMAGE_SUFFIXES
@@ -55,7 +55,7 @@ def _open_latents(root: Path, resolution: int | None, channels: int) -> Dataset 
         val = LatentLMDB(val_folder, channels) if val_folder and (val_folder / DATA_FILE).is_file() else None
         layout = "LMDB latents"
     elif shards := _shards(train_folder):
-        held_out = _shards(val_folder) if val_folder else [path for path in shards if _is_validation(path)]
+        held_out = _shards(val_folder) if val_folder else [path for path in shards if is_validation(Path(path.name))]
         if shards == held_out:
             held_out = []
         train = LatentShards([path for path in shards if path not in held_out])
@@ -88,7 +88,3 @@ def _shards(folder: Path) -> list[Path]:
     if any(path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES for path in entries):
         return [path for path in shards if re.search(r"-\d+$", path.stem)]
     return shards
-
-
-def _is_validation(shard: Path) -> bool:
-    return bool(re.search(r"(^|[-_.])(val|valid|validation|test)[-_.]", shard.name, re.IGNORECASE))

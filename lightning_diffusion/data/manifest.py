@@ -1,7 +1,7 @@
 """`dataset.json`: what `prepare` knows about its latents that the original layout has no place for."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
@@ -10,6 +10,8 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import write_text
 
 NAME = "dataset.json"
+
+M = TypeVar("M", bound=BaseModel)
 
 
 class Manifest(BaseModel):
@@ -27,11 +29,15 @@ class Manifest(BaseModel):
 
 
 def read_manifest(root: Path) -> Manifest | None:
-    path = root / NAME
+    return read_versioned(root / NAME, Manifest)
+
+
+def read_versioned(path: Path, model: type[M]) -> M | None:
+    """A JSON file that `prepare` wrote, if it is there."""
     if not path.is_file():
         return None
     try:
-        return Manifest.model_validate_json(path.read_bytes().decode("utf-8-sig", "replace"))
+        return model.model_validate_json(path.read_bytes().decode("utf-8-sig", "replace"))
     except ValidationError as error:
         problem = error.errors()[0]
         if problem["loc"] == ("format_version",):

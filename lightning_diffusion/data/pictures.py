@@ -19,9 +19,9 @@ def from_pixels(pixels: Tensor) -> Tensor:
     return pixels.float() / 127.5 - 1
 
 
-def to_pixels(x: Tensor) -> Tensor:
-    """[−1, 1] to uint8, truncating as MaskDiT and ADM do."""
-    return ((x.float() + 1) * 127.5).clamp(0, 255).to(torch.uint8)
+def to_pixels(x: Tensor, rounded: bool = False) -> Tensor:
+    """[−1, 1] to uint8, truncated as MaskDiT and ADM have it, or `rounded` as diffusers does."""
+    return ((x.float() + 1) * 127.5 + 0.5 * rounded).clamp(0, 255).to(torch.uint8)
 
 
 def make_grid(pixels: Tensor) -> Tensor:

@@ -18,14 +18,17 @@ class Order(Protocol):
 class EpochOrder:
     """Every example once per epoch, in a new order each time. Finding any position costs one shuffle."""
 
-    def __init__(self, indices: Sequence[int], seed: int) -> None:
-        self.indices, self.seed = indices, seed
+    def __init__(self, indices: Sequence[int], seed: int, label: str = "") -> None:
+        self.indices, self.seed, self.label = indices, seed, label
         self._epoch, self._order = -1, torch.empty(0).numpy()
 
     def __getitem__(self, position: int) -> int:
         epoch, offset = divmod(position, len(self.indices))
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, shuffled(self.seed, f"epoch {epoch}", len(self.indices)).numpy()
+            self._epoch, self._order = (
+                epoch,
+                shuffled(self.seed, f"{self.label}epoch {epoch}", len(self.indices)).numpy(),
+            )
         return int(self.indices[self._order[offset]])
 
 

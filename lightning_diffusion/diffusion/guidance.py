@@ -5,7 +5,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_diffusion.diffusion.edm import Network
+from lightning_diffusion.diffusion.edm import Network, per_example
+
+
+def combine(wanted: Tensor, free: Tensor, weight: float, rescale: float = 0.0) -> Tensor:
+    """g = free + weight·(wanted − free). `rescale` restores each example's deviation (Lin et al., 2024)."""
+    mixed = free + weight * (wanted - free)
+    if not rescale:
+        return mixed
+    ratio = wanted.flatten(1).std(1) / mixed.flatten(1).std(1).clamp(min=1e-12)
+    return mixed * (rescale * per_example(ratio, mixed) + 1 - rescale)
 
 
 def guided(
@@ -18,6 +27,6 @@ def guided(
 
     def predict(x: Tensor, time: Tensor) -> Tensor:
         wanted, free = network(torch.cat([x, x]), torch.cat([time, time]), both).float().chunk(2)
-        return free + weight * (wanted - free)
+        return combine(wanted, free, weight)
 
     return predict

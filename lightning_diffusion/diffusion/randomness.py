@@ -47,6 +47,10 @@ class ExampleRandom:
     def __init__(self, keys: Tensor) -> None:
         self.keys = keys
 
+    def branch(self, name: str) -> "ExampleRandom":
+        """Unrelated draws for the same examples."""
+        return ExampleRandom(self._bits(f"branch {name}", 1)[:, 0])
+
     def _bits(self, name: str, count: int) -> Tensor:
         return splitmix64((self.keys ^ _digest(name))[:, None], torch.arange(count, device=self.keys.device))
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_diffusion.data.cache import digest
+from lightning_diffusion.data.pretrained import load_pretrained, weights_digest
 from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.files import atomic_file
 from lightning_diffusion.training.checkpoints import read_torch_file
@@ -104,20 +104,13 @@ class DINOv2(Extractor):
     def __init__(self, model: str, size: int) -> None:
         from transformers import AutoModel
 
-        try:
-            network = AutoModel.from_pretrained(model)
-        except Exception as error:  # The hub, its HTTP client and transformers share no exception type.
-            raise UserError(
-                f"Cannot load {model}: {first_line(error)}\n"
-                "Set dinov2_model to a hub id that this machine can reach, or to a folder."
-            ) from error
+        network = load_pretrained(AutoModel, model, "dinov2_model")
         if not network.config.model_type.startswith("dinov2"):
             raise UserError(f"dinov2_model={model} is a {network.config.model_type} model, not DINOv2.")
         if size % network.config.patch_size:
             raise UserError(f"dinov2_size={size} must be a multiple of {network.config.patch_size}.")
         self.network, self.size, self.width = network.float().eval(), size, network.config.hidden_size
-        weights = digest(*(tensor.numpy() for tensor in self.network.state_dict().values()))
-        self.identity = f"dinov2 {weights[:16]} at {size} px"
+        self.identity = f"dinov2 {weights_digest(self.network)[:16]} at {size} px"
 
     def _features(self, pixels: Tensor) -> Tensor:
         x = F.interpolate(pixels / 255, (self.size, self.size), mode="bicubic", antialias=True).clamp(0, 1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -29,6 +30,8 @@ def compile_blocks(blocks: Iterable[nn.Module], backend: str, fixed_shapes: bool
 
     if backend not in (known := list_backends(exclude_tags=())):
         raise UserError(f"compile={backend} is not true, false or a backend. {suggestion(backend, known)}")
+    # One function serves blocks of many sizes, and past this limit torch would stop compiling it.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     for block in blocks:
         # Otherwise blocks that differ in size, such as an encoder's and a decoder's, share a slower, general graph.
         block.compile(backend=backend, dynamic=False if fixed_shapes else None)

@@ -10,32 +10,14 @@ from typing import Any, cast
 import numpy as np
 import torch
 from lightning import LightningDataModule
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_diffusion.cluster.signals import STOP_SIGNALS
+from lightning_diffusion.data.examples import Examples
 from lightning_diffusion.data.source import Dataset as Pictures
 from lightning_diffusion.data.stream import Batch, EpochOrder, Order, Plan, Stream
-from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys, shuffled
+from lightning_diffusion.diffusion.randomness import example_keys, shuffled
 from lightning_diffusion.errors import UserError
-
-
-class Examples(ABC):
-    """A split that can be sent to loader workers. `indices` are the records that belong to it."""
-
-    indices: Sequence[int]
-
-    @abstractmethod
-    def load(self, indices: Sequence[int], random: ExampleRandom) -> Mapping[str, Tensor]:
-        """A batch's tensors. Any augmentation must draw from `random`."""
-
-    @abstractmethod
-    def name(self, index: int) -> str:
-        """How a user would find the example."""
-
-    def batch(self, plan: Plan) -> Batch:
-        keys = torch.tensor(plan.keys)
-        return Batch(self.load(plan.indices, ExampleRandom(keys)), plan, keys)
 
 
 class DiffusionData(LightningDataModule, ABC):
@@ -60,6 +42,14 @@ class DiffusionData(LightningDataModule, ABC):
         """The model's settings, completed with what the data decides."""
         return dict(configured)
 
+    def sample_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
+        """The sampling options, completed likewise."""
+        return dict(configured)
+
+    @property
+    def validation_batch_size(self) -> int:
+        return self.batch_size
+
     def reference(self, autoencoder: str | None) -> Pictures:
         """The real pictures that samples are scored against. Latents are decoded by the model's `autoencoder`."""
         raise UserError(f"{type(self).__name__} has no pictures to score against. Give reference=<folder or .npz>.")
@@ -73,15 +63,17 @@ class DiffusionData(LightningDataModule, ABC):
     def splits(self) -> tuple[Examples, Examples | None]:
         return self.open()
 
-    def order(self) -> Order:
+    def order(self, global_batch: int, start: int) -> Order:
+        """Which example has which position, for a run that begins at `start`."""
         return EpochOrder(self.splits[0].indices, self.seed)
 
     def train_dataloader(self) -> DataLoader[Any]:
         trainer = cast(Any, self.trainer)
         start = trainer.lightning_module.progress.position
+        order = self.order(self.batch_size * trainer.world_size * trainer.accumulate_grad_batches, start)
         return DataLoader(
             _Batches(self.splits[0]),
-            sampler=Stream(self.order(), self.seed, self.batch_size, start, trainer.global_rank, trainer.world_size),
+            sampler=Stream(order, self.seed, self.batch_size, start, trainer.global_rank, trainer.world_size),
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=self.num_workers,

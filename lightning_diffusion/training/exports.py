@@ -6,27 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
+from lightning_diffusion.data.tensor_files import save_tensors
 from lightning_diffusion.errors import UserError, first_line
-from lightning_diffusion.files import replacing
 from lightning_diffusion.training.checkpoints import check_version
 
 FORMAT_VERSION = 1
 
 _ENTRY = "lightning_diffusion"
-
-
-def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
-    with replacing(path) as partial:
-        partial.touch()
-        mode = partial.stat().st_mode
-        try:
-            save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, partial, dict(metadata))
-        except SafetensorError as error:
-            raise OSError(first_line(error)) from error
-        partial.chmod(mode)  # safetensors makes its files readable by their owner alone.
 
 
 def write_safetensors(path: Path, weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> None:

@@ -111,6 +111,9 @@ class DiffusionModule(LightningModule, ABC):
     def load_decoder(self) -> None:
         """Load whatever only sampling needs, so that its absence shows before the first step."""
 
+    def release(self) -> None:
+        """Unload whatever only evaluation needed."""
+
     def scheduled_values(self) -> dict[str, float]:
         """The recipe's own schedules at the latest step, for the log."""
         return {}

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, Literal, cast
 
 import torch
@@ -12,7 +13,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch.optim import Optimizer
 
 from lightning_diffusion.config.build import Fraction, checked, find_class, settings_of
-from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.errors import UserError, first_line, missing_extra
 
 OptimizerFactory = Callable[[Iterable[torch.nn.Parameter]], Optimizer]
 
@@ -40,6 +41,8 @@ class Schedule:
 def optimizer_factory(section: Any) -> OptimizerFactory:
     """The configured optimizer, fused where it can be."""
     values = settings_of(section, "optimizer")
+    if str(section["_target_"]).startswith("bitsandbytes.") and not find_spec("bitsandbytes"):
+        raise missing_extra("An 8-bit optimizer", "8bit")
     cls = find_class(section["_target_"], Optimizer, "optimizer")
     arguments = checked(cls, values, "optimizer.")
     if "fused" in inspect.signature(cls).parameters and not arguments.get("foreach"):

@@ -15,6 +15,7 @@ _BINDING = (
 )
 _FREE = frozenset(
     {"model._target_", "model.preset", "model.autoencoder", "model.class_names"}
+    | {"model.single_file_config", "model.frozen_dtype", "data.skip_uncaptioned"}
     | {"data._target_", "data.num_workers", "data.resolution", "data.skip_unreadable", "callbacks.ema._target_"}
 )
 

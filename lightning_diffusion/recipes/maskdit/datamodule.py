@@ -12,12 +12,13 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from lightning_diffusion.data.cache import digest
+from lightning_diffusion.data.examples import Examples
 from lightning_diffusion.data.layouts import open_dataset
 from lightning_diffusion.data.source import Dataset, Source
 from lightning_diffusion.diffusion.randomness import ExampleRandom, shuffled
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.recipes.maskdit.prepare import encode_dataset
-from lightning_diffusion.training.datamodule import DiffusionData, Examples, hold_out
+from lightning_diffusion.training.datamodule import DiffusionData, hold_out
 
 
 class LabelledExamples(Examples):

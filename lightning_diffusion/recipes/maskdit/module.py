@@ -223,13 +223,8 @@ class MaskDiTModule(ImageModule):
     def picture_side(self) -> int:
         shape = self.shape
         if self.autoencoder:
-            channels, factor = self.autoencoder.geometry
-            if channels != shape.channels:
-                raise UserError(
-                    f"model.autoencoder={self.autoencoder.name} has {channels} latent channels, and the model has "
-                    f"{shape.channels}. Name the autoencoder that made the latents."
-                )
-            return shape.resolution * factor
+            self.autoencoder.require_channels(shape.channels)
+            return shape.resolution * self.autoencoder.geometry[1]
         if shape.channels not in (1, 3):
             raise UserError(f"Samples of {shape.channels} channels need model.autoencoder=..., or decode=false.")
         return shape.resolution

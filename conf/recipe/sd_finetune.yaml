@@ -1,0 +1,47 @@
+# @package _global_
+defaults:
+  - /shared/captioned_data@data
+  - _self_
+
+recipe: sd_finetune
+eval_every: 500
+save_every: 500
+
+model:
+  _target_: lightning_diffusion.recipes.sd_finetune.SDFinetuneModule
+  pretrained: miniature  # or miniature-xl, a hub id, a diffusers folder, or a .safetensors or .ckpt file
+  single_file_config: null
+  autoencoder: null      # replaces the pipeline's own
+  adapter: none          # or lora, dora; none trains the whole UNet
+  rank: 16
+  alpha: null            # null: the rank
+  targets: [to_q, to_k, to_v, to_out.0]
+  train_text_encoder: false
+  text_targets: [q_proj, k_proj, v_proj, out_proj]
+  frozen_dtype: float32
+  prediction_type: null  # null: the model's
+  zero_terminal_snr: null
+  min_snr_gamma: null
+  offset_noise: 0.0
+  prior_loss_weight: 1.0
+
+data:
+  _target_: lightning_diffusion.recipes.sd_finetune.SDFinetuneData
+  caption_dropout: 0.1  # The miniature starts from random weights, so it has yet to learn the empty prompt.
+  prior_root: null
+  class_prompt: null
+  prior_count: 100
+
+optimizer:
+  lr: 2.0e-3
+schedule:
+  warmup_steps: 50
+trainer:
+  max_steps: 1000
+  gradient_clip_val: 1.0
+callbacks:
+  ema:
+    decay: 0.99
+sample:
+  steps: 20
+  guidance: 3.0

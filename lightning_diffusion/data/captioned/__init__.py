@@ -1,0 +1,1 @@
+"""Pictures with captions: finding, checking, framing and encoding them."""

@@ -1,0 +1,83 @@
+"""Picture files, captioned by metadata files, by sidecars, or by the names of kohya's repeat folders."""
+
+import logging
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from lightning_diffusion.data.captioned import metadata
+from lightning_diffusion.data.captioned.records import Found, PictureFile, Reading, Record, as_captions
+from lightning_diffusion.data.captioned.text_files import decode_text
+from lightning_diffusion.data.folders import files_under, split_folders, visible_entries
+from lightning_diffusion.data.image_folder import image_paths, report_unused
+from lightning_diffusion.errors import UserError, listing
+
+log = logging.getLogger(__name__)
+
+_SIDECARS = (".txt", ".caption")
+# A leading zero orders folders; it does not count repeats.
+_REPEATS = re.compile(r"([1-9][0-9]{0,5})_(.*)")
+
+
+def read_folder(root: Path, reading: Reading) -> Found:
+    train, val = split_folders(root)
+    report_unused(root, train)
+    tables = [path for path in files_under(root, metadata.SUFFIXES) if path.stem.lower() == "metadata"]
+    if not tables:
+        layout, records = _with_sidecars(train, reading)
+        return Found(layout, records, _with_sidecars(val, reading)[1] if val else [])
+
+    for first, second in pairwise(tables):
+        if first.parent == second.parent:
+            raise UserError(f"{first.parent} has both {first.name} and {second.name}. Keep one.")
+    pictures = image_paths(root)
+    by_path = {path: Record(PictureFile(path), ()) for path in pictures}
+    for table in tables:
+        by_path.update(metadata.read_metadata(table, pictures, reading))
+
+    def under(folder: Path | None) -> list[Record]:
+        return [record for path, record in by_path.items() if folder and path.is_relative_to(folder)]
+
+    return Found(tables[0].name.lower(), under(train), under(val))
+
+
+def _with_sidecars(folder: Path, reading: Reading) -> tuple[str, list[Record]]:
+    entries = visible_entries(folder)
+    repeated = {path: match for path in entries if path.is_dir() and (match := _REPEATS.fullmatch(path.name))}
+    if not repeated:
+        return "sidecar captions", _records(folder, reading, (), 1)
+    others = {path.relative_to(folder).parts[0] for path in image_paths(folder)} - {path.name for path in repeated}
+    if others:
+        log.warning("Beside kohya's <repeats>_<name> folders, these are skipped: %s.", listing(sorted(others)))
+    groups = (_records(path, reading, as_captions(match[2], path), int(match[1])) for path, match in repeated.items())
+    return "kohya folders", [record for group in groups for record in group]
+
+
+def _records(folder: Path, reading: Reading, fallback: tuple[str, ...], repeats: int) -> list[Record]:
+    sidecars = {str(path).casefold(): path for path in files_under(folder, _SIDECARS)}
+    records, problems, longer = [], [], []
+    for picture in image_paths(folder):
+        names = [f"{base}{suffix}".casefold() for suffix in _SIDECARS for base in (picture.with_suffix(""), picture)]
+        captions: tuple[str, ...] = ()
+        if sidecar := next((sidecars[name] for name in names if name in sidecars), None):
+            try:
+                text = decode_text(sidecar.read_bytes(), sidecar, reading.encoding)
+            except UserError as error:
+                problems.append(str(error))
+                continue
+            captions = reading.lines(text)
+            if len(captions) == 1 and "\n" in text.strip():
+                longer.append(sidecar.name)
+        records.append(Record(PictureFile(picture), captions or fallback, repeats))
+    _report(problems, longer)
+    return records
+
+
+def _report(problems: Sequence[str], longer: Sequence[str]) -> None:
+    if problems:
+        raise UserError(listing(list(dict.fromkeys(problems)), 50, "\n"))
+    if longer:
+        log.warning(
+            "Only the first line of %s is used. data.caption_lines=all draws from every line.", listing(longer, 3)
+        )

@@ -1,0 +1,50 @@
+"""Telling which layout a captioned dataset has."""
+
+import io
+import re
+from pathlib import Path
+
+from lightning_diffusion.data.cache import digest
+from lightning_diffusion.data.captioned.folder import read_folder
+from lightning_diffusion.data.captioned.records import Found, PictureBytes, Reading, Record
+from lightning_diffusion.data.captioned.shards import read_shards
+from lightning_diffusion.data.captioned.tables import read_dataset, read_parquet
+from lightning_diffusion.data.digits import DIGIT_NAMES, open_digits
+from lightning_diffusion.data.folders import files_under, is_validation
+from lightning_diffusion.data.images import IMAGE_SUFFIXES, to_image
+from lightning_diffusion.errors import UserError
+
+
+def find_records(root: Path | None, reading: Reading, key: str = "data.root") -> Found:
+    if root is None:
+        return _digits()
+    if not root.exists():
+        # `data/photos` is likelier a mistyped folder than a hub id when `data` is one.
+        if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", root.as_posix()) and not root.parent.is_dir():
+            return read_dataset(root, reading)
+        raise UserError(f"{key}={root} does not exist.")
+    if (root / "dataset_dict.json").is_file() or ((root / "state.json").is_file() and any(root.glob("*.arrow"))):
+        return read_dataset(root, reading)
+    if root.is_dir() and any(files_under(root, IMAGE_SUFFIXES)):
+        return read_folder(root, reading)
+
+    for suffix in (".tar", ".parquet"):
+        paths = list(files_under(root, [suffix])) if root.is_dir() else [root][: root.suffix.lower() == suffix]
+        val = [path for path in paths if is_validation(path.relative_to(root))]
+        train, val = ([path for path in paths if path not in val], val) if val != paths else (paths, [])
+        if train and suffix == ".tar":
+            return Found("WebDataset", read_shards(train, reading), read_shards(val, reading))
+        if train:
+            return read_parquet(train, val, reading)
+    raise UserError(f"{key}={root} has no pictures, .tar shards or .parquet files.")
+
+
+def _digits() -> Found:
+    """At 16 px, which the miniature autoencoder halves again."""
+    source, records = open_digits().train, []
+    for index, label in enumerate(source.labels):
+        file = io.BytesIO()
+        to_image(source.read(index).repeat(2, 1).repeat(2, 2)).save(file, "BMP")
+        picture = PictureBytes(source.name(index), digest(file.getvalue()), file.getvalue())
+        records.append(Record(picture, (f"the digit {DIGIT_NAMES[label]}", f"a handwritten {DIGIT_NAMES[label]}")))
+    return Found("built-in digits", records)

@@ -1,0 +1,124 @@
+"""`metadata.jsonl`, `.csv` and `.parquet`: a `file_name` and a caption on each row."""
+
+import csv
+import io
+import json
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning_diffusion.data.captioned.records import (
+    PictureFile,
+    Reading,
+    Record,
+    as_captions,
+    column_name,
+    find_column,
+)
+from lightning_diffusion.data.captioned.text_files import decode_text
+from lightning_diffusion.errors import UserError, first_line, missing_extra
+
+SUFFIXES = (".jsonl", ".csv", ".parquet")
+
+# Where the row is, its file name, and its caption or captions.
+Row = tuple[str, Any, Any]
+
+
+def read_metadata(path: Path, pictures: Sequence[Path], reading: Reading) -> dict[Path, Record]:
+    """Records by picture. `pictures` are those on the disk; rows that name the same one pool their captions."""
+    alike: dict[str, list[Path]] = defaultdict(list)
+    for picture in pictures:
+        alike[_folded(picture)].append(picture)
+    readers = {".jsonl": _json_rows, ".csv": _csv_rows, ".parquet": _parquet_rows}
+    records: dict[Path, Record] = {}
+    for place, name, value in readers[path.suffix.lower()](path, reading):
+        if not isinstance(name, str) or not name.strip():
+            raise UserError(f"{place} has no file_name.")
+        relative = posixpath.normpath(name.strip().replace("\\", "/"))
+        if re.match(r"/|\.\.(/|$)|[A-Za-z]:/", relative) or "\0" in relative:
+            raise UserError(f"{place}: {name} lies outside the folder. Give paths relative to the metadata file.")
+        picture = path.parent / relative
+        # Windows and macOS would find the file in another letter case or Unicode form.
+        if len(matches := alike.get(_folded(picture), [])) == 1:
+            picture = matches[0]
+        record = records.setdefault(picture, Record(PictureFile(picture), ()))
+        record.captions += as_captions(value, place)
+    return records
+
+
+def _folded(path: Path) -> str:
+    return unicodedata.normalize("NFC", str(path)).casefold()
+
+
+def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
+    text = decode_text(path.read_bytes(), path, reading.encoding)
+    decoder, gap = json.JSONDecoder(parse_int=str, parse_float=str, strict=False), re.compile(r"[\s,]*")
+    position, line, rows = 0, 1, []
+    # Value by value, so that indented objects and one enclosing array read as well as lines do.
+    while (start := gap.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+        line += text.count("\n", position, start)
+        try:
+            value, position = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path} line {line} is not valid JSON: {getattr(error, 'msg', 'too deep')}.") from error
+        for row in value if isinstance(value, list) else [value]:
+            if not isinstance(row, dict):
+                raise UserError(f'{path} line {line} is not an object such as {{"file_name": ..., "text": ...}}.')
+            if any(row.values()):
+                rows.append((f"{path} line {line}", {column_name(key): cell for key, cell in row.items()}, row))
+        line += text.count("\n", start, position)
+    columns = {column_name(key): key for _, _, row in rows for key in row}.values()
+    file_key = column_name(find_column(columns, ["file_name"], path))
+    caption_key = column_name(reading.caption_key(columns, path))
+    return ((place, row.get(file_key), row.get(caption_key)) for place, row, _ in rows)
+
+
+def _csv_rows(path: Path, reading: Reading) -> Iterator[Row]:
+    lines = io.StringIO(decode_text(path.read_bytes(), path, reading.encoding)).readlines()
+    start, separator, header = _find_header(lines, path)
+    file_at = header.index(find_column(header, ["file_name"], path))
+    caption_at = header.index(reading.caption_key(header, path))
+    reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        for cells in reader:
+            place = f"{path} line {start + 1 + reader.line_num}"
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise UserError(f"{place} has more cells than the header. Put quotes around text with {separator!r}.")
+            if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells[: len(header)]] != header:
+                cells += [""] * len(header)
+                yield place, cells[file_at], cells[caption_at]
+    except csv.Error as error:
+        raise UserError(f"{path} line {start + 1 + reader.line_num} has a stray or unclosed quote: {error}.") from error
+
+
+def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]:
+    """The first row with a `file_name` cell, under whichever separator shows one. Titles may stand above it."""
+    for number, line in enumerate(lines[:50]):
+        for separator in ",;\t|":
+            cells = [
+                cell.strip() for cell in next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
+            ]
+            while cells and not cells[-1]:
+                cells.pop()
+            if len(cells) > 1 and "filename" in map(column_name, cells):
+                return number, separator, cells
+    raise UserError(f"{path} has no header row with file_name and a caption column, such as `file_name,text`.")
+
+
+def _parquet_rows(path: Path, reading: Reading) -> Iterator[Row]:
+    try:
+        from pyarrow import ArrowException, parquet
+    except ImportError as error:
+        raise missing_extra(str(path), "datasets") from error
+    try:
+        table = parquet.read_table(path)
+    except (ArrowException, OSError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}") from error
+    keys = find_column(table.column_names, ["file_name"], path), reading.caption_key(table.column_names, path)
+    for number, (name, value) in enumerate(zip(*(table[key].to_pylist() for key in keys), strict=True), 1):
+        if name or value:
+            yield f"{path} row {number}", name, value

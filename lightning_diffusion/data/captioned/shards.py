@@ -1,0 +1,83 @@
+"""WebDataset shards of pictures and captions, indexed once and then read at random."""
+
+import io
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from lightning_diffusion.data.cache import Arrays, cached, digest, file_stamp
+from lightning_diffusion.data.captioned.records import Reading, Record, as_captions
+from lightning_diffusion.data.captioned.text_files import decode_text
+from lightning_diffusion.data.images import IMAGE_SUFFIXES, open_image
+from lightning_diffusion.data.parallel import map_in_threads
+from lightning_diffusion.data.tars import tar_members
+from lightning_diffusion.errors import UserError
+
+
+@dataclass(frozen=True)
+class PictureInShard:
+    shard: Path
+    shard_stamp: str
+    member: str
+    offset: int
+    size: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.member} in {self.shard}"
+
+    @property
+    def stamp(self) -> str:
+        return digest(self.shard_stamp, self.offset)
+
+    def open(self) -> Image.Image:
+        with self.shard.open("rb") as file:
+            file.seek(self.offset)
+            return open_image(io.BytesIO(file.read(self.size)), self.name)
+
+
+def read_shards(paths: Sequence[Path], reading: Reading) -> list[Record]:
+    def records(path: Path) -> list[Record]:
+        stamp = file_stamp([path])
+        rows = json.loads(
+            cached("captioned-shard-1", digest(stamp, reading), lambda: _index(path, reading))["rows"].tobytes()
+        )
+        return [Record(PictureInShard(path, stamp, *place), tuple(captions)) for *place, captions in rows]
+
+    return [record for shard in map_in_threads(records, paths, "Indexing shards") for record in shard]
+
+
+def _index(path: Path, reading: Reading) -> Arrays:
+    """Members whose paths agree up to the file name's first dot are one example."""
+    pictures: dict[str, tuple[str, int, int]] = {}
+    texts: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, member, read in tar_members(path):
+        key, suffix = str(name.with_name(name.name.partition(".")[0])), name.suffix.lower()
+        if suffix in IMAGE_SUFFIXES:
+            if key in pictures:
+                raise UserError(f"{path} has two pictures for one example: {pictures[key][0]} and {member.name}.")
+            pictures[key] = (member.name, member.offset_data, member.size)
+        elif suffix in (".txt", ".caption", ".json"):
+            texts[key][suffix] = decode_text(read(), f"{member.name} in {path}", reading.encoding)
+    rows = [[*place, _captions(texts[key], reading, f"{key}.json in {path}")] for key, place in pictures.items()]
+    return {"rows": np.frombuffer(json.dumps(rows).encode(), np.uint8)}
+
+
+def _captions(texts: dict[str, str], reading: Reading, origin: str) -> tuple[str, ...]:
+    plain = texts.get(".txt", texts.get(".caption"))
+    if ".json" not in texts or (plain is not None and not reading.caption_column):
+        return reading.lines(plain or "")
+    try:
+        fields = dict(json.loads(texts[".json"], parse_int=str, parse_float=str))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{origin} is not a JSON object.") from error
+    try:
+        key = reading.caption_key(fields, origin)
+    except UserError:
+        return ()  # It is listed with the other missing captions.
+    return as_captions(fields[key], origin)

@@ -1,0 +1,105 @@
+"""Latents and text embeddings on disk, a file each, named by what they were made from.
+
+So an edit re-encodes one example, an interrupted run continues, and ranks can share the work.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load
+from torch import Tensor
+
+from lightning_diffusion import ranks
+from lightning_diffusion.data.autoencoder import Autoencoder
+from lightning_diffusion.data.cache import digest
+from lightning_diffusion.data.captioned.framing import Framing
+from lightning_diffusion.data.captioned.items import Item
+from lightning_diffusion.data.captioned.records import Picture
+from lightning_diffusion.data.parallel import map_in_threads
+from lightning_diffusion.data.tensor_files import save_tensors
+from lightning_diffusion.data.text_encoder import TextEncoder
+from lightning_diffusion.errors import UserError
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    def path(self, key: str) -> Path:
+        return self.folder / key[:2] / f"{key}.safetensors"
+
+    def has(self, key: str) -> bool:
+        try:
+            return self.path(key).stat().st_size > 0  # A power cut can leave a file empty.
+        except OSError:
+            return False
+
+    def read(self, key: str) -> dict[str, Tensor]:
+        try:
+            return load(self.path(key).read_bytes())
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read {self.path(key)}. Delete it if it is there, and encode again.") from error
+
+    def fill(
+        self,
+        wanted: Mapping[str, Any],
+        read: Callable[[Any], Any],
+        encode: Callable[[Any], Mapping[str, Tensor]],
+        title: str,
+    ) -> int:
+        """Encode what is missing, and return how much that was. Every rank must call this."""
+        missing = sorted({key for keys in ranks.gather([key for key in wanted if not self.has(key)]) for key in keys})
+        # A node's cache may be its own, so ranks divide the work first and then make up what they still lack.
+        for share in (missing[ranks.rank() :: ranks.world_size()], missing):
+            keys = [key for key in share if not self.has(key)]
+            inputs = map_in_threads(read, [wanted[key] for key in keys], title)
+            # One at a time: in a batch, rounding would make a result depend on its neighbours.
+            for key, value in zip(keys, inputs, strict=True):
+                with torch.no_grad():
+                    save_tensors(self.path(key), {name: t[0] for name, t in encode(value).items()}, {}, durable=False)
+            ranks.highest(0)
+        return len(missing)
+
+
+def encode_pictures(
+    items: Sequence[Item], store: Store, autoencoder: Autoencoder, framing: Framing, flip: bool, device: torch.device
+) -> int:
+    """Store each item's moments, and note their keys on it."""
+    wanted = {}
+    for item in items:
+        recipe = (
+            autoencoder.identity,
+            item.content,
+            item.bucket,
+            framing.place(item.size, item.bucket),
+            framing.interpolation,
+        )
+        item.latents = tuple(digest(*recipe, mirrored) for mirrored in (False, True)[: 1 + flip])
+        wanted.update({key: (item, bool(mirrored)) for mirrored, key in enumerate(item.latents)})
+
+    def read(job: tuple[Item, bool]) -> Tensor:
+        item, mirrored = job
+        return torch.from_numpy(framing.frame(cast(Picture, item.picture).open(), item.bucket, mirrored))[None]
+
+    return store.fill(
+        wanted, read, lambda pixels: {"moments": autoencoder.encode(pixels.to(device))}, "Encoding pictures"
+    )
+
+
+def encode_captions(items: Sequence[Item], store: Store, encoder: TextEncoder, device: torch.device) -> tuple[str, int]:
+    """Store each caption's embedding and note their keys on the items. Also returns the empty one's key."""
+    texts, keys = list(dict.fromkeys(["", *(caption for item in items for caption in item.captions)])), {}
+    for start in range(0, len(texts), 1024):
+        chunk = texts[start : start + 1024]
+        for text, tokens, mask in zip(chunk, *encoder.tokenize(chunk).values(), strict=True):
+            keys[text] = digest(encoder.identity, tokens.numpy(), mask.numpy())
+    for item in items:
+        item.embeddings = tuple(keys[caption] for caption in item.captions)
+    wanted = {key: text for text, key in keys.items()}
+    return keys[""], store.fill(
+        wanted, lambda text: [text], lambda text: encoder.embed(text, device), "Encoding captions"
+    )

@@ -1,0 +1,30 @@
+"""Text as editors, Windows and Excel save it."""
+
+import codecs
+
+from lightning_diffusion.errors import UserError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def decode_text(data: bytes, name: object, fallback: str | None = None) -> str:
+    """With `\\n` line ends. Legacy code pages all accept any bytes, so one is used only when named as `fallback`."""
+    encodings = [encoding for mark, encoding in _MARKS if data.startswith(mark)][:1]
+    if not encodings and b"\0" in data:  # UTF-16 without a mark: ASCII's zero bytes show its order.
+        encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
+    for encoding in encodings or ["utf-8", *filter(None, [fallback])]:
+        try:
+            text = data.decode(encoding)
+        except UnicodeError:
+            continue
+        except LookupError as error:
+            raise UserError(f"data.encoding={fallback} is not an encoding. Try cp1252 or shift_jis.") from error
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").removesuffix("\x1a")
+    raise UserError(f"Cannot tell the encoding of {name}. Save it as UTF-8, or name it, as in data.encoding=cp1252.")

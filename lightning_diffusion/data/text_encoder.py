@@ -1,0 +1,119 @@
+"""From captions to what a UNet attends to."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_diffusion.data.cache import digest
+from lightning_diffusion.data.pretrained import load_pretrained, load_tokenizer, read_first, weights_digest
+from lightning_diffusion.errors import UserError
+
+_KEY = "model.text_encoder"
+
+# `hidden` (B, tokens, width), and for SDXL `pooled` (B, width).
+Condition = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Tokenizers:
+    """The light half of an encoder, which loader workers get."""
+
+    tokenizers: Sequence[Any]
+    length: int
+
+    def __call__(self, texts: Sequence[str]) -> dict[str, Tensor]:
+        """`tokens` and `token_mask`, shaped (B, tokenizers, length)."""
+        options = {"padding": "max_length", "max_length": self.length, "truncation": True, "return_tensors": "pt"}
+        results = [tokenizer(list(texts), **options) for tokenizer in self.tokenizers]
+        names = {"tokens": "input_ids", "token_mask": "attention_mask"}
+        return {ours: torch.stack([result[theirs] for result in results], dim=1) for ours, theirs in names.items()}
+
+
+class TextEncoder(ABC):
+    """Loaded on first use. Frozen, it can be unloaded again; a recipe that trains it also registers its `networks`."""
+
+    trained = False
+
+    @abstractmethod
+    def load_networks(self) -> list[Any]: ...
+
+    @abstractmethod
+    def load_tokenizers(self) -> Tokenizers: ...
+
+    @abstractmethod
+    def run(self, tokens: Tensor, mask: Tensor) -> Condition: ...
+
+    @cached_property
+    def networks(self) -> list[Any]:
+        return [network.float().eval().requires_grad_(False) for network in self.load_networks()]
+
+    @cached_property
+    def tokenize(self) -> Tokenizers:
+        return self.load_tokenizers()
+
+    @cached_property
+    def identity(self) -> str:
+        return digest(type(self).__name__, weights_digest(*self.networks))
+
+    def unload(self) -> None:
+        if not self.trained:
+            self.__dict__.pop("networks", None)
+
+    def __call__(self, batch: Mapping[str, Tensor]) -> Condition:
+        tokens, mask = batch["tokens"], batch["token_mask"]
+        if self.trained:
+            return self.run(tokens, mask)
+        for network in self.networks:
+            network.to(tokens.device)
+        # In float32 even under autocast, so that cached and live embeddings agree.
+        with torch.no_grad(), torch.autocast(tokens.device.type, enabled=False):
+            return self.run(tokens, mask)
+
+    def embed(self, texts: Sequence[str], device: torch.device) -> Condition:
+        return self({name: tensor.to(device) for name, tensor in self.tokenize(texts).items()})
+
+
+class AnyTextEncoder(TextEncoder):
+    """A CLIP, T5 or BERT-like model's last hidden states, from its own folder or from a pipeline's."""
+
+    def __init__(self, name: str, max_tokens: int) -> None:
+        self.name, self.max_tokens = name, max_tokens
+
+    @cached_property
+    def _found(self) -> tuple[Any, str | None]:
+        from transformers import AutoConfig
+
+        return read_first(AutoConfig.from_pretrained, self.name, _KEY, [None, "text_encoder"])
+
+    @property
+    def config(self) -> Any:
+        return getattr(self._found[0], "text_config", None) or self._found[0]
+
+    @property
+    def is_clip(self) -> bool:
+        return self.config.model_type == "clip_text_model"
+
+    def load_networks(self) -> list[Any]:
+        from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, CLIPTextModel
+
+        if not self.is_clip and type(self.config) not in MODEL_FOR_TEXT_ENCODING_MAPPING:
+            raise UserError(f"model.text_encoder={self.name} is a {self.config.model_type}, not CLIP, T5 or BERT-like.")
+        cls = CLIPTextModel if self.is_clip else MODEL_FOR_TEXT_ENCODING_MAPPING[type(self.config)]
+        return [load_pretrained(cls, self.name, _KEY, self._found[1])]
+
+    def load_tokenizers(self) -> Tokenizers:
+        from transformers import AutoTokenizer
+
+        tokenizer = load_tokenizer(AutoTokenizer, self.name, _KEY, self._found[1] and "tokenizer")
+        return Tokenizers([tokenizer], min(self.max_tokens, tokenizer.model_max_length))
+
+    def run(self, tokens: Tensor, mask: Tensor) -> Condition:
+        if self.is_clip:  # Stable Diffusion's convention: CLIP is causal, and its padding is attended to.
+            return {"hidden": self.networks[0](tokens[:, 0]).last_hidden_state}
+        hidden = self.networks[0](tokens[:, 0], attention_mask=mask[:, 0]).last_hidden_state
+        return {"hidden": hidden * mask[:, 0, :, None]}

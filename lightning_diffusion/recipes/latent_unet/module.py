@@ -1,0 +1,159 @@
+"""The latent UNet as a Lightning module."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from lightning_diffusion.data.autoencoder import Autoencoder
+from lightning_diffusion.data.text_encoder import AnyTextEncoder, Condition
+from lightning_diffusion.diffusion.ddpm import Prediction
+from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.files import atomic_folder
+from lightning_diffusion.recipes.latent_unet.supplied import read_array
+from lightning_diffusion.training.module import SampleRequest
+from lightning_diffusion.training.text_module import TextSampling, TextToImageModule
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentUNetSampling(TextSampling):
+    """`embeddings` is a file of (N, tokens, width) to use in place of prompts; seed n gets row n, cyclically."""
+
+    embeddings: Path | None = None
+
+
+class LatentUNetModule(TextToImageModule):
+    """`resolution` is in pixels, `factor` of which lie along a latent's side. See docs/latent-unet.md."""
+
+    sampling_type = LatentUNetSampling
+    architecture_keys = ("channels", "text_width", "widths", "layers", "attention", "heads", "unet")
+
+    null_embedding: Tensor
+
+    def __init__(
+        self,
+        channels: PositiveInt,
+        text_width: PositiveInt,
+        resolution: PositiveInt,
+        factor: PositiveInt,
+        *,
+        widths: Annotated[Sequence[PositiveInt], Field(min_length=1)] = (32, 32),
+        attention: Sequence[bool] | None = None,
+        layers: PositiveInt = 1,
+        heads: PositiveInt = 2,
+        unet: dict[str, Any] | None = None,
+        prediction_type: Prediction = "v_prediction",
+        zero_terminal_snr: bool = True,
+        beta_schedule: str = "squaredcos_cap_v2",
+        timesteps: PositiveInt = 1000,
+        min_snr_gamma: PositiveFloat | None = None,
+        offset_noise: NonNegativeFloat = 0.0,
+        autoencoder: str | None = None,
+        text_encoder: str | None = None,
+        max_tokens: PositiveInt = 77,
+        supplied_embeddings: bool = False,
+        latent_scale: Sequence[float] = (1.0,),
+        latent_shift: Sequence[float] = (0.0,),
+        scheduler: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        attention = [level > 0 or len(widths) == 1 for level in range(len(widths))] if attention is None else attention
+        schedule = {
+            "num_train_timesteps": timesteps,
+            "beta_schedule": beta_schedule,
+            "prediction_type": prediction_type,
+            "rescale_betas_zero_snr": zero_terminal_snr,
+        }
+        lists = {"widths": widths, "attention": attention, "latent_scale": latent_scale, "latent_shift": latent_shift}
+        self.hparams.update(
+            {key: list(value) for key, value in lists.items()}, scheduler={**(scheduler or {}), **schedule}
+        )
+        self.model = _build_unet(self.hparams)
+        if supplied_embeddings:
+            self.register_buffer("null_embedding", torch.zeros(max_tokens, text_width))
+        # Stands in for preview prompts when there is no text encoder.
+        self.preview_embeddings: Tensor | None = None
+        text = AnyTextEncoder(text_encoder, max_tokens) if text_encoder else None
+        self.assemble(Autoencoder(autoencoder) if autoencoder else None, text, factor, latent_scale, latent_shift)
+
+    def wanted(self, seeds: Sequence[int], sampling: Any) -> Condition:
+        rows: Any = (
+            read_array(sampling.embeddings) if getattr(sampling, "embeddings", None) else self.preview_embeddings
+        )
+        condition = (
+            super().wanted(seeds, sampling)
+            if rows is None
+            else {"hidden": torch.stack([torch.tensor(rows[seed % len(rows)].tolist()) for seed in seeds])}
+        )
+        shape = tuple(condition["hidden"].shape[1:])
+        if (
+            shape != (needed := tuple(self.unwanted(sampling)["hidden"].shape[1:]))
+            or shape[-1] != self.hparams["text_width"]
+        ):
+            raise UserError(f"The embeddings have shape {shape} each, and this model needs {needed}.")
+        return condition
+
+    def unwanted(self, sampling: TextSampling) -> Condition:
+        if self.hparams["supplied_embeddings"] and not sampling.negative_prompt:
+            return {"hidden": self.null_embedding[None]}
+        return super().unwanted(sampling)
+
+    def write_samples(self, request: SampleRequest, sampling: Any) -> None:
+        if request.decode and self.autoencoder is None:
+            raise UserError("This model was trained on supplied latents. Give model.autoencoder=..., or decode=false.")
+        super().write_samples(request, sampling)
+
+    def exporters(self) -> dict[str, Callable[[Path], None]]:
+        return {**super().exporters(), "diffusers": self._export_diffusers}
+
+    def _export_diffusers(self, out: Path) -> None:
+        """With CLIP and a plainly scaled AutoencoderKL, a Stable Diffusion pipeline; else its UNet and scheduler."""
+        from diffusers import AutoencoderKL, StableDiffusionPipeline
+
+        parts = {"unet": self.model, "scheduler": self.ddim_scheduler()}
+        text, vae = self.text, self.autoencoder and self.autoencoder.network
+        fits = isinstance(vae, AutoencoderKL) and not any(self.hparams["latent_shift"])
+        fits = fits and self.hparams["latent_scale"] == [vae.config.scaling_factor]  # type: ignore[union-attr]
+        with atomic_folder(out) as folder:
+            if fits and isinstance(text, AnyTextEncoder) and text.is_clip:
+                tokenizer = text.tokenize.tokenizers[0]
+                tokenizer.model_max_length = text.tokenize.length
+                parts.update(vae=vae, text_encoder=text.networks[0], tokenizer=tokenizer)
+                unused = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+                StableDiffusionPipeline(**parts, **unused).save_pretrained(folder)
+            else:
+                for name, part in parts.items():
+                    part.save_pretrained(folder / name)
+
+
+def _build_unet(settings: Mapping[str, Any]) -> Any:
+    from diffusers import UNet2DConditionModel
+
+    widths, attention, heads = settings["widths"], settings["attention"], settings["heads"]
+    if len(attention) != len(widths) or any(width % 8 or width % heads for width in widths):
+        raise UserError(
+            f"model.widths={widths} must be multiples of 8 and of model.heads={heads}, "
+            "and model.attention must have an entry for each."
+        )
+    config = {
+        "sample_size": settings["resolution"] // settings["factor"],
+        "in_channels": settings["channels"],
+        "out_channels": settings["channels"],
+        "block_out_channels": widths,
+        "layers_per_block": settings["layers"],
+        "down_block_types": ["CrossAttnDownBlock2D" if on else "DownBlock2D" for on in attention],
+        "up_block_types": ["CrossAttnUpBlock2D" if on else "UpBlock2D" for on in reversed(attention)],
+        "cross_attention_dim": settings["text_width"],
+        "attention_head_dim": heads,  # diffusers' name for the count of heads
+        "norm_num_groups": math.gcd(32, *(width // 4 for width in widths)),
+    }
+    try:
+        return UNet2DConditionModel(**{**config, **(settings["unet"] or {})})
+    except (TypeError, ValueError) as error:
+        raise UserError(f"model.unet is not valid: {first_line(error)}") from error

@@ -1,0 +1,50 @@
+"""What `prepare` writes: a store of latents and embeddings, and `encoded.json`, which lists the examples."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from lightning_diffusion.data.autoencoder import LatentSpace
+from lightning_diffusion.data.captioned.framing import Framing
+from lightning_diffusion.data.captioned.items import Item
+
+NAME = "encoded.json"
+STORE = "encoded"
+
+Key = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
+
+
+class Entry(BaseModel):
+    name: str
+    content: str
+    size: tuple[int, int]
+    bucket: tuple[int, int]
+    captions: tuple[str, ...]
+    repeats: int
+    latents: tuple[Key, ...]
+    embeddings: tuple[Key, ...]
+
+    @classmethod
+    def of(cls, item: Item, source: Path) -> "Entry":
+        name = item.name.replace(f"{source}/", "")  # Prepared sets get shared, so the source's location stays out.
+        return cls(**{key: getattr(replace(item, name=name), key) for key in cls.model_fields})
+
+    def item(self) -> Item:
+        return Item(**dict(self))
+
+
+class Prepared(BaseModel):
+    format: Literal["lightning_diffusion.captioned"] = "lightning_diffusion.captioned"
+    format_version: Literal[1] = 1
+    framing: Framing
+    latent_space: LatentSpace
+    channels: int
+    factor: int
+    text_encoder: str
+    text_width: int
+    max_tokens: int
+    empty_caption: Key
+    train: list[Entry]
+    val: list[Entry]

@@ -1,0 +1,91 @@
+"""Captioned pictures at the model's resolution, with class pictures for prior preservation (Ruiz et al., 2023)."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from pydantic import PositiveInt
+
+from lightning_diffusion import ranks
+from lightning_diffusion.config.build import checked
+from lightning_diffusion.data.cache import cache_folder, digest
+from lightning_diffusion.data.captioned.examples import CaptionedExamples
+from lightning_diffusion.data.captioned.items import Item, check_records
+from lightning_diffusion.data.captioned.layouts import find_records
+from lightning_diffusion.data.captioned.records import PictureFile, Record
+from lightning_diffusion.data.pictures import save_png
+from lightning_diffusion.data.pretrained import MINIATURES, weights_digest
+from lightning_diffusion.progress import progress_bar
+from lightning_diffusion.recipes.sd_finetune.base import Base
+from lightning_diffusion.recipes.sd_finetune.module import SDFinetuneModule
+from lightning_diffusion.training.text_data import CaptionedData
+from lightning_diffusion.training.text_module import TextSampling, TextToImageModule
+
+log = logging.getLogger(__name__)
+
+
+class SDFinetuneData(CaptionedData):
+    """Class pictures come from `prior_root`. With a `class_prompt`, the base draws the rest of `prior_count`."""
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        *,
+        prior_root: Path | None = None,
+        class_prompt: str | None = None,
+        prior_count: PositiveInt = 100,
+        **options: Any,
+    ) -> None:
+        super().__init__(root, **checked(CaptionedData, options, "data."))
+        self.prior_root, self.class_prompt, self.prior_count = prior_root, class_prompt, prior_count
+        self._prior_items: list[Item] = []
+
+    def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
+        base = Base(configured["pretrained"], configured.get("single_file_config"))
+        if configured["pretrained"] in MINIATURES:
+            log.info("Using a miniature pipeline (%s). Add model.pretrained=<hub id, folder or file>.", base.source)
+        self.resolution = self.resolution or base.geometry()[0]
+        return {**configured, "resolution": self.resolution}
+
+    def all_items(self) -> list[Item]:
+        return [*super().all_items(), *self._prior_items]
+
+    def connect(self, module: TextToImageModule, device: torch.device) -> None:
+        if self.prior_root or self.class_prompt:
+            records = (
+                find_records(Path(self.prior_root), self.reading, "data.prior_root").train if self.prior_root else []
+            )
+            if self.class_prompt:
+                records += self._drawn(module, device, self.class_prompt, self.prior_count - len(records))
+            # Square, so that any of them can join a batch from any bucket.
+            framing, tolerance = (
+                replace(self.framing, buckets=False),
+                replace(self.tolerance, default_caption=self.class_prompt),
+            )
+            self._prior_items = check_records(
+                records, framing, tolerance, digest(str(self.prior_root), self.class_prompt)
+            )
+            prior = CaptionedExamples(self._prior_items, self.framing, self.encoding, self.augmentation, repeat=True)
+            cast(CaptionedExamples, self.splits[0]).prior = prior
+            log.info("Using %s class pictures for prior preservation.", len(self._prior_items))
+        super().connect(module, device)
+
+    def _drawn(self, module: TextToImageModule, device: torch.device, prompt: str, count: int) -> list[Record]:
+        """Into the cache, since `prior_root` is the user's. A fresh base draws them, whatever the run has learnt."""
+        if count <= 0:
+            return []
+        keys = ("pretrained", "single_file_config", "autoencoder", "resolution", "scheduler")
+        base = SDFinetuneModule(**{key: module.hparams[key] for key in keys}).eval()
+        identity = digest(weights_digest(base.model), prompt, [module.hparams[key] for key in keys[2:]])
+        paths = [cache_folder() / "class-pictures-1" / identity / f"{seed:06d}.png" for seed in range(count)]
+        for seeds in (range(ranks.rank(), count, ranks.world_size()), range(count)):
+            missing = [seed for seed in seeds if not paths[seed].exists()]
+            with progress_bar("Drawing class pictures", len(missing)) as bar:
+                for seed in missing:
+                    save_png(base.to(device).pictures([seed], TextSampling(prompt=prompt))[0], paths[seed])
+                    bar.update()
+            ranks.highest(0)
+        return [Record(PictureFile(path), (prompt,)) for path in paths]

@@ -1,0 +1,82 @@
+"""A whole pipeline in one `.safetensors` or `.ckpt` file, as ComfyUI and the original code keep it."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from lightning_diffusion.data.cache import cache_folder, digest, file_stamp
+from lightning_diffusion.data.pretrained import locate
+from lightning_diffusion.data.tensor_files import save_tensors
+from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.files import shared_folder
+from lightning_diffusion.recipes.sd_finetune import original_names
+from lightning_diffusion.training.checkpoints import read_torch_file
+
+log = logging.getLogger(__name__)
+
+
+def unpack(path: Path, config: str | None) -> Path:
+    """The file as a diffusers folder in the cache, so that its parts can be loaded one at a time."""
+    folder = cache_folder() / "single-file-1" / digest(file_stamp([path]), config)
+    return shared_folder(folder, lambda partial: _read(path, config).save_pretrained(partial))
+
+
+def _read(path: Path, config: str | None) -> Any:
+    from diffusers import DDIMScheduler, StableDiffusionPipeline, StableDiffusionXLPipeline
+
+    names = _names(path)
+    if not any(name.startswith("model.diffusion_model.") for name in names):
+        raise UserError(f"model.pretrained={path} is not a whole Stable Diffusion model: it has no UNet.")
+    xl = any(name.startswith("conditioner.embedders.1.") for name in names)
+    options = {**({"config": locate(config)} if config else {}), **({} if xl else {"safety_checker": None})}
+    try:
+        pipeline = (StableDiffusionXLPipeline if xl else StableDiffusionPipeline).from_single_file(str(path), **options)
+    except Exception as error:  # The hub, its HTTP client and diffusers share no exception type.
+        raise UserError(
+            f"Cannot load {path}: {first_line(error)}\nA single file has no configuration. Without the hub, set "
+            "model.single_file_config to a diffusers folder of the same architecture; it needs no weights."
+        ) from error
+    # ComfyUI's markers, which diffusers ignores.
+    marked = (
+        {"prediction_type": "v_prediction", "rescale_betas_zero_snr": "ztsnr" in names} if "v_pred" in names else {}
+    )
+    pipeline.scheduler = DDIMScheduler.from_config({**pipeline.scheduler.config, **marked, "_use_default_values": []})
+    if not marked:
+        log.warning(
+            "%s does not say what it predicts, and %s is assumed. model.prediction_type overrides that.",
+            *(path.name, pipeline.scheduler.config.prediction_type),
+        )
+    return pipeline
+
+
+def _names(path: Path) -> set[str]:
+    if path.suffix.lower() != ".safetensors":
+        content = read_torch_file(path)  # This also refuses a pickle that could run code.
+        return set(content.get("state_dict", content)) if isinstance(content, dict) else set()
+    try:
+        with safe_open(path, "pt") as file:
+            return set(file.keys())
+    except SafetensorError as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}.") from error
+
+
+def write(pipeline: Any, out: Path) -> None:
+    second = getattr(pipeline, "text_encoder_2", None)
+    if second is None and pipeline.text_encoder.config.hidden_size == 1024:
+        raise UserError(
+            "Stable Diffusion 2's single files hold a text layer that diffusers drops. Use format=diffusers."
+        )
+    clip = {original_names.clip_name(name): tensor for name, tensor in pipeline.text_encoder.state_dict().items()}
+    parts = {
+        "model.diffusion_model.": original_names.unet_state(pipeline.unet),
+        "first_stage_model.": original_names.vae_state(pipeline.vae),
+        "cond_stage_model.transformer." if second is None else "conditioner.embedders.0.transformer.": clip,
+        "conditioner.embedders.1.model.": {} if second is None else original_names.open_clip_state(second),
+    }
+    tensors = {prefix + name: tensor for prefix, state in parts.items() for name, tensor in state.items()}
+    schedule = pipeline.scheduler.config
+    markers = {"v_pred": schedule.prediction_type == "v_prediction", "ztsnr": schedule.rescale_betas_zero_snr}
+    save_tensors(out, {**tensors, **{name: torch.empty(0) for name, on in markers.items() if on}}, {"format": "pt"})

@@ -1,0 +1,43 @@
+"""LoRA and DoRA through peft, added in place so that a network keeps its class and its names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from lightning_diffusion.errors import UserError, suggestion
+
+ADAPTER = "default"
+
+
+def add_adapters(network: nn.Module, targets: Sequence[str], rank: int, alpha: float, dora: bool, key: str) -> None:
+    """Freeze `network`, and adapt each layer whose name ends in one of `targets`. Every target must match something."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    layers = [name for name, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in layers):
+            ends = {
+                ".".join(name.split(".")[-2 if name[-1].isdigit() and "." in name[-2:] else -1 :]) for name in layers
+            }
+            raise UserError(
+                f"{key} names {target}, which is no linear or convolutional layer. {suggestion(target, ends)}"
+            )
+    chosen = [name for name in layers if f".{name}".endswith(tuple(f".{target}" for target in targets))]
+    network.requires_grad_(False)
+    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=chosen, use_dora=dora, init_lora_weights="gaussian")
+    inject_adapter_in_model(config, network, ADAPTER)
+
+
+def adapted_layers(network: nn.Module) -> dict[str, Any]:
+    from peft.tuners.lora import LoraLayer
+
+    return {name: layer for name, layer in network.named_modules() if isinstance(layer, LoraLayer)}
+
+
+def merge_adapters(network: nn.Module) -> None:
+    """Fold the adapters into the weights, and put the plain layers back."""
+    for name, layer in adapted_layers(network).items():
+        layer.merge()
+        network.set_submodule(name, layer.get_base_layer())
+    network.__dict__.pop("peft_config", None)

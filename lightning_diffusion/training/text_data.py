@@ -1,0 +1,221 @@
+"""The data module of the text-to-image recipes."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from lightning_diffusion.config.build import Fraction
+from lightning_diffusion.data.autoencoder import Autoencoder
+from lightning_diffusion.data.cache import cache_folder, digest
+from lightning_diffusion.data.captioned.examples import Augmentation, CaptionedExamples, Encoding
+from lightning_diffusion.data.captioned.framing import Framing, Interpolation, Size
+from lightning_diffusion.data.captioned.items import Item, Tolerance, check_records
+from lightning_diffusion.data.captioned.layouts import find_records
+from lightning_diffusion.data.captioned.order import BucketOrder
+from lightning_diffusion.data.captioned.records import Reading
+from lightning_diffusion.data.captioned.reference import SquareCrops
+from lightning_diffusion.data.captioned.store import Store, encode_captions, encode_pictures
+from lightning_diffusion.data.examples import Examples
+from lightning_diffusion.data.source import Dataset
+from lightning_diffusion.data.stream import Order
+from lightning_diffusion.data.text_encoder import TextEncoder
+from lightning_diffusion.diffusion.randomness import shuffled
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.training.datamodule import DiffusionData, hold_out
+from lightning_diffusion.training.text_module import TextToImageModule
+
+log = logging.getLogger(__name__)
+
+_PREVIEW_PROMPTS = 16
+
+
+class CaptionedData(DiffusionData):
+    """Without a `root`, captioned digits. docs/captioned-data.md describes the layouts and every argument."""
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        *,
+        batch_size: PositiveInt = 32,
+        num_workers: NonNegativeInt = 0,
+        resolution: PositiveInt | None = None,
+        buckets: bool = False,
+        bucket_step: PositiveInt | None = None,
+        bucket_min: PositiveInt | None = None,
+        bucket_max: PositiveInt | None = None,
+        bucket_no_upscale: bool = False,
+        interpolation: Interpolation = "lanczos",
+        flip: bool = False,
+        random_crop: bool = False,
+        caption_dropout: Fraction = 0.0,
+        shuffle_tags: bool = False,
+        keep_tokens: NonNegativeInt = 0,
+        tag_dropout: Fraction = 0.0,
+        caption_column: str | None = None,
+        image_column: str = "image",
+        caption_lines: Literal["first", "all"] = "first",
+        default_caption: str | None = None,
+        encoding: str | None = None,
+        skip_unreadable: bool = False,
+        skip_uncaptioned: bool = False,
+        cache_latents: bool | None = None,
+        cache_text: bool | None = None,
+        val_size: NonNegativeFloat = 0.05,
+        val_max: PositiveInt = 256,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(root, batch_size, num_workers, seed)
+        self.resolution, self.val_size, self.val_max = resolution, val_size, val_max
+        self.cache_latents, self.cache_text = cache_latents, cache_text
+        self.reading = Reading(
+            caption_column=caption_column, image_column=image_column, caption_lines=caption_lines, encoding=encoding
+        )
+        self.tolerance = Tolerance(default_caption, skip_unreadable, skip_uncaptioned)
+        self.augmentation = Augmentation(
+            flip=flip,
+            random_crop=random_crop,
+            caption_dropout=caption_dropout,
+            shuffle_tags=shuffle_tags,
+            keep_tokens=keep_tokens,
+            tag_dropout=tag_dropout,
+        )
+        self._bucket_sizes = bucket_step, bucket_min, bucket_max
+        self._framing = Framing(
+            resolution=0, buckets=buckets, no_upscale=bucket_no_upscale, interpolation=interpolation
+        )
+        self.encoding = Encoding(Store(cache_folder() / "encoded-1"))
+        self.layout = ""
+        if cache_latents and random_crop:
+            raise UserError("A cache would freeze data.random_crop. Set data.cache_latents=false, or leave it out.")
+        if cache_text and self.augmentation.rewrites_captions:
+            raise UserError(
+                "A cache would freeze the tags' order and dropout. Set data.cache_text=false, or leave it out."
+            )
+
+    @cached_property
+    def framing(self) -> Framing:
+        """The defaults scale kohya's for 512 px: steps of 64, and sides from 256 to 1,024."""
+        side, (step, smallest, largest) = self.resolution or 16, self._bucket_sizes
+        step = step or min(64, 2 ** max(0, side.bit_length() - 3))
+        return replace(
+            self._framing, resolution=side, step=step, smallest=smallest or side // 2, largest=largest or 2 * side
+        )
+
+    @cached_property
+    def items(self) -> tuple[list[Item], list[Item]]:
+        """The dataset's own training and validation splits."""
+        found = find_records(self.root, self.reading)
+        self.layout, where = found.layout, self.root and str(self.root.absolute())
+        if not found.train:
+            raise UserError(f"data.root={self.root} has no training pictures.")
+        train, val = (
+            check_records(records, self.framing, self.tolerance, digest(where, name))
+            for name, records in (("train", found.train), ("val", found.val))
+        )
+        return train, val
+
+    def held_out(self, count: int) -> tuple[Sequence[int], Sequence[int]]:
+        """A set too small to spare a whole example, as DreamBooth's are, keeps them all."""
+        train, val = hold_out(count, self.val_size if self.val_size * count >= 1 else 0, self.val_max)
+        return train.tolist(), val.tolist()
+
+    def open(self) -> tuple[Examples, Examples | None]:
+        train, val = self.items
+        if val:
+            val = [val[index] for index in shuffled(0, "validation", len(val))[: self.val_max].tolist()]
+        else:
+            train, val = ([train[index] for index in indices] for indices in self.held_out(len(train)))
+        training = CaptionedExamples(train, self.framing, self.encoding, self.augmentation, repeat=True)
+        return training, CaptionedExamples(val, self.framing, self.encoding) if val else None
+
+    @property
+    def training_items(self) -> Sequence[Item]:
+        return cast(CaptionedExamples, self.splits[0]).items
+
+    def order(self, global_batch: int, start: int) -> Order:
+        buckets: dict[Size, list[int]] = defaultdict(list)
+        for index in self.splits[0].indices:
+            buckets[self.training_items[index].bucket].append(index)
+        return BucketOrder([buckets[size] for size in sorted(buckets)], self.seed, global_batch, start)
+
+    @property
+    def validation_batch_size(self) -> int:
+        return 1 if self.framing.buckets else self.batch_size
+
+    def summary(self) -> str:
+        (train, val), items = self.splits, self.training_items
+        repeated = f" ({len(train.indices):,} with repeats)" if len(train.indices) != len(items) else ""
+        found = f"{len(items):,} training{repeated} and {len(val.indices) if val else 0:,} validation examples"
+        counts = Counter(item.bucket for item in items)
+        sizes = ", ".join(f"{width}×{height}: {count:,}" for (width, height), count in sorted(counts.items()))
+        if self.root is None:
+            return (
+                f'Using the built-in digits ({found}, captioned as in "the digit seven"). '
+                "Add data.root=<folder> to train on your own captioned images."
+            )
+        return f"Using {self.root} ({self.layout}): {found}. Buckets: {sizes}."
+
+    def fingerprint(self) -> str:
+        items = self.training_items
+        content = digest([(item.content, item.bucket, item.captions, item.repeats) for item in items])
+        return f"{len(items):,} examples at {self.framing.resolution} px with fingerprint {content[:12]}"
+
+    def sample_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
+        if configured.get("prompts"):
+            return dict(configured)
+        captions = list(dict.fromkeys(item.captions[0] for item in self.training_items))
+        return {**configured, "prompts": captions[:_PREVIEW_PROMPTS]}
+
+    def reference(self, autoencoder: str | None) -> Dataset:
+        return Dataset(self.layout, SquareCrops(self.items[0], self.framing.resolution))
+
+    def setup(self, stage: str) -> None:
+        trainer = cast(Any, self.trainer)
+        module: TextToImageModule = trainer.lightning_module
+        self.connect(module, trainer.strategy.root_device)
+        module.release()
+
+    def all_items(self) -> list[Item]:
+        return [item for split in self.splits if split for item in cast(CaptionedExamples, split).items]
+
+    def connect(self, module: TextToImageModule, device: torch.device) -> None:
+        """Fill the caches with the module's encoders, or arrange to run those on every batch."""
+        text = cast(TextEncoder, module.text)
+        if self.cache_text and text.trained:
+            raise UserError("A cache would freeze the text encoder being trained. Set data.cache_text=false.")
+        module.live_pictures = self.cache_latents is False or self.augmentation.random_crop
+        module.live_text = self.cache_text is False or self.augmentation.rewrites_captions or text.trained
+        self.check_buckets(module.factor)
+        self.encode(
+            self.all_items(),
+            None if module.live_pictures else module.autoencoder,
+            None if module.live_text else text,
+            device,
+        )
+        if module.live_text:
+            self.encoding.tokenizers = text.tokenize
+
+    def check_buckets(self, factor: int) -> None:
+        key, side = (
+            ("bucket_step", self.framing.step) if self.framing.buckets else ("resolution", self.framing.resolution)
+        )
+        if side % factor:
+            raise UserError(f"data.{key}={side} must be a multiple of {factor} for this autoencoder.")
+
+    def encode(
+        self, items: Sequence[Item], autoencoder: Autoencoder | None, text: TextEncoder | None, device: torch.device
+    ) -> None:
+        store, pictures, captions = self.encoding.store, 0, 0
+        if autoencoder is not None:
+            pictures = encode_pictures(items, store, autoencoder, self.framing, self.augmentation.flip, device)
+        if text is not None:
+            self.encoding.empty_caption, captions = encode_captions(items, store, text, device)
+        if pictures or captions:
+            log.info("Encoded %s pictures and %s captions into %s", f"{pictures:,}", f"{captions:,}", store.folder)
