@@ -112,3 +112,15 @@ def pictures(tmp_path):
 def trained(tmp_path_factory):
     """A finished run on the digits. Tests must not change it."""
     return train(tmp_path_factory.mktemp("trained"), "trainer.max_steps=12", "eval_every=6", "save_every=6")
+
+
+@pytest.fixture(scope="session")
+def captioned(tmp_path_factory):
+    """Twelve smooth pictures of three shapes, with sidecar captions. Tests must not change them."""
+    folder, random = tmp_path_factory.mktemp("captioned"), np.random.default_rng(0)
+    captions = ["NA", "1984", 'a "quoted", tagged; one', "café 猫", "null", "007"]
+    for index in range(12):
+        coarse = Image.fromarray(random.integers(256, size=(4, 4, 3), dtype=np.uint8))
+        coarse.resize([(20, 20), (36, 18), (18, 36)][index % 3]).save(folder / f"{index:02d}.png")
+        (folder / f"{index:02d}.txt").write_text(captions[index] if index < 6 else f"digit {index}", "utf-8")
+    return folder

@@ -21,6 +21,9 @@ TINY = [
     *("log_every=1", "eval_every=0", "sample.steps=2"),
 ]
 
+QUICK = ["data.batch_size=4", "trainer.accelerator=cpu", "trainer.max_steps=4", "schedule.warmup_steps=0"]
+QUICK += ["log_every=1", "eval_every=0", "sample.steps=2", "callbacks.previews.count=2"]
+
 
 def command(*words):
     main(words=[str(word) for word in words])
@@ -28,6 +31,11 @@ def command(*words):
 
 def train(folder, *words):
     command("train", *TINY, f"run_dir={folder}", *words)
+    return folder
+
+
+def train_text(recipe, folder, data, *words):
+    command("train", f"recipe={recipe}", *QUICK, f"run_dir={folder}", f"data.root={data}", *words)
     return folder
 
 

@@ -16,7 +16,8 @@ from lightning_diffusion.data.digits import DIGIT_NAMES
 from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
 from lightning_diffusion.files import shared_folder
 
-_TOKENS, _WIDTH = 16, 32
+# In a single file, diffusers tells SDXL's two text encoders apart by their widths.
+_TOKENS, _WIDTH, _SECOND_WIDTH = 16, 32, 48
 
 
 def miniature_folder(xl: bool) -> Path:
@@ -30,18 +31,21 @@ def _pipeline(xl: bool) -> Any:
     from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
     tokenizer = _tokenizer()
-    text = CLIPTextConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=_WIDTH,
-        projection_dim=_WIDTH,
-        intermediate_size=2 * _WIDTH,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        max_position_embeddings=_TOKENS,
-        bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=tokenizer.eos_token_id,
-        pad_token_id=tokenizer.pad_token_id,
-    )
+
+    def text(width: int) -> Any:
+        return CLIPTextConfig(
+            vocab_size=len(tokenizer),
+            hidden_size=width,
+            projection_dim=width,
+            intermediate_size=2 * width,
+            num_hidden_layers=2,
+            num_attention_heads=2,
+            max_position_embeddings=_TOKENS,
+            bos_token_id=tokenizer.bos_token_id,
+            eos_token_id=tokenizer.eos_token_id,
+            pad_token_id=tokenizer.pad_token_id,
+        )
+
     sizes = {"addition_embed_type": "text_time", "addition_time_embed_dim": 8}
     unet = diffusers.UNet2DConditionModel(
         sample_size=8,
@@ -51,9 +55,9 @@ def _pipeline(xl: bool) -> Any:
         up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
         norm_num_groups=8,
         attention_head_dim=2,
-        cross_attention_dim=_WIDTH * (1 + xl),
+        cross_attention_dim=_WIDTH + _SECOND_WIDTH * xl,
         use_linear_projection=xl,
-        **({**sizes, "projection_class_embeddings_input_dim": _WIDTH + 6 * 8} if xl else {}),
+        **({**sizes, "projection_class_embeddings_input_dim": _SECOND_WIDTH + 6 * 8} if xl else {}),
     )
     scheduler = diffusers.DDIMScheduler(
         beta_start=0.00085,
@@ -65,9 +69,9 @@ def _pipeline(xl: bool) -> Any:
         steps_offset=1,
     )
     parts = {"vae": _autoencoder(), "unet": _filled(unet, "unet"), "scheduler": scheduler, "tokenizer": tokenizer}
-    parts["text_encoder"] = _filled(CLIPTextModel(text), "text")
+    parts["text_encoder"] = _filled(CLIPTextModel(text(_WIDTH)), "text")
     if xl:
-        second = _filled(CLIPTextModelWithProjection(text), "text 2")
+        second = _filled(CLIPTextModelWithProjection(text(_SECOND_WIDTH)), "text 2")
         return diffusers.StableDiffusionXLPipeline(**parts, text_encoder_2=second, tokenizer_2=tokenizer)
     return diffusers.StableDiffusionPipeline(
         **parts, safety_checker=None, feature_extractor=None, requires_safety_checker=False

@@ -96,7 +96,8 @@ class TextToImageModule(ImageModule):
 
         ours = {"clip_sample": False, "set_alpha_to_one": True, "timestep_spacing": "trailing"}
         try:
-            return DDIMScheduler(**{**self.hparams["scheduler"], **ours})
+            with torch.device("cpu"):  # Its values are read even when the network is only being measured.
+                return DDIMScheduler(**{**self.hparams["scheduler"], **ours})
         except (NotImplementedError, TypeError) as error:
             raise UserError(f"model.scheduler is not a valid DDPM schedule: {error}") from error
 

@@ -27,7 +27,10 @@ def diffusers_lora(networks: Networks) -> tuple[dict[str, Tensor], dict[str, obj
             tensors[f"{key}.lora_A.weight"] = layer.lora_A[ADAPTER].weight
             tensors[f"{key}.lora_B.weight"] = layer.lora_B[ADAPTER].weight * layer.scaling[ADAPTER]
             if layer.use_dora[ADAPTER]:
-                tensors[f"{key}.lora_magnitude_vector"] = layer.lora_magnitude_vector[ADAPTER].weight
+                # diffusers loads a UNet's adapter through peft and a text encoder's through transformers, which differ.
+                tensors[f"{key}.lora_magnitude_vector{'' if part == 'unet' else '.weight'}"] = (
+                    layer.lora_magnitude_vector[ADAPTER].weight
+                )
         rank, targets = layer.r[ADAPTER], sorted(name.removeprefix("text_model.") for name in layers)
         settings = {"r": rank, "lora_alpha": rank, "target_modules": targets, "use_dora": layer.use_dora[ADAPTER]}
         metadata.update({f"{part}.{key}": value for key, value in settings.items()})

@@ -39,6 +39,9 @@ def _read(path: Path, config: str | None) -> Any:
             f"Cannot load {path}: {first_line(error)}\nA single file has no configuration. Without the hub, set "
             "model.single_file_config to a diffusers folder of the same architecture; it needs no weights."
         ) from error
+    for part, network in pipeline.components.items():
+        if isinstance(network, torch.nn.Module) and any(parameter.is_meta for parameter in network.parameters()):
+            raise UserError(f"model.pretrained={path} lacks some of the weights of its {part}.")
     # ComfyUI's markers, which diffusers ignores.
     marked = (
         {"prediction_type": "v_prediction", "rescale_betas_zero_snr": "ztsnr" in names} if "v_pred" in names else {}
