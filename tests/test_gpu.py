@@ -7,7 +7,7 @@ import torch
 from lightning_diffusion import MaskDiTData, MaskDiTModule
 from lightning_diffusion.data.stream import Plan
 from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
-from tests.running import assert_same_run, command, finish, series, train, training
+from tests.running import assert_same_run, command, finish, series, train, train_text, training
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -78,3 +78,20 @@ def test_sharded_runs_track_the_cpus_and_resume_on_one_gpu(on_cpu, tmp_path, wor
     ) as child:
         finish(child)
     assert series(train(tmp_path, *CUDA, "trainer.gradient_clip_val=100")) == pytest.approx(series(on_cpu), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "words", ["model.frozen_dtype=bfloat16 activation_checkpointing=true", "data.random_crop=true"]
+)
+def test_an_sdxl_lora_tracks_the_cpus(captioned, tmp_path, words):
+    common = [
+        "model.pretrained=miniature-xl",
+        "model.adapter=lora",
+        "data.buckets=true",
+        "eval_every=2",
+        *words.split(),
+    ]
+    cpu, cuda = (
+        train_text("sd_finetune", tmp_path / d, captioned, *common, f"trainer.accelerator={d}") for d in ("cpu", "cuda")
+    )
+    assert series(cuda) == pytest.approx(series(cpu), rel=0.05)

@@ -71,6 +71,8 @@ def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
             if any(row.values()):
                 rows.append((f"{path} line {line}", {column_name(key): cell for key, cell in row.items()}, row))
         line += text.count("\n", start, position)
+    if not rows:
+        raise UserError(f"{path} is empty.")
     columns = {column_name(key): key for _, _, row in rows for key in row}.values()
     file_key = column_name(find_column(columns, ["file_name"], path))
     caption_key = column_name(reading.caption_key(columns, path))

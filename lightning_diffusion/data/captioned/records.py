@@ -52,12 +52,12 @@ def find_column(columns: Iterable[str], wanted: Iterable[str], origin: object, k
 
 
 def as_captions(value: Any, origin: object) -> tuple[str, ...]:
-    """A caption or a list of them, without blank ones. A number is a caption, since `1984` may be saved as one."""
+    """A caption or a list of them, with plain spaces and no blank ones. A number is a caption, as `1984` is."""
     values = [entry for entry in (value if isinstance(value, list) else [value]) if entry is not None]
     if any(isinstance(entry, bool) or not isinstance(entry, str | int | float) for entry in values):
         raise UserError(f"{origin}: a caption must be text or a list of texts, not {str(value)[:60]}.")
     # A table stores a missing number as NaN, the one value that differs from itself.
-    texts = (unicodedata.normalize("NFC", str(entry)).strip() for entry in values if entry == entry)
+    texts = (unicodedata.normalize("NFC", " ".join(str(entry).split())) for entry in values if entry == entry)
     return tuple(filter(None, texts))
 
 

@@ -123,7 +123,7 @@ def captions(folder, **reading):
             [("1984",), ("x", "2.50")],
         ),
         ("jsonl", '[{"file_name": "a.png",\n "text": null},\n{"FILE_NAME": "b.png", "Text": "x"}]', [(), ("x",)]),
-        ("csv", 'sep=;\nfile_name;text\na.png;"two\nlines"\nb.png;x\nb.png;y', [("two\nlines",), ("x", "y")]),
+        ("csv", 'sep=;\nfile_name;text\na.png;"two\xa0\nlines"\nb.png;x\nb.png;y', [("two lines",), ("x", "y")]),
     ],
 )
 def test_metadata_forms(two, name, text, wanted):
