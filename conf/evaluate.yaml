@@ -18,7 +18,7 @@ dinov2_model: facebook/dinov2-small
 dinov2_size: 224
 max_reference: 50000      # a fixed random subset of larger datasets; null uses all
 save_statistics: null     # writes the reference's statistics to this .npz
-batch_size: 64
+batch_size: null          # as in `sample`
 weights: ema              # or model
 model:
   autoencoder: null       # replaces the stored hub id or folder

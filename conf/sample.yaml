@@ -15,7 +15,7 @@ prompt: null         # text-to-image; null cycles through the run's preview prom
 negative_prompt: null
 class_idx: null      # a number, a class name or `all`; null draws one from each seed
 decode: true         # false writes .npy arrays in the scale that the model trains on
-batch_size: 64       # per device
+batch_size: null     # per device; null: 64, or fewer large text-to-image pictures
 subdirs: false       # a folder per 1,000 seeds
 weights: ema         # or model
 model:

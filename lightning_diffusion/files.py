@@ -64,14 +64,15 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def shared_folder(path: Path, fill: Callable[[Path], object]) -> Path:
-    """`path`, made by `fill` if it is not there. Several processes may be making it at once."""
-    try:
-        if not path.is_dir():
-            with atomic_folder(path) as partial:
-                fill(partial)
-    except UserError:
-        if not path.is_dir():
-            raise
+    """`path`, made by `fill` if it is not there. Of several processes, one makes it while the others wait."""
+    from filelock import FileLock
+
+    if not path.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            if not path.is_dir():
+                with atomic_folder(path) as partial:
+                    fill(partial)
     return path
 
 

@@ -1,6 +1,7 @@
 """Sharing work between processes. With one process, everything here is the plain case."""
 
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -21,8 +22,8 @@ def rank() -> int:
 
 @lru_cache(maxsize=1)
 def _host_group(world: Any) -> Any:
-    # Talking over gloo leaves the GPUs' queues running.
-    return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    # Talking over gloo leaves the GPUs' queues running. One rank may spend hours encoding while another waits.
+    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
 
 def gather(value: T) -> list[T]:

@@ -81,7 +81,7 @@ def test_sharded_runs_track_the_cpus_and_resume_on_one_gpu(on_cpu, tmp_path, wor
 
 
 @pytest.mark.parametrize(
-    "words", ["model.frozen_dtype=bfloat16 activation_checkpointing=true", "data.random_crop=true"]
+    "words", ["model.half_precision_base=true activation_checkpointing=true", "data.random_crop=true"]
 )
 def test_an_sdxl_lora_tracks_the_cpus(captioned, tmp_path, words):
     common = [

@@ -1,5 +1,5 @@
 # @package _global_
-# A LoRA for SDXL, with the frozen UNet in bf16 and its activations recomputed.
+# A LoRA for SDXL, with the frozen UNet in 16 bits and its activations recomputed.
 defaults:
   - sd15_lora
 
@@ -8,7 +8,7 @@ activation_checkpointing: true
 
 model:
   pretrained: stabilityai/stable-diffusion-xl-base-1.0
-  frozen_dtype: bfloat16
+  half_precision_base: true
 data:
   batch_size: 1
 callbacks:

@@ -18,7 +18,7 @@ model:
   targets: [to_q, to_k, to_v, to_out.0]
   train_text_encoder: false
   text_targets: [q_proj, k_proj, v_proj, out_proj]
-  frozen_dtype: float32
+  half_precision_base: false
   prediction_type: null  # null: the model's
   zero_terminal_snr: null
   min_snr_gamma: null

@@ -36,7 +36,7 @@ class Request:
     out: Path | None
     save_statistics: Path | None
     seeds: Seeds
-    batch_size: PositiveInt
+    batch_size: PositiveInt | None
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Subject:
     side: int
     reference: Path | Dataset
     details: dict[str, Any]
+    batch_size: int = 64
 
 
 def run(config: Config) -> None:
@@ -72,7 +73,12 @@ def run(config: Config) -> None:
         if len(subject.items) < 2:
             raise UserError("A distance needs at least 2 images. Give more seeds or images.")
         scorer = Scorer(
-            scoring, subject.reference, subject.side, runtime.device, request.batch_size, reading.skip_unreadable
+            scoring,
+            subject.reference,
+            subject.side,
+            runtime.device,
+            request.batch_size or subject.batch_size,
+            reading.skip_unreadable,
         )
         scores = scorer.score(subject.draw, subject.items)
     if not is_first_process():
@@ -131,7 +137,12 @@ def _model(request: Request, reading: Reading, config: Config, runtime: Runtime)
         raise UserError(f"data.resolution={reading.resolution}, but this model draws {side} px. Leave it out.")
     reference = request.reference or _training_data(module, replace(reading, resolution=side))
     return Subject(
-        lambda batch: module.pictures(batch, sampling), seeds, side, reference, {**details, "resolution": side}
+        lambda batch: module.pictures(batch, sampling),
+        seeds,
+        side,
+        reference,
+        {**details, "resolution": side},
+        module.sample_batch_size(sampling),
     )
 
 

@@ -27,6 +27,8 @@ def run(config: Config) -> None:
         raise UserError(f"out={request.out} would pass for a checkpoint. Give it another ending.")
     if request.out.suffix in ((".pt", ".pth", ".bin") if request.format == "safetensors" else ()):
         raise UserError(f"out={request.out} would be a safetensors file. Change its ending, or format=.")
+    if request.format in ("kohya", "single_file") and request.out.suffix != ".safetensors":
+        log.warning("Other tools look for the ending .safetensors, which %s lacks.", request.out)
     exporters = loading.load().exporters()
     if request.format not in exporters:
         raise UserError(f"This model has no format {request.format!r}. {suggestion(request.format, exporters)}")

@@ -1,6 +1,7 @@
 """`sample`: files from a trained model."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from lightning_diffusion.commands.devices import inference
@@ -17,6 +18,9 @@ log = logging.getLogger(__name__)
 
 def run(config: Config) -> None:
     config["seeds"] = parse_seeds(config["seeds"])
+    automatic = config["batch_size"] is None
+    if automatic:
+        del config["batch_size"]
     request, loading = take(SampleRequest, config), take(Loading, config)
     if request.out.exists() and not request.out.is_dir():
         raise UserError(f"out={request.out} is a file. Give a folder.")
@@ -24,5 +28,8 @@ def run(config: Config) -> None:
         module = runtime.place(loading.load())
         if root := module.config.get("data", {}).get("root"):
             refuse_inside(request.out, "out", Path(root), "the run's data.root")
-        module.write_samples(request, sampling_options(module, config, "sample"))
+        sampling = sampling_options(module, config, "sample")
+        if automatic:
+            request = replace(request, batch_size=module.sample_batch_size(sampling))
+        module.write_samples(request, sampling)
     log.info("Wrote %s samples to %s", f"{len(request.seeds):,}", request.out)

@@ -87,8 +87,8 @@ def run(config: Config) -> dict[str, Any] | None:
             stack.enter_context(locked(folder.path, "run_dir"))
         data, module = _recipe(config, settings)
         global_batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
-        trainer_settings.limit_epochs(trainer, len(data.splits[0].indices) / global_batch)
-        module.identity = run_identity(config, global_batch, data.fingerprint())
+        trainer_settings.limit_epochs(trainer, lambda epochs: data.steps_for(epochs, global_batch))
+        module.identity = run_identity(module, global_batch, data.fingerprint())
         checkpoint = folder.resume_point()
         step = _starting_point(checkpoint, settings, trainer, module)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ class Autoencoder:
     def network(self) -> Any:
         import diffusers
 
+        if Path(self.name).is_file():
+            raise UserError(f"{self.key}={self.name} is a single file. Give a hub id or a diffusers folder.")
         subfolders = [self.subfolder] if self.subfolder else [None, "vae"]  # A pipeline keeps its own in `vae`.
         config, subfolder = read_first(diffusers.AutoencoderKL.load_config, self.name, self.key, subfolders)
         cls = getattr(diffusers, str(config.get("_class_name")), None)

@@ -14,6 +14,8 @@ class Order(Protocol):
     def __getitem__(self, position: int, /) -> int:
         """The index of the example at `position`."""
 
+    def steps_for(self, epochs: int, batch: int, /) -> int: ...
+
 
 class EpochOrder:
     """Every example once per epoch, in a new order each time. Finding any position costs one shuffle."""
@@ -30,6 +32,9 @@ class EpochOrder:
                 shuffled(self.seed, f"{self.label}epoch {epoch}", len(self.indices)).numpy(),
             )
         return int(self.indices[self._order[offset]])
+
+    def steps_for(self, epochs: int, batch: int) -> int:
+        return -(-epochs * len(self.indices) // batch)
 
 
 class Plan(NamedTuple):

@@ -67,6 +67,10 @@ class DiffusionData(LightningDataModule, ABC):
         """Which example has which position, for a run that begins at `start`."""
         return EpochOrder(self.splits[0].indices, self.seed)
 
+    def steps_for(self, epochs: int, global_batch: int) -> int:
+        """The steps after which every example has been seen `epochs` times."""
+        return self.order(global_batch, 0).steps_for(epochs, global_batch)
+
     def train_dataloader(self) -> DataLoader[Any]:
         trainer = cast(Any, self.trainer)
         start = trainer.lightning_module.progress.position

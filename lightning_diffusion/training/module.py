@@ -39,7 +39,7 @@ class Progress:
 class SampleRequest:
     out: Path
     seeds: Sequence[int]
-    batch_size: PositiveInt = 64
+    batch_size: PositiveInt = 1
     decode: bool = True
     subdirs: bool = False
 
@@ -62,6 +62,8 @@ class DiffusionModule(LightningModule, ABC):
     # Arguments that must agree for one module's weights to make sense in another.
     architecture_keys: ClassVar[tuple[str, ...]] = ()
 
+    # Arguments that do not shape the weights, and so may change on resuming.
+    free_keys: ClassVar[tuple[str, ...]] = ()
     # Linear layers of the blocks stay out of fp8 if their name contains one of these.
     fp8_excluded: ClassVar[tuple[str, ...]] = ("lora_",)
 
@@ -107,6 +109,10 @@ class DiffusionModule(LightningModule, ABC):
     def follows_max_steps(self) -> bool:
         """Whether any schedule takes its length from `trainer.max_steps`."""
         return self.schedule.shape != "constant" and not self.schedule.total_steps
+
+    def sample_batch_size(self, sampling: Any) -> int:
+        """How many samples to make at once when the user does not say."""
+        return 64
 
     def load_decoder(self) -> None:
         """Load whatever only sampling needs, so that its absence shows before the first step."""

@@ -14,15 +14,15 @@ _BINDING = (
     *("callbacks.ema", "trainer.gradient_clip_"),
 )
 _FREE = frozenset(
-    {"model._target_", "model.preset", "model.autoencoder", "model.class_names"}
-    | {"model.single_file_config", "model.frozen_dtype", "data.skip_uncaptioned"}
-    | {"data._target_", "data.num_workers", "data.resolution", "data.skip_unreadable", "callbacks.ema._target_"}
+    {"model._target_", "callbacks.ema._target_", "data._target_", "data.num_workers"}
+    | {"data.resolution", "data.skip_unreadable", "data.skip_uncaptioned", "data.prior_root"}  # in the fingerprint
 )
 
 
-def run_identity(config: Mapping[str, Any], global_batch: int, data_fingerprint: str) -> dict[str, Any]:
+def run_identity(module: DiffusionModule, global_batch: int, data_fingerprint: str) -> dict[str, Any]:
     """What two launches of one run share. The data is known by its content, and the batch by its total size."""
-    identity = {key: value for key, value in flatten(config).items() if key.startswith(_BINDING) and key not in _FREE}
+    config, free = module.config, _FREE | {f"model.{key}" for key in module.free_keys}
+    identity = {key: value for key, value in flatten(config).items() if key.startswith(_BINDING) and key not in free}
     identity["data.root"] = data_fingerprint
     identity["data.batch_size"] = f"{global_batch} over all devices and accumulation"
     identity["callbacks.ema"] = bool(config["callbacks"].get("ema"))

@@ -91,7 +91,14 @@ class FSDP(DDPStrategy):
             options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
         networks = [child for child in module.children() if next(child.parameters(), None) is not None]
         for part in dict.fromkeys([*module.blocks(), *networks]):
-            fully_shard(part, **options)
+            plain = type(part)
+            sharded = type(fully_shard(part, **options))
+            # FSDP gives the part a subclass, and transformers looks up what a model can output by its class's name.
+            sharded.__name__, sharded.__qualname__, sharded.__module__ = (
+                plain.__name__,
+                plain.__qualname__,
+                plain.__module__,
+            )
         for buffer in module.buffers():
             buffer.data = buffer.data.to(device)
         _update_properties(module, device=device)

@@ -27,7 +27,7 @@ from lightning_diffusion.data.source import Dataset
 from lightning_diffusion.data.stream import Order
 from lightning_diffusion.data.text_encoder import TextEncoder
 from lightning_diffusion.diffusion.randomness import shuffled
-from lightning_diffusion.errors import UserError
+from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.training.datamodule import DiffusionData, hold_out
 from lightning_diffusion.training.text_module import TextToImageModule
 
@@ -199,8 +199,16 @@ class CaptionedData(DiffusionData):
             None if module.live_text else text,
             device,
         )
+        self.report_long_captions(text)
         if module.live_text:
             self.encoding.tokenizers = text.tokenize
+
+    def report_long_captions(self, text: TextEncoder) -> None:
+        tokenizer, limit = text.tokenize.tokenizers[0], text.tokenize.length
+        # A token takes at least a byte, which spares tokenizing most captions.
+        suspects = [(item, c) for item in self.all_items() for c in item.captions if len(c.encode()) + 2 > limit]
+        if cut := [item.name for item, caption in suspects if len(tokenizer(caption).input_ids) > limit]:
+            log.warning("%s captions are cut at %s tokens: those of %s.", f"{len(cut):,}", limit, listing(cut, 3))
 
     def check_buckets(self, factor: int) -> None:
         key, side = (

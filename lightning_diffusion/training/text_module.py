@@ -103,8 +103,7 @@ class TextToImageModule(ImageModule):
 
     def blocks(self) -> Iterable[nn.Module]:
         kinds = ("ResnetBlock2D", "BasicTransformerBlock", "CLIPEncoderLayer")
-        # FSDP gives the modules that it shards a subclass of their own.
-        return [part for part in self.modules() if type(part).__name__.removeprefix("FSDP") in kinds]
+        return [part for part in self.modules() if type(part).__name__ in kinds]
 
     def has_fixed_shapes(self) -> bool:
         return False  # Buckets differ.
@@ -179,7 +178,9 @@ class TextToImageModule(ImageModule):
         """Remembered while the encoder is frozen, so that previews need it only once."""
         if self.text is None:
             raise UserError("This model was trained on supplied embeddings. Give embeddings=, or model.text_encoder=.")
-        known = {} if self.text.trained else self._embedded
+        if self.text.trained:  # In one pass: under FSDP, every rank must make the same number.
+            return self.text.embed(prompts, self.device)
+        known = self._embedded
         for prompt in prompts:
             if prompt not in known:
                 known[prompt] = self.text.embed([prompt], self.device)
@@ -228,6 +229,10 @@ class TextToImageModule(ImageModule):
     def describe(self, seed: int, sampling: TextSampling) -> dict[str, str]:
         return {**super().describe(seed, sampling), "prompt": sampling.prompt_for(seed)}
 
+    def sample_batch_size(self, sampling: TextSampling) -> int:
+        width, height = self._size(sampling)
+        return max(1, min(64, 2**20 // (width * height)))
+
     def picture_side(self) -> int:
         return min(self._size(self.sampling()))
 
@@ -242,12 +247,12 @@ class TextToImageModule(ImageModule):
         data, sampling = cast(Any, self.trainer).datamodule, replace(self.sampling(), prompt=None)
 
         def draw(positions: Sequence[int]) -> Tensor:
-            conditions = [self.condition(data.validation_batch([place]).to(self.device).tensors) for place in positions]
-            return self.decode(self._generate(positions, _joined(conditions, self.device), sampling))
+            condition = self.condition(data.validation_batch(positions).to(self.device).tensors)
+            return self.decode(self._generate(positions, condition, sampling))
 
         if (held_out := data.splits[1]) is not None:
             positions = range(min(_VALIDATION_PREVIEWS, len(held_out.indices)))
-            pictures["validation"] = make_grid(torch.cat(list(ranks.map_batches(draw, positions, batch_size))))
+            pictures["validation"] = make_grid(torch.cat(list(ranks.map_batches(draw, positions, 1))))
         return pictures
 
     def release(self) -> None:

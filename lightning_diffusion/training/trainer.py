@@ -1,7 +1,6 @@
 """From the `trainer.*` keys to a Lightning Trainer that counts in steps over one endless epoch."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -63,10 +62,10 @@ class TrainerSettings:
         rest = {key: value for key, value in section.items() if key not in ours and key not in _INSTEAD}
         return cls(**checked(cls, ours, "trainer."), passed_on=checked(Trainer, rest, "trainer."))
 
-    def limit_epochs(self, trainer: Trainer, steps_per_epoch: float) -> None:
+    def limit_epochs(self, trainer: Trainer, steps_for: Callable[[int], int]) -> None:
         """Turn `max_epochs` into steps. As in Lightning, the earlier of the two limits ends the run."""
         if self.max_epochs is not None and self.max_epochs >= 0:
-            steps = math.ceil(self.max_epochs * steps_per_epoch)
+            steps = steps_for(self.max_epochs)
             trainer.fit_loop.epoch_loop.max_steps = steps if self.max_steps < 0 else min(steps, self.max_steps)
 
 

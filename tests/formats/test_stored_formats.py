@@ -11,7 +11,7 @@ import torch
 from lightning_diffusion import UserError, load_model
 from lightning_diffusion.data.layouts import open_dataset
 from lightning_diffusion.metrics.statistics import Statistics
-from tests.running import checkpoint, series, train
+from tests.running import checkpoint, series, train, train_text
 
 V1 = Path(__file__).parent / "v1"
 RECORDED = json.loads((V1 / "recorded.json").read_text())
@@ -54,3 +54,20 @@ def test_newer_versions_are_refused_by_name(tmp_path):
     for read, name in ((open_dataset, "latents"), (Statistics.load, "statistics.npz"), (load_model, "export")):
         with pytest.raises(UserError, match="format version 7"):
             read(tmp_path / name)
+
+
+TEXT = json.loads((V1 / "recorded_text.json").read_text())
+
+
+@pytest.mark.parametrize("name", TEXT["samples"])
+def test_text_to_image_weights_and_the_miniatures_give_the_picture_they_gave(name):
+    module = load_model(V1 / name)
+    sample = module.generate([5], module.sampling(prompt="the digit seven"))
+    np.testing.assert_allclose(sample[0, :, 0].flatten(), TEXT["samples"][name], rtol=1e-3, atol=1e-3)
+
+
+def test_a_prepared_captioned_set_gives_the_run_it_gave(tmp_path):
+    run = train_text(
+        "latent_unet", tmp_path, V1 / "captioned", *TEXT["overrides"], f"init_from={V1 / 'latent_unet.safetensors'}"
+    )
+    assert list(series(run).values()) == pytest.approx(TEXT["losses"], rel=1e-3)

@@ -72,7 +72,7 @@ def test_resume_is_exact_and_accumulation_matches(captioned, tmp_path, case):
 @pytest.mark.parametrize("case", CASES)
 def test_two_processes_match_one(captioned, tmp_path, case, strategy):
     recipe, words = CASES[case]
-    words = [*words, "eval_every=2"]
+    words = [*words, "eval_every=2", "callbacks.previews.count=3"]  # uneven shares
     two = ["trainer.devices=2", f"trainer.strategy={strategy}", "data.batch_size=2", f"run_dir={tmp_path / 'two'}"]
     with process("train", f"recipe={recipe}", *QUICK, f"data.root={captioned}", *words, *two) as child:
         finish(child)
@@ -131,10 +131,21 @@ def test_prompts_arrive_as_typed_and_a_seed_is_the_same_in_any_batch(captioned, 
 
 
 @pytest.mark.parametrize(
-    "words", ["trainer.precision=bf16-mixed", "trainer.precision=bf16-true", "trainer.precision=fp8"]
+    "words",
+    [
+        "trainer.precision=bf16-mixed",
+        "trainer.precision=bf16-true",
+        "trainer.precision=16-mixed",
+        "trainer.precision=fp8",
+    ],
 )
 def test_precisions_with_a_half_precision_base(captioned, tmp_path, words):
-    lora = ["model.adapter=lora", "model.frozen_dtype=bfloat16", "model.train_text_encoder=true", "trainer.max_steps=2"]
+    lora = [
+        "model.adapter=lora",
+        "model.half_precision_base=true",
+        "model.train_text_encoder=true",
+        "trainer.max_steps=2",
+    ]
     full = train_text("sd_finetune", tmp_path / "full", captioned, *lora)
     low = train_text("sd_finetune", tmp_path / "low", captioned, *lora, words, "eval_every=2")
     assert series(low) != series(full)

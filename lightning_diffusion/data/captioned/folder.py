@@ -16,8 +16,7 @@ from lightning_diffusion.errors import UserError, listing
 log = logging.getLogger(__name__)
 
 _SIDECARS = (".txt", ".caption")
-# A leading zero orders folders; it does not count repeats.
-_REPEATS = re.compile(r"([1-9][0-9]{0,5})_(.*)")
+_REPEATS = re.compile(r"(0*[1-9][0-9]{0,5})_(.*)")
 
 
 def read_folder(root: Path, reading: Reading) -> Found:
@@ -45,13 +44,24 @@ def read_folder(root: Path, reading: Reading) -> Found:
 def _with_sidecars(folder: Path, reading: Reading) -> tuple[str, list[Record]]:
     entries = visible_entries(folder)
     repeated = {path: match for path in entries if path.is_dir() and (match := _REPEATS.fullmatch(path.name))}
-    if not repeated:
-        return "sidecar captions", _records(folder, reading, (), 1)
+    # Folders numbered from zero are merely in order: nothing is repeated no times.
+    if not repeated or any(re.match("0+_", path.name) for path in entries if path.is_dir()):
+        _refuse_project(entries)
+        own = _REPEATS.fullmatch(folder.name)
+        return "sidecar captions", _records(folder, reading, as_captions(own[2], folder) if own else (), 1)
     others = {path.relative_to(folder).parts[0] for path in image_paths(folder)} - {path.name for path in repeated}
     if others:
         log.warning("Beside kohya's <repeats>_<name> folders, these are skipped: %s.", listing(sorted(others)))
     groups = (_records(path, reading, as_captions(match[2], path), int(match[1])) for path, match in repeated.items())
     return "kohya folders", [record for group in groups for record in group]
+
+
+def _refuse_project(entries: Sequence[Path]) -> None:
+    """Read as one set, a kohya project would have its regularisation pictures learnt as the subject."""
+    parts = {path.name.lower(): path for path in entries if path.name.lower() in ("img", "reg") and path.is_dir()}
+    if any(_REPEATS.fullmatch(path.name) for part in parts.values() for path in visible_entries(part)):
+        keys = " ".join(f"data.{'root' if name == 'img' else 'prior_root'}={path}" for name, path in parts.items())
+        raise UserError(f"{entries[0].parent} is a kohya project. Give {keys}")
 
 
 def _records(folder: Path, reading: Reading, fallback: tuple[str, ...], repeats: int) -> list[Record]:

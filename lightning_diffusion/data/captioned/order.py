@@ -27,6 +27,9 @@ class BucketOrder:
     def _steps_before(self, epoch: int) -> np.ndarray:
         return -(-epoch * self.counts // self.batch)
 
+    def steps_for(self, epochs: int, batch: int) -> int:
+        return sum(stream.steps_for(epochs, batch) for stream in self.streams)
+
     def __getitem__(self, position: int) -> int:
         step, offset = divmod(position - self.origin, self.batch)
         if not 0 <= step - self._first < len(self._steps):

@@ -54,12 +54,13 @@ class Store:
         """Encode what is missing, and return how much that was. Every rank must call this."""
         missing = sorted({key for keys in ranks.gather([key for key in wanted if not self.has(key)]) for key in keys})
         # A node's cache may be its own, so ranks divide the work first and then make up what they still lack.
-        for share in (missing[ranks.rank() :: ranks.world_size()], missing):
+        turn = len(missing) * ranks.rank() // ranks.world_size()
+        for share in (missing[ranks.rank() :: ranks.world_size()], missing[turn:] + missing[:turn]):
             keys = [key for key in share if not self.has(key)]
             inputs = map_in_threads(read, [wanted[key] for key in keys], title)
             # One at a time: in a batch, rounding would make a result depend on its neighbours.
             for key, value in zip(keys, inputs, strict=True):
-                with torch.no_grad():
+                if not self.has(key):  # Another rank of this node may have got there since.
                     save_tensors(self.path(key), {name: t[0] for name, t in encode(value).items()}, {}, durable=False)
             ranks.highest(0)
         return len(missing)

@@ -78,6 +78,7 @@ class LatentUNetData(CaptionedData):
         pictures, text = Autoencoder(autoencoder), AnyTextEncoder(text_encoder, max_tokens)
         channels, factor = pictures.geometry
         data.check_buckets(factor)
+        data.report_long_captions(text)
         data.encoding.store = Store(out / prepared.STORE)
         with locked(out, "out"):
             data.encode([*train, *val], pictures, text, device)
@@ -133,7 +134,10 @@ class PreparedData(LatentUNetData):
         index = self.index
         names = {"autoencoder": index.latent_space.autoencoder, "text_encoder": index.text_encoder}
         sizes = {key: getattr(index, key) for key in ("channels", "factor", "text_width", "max_tokens")}
-        names = {key: configured.get(key) or name for key, name in names.items()}  # They may have moved.
+        for key, name in names.items():
+            if configured.get(key) not in (None, name):
+                log.warning("%s was encoded by %s. model.%s is right only if it is the same.", self.root, name, key)
+                names[key] = configured[key]
         return {**configured, **names, **sizes, "resolution": index.framing.resolution, **_scale(index.latent_space)}
 
     def connect(self, module: TextToImageModule, device: torch.device) -> None:

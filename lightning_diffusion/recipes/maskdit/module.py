@@ -50,6 +50,7 @@ class MaskDiTModule(ImageModule):
 
     sampling_type = MaskDiTSampling
     architecture_keys = tuple(field.name for field in fields(Architecture) if field.name != "mask_token")
+    free_keys = ("preset", "autoencoder", "class_names")
     fp8_excluded = ("adaLN",)  # One row per example: nothing to gain, and the noise level to lose.
 
     model: MaskDiT

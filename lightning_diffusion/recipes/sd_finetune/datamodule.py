@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,8 +23,9 @@ from lightning_diffusion.data.pretrained import MINIATURES, weights_digest
 from lightning_diffusion.progress import progress_bar
 from lightning_diffusion.recipes.sd_finetune.base import Base
 from lightning_diffusion.recipes.sd_finetune.module import SDFinetuneModule
+from lightning_diffusion.recipes.sd_finetune.single_file import states_prediction
 from lightning_diffusion.training.text_data import CaptionedData
-from lightning_diffusion.training.text_module import TextSampling, TextToImageModule
+from lightning_diffusion.training.text_module import TextToImageModule
 
 log = logging.getLogger(__name__)
 
@@ -47,27 +50,42 @@ class SDFinetuneData(CaptionedData):
         base = Base(configured["pretrained"], configured.get("single_file_config"))
         if configured["pretrained"] in MINIATURES:
             log.info("Using a miniature pipeline (%s). Add model.pretrained=<hub id, folder or file>.", base.source)
+        file = Path(configured["pretrained"])
+        if file.is_file() and not configured.get("prediction_type") and not states_prediction(file):
+            assumed = base.schedule()["prediction_type"]
+            log.warning(
+                "%s does not say what it predicts; %s is assumed. Set model.prediction_type.", file.name, assumed
+            )
         self.resolution = self.resolution or base.geometry()[0]
         return {**configured, "resolution": self.resolution}
 
     def all_items(self) -> list[Item]:
         return [*super().all_items(), *self._prior_items]
 
+    def _checked_prior(self, records: list[Record], name: str) -> list[Item]:
+        # Square, so that any of them can join a batch from any bucket.
+        framing, tolerance = (
+            replace(self.framing, buckets=False),
+            replace(self.tolerance, default_caption=self.class_prompt),
+        )
+        return check_records(records, framing, tolerance, digest(name, self.class_prompt))
+
+    @cached_property
+    def _given_prior(self) -> list[Item]:
+        if self.prior_root is None:
+            return []
+        records = find_records(Path(self.prior_root), self.reading, "data.prior_root").train
+        return self._checked_prior(records, str(self.prior_root))
+
+    def fingerprint(self) -> str:
+        given = [(item.content, item.captions, item.repeats) for item in self._given_prior]
+        return super().fingerprint() + (f" and {len(given):,} class pictures {digest(given)[:12]}" if given else "")
+
     def connect(self, module: TextToImageModule, device: torch.device) -> None:
         if self.prior_root or self.class_prompt:
-            records = (
-                find_records(Path(self.prior_root), self.reading, "data.prior_root").train if self.prior_root else []
-            )
-            if self.class_prompt:
-                records += self._drawn(module, device, self.class_prompt, self.prior_count - len(records))
-            # Square, so that any of them can join a batch from any bucket.
-            framing, tolerance = (
-                replace(self.framing, buckets=False),
-                replace(self.tolerance, default_caption=self.class_prompt),
-            )
-            self._prior_items = check_records(
-                records, framing, tolerance, digest(str(self.prior_root), self.class_prompt)
-            )
+            lacking = self.prior_count - len(self._given_prior)
+            drawn = self._drawn(module, device, self.class_prompt, lacking) if self.class_prompt else []
+            self._prior_items = [*self._given_prior, *self._checked_prior(drawn, "drawn")]
             prior = CaptionedExamples(self._prior_items, self.framing, self.encoding, self.augmentation, repeat=True)
             cast(CaptionedExamples, self.splits[0]).prior = prior
             log.info("Using %s class pictures for prior preservation.", len(self._prior_items))
@@ -79,13 +97,15 @@ class SDFinetuneData(CaptionedData):
             return []
         keys = ("pretrained", "single_file_config", "autoencoder", "resolution", "scheduler")
         base = SDFinetuneModule(**{key: module.hparams[key] for key in keys}).eval()
-        identity = digest(weights_digest(base.model), prompt, [module.hparams[key] for key in keys[2:]])
+        sampling = module.sampling(prompt=prompt, prompts=(), width=None, height=None)
+        precision = self.trainer.precision_plugin.forward_context if self.trainer else nullcontext
+        identity = digest(weights_digest(base.model), sampling, [module.hparams[key] for key in keys[2:]])
         paths = [cache_folder() / "class-pictures-1" / identity / f"{seed:06d}.png" for seed in range(count)]
         for seeds in (range(ranks.rank(), count, ranks.world_size()), range(count)):
             missing = [seed for seed in seeds if not paths[seed].exists()]
-            with progress_bar("Drawing class pictures", len(missing)) as bar:
+            with progress_bar("Drawing class pictures", len(missing)) as bar, precision():
                 for seed in missing:
-                    save_png(base.to(device).pictures([seed], TextSampling(prompt=prompt))[0], paths[seed])
+                    save_png(base.to(device).pictures([seed], sampling)[0], paths[seed])
                     bar.update()
             ranks.highest(0)
         return [Record(PictureFile(path), (prompt,)) for path in paths]

@@ -11,6 +11,7 @@ from torch import nn
 from lightning_diffusion.data.autoencoder import Autoencoder
 from lightning_diffusion.data.text_encoder import Condition
 from lightning_diffusion.diffusion.ddpm import Prediction
+from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import atomic_folder
 from lightning_diffusion.recipes.sd_finetune import lora_files, single_file
 from lightning_diffusion.recipes.sd_finetune.base import Base, PipelineText
@@ -24,6 +25,7 @@ class SDFinetuneModule(TextToImageModule):
     """Settings left at None follow the pretrained model. docs/stable-diffusion.md describes every argument."""
 
     architecture_keys = ("adapter", "rank", "alpha", "targets", "text_targets", "train_text_encoder")
+    free_keys = ("single_file_config", "half_precision_base")
 
     text: PipelineText
     autoencoder: Autoencoder
@@ -41,7 +43,7 @@ class SDFinetuneModule(TextToImageModule):
         targets: Targets = ("to_q", "to_k", "to_v", "to_out.0"),
         train_text_encoder: bool = False,
         text_targets: Targets = ("q_proj", "k_proj", "v_proj", "out_proj"),
-        frozen_dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+        half_precision_base: bool = False,
         prediction_type: Prediction | None = None,
         zero_terminal_snr: bool | None = None,
         min_snr_gamma: PositiveFloat | None = None,
@@ -66,6 +68,8 @@ class SDFinetuneModule(TextToImageModule):
             },
         )
         pictures, text = Autoencoder(autoencoder) if autoencoder else self.base.autoencoder(), PipelineText(self.base)
+        if autoencoder and pictures.geometry != self.base.autoencoder().geometry:
+            raise UserError(f"model.autoencoder={autoencoder} has latents of another shape than {pretrained}'s own.")
         space = pictures.latent_space()
         self.assemble(pictures, text, factor, space.scale, space.shift)
 
@@ -86,8 +90,8 @@ class SDFinetuneModule(TextToImageModule):
 
     def setup(self, stage: str) -> None:
         # Only for training: sampling and merging start again from the full weights.
-        dtype = getattr(torch, self.hparams["frozen_dtype"])
-        if dtype != torch.float32 and self.trainer.precision != "32-true":
+        dtype = torch.float16 if self.trainer.precision == "16-mixed" else torch.bfloat16
+        if self.hparams["half_precision_base"] and self.trainer.precision != "32-true":
             for parameter in self.parameters():
                 if not parameter.requires_grad:
                     parameter.data = parameter.data.to(dtype)

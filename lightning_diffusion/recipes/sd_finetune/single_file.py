@@ -1,6 +1,5 @@
 """A whole pipeline in one `.safetensors` or `.ckpt` file, as ComfyUI and the original code keep it."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,15 @@ from lightning_diffusion.files import shared_folder
 from lightning_diffusion.recipes.sd_finetune import original_names
 from lightning_diffusion.training.checkpoints import read_torch_file
 
-log = logging.getLogger(__name__)
-
 
 def unpack(path: Path, config: str | None) -> Path:
     """The file as a diffusers folder in the cache, so that its parts can be loaded one at a time."""
     folder = cache_folder() / "single-file-1" / digest(file_stamp([path]), config)
     return shared_folder(folder, lambda partial: _read(path, config).save_pretrained(partial))
+
+
+def states_prediction(path: Path) -> bool:
+    return "v_pred" in _names(path)
 
 
 def _read(path: Path, config: str | None) -> Any:
@@ -47,11 +48,6 @@ def _read(path: Path, config: str | None) -> Any:
         {"prediction_type": "v_prediction", "rescale_betas_zero_snr": "ztsnr" in names} if "v_pred" in names else {}
     )
     pipeline.scheduler = DDIMScheduler.from_config({**pipeline.scheduler.config, **marked, "_use_default_values": []})
-    if not marked:
-        log.warning(
-            "%s does not say what it predicts, and %s is assumed. model.prediction_type overrides that.",
-            *(path.name, pipeline.scheduler.config.prediction_type),
-        )
     return pipeline
 
 

@@ -1,3 +1,4 @@
+import re
 import shutil
 from collections import Counter
 
@@ -117,3 +118,17 @@ def test_the_miniature_autoencoder_averages_and_enlarges():
     torch.testing.assert_close(means[:, :3], averaged / 127.5 - 1, atol=1e-3, rtol=0)
     enlarged = averaged.repeat_interleave(2, 2).repeat_interleave(2, 3)
     torch.testing.assert_close(autoencoder.decode(means, rounded=True).float(), enlarged, atol=0.6, rtol=0)
+
+
+def test_an_epoch_of_buckets_reaches_every_picture(captioned):
+    data = CaptionedData(captioned, buckets=True)
+    order = data.order(3, 0)
+    assert {order[position] for position in range(3 * data.steps_for(1, 3))} == set(range(12))
+    assert data.steps_for(1, 3) == 6
+
+
+def test_captions_that_are_cut_are_reported(captioned, tmp_path, capsys):
+    root = shutil.copytree(captioned, tmp_path / "data")
+    (root / "07.txt").write_text("seven " * 15)
+    train_text("latent_unet", tmp_path / "run", root, "trainer.max_steps=1")
+    assert re.search(r"captions are cut at 16 tokens: .*07\.png", capsys.readouterr().err)

@@ -218,3 +218,15 @@ def test_the_stamps(shared):
     assert next(item for item in items if item.name.endswith("birds_adelaide-rosella.png")).captions == (
         "An Adelaide Rosella.",
     )
+
+
+def test_kohya_projects_and_padded_numbers(captioned, tmp_path):
+    for folder in ("img/05_sks dog", "reg/1_dog"):
+        (tmp_path / folder).mkdir(parents=True)
+        shutil.copy(captioned / "00.png", tmp_path / folder)
+    with pytest.raises(UserError, match=r"data\.root=.*img data\.prior_root=.*reg"):
+        captions(tmp_path)
+    assert [record.repeats for record in find_records(tmp_path / "img", Reading()).train] == [5]
+    assert captions(tmp_path / "reg" / "1_dog") == [("dog",)]
+    shutil.copytree(tmp_path / "reg" / "1_dog", tmp_path / "img" / "00_first")
+    assert [record.repeats for record in find_records(tmp_path / "img", Reading()).train] == [1, 1]

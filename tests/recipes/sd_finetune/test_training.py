@@ -104,3 +104,12 @@ def test_experiments_run_on_a_miniature(captioned, tmp_path, name):
     run = train(tmp_path, captioned, f"experiment={name}", f"model.pretrained={base}")
     assert checkpoint(run)["global_step"] == (3 if name == "sd21_original" else 4)  # one pass over 12 pictures
     assert any("lora_" in key for key in checkpoint(run)["state_dict"]) == ("lora" in name)
+
+
+def test_other_class_pictures_or_another_autoencoder_do_not_resume(captioned, tiny_autoencoder, tmp_path):
+    prior = f"data.prior_root={shutil.copytree(captioned, tmp_path / 'class')}"
+    run = train(tmp_path / "run", captioned, prior, "trainer.max_steps=1")
+    assert "model.autoencoder: None there" in refusal(train, run, captioned, prior, "model.autoencoder=miniature")
+    assert "another shape" in refusal(train, run, captioned, prior, f"model.autoencoder={tiny_autoencoder}")
+    (tmp_path / "class" / "00.png").unlink()
+    assert "11 class pictures" in refusal(train, run, captioned, prior)
