@@ -1,7 +1,6 @@
 """`train`: check everything, then start or resume the run."""
 
 import logging
-import math
 import signal
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -24,14 +22,14 @@ from lightning_diffusion.cluster.signals import TIME_LIMIT_SIGNALS, Preempted, h
 from lightning_diffusion.config.arguments import PATH_KEYS
 from lightning_diffusion.config.build import build, checked, settings_of, take
 from lightning_diffusion.config.compose import Config, flatten, missing_key, no_recipe
-from lightning_diffusion.errors import UserError, missing_extra, suggestion
+from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.files import locked, refuse_inside
-from lightning_diffusion.training.checkpoints import numbered_checkpoints, read_checkpoint, verify
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.hardware import allow_tf32
+from lightning_diffusion.training.loggers import build_loggers
 from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.optimization import Schedule, optimizer_factory
-from lightning_diffusion.training.resume import check_resumable, run_identity
+from lightning_diffusion.training.resume import run_identity, vet_checkpoint
 from lightning_diffusion.training.run_folder import RunFolder
 from lightning_diffusion.training.strategies import Sharding
 from lightning_diffusion.training.trainer import TrainerSettings, build_trainer
@@ -98,7 +96,7 @@ def run(config: Config) -> dict[str, Any] | None:
                 if folder.resume_point() != checkpoint:
                     raise UserError(f"Another process has just written to {folder.path}. Run the command again.")
             run_id = folder.begin(config, resuming=checkpoint is not None)
-            trainer.loggers = _loggers(config, run_id, step) if trainer_settings.logger else []
+            trainer.loggers = build_loggers(config, run_id, step) if trainer_settings.logger else []
         _announce(settings, trainer, module, global_batch)
         try:
             trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
@@ -176,46 +174,10 @@ def _starting_point(checkpoint: Path | None, settings: Run, trainer: Trainer, mo
                 ema.initial = average
             log.info("Starting from the weights of %s.", settings.init_from)
         return 0
-    saved = read_checkpoint(checkpoint)
-    check_resumable(checkpoint, saved["identity"], module, settings.allow_changes)
-    module.check_weights(saved["state_dict"], checkpoint)
-    if trainer.is_global_zero:
-        verify(checkpoint)
-    keep, kept_before = settings.keep_checkpoints, saved["config"].get("keep_checkpoints") or math.inf
-    present = len(numbered_checkpoints(checkpoint.parent))
-    if keep and keep < min(present, kept_before) and "keep_checkpoints" not in settings.allow_changes:
-        raise UserError(
-            f"This run has kept {present} checkpoints, and keep_checkpoints={keep} would delete the older ones. "
-            'Raise it, or add "allow_changes=[keep_checkpoints]".'
-        )
-    length = saved["config"].get("trainer", {}).get("max_steps", trainer.max_steps)
-    if module.follows_max_steps() and length != module.config["trainer"]["max_steps"]:
-        log.warning("A schedule's length follows trainer.max_steps, so changing that from %s reshapes it.", length)
-    step: int = saved["global_step"]
+    step = vet_checkpoint(checkpoint, module, settings.keep_checkpoints, settings.allow_changes)
     done = " That reaches trainer.max_steps; raise it to train on." if 0 <= trainer.max_steps <= step else ""
     log.info("Resuming from %s at step %s.%s", checkpoint, f"{step:,}", done)
     return step
-
-
-def _loggers(config: Config, run_id: str, step: int) -> list[Logger]:
-    loggers = []
-    for name, section in (config.get("logger") or {}).items():
-        if not section:
-            continue
-        extra: dict[str, Any] = {}
-        if section.get("id", "") is None:  # With a steady id, a hosted logger continues its run after a resume.
-            section = {**section, "id": run_id}
-        if section["_target_"].endswith(TensorBoardLogger.__name__):
-            extra["purge_step"] = step + 1  # Hides what a killed run logged after its last checkpoint.
-        try:
-            logger = build(section, Logger, f"logger.{name}", **extra)
-        except ModuleNotFoundError as error:
-            raise (
-                missing_extra("logger=wandb", name) if name == "wandb" else UserError(f"logger.{name}: {error}")
-            ) from error
-        logger.log_hyperparams(config)
-        loggers.append(logger)
-    return loggers
 
 
 def _announce(settings: Run, trainer: Trainer, module: DiffusionModule, global_batch: int) -> None:

@@ -1,12 +1,18 @@
 """Deciding whether a configuration continues a checkpoint's run or describes another one."""
 
+import logging
+import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from lightning_diffusion.cluster.placement import is_first_process
 from lightning_diffusion.config.compose import flatten
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.training.checkpoints import numbered_checkpoints, read_checkpoint, verify
 from lightning_diffusion.training.module import DiffusionModule
+
+log = logging.getLogger(__name__)
 
 # Settings that shape the weights. Everything else may change from one launch to the next.
 _BINDING = (
@@ -29,7 +35,26 @@ def run_identity(module: DiffusionModule, global_batch: int, data_fingerprint: s
     return identity
 
 
-def check_resumable(path: Path, saved: Mapping[str, Any], module: DiffusionModule, allowed: Collection[str]) -> None:
+def vet_checkpoint(path: Path, module: DiffusionModule, keep: int | None, allowed: Collection[str]) -> int:
+    """Make sure that `module` can continue from `path` and will lose nothing by it. Returns the checkpoint's step."""
+    saved = read_checkpoint(path)
+    _compare(path, saved["identity"], module, allowed)
+    module.check_weights(saved["state_dict"], path)
+    if is_first_process():
+        verify(path)
+    present, kept_before = len(numbered_checkpoints(path.parent)), saved["config"].get("keep_checkpoints") or math.inf
+    if keep and keep < min(present, kept_before) and "keep_checkpoints" not in allowed:
+        raise UserError(
+            f"This run has kept {present} checkpoints, and keep_checkpoints={keep} would delete the older ones. "
+            'Raise it, or add "allow_changes=[keep_checkpoints]".'
+        )
+    length = saved["config"].get("trainer", {}).get("max_steps")
+    if module.follows_max_steps() and length not in (None, module.config["trainer"]["max_steps"]):
+        log.warning("A schedule's length follows trainer.max_steps, so changing that from %s reshapes it.", length)
+    return saved["global_step"]
+
+
+def _compare(path: Path, saved: Mapping[str, Any], module: DiffusionModule, allowed: Collection[str]) -> None:
     """Keys that the checkpoint lacks pass: it was imported, or written before they existed."""
     current = module.identity
     # An optimizer's arguments are the exception, since any of them may change what its state holds.

@@ -31,9 +31,10 @@ def test_each_job_has_its_folder_and_processes_and_a_failure_spares_the_rest(tmp
         ("seed=1,(", "Cannot read"),
     ],
 )
-def test_mistakes_show_before_any_job(tmp_path, word, message):
+def test_mistakes_show_before_any_job(tmp_path, monkeypatch, word, message):
+    monkeypatch.chdir(tmp_path)
     assert message in refusal(train, tmp_path / "sweep", "-m", word)
-    assert not (tmp_path / "sweep").exists()
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Stable Diffusion fine-tuning as a Lightning module."""
 
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,6 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import nn
 
 from lightning_diffusion.data.autoencoder import Autoencoder
+from lightning_diffusion.data.pretrained import MINIATURES
 from lightning_diffusion.data.text_encoder import Condition
 from lightning_diffusion.diffusion.ddpm import Prediction
 from lightning_diffusion.errors import UserError
@@ -17,6 +19,8 @@ from lightning_diffusion.recipes.sd_finetune import lora_files, single_file
 from lightning_diffusion.recipes.sd_finetune.base import Base, PipelineText
 from lightning_diffusion.training.adapters import add_adapters, merge_adapters
 from lightning_diffusion.training.text_module import TextSampling, TextToImageModule
+
+log = logging.getLogger(__name__)
 
 Targets = Annotated[Sequence[str], Field(min_length=1)]
 
@@ -95,6 +99,11 @@ class SDFinetuneModule(TextToImageModule):
             for parameter in self.parameters():
                 if not parameter.requires_grad:
                     parameter.data = parameter.data.to(dtype)
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        if self.hparams["pretrained"] not in MINIATURES and (rate := max(self._base_rates)) > 1e-3:
+            log.warning("optimizer.lr=%g can ruin a pretrained model. Usual rates are 1e-4 for LoRA, else 1e-5.", rate)
 
     def unwanted(self, sampling: TextSampling) -> Condition:
         condition = super().unwanted(sampling)

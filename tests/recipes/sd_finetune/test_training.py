@@ -113,3 +113,10 @@ def test_other_class_pictures_or_another_autoencoder_do_not_resume(captioned, ti
     assert "another shape" in refusal(train, run, captioned, prior, f"model.autoencoder={tiny_autoencoder}")
     (tmp_path / "class" / "00.png").unlink()
     assert "11 class pictures" in refusal(train, run, captioned, prior)
+
+
+def test_the_miniatures_rate_on_another_model_draws_a_warning(captioned, tmp_path, capsys):
+    for rate, warned in ((2e-3, True), (1e-4, False)):
+        words = [f"model.pretrained={locate('miniature')}", f"optimizer.lr={rate}", "trainer.max_steps=1"]
+        train(tmp_path / str(rate), captioned, *words)
+        assert ("can ruin" in capsys.readouterr().err) == warned
