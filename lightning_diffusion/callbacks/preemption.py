@@ -28,9 +28,10 @@ class Preemption(StepCallback):
         self._received, self._since = 0, 0.0
         self._handlers = ExitStack()
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Lightning's handler hangs under DDP, and its check for one makes the host wait for the GPU at every batch.
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._handlers.enter_context(handling(STOP_SIGNALS, self.note))
+        # Lightning's handler hangs under DDP, and its check for one makes the host wait for the GPU at every batch.
+        cast(Any, trainer._signal_connector).register_signal_handlers = lambda: None
         cast(Any, trainer.fit_loop.epoch_loop)._broadcast_sigterm_tensor = lambda: None
 
     def note(self, number: int, frame: FrameType | None) -> None:
@@ -61,7 +62,7 @@ class Preemption(StepCallback):
         ranks.highest(0)  # Launchers end a job when its first rank leaves, so none leaves early.
         raise stop
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._handlers.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -96,7 +96,8 @@ def _gpu_count(trainer: Mapping[str, Any]) -> int:
 def is_first_process() -> bool:
     """Whether this is rank 0, which does the talking. Unlike torch's answer, it holds before the ranks have met."""
     env = os.environ
-    return not int(env.get("RANK") or env.get("SLURM_PROCID") or env.get("NODE_RANK") or 0)
+    names = ["RANK"] if "RANK" in env else ["SLURM_PROCID", "NODE_RANK", "LOCAL_RANK"]
+    return not any(int(env.get(name) or 0) for name in names)
 
 
 def threads_per_process(devices: int) -> int:

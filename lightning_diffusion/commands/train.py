@@ -1,7 +1,6 @@
 """`train`: check everything, then start or resume the run."""
 
 import logging
-import signal
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from lightning_diffusion.callbacks.checkpointer import Checkpointer
@@ -18,7 +16,7 @@ from lightning_diffusion.callbacks.preemption import Preemption
 from lightning_diffusion.callbacks.progress import ProgressBar
 from lightning_diffusion.callbacks.reporter import Reporter
 from lightning_diffusion.callbacks.validation import Validation
-from lightning_diffusion.cluster.signals import TIME_LIMIT_SIGNALS, Preempted, handling
+from lightning_diffusion.cluster.signals import TIME_LIMIT_SIGNALS, handling
 from lightning_diffusion.config.arguments import PATH_KEYS
 from lightning_diffusion.config.build import build, checked, settings_of, take
 from lightning_diffusion.config.compose import Config, flatten, missing_key, no_recipe
@@ -98,10 +96,7 @@ def run(config: Config) -> dict[str, Any] | None:
             run_id = folder.begin(config, resuming=checkpoint is not None)
             trainer.loggers = build_loggers(config, run_id, step) if trainer_settings.logger else []
         _announce(settings, trainer, module, global_batch)
-        try:
-            trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
-        except SIGTERMException:  # It came before the first step, so there is nothing to save.
-            raise Preempted(signal.SIGTERM) from None
+        trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
     if trainer.should_stop and module.progress.step != trainer.max_steps and config["trainer"].get("max_time"):
         log.info("trainer.max_time counts every launch of a run. Raise it to train on.")
     log.info("Finished at step %s. The run is in %s", f"{module.progress.step:,}", folder.path)
