@@ -38,3 +38,4 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks.maskdit_step
+	$(BIN)/python -m benchmarks.ultratex_step

@@ -4,12 +4,13 @@
 #   lightning-diffusion evaluate images=samples reference=VIRTUAL_imagenet256_labeled.npz
 #
 # With checkpoint=, the recipe's sampling keys apply too (see `sample --help`).
+# ultratex is scored by foreground PSNR on its held-out assets, or on those in reference=.
 
 checkpoint: null          # a model to sample from, or
 images: null              # a folder of pictures
 reference: null           # a dataset or .npz statistics; null: the checkpoint's training data
 out: null                 # a JSON file; the result is printed either way
-seeds: 0-499              # published figures use 50,000
+seeds: null               # null: 0-499 for pictures (published figures use 50,000), else 0
 steps: null
 guidance: null
 features: auto            # inception (fid, kid) or dinov2 (fd_dinov2, kd_dinov2); auto: Inception if it can be had

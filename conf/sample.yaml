@@ -2,24 +2,29 @@
 #
 #   lightning-diffusion sample checkpoint=runs/maskdit out=samples seeds=0-63 class_idx=3
 #   lightning-diffusion sample checkpoint=runs/sd_finetune "prompt=the digit seven" seeds=0-15
+#   lightning-diffusion sample checkpoint=runs/ultratex mesh=chair.glb reference=photo.png
 #
 # MaskDiT also takes solver, discretization, schedule, scaling, churn, churn_min, churn_max, churn_noise and rng.
 # The text-to-image recipes also take width, height, guidance_rescale and spacing.
+# UltraTex also takes assets, texture_size, unwrap, drop_background, cache_prefix and cached_attention.
 
 checkpoint: ???      # a run folder, a .ckpt file or an exported .safetensors
 out: samples
-seeds: 0-63          # 7, 0-63 or 1,5,10-12; one sample each
+seeds: null          # 7, 0-63 or 1,5,10-12, for one sample each; null: 0-63 for pictures, else 0
 steps: null          # null: as the run was configured
 guidance: null       # 1 is unguided
 prompt: null         # text-to-image; null cycles through the run's preview prompts
 negative_prompt: null
 class_idx: null      # a number, a class name or `all`; null draws one from each seed
+mesh: null           # ultratex: a .glb, .gltf or .obj file
+reference: null      # ultratex: a picture of how it should look
 decode: true         # false writes .npy arrays in the scale that the model trains on
 batch_size: null     # per device; null: 64, or fewer large text-to-image pictures
 subdirs: false       # a folder per 1,000 seeds
 weights: ema         # or model
 model:
   autoencoder: null  # replaces the stored hub id or folder
+  decoder: null      # ultratex: a run or export of the decoder stage
 trainer:
   accelerator: auto
   devices: 1         # each takes a share of the seeds

@@ -15,6 +15,9 @@ _HOMES = {
     "MaskDiTSampling": "recipes.maskdit",
     "SDFinetuneData": "recipes.sd_finetune",
     "SDFinetuneModule": "recipes.sd_finetune",
+    "UltraTexData": "recipes.ultratex",
+    "UltraTexDecoderModule": "recipes.ultratex",
+    "UltraTexModule": "recipes.ultratex",
     "UserError": "errors",
     "load_model": "training.weights",
 }
@@ -27,6 +30,9 @@ __all__ = [
     "MaskDiTSampling",
     "SDFinetuneData",
     "SDFinetuneModule",
+    "UltraTexData",
+    "UltraTexDecoderModule",
+    "UltraTexModule",
     "UserError",
     "load_model",
 ]

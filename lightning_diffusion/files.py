@@ -18,6 +18,10 @@ log = logging.getLogger(__name__)
 _PARTIAL = ".partial"
 
 
+class WriteError(UserError):
+    """The fault is the destination's, so it is no reason to skip an input."""
+
+
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary sibling of `path`, which takes its place once the block has filled it.
@@ -40,7 +44,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        raise UserError(
+        raise WriteError(
             f"Cannot write {path}: {cause.strerror or cause}. Check the path, its permissions and the free space; "
             "files written earlier are intact."
         ) from error
@@ -93,7 +97,7 @@ def link_or_copy(source: Path, path: Path) -> None:
 def remove_partial_files(folder: Path) -> None:
     """Clear what killed writers left behind. The caller must hold the folder's lock."""
     for path in folder.glob(f".*{_PARTIAL}"):
-        path.unlink(missing_ok=True)
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def refuse_overwrite(path: Path, overwrite: bool) -> None:

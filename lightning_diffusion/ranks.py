@@ -9,7 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_diffusion.progress import progress_bar
+
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def world_size() -> int:
@@ -61,3 +64,13 @@ def map_batches(function: Callable[[Sequence[T]], Tensor], items: Sequence[T], b
     """Apply `function` to batches shared out over the ranks; every rank gets all rows, in the order of `items`."""
     for batch, count in split_batches(items, batch_size):
         yield torch.cat(gather(function(batch)[:count].cpu()))
+
+
+def map_items(function: Callable[[T], R], items: Sequence[T], title: str | None = None) -> list[R]:
+    """One item at a time on each rank. Every rank gets all results, in order."""
+    results: list[R] = []
+    with progress_bar(title, len(items)) as bar:
+        for (item,), count in split_batches(items, 1):
+            results += [result for share in gather([function(item)][:count]) for result in share]
+            bar.update(len(results) - bar.n)
+    return results

@@ -42,20 +42,24 @@ def fashion_mnist():
     return folder
 
 
-def hub_model(name, *files):
+def hub_model(name, *files, mirrored=True):
+    """Hub mirrors do not always carry the models that are not `mirrored`. Their refusal skips a test even in CI."""
     from huggingface_hub import hf_hub_download
 
     try:
         for file in files:
             hf_hub_download(name, file)
     except Exception as error:
+        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+        if not mirrored and status in (403, 404):
+            pytest.skip(f"the hub answers {status} for {name}")
         unavailable(f"{name} cannot be downloaded ({type(error).__name__})")
     return name
 
 
 @pytest.fixture(scope="session")
 def sd_autoencoder():
-    return hub_model("stabilityai/sd-vae-ft-mse", "config.json", "diffusion_pytorch_model.safetensors")
+    return hub_model("stabilityai/sd-vae-ft-mse", "config.json", "diffusion_pytorch_model.safetensors", mirrored=False)
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ validation:
 previews:
   _target_: lightning_diffusion.callbacks.previews.Previews
   every: null
+  also_at: null  # one more step, for an early look
   count: 16
   batch_size: 16
 fid:

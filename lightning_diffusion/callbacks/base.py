@@ -47,6 +47,9 @@ class Evaluation(StepCallback, ABC):
     def __init__(self, every: int | None) -> None:
         self.every = every
 
+    def is_due(self) -> bool:
+        return self.due(self.every)
+
     def prepare(self) -> None:
         """Load what `evaluate` will need. Called before the first step."""
 

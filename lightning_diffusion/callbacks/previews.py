@@ -4,6 +4,7 @@ from pathlib import Path
 
 from lightning.pytorch.loggers import TensorBoardLogger
 from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor
 
 from lightning_diffusion.callbacks.base import Evaluation
 from lightning_diffusion.callbacks.ema import best_weights
@@ -14,17 +15,25 @@ class Previews(Evaluation):
     """Samples the same `count` seeds each time, to `previews/` and to every logger that takes images."""
 
     def __init__(
-        self, count: PositiveInt = 16, batch_size: PositiveInt = 16, every: NonNegativeInt | None = None
+        self,
+        count: PositiveInt = 16,
+        batch_size: PositiveInt = 16,
+        every: NonNegativeInt | None = None,
+        also_at: PositiveInt | None = None,
     ) -> None:
         super().__init__(every)
-        self.count, self.batch_size = count, batch_size
+        self.count, self.batch_size, self.also_at = count, batch_size, also_at
+
+    def is_due(self) -> bool:
+        return super().is_due() or self.step == self.also_at
 
     def prepare(self) -> None:
         self.module.load_decoder()
 
     def evaluate(self, previews: Path) -> dict[str, float]:
         with best_weights(self.trainer):
-            pictures = self.module.preview(self.count, self.batch_size)
+            results = self.module.preview(self.count, self.batch_size)
+        pictures = {name: result for name, result in results.items() if isinstance(result, Tensor)}
         if self.trainer.is_global_zero:
             for name, picture in pictures.items():
                 path = previews / f"{name}-{self.step:08d}.png"
@@ -34,4 +43,4 @@ class Previews(Evaluation):
                         logger.experiment.add_image(f"previews/{name}", picture, self.step)
                     elif hasattr(logger, "log_image"):
                         logger.log_image(f"previews/{name}", [str(path)], step=self.step)
-        return {}
+        return {f"val/{name}": result for name, result in results.items() if not isinstance(result, Tensor)}

@@ -49,13 +49,13 @@ class Reporter(StepCallback):
 
     def on_step_end(self) -> None:
         final = self.step == self.trainer.max_steps
-        due = [evaluation for evaluation in self._evaluations if final or self.due(evaluation.every)]
+        due = [evaluation for evaluation in self._evaluations if final or evaluation.is_due()]
         self._report(final or self.due(self.log_every), due)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A time limit or a callback ended the run, at a step that nobody knew would be the last.
         if self.step not in (trainer.max_steps, self._first_step):
-            self._report(True, [evaluation for evaluation in self._evaluations if not self.due(evaluation.every)])
+            self._report(True, [evaluation for evaluation in self._evaluations if not evaluation.is_due()])
 
     def _report(self, training: bool, evaluations: Sequence[Evaluation]) -> None:
         if not training and not evaluations:

@@ -1,4 +1,4 @@
-"""`evaluate`: the distance between real pictures and a model's samples, or a folder of pictures."""
+"""`evaluate`: the distance from real pictures to a model's samples or to a folder, or a recipe's own scores."""
 
 import json
 import logging
@@ -35,7 +35,7 @@ class Request:
     reference: Path | None
     out: Path | None
     save_statistics: Path | None
-    seeds: Seeds
+    seeds: Seeds | None
     batch_size: PositiveInt | None
 
 
@@ -69,33 +69,32 @@ def run(config: Config) -> None:
         raise UserError(f"reference={request.reference} does not exist.")
 
     with inference(config.pop("trainer")) as runtime:
-        subject = _folder(request, reading, config) if request.images else _model(request, reading, config, runtime)
-        if len(subject.items) < 2:
-            raise UserError("A distance needs at least 2 images. Give more seeds or images.")
-        scorer = Scorer(
-            scoring,
-            subject.reference,
-            subject.side,
-            runtime.device,
-            request.batch_size or subject.batch_size,
-            reading.skip_unreadable,
-        )
-        scores = scorer.score(subject.draw, subject.items)
-    if not is_first_process():
-        return
+        if request.images:
+            result = _distances(_folder(request, reading, config), request, scoring, reading, runtime)
+        else:
+            result = _model(request, scoring, reading, config, runtime)
+    if is_first_process():
+        text = json.dumps(result, indent=2, default=str)
+        print(text)
+        if request.out:
+            write_text(request.out, text + "\n")
 
-    counts = {"count": len(subject.items), "reference_count": scorer.reference.count}
-    subject.details["reference"] = str(request.reference or "the training data")
-    text = json.dumps(
-        {**scores, **counts, "features": scorer.extractor.identity, **subject.details}, indent=2, default=str
-    )
-    print(text)
+
+def _distances(
+    subject: Subject, request: Request, scoring: Scoring, reading: Reading, runtime: Runtime
+) -> dict[str, Any]:
+    if len(subject.items) < 2:
+        raise UserError("A distance needs at least 2 images. Give more seeds or images.")
+    batch_size = request.batch_size or subject.batch_size
+    scorer = Scorer(scoring, subject.reference, subject.side, runtime.device, batch_size, reading.skip_unreadable)
+    scores = scorer.score(subject.draw, subject.items)
     if len(subject.items) < 10_000:
         log.info("A Fréchet distance from few images is biased upwards: compare it only at equal counts.")
-    if request.out:
-        write_text(request.out, text + "\n")
-    if request.save_statistics:
+    if request.save_statistics and is_first_process():
         scorer.reference.save(request.save_statistics)
+    counts = {"count": len(subject.items), "reference_count": scorer.reference.count}
+    reference = str(request.reference or "the training data")
+    return {**scores, **counts, "features": scorer.extractor.identity, **subject.details, "reference": reference}
 
 
 def _is_replaceable(path: Path, key: str) -> bool:
@@ -103,7 +102,7 @@ def _is_replaceable(path: Path, key: str) -> bool:
         if not path.stat().st_size:
             return path.is_file()
         if key == "out":
-            return {"count", "features"} <= set(json.loads(path.read_bytes()))
+            return {"count", "reference"} <= set(json.loads(path.read_bytes()))
         return Statistics.load(path).extractor is not None
     except (OSError, ValueError, TypeError, UserError):
         return False
@@ -125,25 +124,29 @@ def _folder(request: Request, reading: Reading, config: Config) -> Subject:
     return Subject(lambda batch: torch.from_numpy(files.read_many(batch)), order, side, request.reference, details)
 
 
-def _model(request: Request, reading: Reading, config: Config, runtime: Runtime) -> Subject:
-    seeds, loading = parse_seeds(request.seeds), take(Loading, config)
+def _model(request: Request, scoring: Scoring, reading: Reading, config: Config, runtime: Runtime) -> dict[str, Any]:
+    loading = take(Loading, config)
     module = runtime.place(loading.load())
-    if not isinstance(module, ImageModule):
-        raise UserError(f"checkpoint={loading.checkpoint} does not make pictures.")
+    seeds = parse_seeds(module.evaluation_seeds if request.seeds is None else request.seeds)
     sampling = sampling_options(module, config, "evaluate")
-    side = module.picture_side()
     details = {"checkpoint": str(loading.checkpoint), "step": module.progress.step, "sampling": asdict(sampling)}
+    if not isinstance(module, ImageModule):
+        if request.save_statistics or reading != Reading():
+            raise UserError("save_statistics and data.* apply only to recipes that make pictures.")
+        reference = str(request.reference or "the held-out data")
+        return {**module.measure(request.reference, sampling, seeds), **details, "reference": reference}
+    side = module.picture_side()
     if reading.resolution not in (None, side):
         raise UserError(f"data.resolution={reading.resolution}, but this model draws {side} px. Leave it out.")
-    reference = request.reference or _training_data(module, replace(reading, resolution=side))
-    return Subject(
+    subject = Subject(
         lambda batch: module.pictures(batch, sampling),
         seeds,
         side,
-        reference,
+        request.reference or _training_data(module, replace(reading, resolution=side)),
         {**details, "resolution": side},
         module.sample_batch_size(sampling),
     )
+    return _distances(subject, request, scoring, reading, runtime)
 
 
 def _training_data(module: ImageModule, reading: Reading) -> Dataset:

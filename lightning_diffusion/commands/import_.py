@@ -42,7 +42,7 @@ def run(config: Config) -> None:
         path = folder.checkpoints / checkpoints.LAST
 
     original = find_class(target, DiffusionModule, "model").import_original(request.source, given(request.model))
-    original.module.config = {"recipe": request.recipe_name, "model": {"_target_": target, **original.module.hparams}}
+    original.module.config = {"recipe": request.recipe_name}
     checkpoints.write_torch_file(path, _checkpoint(original))
     parts = [
         "weights",

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def run(config: Config) -> None:
-    config["seeds"] = parse_seeds(config["seeds"])
+    config["seeds"] = [] if config["seeds"] is None else parse_seeds(config["seeds"])
     automatic = config["batch_size"] is None
     if automatic:
         del config["batch_size"]
@@ -29,7 +29,8 @@ def run(config: Config) -> None:
         if root := module.config.get("data", {}).get("root"):
             refuse_inside(request.out, "out", Path(root), "the run's data.root")
         sampling = sampling_options(module, config, "sample")
+        request = replace(request, seeds=request.seeds or parse_seeds(module.sample_seeds))
         if automatic:
             request = replace(request, batch_size=module.sample_batch_size(sampling))
         module.write_samples(request, sampling)
-    log.info("Wrote %s samples to %s", f"{len(request.seeds):,}", request.out)
+    log.info("Wrote %s sample%s to %s", f"{len(request.seeds):,}", "s" * (len(request.seeds) > 1), request.out)

@@ -14,6 +14,7 @@ PATH_KEYS = frozenset(
     {"autoencoder", "checkpoint", "dinov2_model", "images", "inception_weights", "init_from", "out"}
     | {"reference", "root", "run_dir", "save_statistics", "source"}
     | {"embeddings", "pretrained", "prior_root", "single_file_config", "text_encoder"}
+    | {"assets", "decoder", "foreground_ratios", "manifest", "mesh", "text_cache", "val_manifest"}
 )
 PROMPT_KEYS = frozenset({"prompt", "negative_prompt"})
 TEXT_KEYS = (

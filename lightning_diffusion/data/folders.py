@@ -1,7 +1,7 @@
 """Finding files in a user's folders."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from lightning_diffusion.errors import UserError
@@ -32,6 +32,20 @@ def files_under(folder: Path, suffixes: Collection[str], parents: frozenset[Path
             yield from files_under(path, suffixes, parents | {real})
         elif path.suffix.lower() in suffixes:
             yield path
+
+
+def find_ignoring_case(folder: Path, parts: Sequence[str]) -> Path | None:
+    """The file at `parts` below `folder`, as Windows would find it. `..` leads nowhere."""
+    path = folder
+    for part in parts:
+        try:
+            matches = sorted(entry for entry in path.iterdir() if entry.name.casefold() == part.casefold())
+        except OSError:
+            return None
+        if not matches:
+            return None
+        path = path / part if path / part in matches else matches[0]
+    return path if path.is_file() else None
 
 
 def split_folders(root: Path) -> tuple[Path, Path | None]:

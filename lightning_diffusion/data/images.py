@@ -24,13 +24,27 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 def open_image(file: Path | BinaryIO, name: str | None = None) -> Image.Image:
     """Upright 8-bit RGB, with transparency laid over white. The format is told from the content."""
+    return on_white(_open(file, name))
+
+
+def open_rgba(file: Path | BinaryIO, name: str | None = None) -> Image.Image:
+    return _open(file, name).convert("RGBA")
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _open(file: Path | BinaryIO, name: str | None) -> Image.Image:
     path = name or file
     too_large = f"{path}: it has more than {MAX_PIXELS:,} pixels"
     try:
         with Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UserError(too_large)
-            return _to_rgb(ImageOps.exif_transpose(image))
+            return _to_8_bits(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError as error:
         raise UserError(too_large) from error
     except UnidentifiedImageError as error:
@@ -39,7 +53,7 @@ def open_image(file: Path | BinaryIO, name: str | None = None) -> Image.Image:
         raise UserError(f"{path}: {getattr(error, 'strerror', None) or first_line(error)}") from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _to_8_bits(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips deep values, which turns mid-grey white.
         values = np.asarray(image, dtype=np.float32)
@@ -51,9 +65,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
         except ImageCms.PyCMSError:
             pass  # Viewers also ignore a profile that does not fit the picture.
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image.convert("RGBA" if image.has_transparency_data else "RGB")
 
 
 def centre_crop(image: Image.Image, side: int) -> Image.Image:

@@ -1,19 +1,13 @@
-"""Miniature Stable Diffusion pipelines of the real classes, for runs without a download.
+"""Miniature Stable Diffusion pipelines of the real classes, for runs without a download."""
 
-Checkpoints refer to these weights without holding them, so they must never change. They come from our own generator
-and from formulas, not from torch's initialisers.
-"""
-
-import math
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from lightning_diffusion.data.cache import cache_folder
 from lightning_diffusion.data.digits import DIGIT_NAMES
-from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
+from lightning_diffusion.data.fixed_weights import averaging_autoencoder, filled
 from lightning_diffusion.files import shared_folder
 
 # In a single file, diffusers tells SDXL's two text encoders apart by their widths.
@@ -68,10 +62,15 @@ def _pipeline(xl: bool) -> Any:
         timestep_spacing="trailing",
         steps_offset=1,
     )
-    parts = {"vae": _autoencoder(), "unet": _filled(unet, "unet"), "scheduler": scheduler, "tokenizer": tokenizer}
-    parts["text_encoder"] = _filled(CLIPTextModel(text(_WIDTH)), "text")
+    parts = {
+        "vae": averaging_autoencoder(sample_size=16, scaling_factor=0.8),
+        "unet": filled(unet, "unet"),
+        "scheduler": scheduler,
+        "tokenizer": tokenizer,
+    }
+    parts["text_encoder"] = filled(CLIPTextModel(text(_WIDTH)), "text")
     if xl:
-        second = _filled(CLIPTextModelWithProjection(text(_SECOND_WIDTH)), "text 2")
+        second = filled(CLIPTextModelWithProjection(text(_SECOND_WIDTH)), "text 2")
         return diffusers.StableDiffusionXLPipeline(**parts, text_encoder_2=second, tokenizer_2=tokenizer)
     return diffusers.StableDiffusionPipeline(
         **parts, safety_checker=None, feature_extractor=None, requires_safety_checker=False
@@ -92,51 +91,3 @@ def _tokenizer() -> Any:
     symbols = sorted(ByteLevel.alphabet())
     tokens = [*symbols, *(f"{s}</w>" for s in symbols), *map("".join, merges), "<|startoftext|>", "<|endoftext|>"]
     return CLIPTokenizer({token: index for index, token in enumerate(tokens)}, merges, model_max_length=_TOKENS)
-
-
-@torch.no_grad()
-def _filled(network: nn.Module, purpose: str) -> nn.Module:
-    random = ExampleRandom(example_keys(0, purpose, torch.zeros(1, dtype=torch.int64)))
-    for name, parameter in network.named_parameters():
-        name = name.removeprefix("text_model.")  # transformers has moved CLIP's layers between versions.
-        if parameter.ndim == 1:
-            parameter.fill_(name.endswith("weight"))
-        else:
-            bound = 1 if "token_embedding" in name else 1 / math.sqrt(parameter[0].numel())
-            parameter.copy_((2 * random.uniform(name, *parameter.shape)[0] - 1) * bound)
-    return network
-
-
-@torch.no_grad()
-def _autoencoder() -> Any:
-    """An AutoencoderKL set by hand to average 2×2 pixels into red, green, blue and grey, and to enlarge them again.
-
-    Its eight channels hold ±RGB and ±K. The large constant K fixes the variance that each normalisation sees, which
-    makes it linear, and SiLU(x) − SiLU(−x) = x undoes the activation. With zero weights, the other blocks pass through.
-    """
-    from diffusers import AutoencoderKL
-
-    vae: Any = AutoencoderKL(
-        block_out_channels=(8, 8),
-        down_block_types=("DownEncoderBlock2D",) * 2,
-        up_block_types=("UpDecoderBlock2D",) * 2,
-        norm_num_groups=1,
-        sample_size=16,
-        scaling_factor=0.8,
-    )
-    for parameter in vae.parameters():
-        parameter.zero_()
-    k, rgb = 256.0, torch.eye(3)
-    signed = torch.cat([rgb, -rgb])
-    for half in (vae.encoder, vae.decoder):
-        half.conv_in.weight[:6, :3, 1, 1] = signed
-        half.conv_in.bias[6:] = torch.tensor([k, -k])
-        half.conv_norm_out.weight[:6] = k / 2
-        half.conv_out.weight[:3, :6, 1, 1] = signed.T
-    vae.encoder.conv_out.weight[3, :6, 1, 1] = signed.mean(1)
-    vae.encoder.conv_out.bias[4:] = -12  # the log-variance
-    vae.encoder.down_blocks[0].downsamplers[0].conv.weight[:, :, :2, :2] = torch.eye(8)[..., None, None] / 4
-    vae.decoder.up_blocks[0].upsamplers[0].conv.weight[:, :, 1, 1] = torch.eye(8)
-    vae.quant_conv.weight[..., 0, 0] = torch.eye(8)
-    vae.post_quant_conv.weight[..., 0, 0] = torch.eye(4)
-    return vae

@@ -41,15 +41,15 @@ def read_first(
     raise _unavailable(name, key, failures[0]) from failures[0]
 
 
-def load_pretrained(cls: Any, name: str, key: str, subfolder: str | None = None) -> Any:
+def load_pretrained(cls: Any, name: str, key: str, subfolder: str | None = None, **loading: Any) -> Any:
     """A model with all of its weights. Half-precision files serve where there are no others."""
 
     def read(source: str, **options: Any) -> Any:
         try:
-            return cls.from_pretrained(source, output_loading_info=True, **options)
+            return cls.from_pretrained(source, output_loading_info=True, **loading, **options)
         except OSError:
             with suppress(OSError):
-                return cls.from_pretrained(source, output_loading_info=True, variant="fp16", **options)
+                return cls.from_pretrained(source, output_loading_info=True, variant="fp16", **loading, **options)
             raise
 
     (model, report), _ = read_first(read, name, key, [subfolder])

@@ -1,13 +1,13 @@
-"""Writing safetensors files whole or not at all."""
+"""Reading safetensors files, and writing them whole or not at all."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lightning_diffusion.errors import first_line
+from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.files import replacing
 
 
@@ -22,3 +22,14 @@ def save_tensors(
         except SafetensorError as error:
             raise OSError(first_line(error)) from error
         partial.chmod(mode)  # safetensors makes its files readable by their owner alone.
+
+
+def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata."""
+    if not path.is_file():
+        raise UserError(f"{path} does not exist.")
+    try:
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read {path} as safetensors: {first_line(error)}.") from error

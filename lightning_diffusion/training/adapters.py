@@ -14,7 +14,7 @@ def add_adapters(network: nn.Module, targets: Sequence[str], rank: int, alpha: f
     """Freeze `network`, and adapt each layer whose name ends in one of `targets`. Every target must match something."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    layers = [name for name, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    layers = [name for name, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)]
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             ends = {
@@ -27,6 +27,9 @@ def add_adapters(network: nn.Module, targets: Sequence[str], rank: int, alpha: f
     network.requires_grad_(False)
     config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=chosen, use_dora=dora, init_lora_weights="gaussian")
     inject_adapter_in_model(config, network, ADAPTER)
+    for parameter in network.parameters():
+        if parameter.requires_grad:  # peft gives adapters their base's precision, in which small updates vanish.
+            parameter.data = parameter.data.float()
 
 
 def adapted_layers(network: nn.Module) -> dict[str, Any]:

@@ -23,6 +23,8 @@ _GRID_LIMIT = 256
 
 
 class ImageModule(DiffusionModule):
+    sample_seeds, evaluation_seeds = "0-63", "0-499"
+
     @abstractmethod
     def generate(self, seeds: Sequence[int], sampling: Any) -> Tensor:
         """One sample per seed, in the scale that the model trains on. A seed's result must not depend on the others."""

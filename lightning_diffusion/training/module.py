@@ -62,6 +62,10 @@ class DiffusionModule(LightningModule, ABC):
     # Arguments that must agree for one module's weights to make sense in another.
     architecture_keys: ClassVar[tuple[str, ...]] = ()
 
+    # The seeds that `sample` and `evaluate` take when given none.
+    sample_seeds: ClassVar[str] = "0"
+    evaluation_seeds: ClassVar[str] = "0"
+
     # Arguments that do not shape the weights, and so may change on resuming.
     free_keys: ClassVar[tuple[str, ...]] = ()
     # Linear layers of the blocks stay out of fp8 if their name contains one of these.
@@ -95,8 +99,12 @@ class DiffusionModule(LightningModule, ABC):
         """Write the files for the `sample` verb."""
 
     @abstractmethod
-    def preview(self, count: int, batch_size: int) -> Mapping[str, Tensor]:
-        """uint8 pictures by name, from fixed seeds. Every rank calls this."""
+    def preview(self, count: int, batch_size: int) -> Mapping[str, Tensor | float]:
+        """uint8 pictures by name, from fixed seeds, and any scores to log as `val/<name>`. Every rank calls this."""
+
+    def measure(self, reference: Path | None, sampling: Any, seeds: Sequence[int]) -> dict[str, Any]:
+        """For the `evaluate` verb: scores on held-out examples, or on the dataset `reference`."""
+        raise UserError("This recipe has no scores of its own.")
 
     def blocks(self) -> Iterable[nn.Module]:
         """The repeated parts of the network: the units of sharding, compilation, fp8 and recomputation."""

@@ -22,6 +22,7 @@ _BINDING = (
 _FREE = frozenset(
     {"model._target_", "callbacks.ema._target_", "data._target_", "data.num_workers"}
     | {"data.resolution", "data.skip_unreadable", "data.skip_uncaptioned", "data.prior_root"}  # in the fingerprint
+    | {"data.manifest", "data.val_manifest", "data.foreground_ratios"}  # likewise
 )
 
 

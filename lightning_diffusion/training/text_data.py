@@ -21,9 +21,10 @@ from lightning_diffusion.data.captioned.layouts import find_records
 from lightning_diffusion.data.captioned.order import BucketOrder
 from lightning_diffusion.data.captioned.records import Reading
 from lightning_diffusion.data.captioned.reference import SquareCrops
-from lightning_diffusion.data.captioned.store import Store, encode_captions, encode_pictures
+from lightning_diffusion.data.captioned.store import encode_captions, encode_pictures
 from lightning_diffusion.data.examples import Examples
 from lightning_diffusion.data.source import Dataset
+from lightning_diffusion.data.store import Store
 from lightning_diffusion.data.stream import Order
 from lightning_diffusion.data.text_encoder import TextEncoder
 from lightning_diffusion.diffusion.randomness import shuffled

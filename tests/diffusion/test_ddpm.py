@@ -54,7 +54,11 @@ def test_an_oracle_keeps_its_noise_from_zero_snr_at_any_step_count(steps):
 @pytest.mark.slow
 def test_ddim_reproduces_diffusers_pipeline_on_a_real_model():
     name = hub_model(
-        "google/ddpm-cifar10-32", "config.json", "scheduler_config.json", "diffusion_pytorch_model.safetensors"
+        "google/ddpm-cifar10-32",
+        "config.json",
+        "scheduler_config.json",
+        "diffusion_pytorch_model.safetensors",
+        mirrored=False,
     )
     unet, scheduler = UNet2DModel.from_pretrained(name), DDIMScheduler.from_pretrained(name)
     theirs = DDIMPipeline(unet, scheduler)(

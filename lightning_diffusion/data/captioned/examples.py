@@ -10,8 +10,8 @@ from torch import Tensor
 from lightning_diffusion.data.captioned.framing import Framing
 from lightning_diffusion.data.captioned.items import Item
 from lightning_diffusion.data.captioned.records import Picture
-from lightning_diffusion.data.captioned.store import Store
 from lightning_diffusion.data.examples import Examples
+from lightning_diffusion.data.store import Store
 from lightning_diffusion.data.text_encoder import Tokenizers
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 

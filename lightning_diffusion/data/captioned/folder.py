@@ -8,9 +8,9 @@ from pathlib import Path
 
 from lightning_diffusion.data.captioned import metadata
 from lightning_diffusion.data.captioned.records import Found, PictureFile, Reading, Record, as_captions
-from lightning_diffusion.data.captioned.text_files import decode_text
 from lightning_diffusion.data.folders import files_under, split_folders, visible_entries
 from lightning_diffusion.data.image_folder import image_paths, report_unused
+from lightning_diffusion.data.text_files import decode_text
 from lightning_diffusion.errors import UserError, listing
 
 log = logging.getLogger(__name__)

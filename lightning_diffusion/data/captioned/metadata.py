@@ -19,7 +19,7 @@ from lightning_diffusion.data.captioned.records import (
     column_name,
     find_column,
 )
-from lightning_diffusion.data.captioned.text_files import decode_text
+from lightning_diffusion.data.text_files import decode_text
 from lightning_diffusion.errors import UserError, first_line, missing_extra
 
 SUFFIXES = (".jsonl", ".csv", ".parquet")

@@ -1,69 +1,18 @@
-"""Latents and text embeddings on disk, a file each, named by what they were made from.
+"""Filling a store with the latents of pictures and the embeddings of captions."""
 
-So an edit re-encodes one example, an interrupted run continues, and ranks can share the work.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import cast
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load
 from torch import Tensor
 
-from lightning_diffusion import ranks
 from lightning_diffusion.data.autoencoder import Autoencoder
 from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.captioned.framing import Framing
 from lightning_diffusion.data.captioned.items import Item
 from lightning_diffusion.data.captioned.records import Picture
-from lightning_diffusion.data.parallel import map_in_threads
-from lightning_diffusion.data.tensor_files import save_tensors
+from lightning_diffusion.data.store import Store
 from lightning_diffusion.data.text_encoder import TextEncoder
-from lightning_diffusion.errors import UserError
-
-
-@dataclass(frozen=True)
-class Store:
-    folder: Path
-
-    def path(self, key: str) -> Path:
-        return self.folder / key[:2] / f"{key}.safetensors"
-
-    def has(self, key: str) -> bool:
-        try:
-            return self.path(key).stat().st_size > 0  # A power cut can leave a file empty.
-        except OSError:
-            return False
-
-    def read(self, key: str) -> dict[str, Tensor]:
-        try:
-            return load(self.path(key).read_bytes())
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"Cannot read {self.path(key)}. Delete it if it is there, and encode again.") from error
-
-    def fill(
-        self,
-        wanted: Mapping[str, Any],
-        read: Callable[[Any], Any],
-        encode: Callable[[Any], Mapping[str, Tensor]],
-        title: str,
-    ) -> int:
-        """Encode what is missing, and return how much that was. Every rank must call this."""
-        missing = sorted({key for keys in ranks.gather([key for key in wanted if not self.has(key)]) for key in keys})
-        # A node's cache may be its own, so ranks divide the work first and then make up what they still lack.
-        turn = len(missing) * ranks.rank() // ranks.world_size()
-        for share in (missing[ranks.rank() :: ranks.world_size()], missing[turn:] + missing[:turn]):
-            keys = [key for key in share if not self.has(key)]
-            inputs = map_in_threads(read, [wanted[key] for key in keys], title)
-            # One at a time: in a batch, rounding would make a result depend on its neighbours.
-            for key, value in zip(keys, inputs, strict=True):
-                if not self.has(key):  # Another rank of this node may have got there since.
-                    save_tensors(self.path(key), {name: t[0] for name, t in encode(value).items()}, {}, durable=False)
-            ranks.highest(0)
-        return len(missing)
 
 
 def encode_pictures(

@@ -13,12 +13,12 @@ from lightning_diffusion.data.autoencoder import DEFAULT_AUTOENCODER, Autoencode
 from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.captioned.framing import Framing
 from lightning_diffusion.data.captioned.items import Item
-from lightning_diffusion.data.captioned.store import Store
 from lightning_diffusion.data.examples import Examples
 from lightning_diffusion.data.folders import visible_entries
 from lightning_diffusion.data.manifest import read_versioned
 from lightning_diffusion.data.pretrained import lasting_name
 from lightning_diffusion.data.source import Dataset
+from lightning_diffusion.data.store import Store
 from lightning_diffusion.data.stream import Order
 from lightning_diffusion.data.text_encoder import AnyTextEncoder
 from lightning_diffusion.errors import UserError, listing

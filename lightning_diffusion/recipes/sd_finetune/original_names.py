@@ -24,7 +24,6 @@ _RESNET_PARTS = {
     "conv2": "out_layers.3",
     "conv_shortcut": "skip_connection",
 }
-_VAE_ATTENTION = {"group_norm": "norm", "to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "proj_out"}
 _OPEN_CLIP = {
     "embeddings.position_embedding.weight": "positional_embedding",
     "embeddings.token_embedding": "token_embedding",
@@ -63,20 +62,6 @@ def unet_module(name: str, config: Any) -> str:
 def unet_state(unet: Any) -> dict[str, Tensor]:
     names = ((name.rpartition("."), tensor) for name, tensor in unet.state_dict().items())
     return {f"{unet_module(module, unet.config)}.{leaf}": tensor for (module, _, leaf), tensor in names}
-
-
-def vae_state(vae: Any) -> dict[str, Tensor]:
-    """The original numbers its decoder's levels from the finest, and its attention layers are 1×1 convolutions."""
-    last, state = len(vae.config.block_out_channels) - 1, {}
-    for name, tensor in vae.state_dict().items():
-        name = re.sub(r"up_blocks\.(\d+)", lambda match: f"up.{last - int(match[1])}", name)
-        name = re.sub(r"mid_block\.resnets\.(\d)", lambda match: f"mid.block_{int(match[1]) + 1}", name)
-        if attention := re.fullmatch(r"(\w+)\.mid_block\.attentions\.0\.(.+)\.(\w+)", name):
-            name = f"{attention[1]}.mid.attn_1.{_VAE_ATTENTION[attention[2]]}.{attention[3]}"
-            tensor = tensor[..., None, None] if tensor.ndim == 2 else tensor
-        renames = {"down_blocks": "down", "resnets": "block", "samplers.0": "sample", "conv_shortcut": "nin_shortcut"}
-        state[_renamed(name, {**renames, "conv_norm_out": "norm_out"})] = tensor
-    return state
 
 
 def clip_name(name: str) -> str:

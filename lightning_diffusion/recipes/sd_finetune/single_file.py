@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from lightning_diffusion.data.autoencoder_names import ldm_state
 from lightning_diffusion.data.cache import cache_folder, digest, file_stamp
 from lightning_diffusion.data.pretrained import locate
 from lightning_diffusion.data.tensor_files import save_tensors
@@ -71,7 +72,7 @@ def write(pipeline: Any, out: Path) -> None:
     clip = {original_names.clip_name(name): tensor for name, tensor in pipeline.text_encoder.state_dict().items()}
     parts = {
         "model.diffusion_model.": original_names.unet_state(pipeline.unet),
-        "first_stage_model.": original_names.vae_state(pipeline.vae),
+        "first_stage_model.": ldm_state(pipeline.vae.state_dict(), len(pipeline.vae.decoder.up_blocks)),
         "cond_stage_model.transformer." if second is None else "conditioner.embedders.0.transformer.": clip,
         "conditioner.embedders.1.model.": {} if second is None else original_names.open_clip_state(second),
     }

@@ -9,6 +9,7 @@ from diffusers import AutoencoderKL, AutoencoderTiny
 from PIL import Image
 
 from lightning_diffusion import MaskDiTData, load_model
+from lightning_diffusion.data.fixed_weights import averaging_autoencoder
 from lightning_diffusion.data.layouts import open_dataset
 from tests.running import command, finish, process, refusal, train, wait_until
 
@@ -92,16 +93,30 @@ def test_nothing_is_overwritten(pictures, tiny_autoencoder, tmp_path):
 
 
 @pytest.mark.slow
-def test_photos_to_a_score_with_real_networks(shared, sd_autoencoder, dinov2, tmp_path):
+@pytest.mark.parametrize("kind", ["pretrained", "averaging"])
+def test_photos_to_a_score(shared, dinov2, tmp_path, request, kind):
+    if kind == "pretrained":
+        autoencoder = request.getfixturevalue("sd_autoencoder")
+    else:
+        averaging_autoencoder(halvings=3, smooth=True).save_pretrained(autoencoder := tmp_path / "autoencoder")
     photos, latents = shared / "data" / "photos", tmp_path / "latents"
-    command("prepare", "recipe=maskdit", f"source={photos}", f"out={latents}", "data.resolution=64")
+    command(
+        "prepare",
+        "recipe=maskdit",
+        f"source={photos}",
+        f"out={latents}",
+        "data.resolution=64",
+        f"model.autoencoder={autoencoder}",
+    )
     dataset = open_dataset(latents)
     assert (len(dataset.train), dataset.classes, dataset.train.shape) == (158, 30, (8, 8, 8))
 
     module = load_model(train(tmp_path / "run", f"data.root={latents}"))
     means = torch.from_numpy(dataset.train.read_many([0, 100]))[:, :4]
     originals = open_dataset(photos, 64).train.read_many([0, 100])
-    assert np.abs(module.decode(module.scale_latents(means)).numpy().astype(int) - originals).mean() < 16
+    assert np.abs(module.decode(module.scale_latents(means)).numpy().astype(int) - originals).mean() < (
+        16 if kind == "pretrained" else 32
+    )
 
     command("sample", f"checkpoint={tmp_path / 'run'}", f"out={tmp_path / 'samples'}", "seeds=0-3")
     keys = [f"images={tmp_path / 'samples'}", f"reference={photos}", "features=dinov2", "dinov2_size=56"]

@@ -12,6 +12,7 @@ from diffusers.utils import convert_state_dict_to_diffusers, convert_state_dict_
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
 from lightning_diffusion.config.compose import compose
+from lightning_diffusion.data.autoencoder_names import ldm_state
 from lightning_diffusion.recipes.sd_finetune import lora_files, original_names
 from lightning_diffusion.training.adapters import add_adapters
 
@@ -63,7 +64,7 @@ def test_single_file_autoencoder_names():
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
     with torch.device("meta"):
         vae = AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks)
-    theirs = {f"first_stage_model.{key}": tensor for key, tensor in original_names.vae_state(vae).items()}
+    theirs = {f"first_stage_model.{key}": tensor for key, tensor in ldm_state(vae.state_dict(), 4).items()}
     assert shapes(convert_ldm_vae_checkpoint(theirs, dict(vae.config))) == shapes(vae.state_dict())
 
 

@@ -1,6 +1,9 @@
 """Text as editors, Windows and Excel save it."""
 
 import codecs
+import json
+from pathlib import Path
+from typing import Any
 
 from lightning_diffusion.errors import UserError
 
@@ -28,3 +31,14 @@ def decode_text(data: bytes, name: object, fallback: str | None = None) -> str:
         if "\0" not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").removesuffix("\x1a")
     raise UserError(f"Cannot tell the encoding of {name}. Save it as UTF-8, or name it, as in data.encoding=cp1252.")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(decode_text(path.read_bytes(), path))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except UserError as error:
+        raise UserError(f"Cannot tell the encoding of {path}. Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from error

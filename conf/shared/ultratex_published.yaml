@@ -1,0 +1,16 @@
+# @package _global_
+# What the full-size UltraTex experiments share.
+required: [data.root]
+seed: 42
+save_every: 1000
+eval_every: 2000
+activation_checkpointing: true
+
+data:
+  batch_size: 1
+  num_workers: 8
+  resolution: 2048
+  cache_latents: false   # For the published dataset the cache would take terabytes,
+  check_pictures: false  # and opening every picture would take hours.
+callbacks:
+  ema: null

@@ -1,0 +1,15 @@
+# @package _global_
+# UltraTex's second stage: the autoencoder's decoder learns to work without the background's latents.
+run_dir: runs/ultratex_decoder
+
+model:
+  _target_: lightning_diffusion.recipes.ultratex.UltraTexDecoderModule
+  alpha_weight: 1.0
+data:
+  batch_size: 1
+optimizer:
+  lr: 1.0e-5
+trainer:
+  max_steps: 500
+callbacks:
+  ema: null

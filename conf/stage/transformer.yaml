@@ -1,0 +1,28 @@
+# @package _global_
+# UltraTex's first stage: the transformer learns to paint.
+model:
+  _target_: lightning_diffusion.recipes.ultratex.UltraTexModule
+  decoder: null        # a run or export of the decoder stage
+  text_cache: null     # the original's file; null: from the pipeline's text encoder
+  adapter: none        # or lora. The miniature's base is random, so all of it trains.
+  rank: 64
+  alpha: null          # null: the rank
+  block_indices: null  # null: all blocks
+  attention: null      # full or block_causal; null: the backbone's own
+  keep_ratio: 1.0      # of the key blocks. At 64 px there are only three or four.
+  ref_timestep_zero: false
+  mu: 2.0              # the shift of time; null: the backbone's own
+  half_precision_base: false
+
+optimizer:
+  lr: 2.0e-3
+schedule:
+  shape: cosine
+  warmup_steps: 50
+trainer:
+  max_steps: 1500
+callbacks:
+  ema:
+    decay: 0.99
+sample:
+  texture_size: 512

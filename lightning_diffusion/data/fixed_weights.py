@@ -1,0 +1,70 @@
+"""Weights for the miniature models.
+
+Checkpoints refer to these without holding them, so they must never change. They come from our own generator and from
+formulas, not from torch's initialisers.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
+
+
+@torch.no_grad()
+def filled(network: nn.Module, purpose: str) -> nn.Module:
+    """Random matrices and zero biases. Normalisation layers keep the neutral gain that they are built with."""
+    random = ExampleRandom(example_keys(0, purpose, torch.zeros(1, dtype=torch.int64)))
+    for name, parameter in network.named_parameters():
+        name = name.removeprefix("text_model.")  # transformers has moved CLIP's layers between versions.
+        if parameter.ndim > 1:
+            bound = 1 if "token_embedding" in name else 1 / math.sqrt(parameter[0].numel())
+            parameter.copy_((2 * random.uniform(name, *parameter.shape)[0] - 1) * bound)
+        elif not name.endswith("weight"):
+            parameter.zero_()
+    return network
+
+
+@torch.no_grad()
+def averaging_autoencoder(channels: int = 3, halvings: int = 1, smooth: bool = False, **config: Any) -> Any:
+    """An AutoencoderKL that averages squares of pixels into red, green, blue and grey (or alpha), and enlarges them.
+
+    Its features hold ±colour and ±K. The large constant K fixes the variance that each normalisation sees, which makes
+    it linear, and SiLU(x) − SiLU(−x) = x undoes the activation. With zero weights, the other blocks pass through.
+    """
+    from diffusers import AutoencoderKL
+
+    colours, width, levels = 2 * channels, 2 * channels + 2, halvings + 1
+    vae: Any = AutoencoderKL(
+        in_channels=channels,
+        out_channels=channels,
+        block_out_channels=(width,) * levels,
+        down_block_types=("DownEncoderBlock2D",) * levels,
+        up_block_types=("UpDecoderBlock2D",) * levels,
+        norm_num_groups=1,
+        **config,
+    )
+    for parameter in vae.parameters():
+        parameter.zero_()
+    k, same = 256.0, torch.eye(width)
+    signed = torch.cat([torch.eye(channels), -torch.eye(channels)])
+    for half in (vae.encoder, vae.decoder):
+        half.conv_in.weight[:colours, :channels, 1, 1] = signed
+        half.conv_in.bias[colours:] = torch.tensor([k, -k])
+        half.conv_norm_out.weight[:colours] = k * math.sqrt(2 / width)
+        half.conv_out.weight[:channels, :colours, 1, 1] = signed.T
+    if channels == 3:
+        vae.encoder.conv_out.weight[3, :colours, 1, 1] = signed.mean(1)
+    vae.encoder.conv_out.bias[4:] = -12  # the log-variance
+    taps = torch.tensor([0.25, 0.5, 0.25])
+    for level in range(halvings):
+        vae.encoder.down_blocks[level].downsamplers[0].conv.weight[:, :, :2, :2] = same[..., None, None] / 4
+        enlarge = vae.decoder.up_blocks[level].upsamplers[0].conv.weight
+        enlarge[:, :, 1, 1] = same
+        if smooth:
+            enlarge[range(colours), range(colours)] = taps.outer(taps)
+    vae.quant_conv.weight[..., 0, 0] = torch.eye(8)
+    vae.post_quant_conv.weight[..., 0, 0] = torch.eye(4)
+    return vae

@@ -1,0 +1,7 @@
+"""UltraTex: six albedo views of a mesh, from its normals and one reference picture (arXiv 2609.23169)."""
+
+from lightning_diffusion.recipes.ultratex.datamodule import UltraTexData
+from lightning_diffusion.recipes.ultratex.decoder.module import UltraTexDecoderModule
+from lightning_diffusion.recipes.ultratex.module import UltraTexModule
+
+__all__ = ["UltraTexData", "UltraTexDecoderModule", "UltraTexModule"]

@@ -1,0 +1,60 @@
+"""Which tokens see which."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lightning_diffusion.recipes.ultratex.sparse import QUERY_BLOCK, sparse_attention
+
+
+@dataclass
+class PrefixCache:
+    """What the target needs from a block-causal prefix, which is the same at every step of sampling.
+
+    By layer: the keys, the values, and the queries that share a block with the target's first.
+    """
+
+    keep_ratio: float  # of the steps that use the cache
+    layers: dict[int, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Full attention, or block-causal with `prefix`: where the text, and each condition after it, ends."""
+
+    keep_ratio: float = 1.0
+    prefix: tuple[int, ...] = ()
+    cache: PrefixCache | None = None
+    layer: int = 0
+
+    @torch.compiler.disable
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """(1, tokens, heads, width) to (1, tokens, heads·width)."""
+        query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+        if not self.prefix:
+            output = sparse_attention(query, key, value, self.keep_ratio)
+        elif self.cache and self.layer in self.cache.layers:
+            pairs = zip(self.cache.layers[self.layer], (query, key, value), strict=True)
+            queries, keys, values = (torch.cat(pair, 1) for pair in pairs)
+            output = sparse_attention(queries, keys, values, self.cache.keep_ratio)[:, -query.shape[1] :]
+        else:
+            output = self._block_causal(query, key, value)
+        return output.transpose(0, 1).flatten(1)[None]
+
+    def _block_causal(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        rows = [
+            functional.scaled_dot_product_attention(
+                query[None, :, start:end], key[None, :, :end], value[None, :, :end], is_causal=start == 0
+            )[0]
+            for start, end in pairwise((0, *self.prefix))
+        ]
+        # Blocks are counted from the first token, so the target's first begins within the prefix.
+        end = self.prefix[-1]
+        start = end - end % QUERY_BLOCK
+        if self.cache:
+            self.cache.layers[self.layer] = query[:, start:end].clone(), key[:, :end].clone(), value[:, :end].clone()
+        target = sparse_attention(query[:, start:], key, value, self.keep_ratio)[:, end - start :]
+        return torch.cat([*rows, target], 1)

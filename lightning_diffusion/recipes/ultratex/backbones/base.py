@@ -1,0 +1,116 @@
+"""What UltraTex asks of a pretrained transformer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_diffusion.recipes.ultratex.attention import PrefixCache
+from lightning_diffusion.recipes.ultratex.canvas import Tokens
+
+# Cosines and sines, each (tokens, head width) in float32.
+Rotation = tuple[Tensor, Tensor]
+# For a block: the original's name for each adapted module, and the diffusers modules that it is fused from.
+Targets = Mapping[str, Sequence[str]]
+
+
+class Conditions(NamedTuple):
+    text: Tensor  # (tokens, width)
+    normals: Tokens
+    reference: Tokens
+    grid: int  # tokens along a view's side
+
+
+class Backbone(nn.Module, ABC):
+    """A diffusers transformer that takes any subset of an example's tokens, one example at a time.
+
+    Its attention processors receive an `Attention` in the place of a mask.
+    """
+
+    transformer_class: ClassVar[str]
+    published: ClassVar[str]  # the hub id
+    background: ClassVar[str] = "black"
+    # The first is the default.
+    attentions: ClassVar[tuple[str, ...]] = ("full",)
+    # By the name of a list of blocks: the original's name for the list, and its targets.
+    lora_targets: ClassVar[Mapping[str, tuple[str, Targets]]]
+
+    def __init__(self, transformer: Any, attention: str, keep_ratio: float, ref_timestep_zero: bool) -> None:
+        super().__init__()
+        self.transformer: Any = transformer
+        self.attention, self.keep_ratio, self.ref_timestep_zero = attention, keep_ratio, ref_timestep_zero
+        for block in self.blocks().values():
+            block.attn.set_processor(self.processor(block))
+
+    @abstractmethod
+    def forward(self, target: Tokens, time: Tensor, given: Conditions, cache: PrefixCache | None = None) -> Tensor:
+        """The velocity of each target token. `time` has shape (1,)."""
+
+    @abstractmethod
+    def processor(self, block: nn.Module) -> Callable[..., Any]: ...
+
+    @property
+    @abstractmethod
+    def text_width(self) -> int: ...
+
+    @staticmethod
+    @abstractmethod
+    def mu(grid: int) -> float:
+        """The shift of time."""
+
+    @classmethod
+    def published_sampling_mu(cls, grid: int) -> float:
+        return cls.mu(grid)
+
+    @staticmethod
+    @abstractmethod
+    def text_encoder(load: Callable[..., Any]) -> Callable[[str], Tensor]:
+        """From a prompt to (tokens, width), by the diffusers pipeline. `load` takes a class and a subfolder."""
+
+    def blocks(self) -> dict[str, Any]:
+        """By name, in the order that they run."""
+        lists = ((name, getattr(self.transformer, name)) for name in self.lora_targets)
+        return {f"{name}.{index}": block for name, blocks in lists for index, block in enumerate(blocks)}
+
+    def adapted_modules(self, block_indices: Sequence[int] | None = None) -> dict[str, list[str]]:
+        """The LoRA's targets by the original's full names, each with ours."""
+        names, modules = list(self.blocks()), {}
+        for block in names if block_indices is None else [names[index] for index in block_indices]:
+            kind, _, index = block.rpartition(".")
+            original, targets = self.lora_targets[kind]
+            for fused, parts in targets.items():
+                modules[f"{original}.{index}.{fused}"] = [f"{block}.{part}" for part in parts]
+        return modules
+
+
+def linear_mu(tokens: int, top: float, top_tokens: int) -> float:
+    return 0.5 + (top - 0.5) * (tokens - 256) / (top_tokens - 256)
+
+
+def grid_ids(cells: Tensor, columns: int, frame: float) -> Tensor:
+    """(frame, row, column) in float32: bf16 cannot count past 256."""
+    return torch.stack([torch.full_like(cells, frame), cells // columns, cells % columns], 1).float()
+
+
+def images_after_text(target: Tokens, given: Conditions, frame_step: int) -> tuple[Tensor, Tensor]:
+    """The values and ids of the target, the normals and the reference, in that order."""
+    images = ((target, 3 * given.grid), (given.normals, 3 * given.grid), (given.reference, given.grid))
+    ids = [grid_ids(image.cells, columns, place * frame_step) for place, (image, columns) in enumerate(images)]
+    return torch.cat([image.values for image, _ in images])[None], torch.cat(ids)
+
+
+def heads_of(x: Tensor, norm: nn.Module | None, width: int) -> Tensor:
+    x = x.unflatten(-1, (-1, width))
+    return x if norm is None else norm(x)
+
+
+def rotated(x: Tensor, rotation: Rotation) -> Tensor:
+    from diffusers.models.embeddings import apply_rotary_emb
+
+    return apply_rotary_emb(x, rotation, sequence_dim=1)
+
+
+def text_limit(tokenizer: Any) -> int:
+    return min(512, tokenizer.model_max_length)

@@ -1,0 +1,106 @@
+"""Qwen-Image 2.1. Its stock forward derives positions from whole grids, so we run its layers ourselves."""
+
+import math
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from lightning_diffusion.recipes.ultratex.attention import Attention, PrefixCache
+from lightning_diffusion.recipes.ultratex.backbones.base import (
+    Backbone,
+    Conditions,
+    Rotation,
+    grid_ids,
+    heads_of,
+    linear_mu,
+    rotated,
+)
+from lightning_diffusion.recipes.ultratex.canvas import Tokens
+
+_TARGETS = {
+    **{name: [name] for name in ("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "img_mlp.out")},
+    "img_mlp.gate_up": ["img_mlp.gate_layer", "img_mlp.proj"],
+}
+
+
+class Qwen21(Backbone):
+    transformer_class = "QwenImage21Transformer2DModel"
+    published = "Qwen/Qwen-Image-2.1"
+    background = "white"
+    attentions = ("block_causal", "full")
+    lora_targets: ClassVar = {"transformer_blocks": ("transformer_blocks", _TARGETS)}
+
+    def forward(self, target: Tokens, time: Tensor, given: Conditions, cache: PrefixCache | None = None) -> Tensor:
+        network, count = self.transformer, len(target.cells)
+        ids = position_ids(target, given)
+        if cache and cache.layers:
+            x, ids = network.img_in(target.values[None]), ids[-count:]
+        else:
+            images = torch.cat([given.normals.values, given.reference.values, target.values])
+            x = torch.cat([network.txt_in(given.text[None]), network.img_in(images[None])], 1)
+        lengths = (len(given.text), len(given.normals.cells), len(given.reference.cells))
+        prefix = tuple(accumulate(lengths)) if self.attention == "block_causal" else ()
+
+        # The second row, for time 0, modulates everything but the target.
+        embedded = network.time_text_embed(torch.cat([time, torch.zeros_like(time)]), x)
+        modulation, rotation = network.modulation(embedded), self._rotation(ids)
+        is_target = torch.arange(len(ids), device=ids.device) >= len(ids) - count
+        for layer, block in enumerate(network.transformer_blocks):
+            x = block(x, modulation, rotation, Attention(self.keep_ratio, prefix, cache, layer), is_target)
+        return network.proj_out(network.norm_out(x[:, -count:], embedded[:1]))[0]
+
+    def _rotation(self, ids: Tensor) -> Rotation:
+        from diffusers.models.embeddings import get_1d_rotary_pos_embed
+
+        rope = self.transformer.pos_embed
+        axes = [
+            get_1d_rotary_pos_embed(width, ids[:, axis], rope.theta, use_real=True)
+            for axis, width in enumerate(rope.axes_dim)
+        ]
+        return torch.cat([cos for cos, _ in axes], 1), torch.cat([sin for _, sin in axes], 1)
+
+    def processor(self, block: nn.Module) -> Callable[..., Any]:
+        return _attend
+
+    @property
+    def text_width(self) -> int:
+        return self.transformer.config.context_in_dim
+
+    @staticmethod
+    def mu(grid: int) -> float:
+        return linear_mu(grid**2, 0.9, 8192)
+
+    @staticmethod
+    def text_encoder(load: Callable[..., Any]) -> Callable[[str], Tensor]:
+        from diffusers import QwenImage21Pipeline
+        from transformers import Qwen3VLForConditionalGeneration, Qwen3VLProcessor
+
+        processor, network = load(Qwen3VLProcessor, "processor"), load(Qwen3VLForConditionalGeneration, "text_encoder")
+        pipeline = QwenImage21Pipeline(None, None, network, processor, None)
+        return lambda prompt: pipeline.encode_prompt(prompt, device=network.device)[0][0]
+
+
+def position_ids(target: Tokens, given: Conditions) -> Tensor:
+    """For the text, the normals, the reference and the target. Each image is centred on row and column 0."""
+    g, length = given.grid, len(given.text)
+    ids = [torch.arange(length, device=target.cells.device).float()[:, None].expand(-1, 3)]
+    for image, rows, columns, frame in (
+        (given.normals, 2 * g, 3 * g, length),
+        (given.reference, g, g, length + 3 * g),
+        (target, 2 * g, 3 * g, length + 4 * g),
+    ):
+        placed = grid_ids(image.cells, columns, frame)
+        placed[:, 1] -= rows / 2
+        placed[:, 2] -= math.ceil(columns / 2) - (columns % 2 - g % 2) / 2
+        ids.append(placed)
+    return torch.cat(ids)
+
+
+def _attend(attn: Any, hidden_states: Tensor, attention_mask: Attention, rotary_emb: Rotation, **_: Any) -> Tensor:
+    width = attn.inner_dim // attn.heads
+    query = rotated(heads_of(attn.to_q(hidden_states), attn.norm_q, width), rotary_emb)
+    key = rotated(heads_of(attn.to_k(hidden_states), attn.norm_k, width), rotary_emb)
+    return attn.to_out[0](attention_mask(query, key, heads_of(attn.to_v(hidden_states), None, width)))

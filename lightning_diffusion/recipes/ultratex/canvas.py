@@ -1,0 +1,96 @@
+"""Six views as one 2×3 canvas, and the part of it that holds the object."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from lightning_diffusion.data.images import on_white, to_array
+from lightning_diffusion.errors import UserError
+
+VIEW_NAMES = ("front", "left", "back", "right", "top", "bottom")
+TOKEN_SIDE = 16  # in pixels
+MAX_RESOLUTION = 4096
+
+_READING_ORDER = [0, 1, 3, 2, 4, 5]  # Its own inverse.
+_DEGRADED_SIDE = 512
+
+
+class Views(NamedTuple):
+    """Six views, or one reference."""
+
+    pixels: Tensor  # uint8 (views, 4, R, R): the colour over white, and alpha
+    mask: Tensor  # bool (views, g, g): the tokens that are kept
+
+    @property
+    def cells(self) -> Tensor:
+        """The kept tokens' places, counted along the rows of the whole canvas."""
+        return join(self.mask).flatten().nonzero()[:, 0]
+
+    @property
+    def foreground(self) -> Tensor:
+        return self.pixels[:, 3:] > 0
+
+
+class Tokens(NamedTuple):
+    values: Tensor  # (count, width)
+    cells: Tensor  # (count,)
+
+
+def check_resolution(side: int, key: str) -> None:
+    if side % TOKEN_SIDE or side > MAX_RESOLUTION:
+        raise UserError(f"{key}={side} must be a multiple of {TOKEN_SIDE}, up to {MAX_RESOLUTION}.")
+
+
+def join(views: Tensor) -> Tensor:
+    """(6, ..., h, w) to (..., 2h, 3w), in the rows (0, 1, 3) and (2, 4, 5). A single view is its own canvas."""
+    if len(views) == 1:
+        return views[0]
+    return torch.cat([torch.cat([views[k] for k in row], -1) for row in (_READING_ORDER[:3], _READING_ORDER[3:])], -2)
+
+
+def split(canvas: Tensor) -> Tensor:
+    tiles = [tile for row in canvas.chunk(2, -2) for tile in row.chunk(3, -1)]
+    return torch.stack([tiles[place] for place in _READING_ORDER])
+
+
+def gather(canvas: Tensor, cells: Tensor) -> Tokens:
+    """From (width, rows, columns)."""
+    return Tokens(canvas.flatten(1).T[cells], cells)
+
+
+def scatter(tokens: Tokens, background: Tensor) -> Tensor:
+    """A copy of the canvas `background`, with the tokens in their places."""
+    return background.flatten(1).index_copy(1, tokens.cells, tokens.values.T).view_as(background)
+
+
+def token_mask(alpha: Image.Image, grid: int) -> Tensor:
+    """Cells that a bilinear reduction of `alpha` touches, and their lower and right neighbours."""
+    mask = np.asarray(alpha.resize((grid, grid), Image.Resampling.BILINEAR)) > 0
+    mask[1:] |= mask[:-1].copy()
+    mask[:, 1:] |= mask[:, :-1].copy()
+    return torch.from_numpy(mask)
+
+
+def frame_views(images: Sequence[Image.Image], side: int) -> Views:
+    """From RGBA pictures of any size."""
+    resized = [image.resize((side, side), Image.Resampling.BILINEAR) for image in images]
+    pixels = [_stacked(on_white(image), image.getchannel("A")) for image in resized]
+    masks = [token_mask(image.getchannel("A"), side // TOKEN_SIDE) for image in images]
+    return Views(torch.stack(pixels), torch.stack(masks))
+
+
+def frame_reference(image: Image.Image, side: int, degrade: bool = False) -> Views:
+    """`degrade` passes the picture through 512 px, as users' references often have no more detail."""
+    image = image.resize((side, side), Image.Resampling.BILINEAR)
+    colour, alpha = on_white(image), image.getchannel("A")
+    for size in (_DEGRADED_SIDE, side) if degrade else ():
+        colour, alpha = (part.resize((size, size), Image.Resampling.BILINEAR) for part in (colour, alpha))
+    return Views(_stacked(colour, alpha)[None], token_mask(alpha, side // TOKEN_SIDE)[None])
+
+
+def _stacked(colour: Image.Image, alpha: Image.Image) -> Tensor:
+    return torch.from_numpy(np.concatenate([to_array(colour), to_array(alpha)]))

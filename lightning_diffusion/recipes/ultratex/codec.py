@@ -1,0 +1,115 @@
+"""Between views and tokens. Each view is encoded and decoded by itself."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lightning_diffusion.data.autoencoder import Autoencoder
+from lightning_diffusion.data.pictures import from_pixels, to_pixels
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
+from lightning_diffusion.recipes.ultratex.canvas import TOKEN_SIDE, Tokens, Views, gather, join, scatter, split
+from lightning_diffusion.recipes.ultratex.miniature import source_of
+
+
+class Decoder(nn.Module):
+    """An autoencoder's second half, without the final clamp, which would block gradients at saturated pixels."""
+
+    def __init__(self, autoencoder: Any) -> None:
+        super().__init__()
+        self.post_quant_conv = autoencoder.post_quant_conv or nn.Identity()
+        self.decoder: Any = autoencoder.decoder
+        self.takes_frames = _takes_frames(autoencoder)
+        self.options = {"first_chunk": True} if "is_residual" in autoencoder.config else {}
+
+    def forward(self, latents: Tensor) -> Tensor:
+        pixels = self.decoder(
+            self.post_quant_conv(latents[:, :, None] if self.takes_frames else latents), **self.options
+        )
+        return pixels[:, :, 0] if self.takes_frames else pixels
+
+
+class Codec(Autoencoder):
+    """A backbone's own autoencoder, or any other whose latents tile a token's 16 pixels."""
+
+    def __init__(self, backbone: str, pretrained: str, autoencoder: str | None) -> None:
+        if autoencoder:
+            super().__init__(autoencoder)
+        else:
+            super().__init__(source_of(pretrained, backbone), "vae", "model.pretrained")
+        self.background = BACKBONES[backbone].background
+        self._backgrounds: dict[int, Tensor] = {}
+
+    @cached_property
+    def patch(self) -> int:
+        network = self.network
+        levels = network.config.get("block_out_channels")
+        factor = 2 ** (len(levels) - 1) if levels else getattr(network, "spatial_compression_ratio", 0)
+        if factor not in (1, 2, 4, 8, 16) or not hasattr(network, "post_quant_conv"):
+            raise UserError(f"{self.key}={self.name} is not a KL autoencoder that shrinks pictures 16 times or less.")
+        return TOKEN_SIDE // factor
+
+    @cached_property
+    def token_width(self) -> int:
+        return self.patch**2 * (self.network.config.get("z_dim") or self.network.config.latent_channels)
+
+    @cached_property
+    def _statistics(self) -> tuple[Tensor, Tensor]:
+        """The mean and deviation of each of a token's values."""
+        network, space = self.network, self.latent_space()
+        if hasattr(network, "bn"):
+            mean, deviation = network.bn.running_mean, (network.bn.running_var + network.config.batch_norm_eps).sqrt()
+        else:
+            mean, deviation = torch.tensor(space.shift), 1 / torch.tensor(space.scale)
+        mean, deviation = (x.repeat_interleave(self.token_width // len(x))[:, None, None] for x in (mean, deviation))
+        return mean, deviation
+
+    @torch.no_grad()
+    def _encode(self, x: Tensor) -> Tensor:
+        """One view, (4, R, R) in [−1, 1], to (token width, g, g)."""
+        network = self.network.to(x.device)
+        x = x[None, : network.config.get("in_channels", 3)]
+        with torch.autocast(x.device.type, enabled=False):
+            latents = network.encode(x[:, :, None] if _takes_frames(network) else x).latent_dist.mode()[0]
+        mean, deviation = (part.to(x.device) for part in self._statistics)
+        return (functional.pixel_unshuffle(latents.flatten(0, -3), self.patch) - mean) / deviation
+
+    def tokens(self, views: Views, cells: Tensor, *, condition: bool) -> Tokens:
+        """Where the autoencoder takes alpha, a condition's is its token mask: the published weights expect that."""
+        enlarged = views.mask.repeat_interleave(TOKEN_SIDE, 1).repeat_interleave(TOKEN_SIDE, 2)[:, None]
+        alpha = enlarged if condition else views.foreground
+        x = torch.cat([from_pixels(views.pixels[:, :3]), 2 * alpha.float() - 1], 1)
+        return gather(join(torch.stack([self._encode(view) for view in x])), cells)
+
+    def compose(self, tokens: Tokens, side: int) -> Tensor:
+        """The whole canvas of tokens, with a plain background wherever there is none."""
+        if side not in self._backgrounds:
+            solid = tokens.values.new_full(
+                (4, side, side), 1 if self.background == "white" else -1, dtype=torch.float32
+            )
+            solid[3] = -1
+            self._backgrounds[side] = self._encode(solid)
+        return scatter(tokens, self._backgrounds[side].to(tokens.values.device).repeat(1, 2, 3))
+
+    def latents(self, canvas: Tensor) -> Tensor:
+        """The six views as the decoder takes them."""
+        mean, deviation = (part.to(canvas.device) for part in self._statistics)
+        return functional.pixel_shuffle(split(canvas) * deviation + mean, self.patch)
+
+    @torch.no_grad()
+    def pixels(self, canvas: Tensor, foreground: Tensor, decoder: nn.Module | None = None) -> Tensor:
+        """uint8 (6, 3, R, R) on the CPU, white outside `foreground`."""
+        decoder = (decoder or Decoder(self.network)).to(canvas.device)
+        with torch.autocast(canvas.device.type, enabled=False):
+            return whitened(torch.cat([decoder(view[None]).cpu() for view in self.latents(canvas)]), foreground)
+
+
+def whitened(decoded: Tensor, foreground: Tensor) -> Tensor:
+    return to_pixels(decoded[:, :3], rounded=True).cpu().masked_fill(~foreground.cpu(), 255)
+
+
+def _takes_frames(autoencoder: Any) -> bool:
+    return "z_dim" in autoencoder.config  # Those derived from Wan's video autoencoder.

@@ -1,0 +1,1 @@
+"""Assets on disk, and the examples made from them."""

@@ -1,0 +1,163 @@
+"""Finding assets, from the original's manifests or from their folders, and checking them."""
+
+import logging
+import math
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+from pydantic import BaseModel
+
+from lightning_diffusion.data.cache import cached, digest, file_stamp
+from lightning_diffusion.data.folders import visible_entries
+from lightning_diffusion.data.manifest import read_versioned
+from lightning_diffusion.data.parallel import map_in_threads
+from lightning_diffusion.data.text_files import read_json
+from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.recipes.ultratex.data.assets import FRONT_NAMES, NORMALS, Asset, foreground_ratio
+
+log = logging.getLogger(__name__)
+
+TRAIN, EVAL, RATIOS, VERSION = "train.json", "eval.json", "foreground_ratios.json", "ultratex.json"
+
+T = TypeVar("T")
+
+
+class Version(BaseModel):
+    format: Literal["lightning_diffusion.ultratex"] = "lightning_diffusion.ultratex"
+    format_version: Literal[1] = 1
+    complete: bool
+
+
+def find_assets(root: Path, key: str) -> tuple[list[Asset], list[Asset] | None]:
+    """The assets of a manifest, a folder of assets or one asset, and the held-out ones if `root` names any."""
+    if root.is_file():
+        return read_manifest(root), None
+    if not root.is_dir():
+        raise UserError(f"{key}={root} does not exist.")
+    if (version := read_versioned(root / VERSION, Version)) and not version.complete:
+        raise UserError(f"{root} is only partly prepared. Run the same `prepare` command again.")
+    if (root / TRAIN).is_file():
+        return read_manifest(root / TRAIN, root), read_manifest(root / EVAL, root) if (root / EVAL).is_file() else None
+    folders = [root] if (root / NORMALS).is_dir() else [path for path in visible_entries(root) if path.is_dir()]
+    if not any((folder / kind).is_dir() for folder in folders for kind in (NORMALS, "albedo")):
+        raise UserError(
+            f"{key}={root} has no asset folders. To make them from meshes or bucket zips, run: "
+            "lightning-diffusion prepare recipe=ultratex source=... out=..."
+        )
+    return [asset_in(folder) for folder in folders], None
+
+
+def asset_in(folder: Path, name: str | None = None, prompt: str = "", picture: Path | None = None) -> Asset:
+    name = name or folder.absolute().name
+    own = folder / f"{name}_resize.webp"
+    picture = picture or (own if own.is_file() and not (folder / "render_ref_0").is_dir() else None)
+    return Asset(name, folder, prompt, picture, all((folder / front).is_file() for front in FRONT_NAMES))
+
+
+def read_manifest(path: Path, root: Path | None = None) -> list[Asset]:
+    """Folders are `<root>/<id>` where `root` holds them, else each entry's `image_dir`."""
+    content = read_json(path)
+    if not isinstance(content, list):
+        raise UserError(f"{path} is not a manifest: a JSON list of objects with id, image_dir and prompt.")
+    entries = [_entry(entry, f"Entry {number} of {path}") for number, entry in enumerate(content, 1)]
+    in_root = root and any((root / entry["id"]).is_dir() for entry in entries)
+
+    def locate(name: str) -> Path:
+        """From the working directory, as the original has it, or else from the manifest."""
+        return next((place for place in (Path(name), path.parent / name) if place.exists()), Path(name)).absolute()
+
+    return [
+        asset_in(
+            root / entry["id"] if root and in_root else locate(entry["image_dir"]),
+            entry["id"],
+            entry.get("prompt", ""),
+            locate(entry["ref_image_path"]) if entry.get("ref_image_path") else None,
+        )
+        for entry in entries
+    ]
+
+
+def _entry(entry: Any, where: str) -> dict[str, str]:
+    fields = {key.strip().lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
+    texts = {}
+    for key in ("id", "image_dir", "prompt", "ref_image_path"):
+        if (value := fields.get(key)) is not None:
+            if not isinstance(value, str | int) or "\0" in str(value):
+                raise UserError(f"{where} has a {key} that is not text.")
+            texts[key] = str(value) if key == "prompt" else str(value).replace("\\", "/")
+    name = texts.get("id") or Path(texts.get("image_dir", "")).name
+    if not name or "/" in name or name in (".", ".."):
+        raise UserError(f"{where} needs an id that is a folder's name, or an image_dir.")
+    return {**texts, "id": name, "image_dir": texts.get("image_dir") or name}
+
+
+def read_ratios(path: Path) -> dict[str, float]:
+    ratios = read_json(path)
+    if not isinstance(ratios, dict) or not all(type(r) in (int, float) and 0 <= r <= 1 for r in ratios.values()):
+        raise UserError(f"{path} must map each asset's id to a number from 0 to 1.")
+    return ratios
+
+
+def reserve(items: Sequence[T], size: float | None) -> tuple[list[T], list[T]]:
+    """The original's split of sorted items: shuffle with seed 0, and hold out the first 32, or a fifth if fewer."""
+    count = min(32, len(items) // 5) if size is None else int(size) if size >= 1 else math.ceil(size * len(items))
+    if count >= len(items):
+        raise UserError(f"data.val_size={size:g} leaves none of the {len(items)} assets to train on.")
+    shuffled = list(items)
+    random.Random(0).shuffle(shuffled)
+    return shuffled[count:], shuffled[:count]
+
+
+def check_assets(
+    assets: Sequence[Asset],
+    kinds: Sequence[str],
+    side: int,
+    decode: bool,
+    skip: bool,
+    ratios: Mapping[str, float] | None,
+) -> list[Asset]:
+    """The assets that have all views of these `kinds`, with their ratios. `decode` also opens every picture."""
+
+    def files(asset: Asset) -> list[Path]:
+        return [*(path for kind in kinds for path in asset.files(kind)), *asset.references()]
+
+    def inspect(asset: Asset) -> tuple[str, float]:
+        if missing := [path for path in files(asset) if not path.is_file()]:
+            names = [str(p.relative_to(asset.folder) if p.is_relative_to(asset.folder) else p) for p in missing]
+            return f"{asset.folder} " + (f"lacks {listing(names, 3)}" if asset.folder.is_dir() else "does not exist"), 0
+        try:
+            for kind in kinds if decode else ():
+                asset.views(kind, side)
+            for number in range(len(asset.references()) * decode):
+                asset.reference(number, side)
+            return "", foreground_ratio(asset, kinds[0]) if decode else 1.0
+        except UserError as error:
+            return str(error), 0
+
+    def inspect_all() -> dict[str, np.ndarray]:
+        found = list(map_in_threads(inspect, assets, "Checking assets"))
+        return {"problems": np.array([problem for problem, _ in found]), "ratios": np.array([r for _, r in found])}
+
+    stamp = digest(file_stamp(path for asset in assets for path in files(asset)), side) if decode else ""
+    found = cached("ultratex-check-1", stamp, inspect_all) if decode else inspect_all()
+    report_problems([problem for problem in found["problems"].tolist() if problem], len(assets), skip)
+    return [
+        replace(asset, ratio=float(ratio) if ratios is None else ratios.get(asset.id, 1.0))
+        for asset, problem, ratio in zip(assets, found["problems"], found["ratios"], strict=True)
+        if not problem
+    ]
+
+
+def report_problems(problems: Sequence[str], total: int, skip: bool) -> None:
+    if not problems:
+        return
+    lines = f"{len(problems):,} of {total:,} assets cannot be used:\n  " + listing(problems, 50, "\n  ")
+    if len(problems) == total:
+        raise UserError(lines)
+    if not skip:
+        raise UserError(f"{lines}\nMend or remove them, or add data.skip_unreadable=true to go on without them.")
+    log.warning("%s\nGoing on without them.", lines)

@@ -1,0 +1,100 @@
+"""A training set in the original's layout, from textured meshes or from the published bucket zips."""
+
+import json
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from lightning_diffusion.data.cache import digest
+from lightning_diffusion.data.folders import files_under, visible_entries
+from lightning_diffusion.data.manifest import read_versioned
+from lightning_diffusion.data.parallel import map_in_threads
+from lightning_diffusion.data.text_files import decode_text
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files import WriteError, locked, remove_partial_files, write_text
+from lightning_diffusion.recipes.ultratex.data import manifests
+from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, Asset
+from lightning_diffusion.recipes.ultratex.data.buckets import unpack_bucket
+from lightning_diffusion.recipes.ultratex.data.rendered import render_asset
+from lightning_diffusion.recipes.ultratex.meshes import require_mesh_libraries
+from lightning_diffusion.recipes.ultratex.meshes.reading import MESH_SUFFIXES, read_mesh
+from lightning_diffusion.recipes.ultratex.prompts import Prompts
+
+log = logging.getLogger(__name__)
+
+
+def prepare_assets(
+    source: Path,
+    out: Path,
+    device: torch.device,
+    prompts: Prompts,
+    *,
+    side: int,
+    val_size: float | None,
+    skip: bool,
+    threads: int | None,
+) -> None:
+    files = _sources(source)
+    if out.is_dir() and visible_entries(out) and not read_versioned(out / manifests.VERSION, manifests.Version):
+        raise UserError(f"out={out} has other files in it. Choose an empty or new folder.")
+    prompts.files([""], device)  # A text encoder that cannot be had should show before hours of rendering.
+
+    def convert(path: Path) -> list[Asset] | str:
+        try:
+            if path.suffix.lower() == ".zip":
+                return [manifests.asset_in(folder) for folder in unpack_bucket(path, out)]
+            return [_from_mesh(path, source, out, side)]
+        except WriteError:
+            raise
+        except UserError as error:
+            return str(error)
+
+    with locked(out, "out"):
+        remove_partial_files(out)
+        write_text(out / manifests.VERSION, manifests.Version(complete=False).model_dump_json())
+        results = list(map_in_threads(convert, files, "Preparing", threads))
+        manifests.report_problems([result for result in results if isinstance(result, str)], len(files), skip)
+        found = {asset.id: asset for result in results if not isinstance(result, str) for asset in result}
+        assets = manifests.check_assets(
+            [found[name] for name in sorted(found)], ("albedo", NORMALS), min(side, 128), True, skip, None
+        )
+        train, held_out = manifests.reserve(assets, val_size)
+        prompts.write(out / prompts.file_name, ["", *(asset.prompt for asset in assets)], device)
+        write_text(out / manifests.RATIOS, json.dumps({asset.id: asset.ratio for asset in assets}, indent=2) + "\n")
+        _write_manifest(out / manifests.EVAL, held_out)
+        _write_manifest(out / manifests.TRAIN, train)
+        write_text(out / manifests.VERSION, manifests.Version(complete=True).model_dump_json())
+    log.info("Prepared %s training and %s held-out assets in %s", f"{len(train):,}", len(held_out), out)
+
+
+def _sources(source: Path) -> list[Path]:
+    if not source.exists():
+        raise UserError(f"source={source} does not exist.")
+    files = list(files_under(source, (*MESH_SUFFIXES, ".zip"))) if source.is_dir() else [source]
+    if not files:
+        raise UserError(f"source={source} has no .glb, .gltf, .obj or .zip files. Asset folders need no preparation.")
+    if any(path.suffix.lower() != ".zip" for path in files):
+        require_mesh_libraries()
+    return files
+
+
+def _from_mesh(path: Path, source: Path, out: Path, side: int) -> Asset:
+    """The folder's name holds a hash of the mesh, so an edited one is rendered again and the others are not."""
+    mesh, name = read_mesh(path, colours=True), path.relative_to(source).as_posix() if source.is_dir() else path.name
+    stem = re.sub(r"[^A-Za-z0-9_]+", "-", path.stem)[:60].strip("-") or "mesh"
+    folder = out / f"{stem}-{digest(name, mesh.fingerprint())[:8]}_{side}"
+    if not folder.is_dir():
+        render_asset(mesh, name, folder, side)
+    caption = next((other for ending in (".txt", ".TXT") if (other := path.with_suffix(ending)).is_file()), None)
+    return Asset(folder.name, folder, " ".join(decode_text(caption.read_bytes(), caption).split()) if caption else "")
+
+
+def _write_manifest(path: Path, assets: Sequence[Asset]) -> None:
+    entries = [
+        {"prompt": a.prompt, "image_dir": a.folder.as_posix(), "id": a.id, "id_only": a.id.rpartition("_")[0] or a.id}
+        for a in assets
+    ]
+    write_text(path, json.dumps(entries, indent=2) + "\n")

@@ -1,0 +1,167 @@
+"""The data of both stages."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from lightning_diffusion.data.cache import digest
+from lightning_diffusion.data.examples import Examples
+from lightning_diffusion.data.images import open_rgba
+from lightning_diffusion.data.stream import Order
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.recipes.ultratex.backbones import BackboneName
+from lightning_diffusion.recipes.ultratex.canvas import check_resolution
+from lightning_diffusion.recipes.ultratex.codec import Codec
+from lightning_diffusion.recipes.ultratex.data import manifests
+from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, Asset
+from lightning_diffusion.recipes.ultratex.data.examples import AssetExamples, Framing
+from lightning_diffusion.recipes.ultratex.data.order import LengthOrder
+from lightning_diffusion.recipes.ultratex.data.prepare import prepare_assets
+from lightning_diffusion.recipes.ultratex.data.rendered import built_in_assets
+from lightning_diffusion.recipes.ultratex.miniature import MINIATURE
+from lightning_diffusion.recipes.ultratex.prompts import Prompts
+from lightning_diffusion.training.datamodule import DiffusionData
+
+log = logging.getLogger(__name__)
+
+
+class UltraTexData(DiffusionData):
+    """Assets from a folder or a manifest, or generated shapes. docs/ultratex.md describes every argument."""
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        *,
+        manifest: Path | None = None,
+        val_manifest: Path | None = None,
+        foreground_ratios: Path | None = None,
+        batch_size: PositiveInt = 1,
+        num_workers: NonNegativeInt = 0,
+        resolution: PositiveInt = 64,
+        target: Literal["albedo", "roughness_metallic"] = "albedo",
+        degrade: bool = False,
+        length_aware: bool = True,
+        cache_latents: bool = True,
+        check_pictures: bool = True,
+        skip_unreadable: bool = False,
+        val_size: NonNegativeFloat | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(root or manifest, batch_size, num_workers, seed)
+        check_resolution(resolution, "data.resolution")
+        self.manifest, self.val_manifest, self.foreground_ratios = manifest, val_manifest, foreground_ratios
+        self.framing = Framing(resolution, target, degrade)
+        self.length_aware, self.cache_latents, self.val_size = length_aware, cache_latents, val_size
+        self.check_pictures, self.skip_unreadable = check_pictures, skip_unreadable
+
+    @cached_property
+    def assets(self) -> tuple[list[Asset], list[Asset]]:
+        """For training, and held out."""
+        root = self.root or built_in_assets(self.framing.side)
+        folder = root if root.is_dir() else None
+        if self.manifest:
+            if not root.exists():
+                raise UserError(f"{root} does not exist.")
+            train, held_out = manifests.read_manifest(self.manifest, folder), None
+        else:
+            train, held_out = manifests.find_assets(root, "data.root")
+        if self.val_manifest:
+            held_out = manifests.read_manifest(self.val_manifest, folder)
+            ids = {asset.id for asset in held_out}
+            train = [asset for asset in train if asset.id not in ids]
+        if not train:
+            raise UserError(f"{self.manifest or root} has no assets to train on.")
+        if self.val_size is not None and held_out and not self.val_manifest:
+            train, held_out = sorted(train + held_out, key=lambda asset: asset.id), None
+        train = self.checked(train)
+        return (train, self.checked(held_out)) if held_out else manifests.reserve(train, self.val_size)
+
+    @property
+    def _beside(self) -> list[Path]:
+        """Where a dataset's other files may be."""
+        return [path if path.is_dir() else path.parent for path in (self.manifest, self.root) if path]
+
+    @cached_property
+    def _ratios(self) -> dict[str, float] | None:
+        found = filter(Path.is_file, (folder / manifests.RATIOS for folder in self._beside))
+        path = self.foreground_ratios or next(found, None)
+        return manifests.read_ratios(path) if path else None
+
+    def checked(self, assets: Sequence[Asset]) -> list[Asset]:
+        kinds, side = (self.framing.target, NORMALS), self.framing.side
+        return manifests.check_assets(assets, kinds, side, self.check_pictures, self.skip_unreadable, self._ratios)
+
+    def open(self) -> tuple[Examples, Examples | None]:
+        train, held_out = self.assets
+        return AssetExamples(train, self.framing), AssetExamples(held_out, self.framing, True) if held_out else None
+
+    def order(self, global_batch: int, start: int) -> Order:
+        if not self.length_aware:
+            return super().order(global_batch, start)
+        return LengthOrder([asset.ratio for asset in self.assets[0]], self.seed, global_batch, start)
+
+    def summary(self) -> str:
+        train, held_out = self.assets
+        found = f"{len(train):,} training and {len(held_out):,} held-out assets"
+        if self.root is None:
+            return f"Using generated shapes ({found}). Add data.root=<folder from `prepare`> to train on your meshes."
+        notes = [f"Using {self.root}: {found} at {self.framing.side} px."]
+        if (side := open_rgba(train[0].files(NORMALS)[0]).width) < self.framing.side:
+            notes.append(f"Their views have only {side} px, and are enlarged.")
+        if unlit := sum(not asset.has_lit_front and not asset.picture for asset in train):
+            notes.append(f"{unlit:,} lack render_*/000.webp, so their fourth example takes render_ref_0.")
+        return " ".join(notes)
+
+    def fingerprint(self) -> str:
+        """From names, prompts, ratios and the sizes of the front views: reading terabytes would hold up each launch."""
+        train, kinds = self.assets[0], (self.framing.target, NORMALS)
+        marks = [
+            (a.id, a.prompt, round(a.ratio, 4), [a.files(kind)[0].stat().st_size for kind in kinds if self.root])
+            for a in train
+        ]
+        return f"{len(train):,} assets at {self.framing.side} px with fingerprint {digest(marks)[:12]}"
+
+    def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
+        return {**configured, "resolution": self.framing.side}
+
+    def setup(self, stage: str) -> None:
+        trainer = cast(Any, self.trainer)
+        module = trainer.lightning_module
+        self.connect(module.codec, module.prompts, trainer.strategy.root_device)
+
+    def connect(self, codec: Codec, prompts: Prompts | None, device: torch.device) -> None:
+        """Fill the caches. Without `prompts`, batches are the decoder stage's."""
+        self.framing.conditions = prompts is not None
+        if prompts:
+            for folder in self._beside:
+                prompts.consider(folder)
+            self.framing.texts = prompts.files({asset.prompt for split in self.assets for asset in split}, device)
+        if self.cache_latents:
+            self.framing.encoder = codec.identity
+            if count := sum(cast(AssetExamples, split).cache(codec, device) for split in self.splits if split):
+                log.info("Encoded %s pictures and canvases into %s", f"{count:,}", self.framing.store.folder)
+
+    @classmethod
+    def prepare_dataset(  # type: ignore[override]
+        cls,
+        source: Path,
+        out: Path,
+        device: torch.device,
+        *,
+        resolution: PositiveInt = 512,
+        val_size: NonNegativeFloat | None = None,
+        skip_unreadable: bool = False,
+        num_workers: NonNegativeInt | None = None,
+        backbone: BackboneName = "qwen21",
+        pretrained: str = MINIATURE,
+    ) -> None:
+        check_resolution(resolution, "data.resolution")
+        prompts, threads = Prompts(backbone, pretrained), None if num_workers is None else max(1, num_workers)
+        prepare_assets(
+            source, out, device, prompts, side=resolution, val_size=val_size, skip=skip_unreadable, threads=threads
+        )

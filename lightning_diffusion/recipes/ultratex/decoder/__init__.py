@@ -1,0 +1,1 @@
+"""The second stage: a decoder tuned for latents whose background was replaced."""

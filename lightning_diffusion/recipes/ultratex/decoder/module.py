@@ -1,0 +1,147 @@
+"""Tuning the decoder, as a Lightning module."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_diffusion.config.build import checked
+from lightning_diffusion.data.pictures import from_pixels
+from lightning_diffusion.data.stream import Batch
+from lightning_diffusion.data.tensor_files import load_tensors
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.recipes.ultratex.backbones import BACKBONES, BackboneName
+from lightning_diffusion.recipes.ultratex.codec import Codec, Decoder, whitened
+from lightning_diffusion.recipes.ultratex.data.assets import Asset
+from lightning_diffusion.recipes.ultratex.data.examples import Framing, tokenize, tokens_in
+from lightning_diffusion.recipes.ultratex.datamodule import UltraTexData
+from lightning_diffusion.recipes.ultratex.decoder import files
+from lightning_diffusion.recipes.ultratex.miniature import MINIATURE
+from lightning_diffusion.recipes.ultratex.stage import Stage
+from lightning_diffusion.training.acceleration import recompute_activations
+from lightning_diffusion.training.module import Original, SampleRequest
+from lightning_diffusion.training.weights import load_model
+
+
+@dataclass(frozen=True)
+class NoSampling:
+    pass
+
+
+class _ViewByView(Decoder):
+    def forward(self, latents: Tensor) -> Tensor:
+        """The backward pass decodes each view again, so it holds the activations of only one."""
+        decode = super().forward
+        return torch.cat([checkpoint(decode, view, use_reentrant=False) for view in latents.split(1)])
+
+
+def view_losses(decoded: Tensor, pixels: Tensor, alpha_weight: float) -> Tensor:
+    """For each view: the object's RGB error, which is 0 in an empty view, and the whole view's alpha error."""
+    foreground = pixels[:, 3:] > 0
+    errors = (decoded[:, :3] - from_pixels(pixels[:, :3])).square() * foreground
+    losses = errors.sum((1, 2, 3)) / (3 * foreground.sum((1, 2, 3))).clamp(min=1)
+    if decoded.shape[1] == 4:
+        losses = losses + alpha_weight * (decoded[:, 3:] - (2 * foreground - 1)).square().mean((1, 2, 3))
+    return losses
+
+
+class UltraTexDecoderModule(Stage):
+    """Teaches a decoder to draw the object well when the latents around it are a plain background's."""
+
+    sampling_type = NoSampling
+    architecture_keys = ("backbone",)
+
+    model: Decoder
+
+    def __init__(
+        self,
+        backbone: BackboneName = "qwen21",
+        *,
+        pretrained: str = MINIATURE,
+        autoencoder: str | None = None,
+        resolution: PositiveInt = 64,
+        alpha_weight: NonNegativeFloat = 1.0,
+    ) -> None:
+        super().__init__(backbone, pretrained, autoencoder, resolution)
+        self.save_hyperparameters(logger=False)
+        self.codec.patch  # noqa: B018  (refuses other kinds of autoencoder)
+        self.model = deepcopy(_ViewByView(self.codec.network))
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_("time_conv" not in name)  # Those never act on a single frame.
+
+    def accelerate(self, *, compile: bool | str = False, activation_checkpointing: bool = False) -> Self:
+        if activation_checkpointing:
+            recompute_activations(self.model.decoder.up_blocks)
+        return super().accelerate(compile=compile)
+
+    def loss(self, batch: Batch) -> Mapping[str, Tensor]:
+        losses = []
+        for place in range(len(batch.keys)):
+            canvas = self.codec.compose(tokens_in(batch, place, "target", self.codec), self.side)
+            decoded = self.model(self.codec.latents(canvas)).float()
+            losses.append(view_losses(decoded, batch[f"{place}/target/pixels"], self.hparams["alpha_weight"]).sum())
+        return {"loss": torch.stack(losses)}
+
+    def views_of(self, asset: Asset, framing: Framing, seed: int, sampling: Any, tuned: bool = True) -> Tensor:
+        truth = asset.views(framing.target, self.side)
+        canvas = self.codec.compose(tokenize(self.codec, truth, self.device, condition=False), self.side)
+        if not tuned:
+            return self.codec.pixels(canvas, truth.foreground)
+        return whitened(self.model(self.codec.latents(canvas)), truth.foreground)
+
+    def baselines(
+        self, data: UltraTexData, assets: Sequence[Asset], seeds: Sequence[int], sampling: Any
+    ) -> dict[str, float]:
+        def untuned(asset: Asset, seed: int) -> Tensor:
+            return self.views_of(asset, data.framing, seed, sampling, tuned=False)
+
+        return {"psnr_untuned": self.mean_psnr(untuned, assets, seeds[:1], data.framing)}
+
+    def sampling(self, **options: Any) -> NoSampling:
+        return NoSampling()
+
+    def write_samples(self, request: SampleRequest, sampling: Any) -> None:
+        raise UserError("This is a decoder. Sample from the transformer's run, with model.decoder=<this checkpoint>.")
+
+    def exporters(self) -> dict[str, Callable[[Path], None]]:
+        metadata = {"backbone": self.hparams["backbone"], "background": self.codec.background}
+        return {**super().exporters(), "original": lambda out: files.write_decoder(self.model, metadata, out)}
+
+    @classmethod
+    def import_original(cls, source: Path, settings: Mapping[str, Any]) -> Original:
+        state, metadata = files.read_decoder(source)
+        backbone = settings.get("backbone") or metadata.get("backbone", "flux2")
+        if backbone not in BACKBONES:
+            raise UserError(f"{source} is for {backbone}. The backbones are: {', '.join(BACKBONES)}.")
+        known = {"backbone": backbone, "pretrained": BACKBONES[backbone].published, "resolution": 2048}
+        module = cls(**checked(cls, {**known, **settings}, "model."))
+        if (background := metadata.get("background", module.codec.background)) != module.codec.background:
+            raise UserError(
+                f"{source} was tuned on {background}, but {backbone} composes on {module.codec.background}."
+            )
+        files.load_original(module.model, state, source)
+        return Original(module, None, 0, {})
+
+
+def is_decoder_file(path: Path) -> bool:
+    if path.suffix == ".safetensors":
+        return not any("lora" in name for name in load_tensors(path)[0])
+    return path.suffix in (".pt", ".pth")
+
+
+def tuned_decoder(path: Path, codec: Codec) -> nn.Module:
+    """The decoder of a run, checkpoint or export of this stage, checked to belong to `codec`."""
+    if not path.exists():
+        raise UserError(f"model.decoder={path} does not exist.")
+    stage = load_model(path)
+    if not isinstance(stage, UltraTexDecoderModule):
+        raise UserError(f"model.decoder={path} is not from the decoder stage (stage=decoder).")
+    if (stage.codec.identity, stage.codec.background) != (codec.identity, codec.background):
+        raise UserError(f"model.decoder={path} was tuned for another autoencoder or backbone than this model's.")
+    return stage.model

@@ -1,0 +1,49 @@
+"""Texture coordinates that give each point of the surface a texel of its own."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_diffusion.recipes.ultratex.meshes.mesh import Mesh, face_normals
+from lightning_diffusion.recipes.ultratex.meshes.rendering import ray_caster
+
+_PROBES = 512  # along a side
+
+
+def uv_problem(mesh: Mesh) -> str | None:
+    """Why the mesh's own UVs cannot hold a baked texture, if they cannot."""
+    if not mesh.uv.any():
+        return "are missing"
+    if mesh.uv.min() < -1e-3 or mesh.uv.max() > 1 + 1e-3:
+        return "tile"
+    area = np.linalg.norm(face_normals(mesh.points, mesh.faces), axis=1)
+    texels = np.abs(face_normals(np.pad(mesh.uv, ((0, 0), (0, 1))), mesh.faces)[:, 2]) / 2
+    if texels.sum() < 0.05 or area[texels / texels.sum() < 0.01 * area / area.sum()].sum() > 0.01 * area.sum():
+        return "give part of the surface almost no texels"
+
+    # With each triangle at a height of its own, rays from above and below meet different ones where two overlap.
+    heights = np.repeat(np.linspace(0, 1, len(mesh.faces)), 3)
+    corners = np.column_stack([mesh.uv[mesh.faces].reshape(-1, 2), heights])
+    scene = ray_caster(corners, np.arange(len(corners)).reshape(-1, 3))
+    grid = (np.indices((_PROBES, _PROBES)).reshape(2, -1).T + np.array([0.37, 0.71])) / _PROBES  # off any diagonal
+    above, below = (
+        scene.run(
+            np.column_stack([grid, np.full(len(grid), 0.5 - way)]).astype(np.float32),
+            np.tile(np.array([0, 0, way], np.float32), (len(grid), 1)),
+        )
+        for way in (-1, 1)
+    )
+    return "overlap" if (above != below).sum() > 0.001 * (above >= 0).sum() else None
+
+
+def unwrapped(mesh: Mesh, size: int) -> Mesh:
+    """The same faces with new UVs from xatlas, for a texture of `size`."""
+    import xatlas
+
+    atlas, packing = xatlas.Atlas(), xatlas.PackOptions()
+    packing.resolution, packing.padding = min(size, 1024), 2
+    atlas.add_mesh(mesh.points * 100, mesh.faces.astype(np.uint32))  # It passes over faces below a fixed area.
+    atlas.generate(pack_options=packing)
+    origins, faces, uv = atlas[0]
+    kept = {name: getattr(mesh, name)[origins] for name in ("vertices", "normals", "colours")}
+    return replace(mesh, faces=faces.astype(np.int64), uv=uv, **kept)

@@ -1,0 +1,168 @@
+"""GLB, glTF and OBJ files, through trimesh."""
+
+import io
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+from PIL import Image
+
+from lightning_diffusion.data.folders import find_ignoring_case
+from lightning_diffusion.data.images import IMAGE_SUFFIXES, MAX_PIXELS
+from lightning_diffusion.data.text_files import decode_text
+from lightning_diffusion.errors import UserError, first_line, listing
+from lightning_diffusion.recipes.ultratex.meshes import require_mesh_libraries
+from lightning_diffusion.recipes.ultratex.meshes.mesh import Material, Mesh, face_normals, to_linear, unit
+
+MESH_SUFFIXES = (".glb", ".gltf", ".obj")
+MAX_FACES = 10_000_000
+MAX_BYTES = 2**31
+
+# glTF extensions that trimesh passes over, though the first change the shape and the second the colours.
+_COMPRESSIONS = {"KHR_draco_mesh_compression", "EXT_meshopt_compression", "KHR_mesh_quantization"}
+_TEXTURE_EXTENSIONS = {"KHR_texture_transform", "KHR_texture_basisu"}
+
+
+def read_mesh(path: Path, *, colours: bool) -> Mesh:
+    """With `colours`, a mesh whose base colour cannot be had is an error."""
+    require_mesh_libraries()
+    kind = path.suffix.lower()
+    if kind not in MESH_SUFFIXES:
+        raise UserError(f"{path} is not a mesh file. Give a .glb, .gltf or .obj.")
+    neighbours = _Neighbours(path.parent)
+    try:
+        scene = _scene(path, kind, neighbours, colours)
+        placed = [(scene.geometry[name], matrix) for matrix, name in map(scene.graph.get, scene.graph.nodes_geometry)]
+        placed = [(part, matrix) for part, matrix in placed if len(getattr(part, "faces", ()))]
+        if sum(len(part.faces) for part, _ in placed) > MAX_FACES:
+            raise UserError(f"{path} has more than {MAX_FACES:,} faces. Simplify it.")
+        parts = [_part(part, matrix, kind == ".obj", colours) for part, matrix in placed]
+    except UserError:
+        raise
+    except Exception as error:  # A damaged file can raise almost anything in trimesh.
+        cause = f"{listing(neighbours.missing)} is missing" if neighbours.missing else first_line(error)
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or cause}.") from error
+    if not parts:
+        raise UserError(f"{path} is empty: it has no faces.")
+    mesh = _joined(parts)
+    if not np.isfinite(mesh.vertices).all():
+        raise UserError(f"{path} has vertices that are not finite.")
+    if not mesh.longest_side or not face_normals(mesh.points, mesh.faces).any():
+        raise UserError(f"{path} is empty: its faces have no area.")
+    if colours and neighbours.missing:
+        raise UserError(f"{path} needs {listing(neighbours.missing)}, which is unreadable or not in its folder.")
+    if colours and not mesh.has_colour:
+        raise UserError(f"{path} has no texture, material or vertex colours to learn from.")
+    return mesh
+
+
+class _Neighbours:
+    """The files that a mesh names, in any letter case, within its own folder. trimesh is silent when one is missing."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.missing: list[str] = []
+
+    def get(self, name: str) -> bytes:
+        for spelling in (name, unquote(name)):
+            parts = [part for part in re.split(r"[\\/]", spelling.strip().strip('"')) if part not in ("", ".")]
+            for start in range(len(parts)):  # Exporters often write paths of the author's machine.
+                if path := find_ignoring_case(self.folder, parts[start:]):
+                    with suppress(OSError, UserError, Image.DecompressionBombError):
+                        if path.suffix.lower() in IMAGE_SUFFIXES:
+                            Image.open(path).close()
+                        return _contents(path)
+        self.missing = [*dict.fromkeys([*self.missing, name])]
+        raise FileNotFoundError(name)
+
+    __getitem__ = get
+
+
+def _contents(path: Path) -> bytes:
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is larger than {MAX_BYTES >> 30} GB.")
+    data = path.read_bytes()
+    if path.suffix.lower() in (".obj", ".mtl", ".gltf"):
+        text = decode_text(data, path, "cp1252")
+        return (text if path.suffix.lower() == ".gltf" else re.sub(r"[ \t]+", " ", text).replace("\n ", "\n")).encode()
+    return data
+
+
+def _scene(path: Path, kind: str, neighbours: _Neighbours, colours: bool) -> Any:
+    import trimesh
+
+    data, textures = _contents(path), []
+    if kind != ".obj":
+        if kind == ".glb" and not data.startswith(b"glTF"):
+            raise UserError(f"{path} is not a GLB file.")
+        header = json.loads(data[20 : 20 + int.from_bytes(data[12:16], "little")] if kind == ".glb" else data)
+        unsupported = _COMPRESSIONS & set(header.get("extensionsRequired", ()))
+        if colours:
+            unsupported |= _TEXTURE_EXTENSIONS & set(header.get("extensionsUsed", ()))
+            textures = [
+                m.get("pbrMetallicRoughness", {}).get("baseColorTexture", {}) for m in header.get("materials", ())
+            ]
+            unsupported |= {"a second set of UVs" for texture in textures if texture.get("texCoord")}
+        if unsupported:
+            raise UserError(f"{path} uses {listing(sorted(unsupported))}, which is not supported. Export it without.")
+    scene = trimesh.load_scene(io.BytesIO(data), kind[1:], resolver=neighbours, process=False)
+    materials = (getattr(part.visual, "material", None) for part in scene.geometry.values())
+    if any(textures) and not neighbours.missing and not any(getattr(m, "baseColorTexture", None) for m in materials):
+        raise UserError(f"{path} has a texture that cannot be read. Export it with PNG or JPEG textures.")
+    return scene
+
+
+def _part(part: Any, matrix: np.ndarray, is_obj: bool, colours: bool) -> Mesh:
+    linear, count, visual = matrix[:3, :3], len(part.vertices), part.visual
+    faces = np.asarray(part.faces)[:, :: -1 if np.linalg.det(linear) < 0 else 1]
+    uv = getattr(visual, "uv", None)
+    painted = visual.vertex_colors if visual.kind == "vertex" else getattr(visual, "vertex_attributes", {}).get("color")
+    tint = np.ones((count, 3)) if painted is None else _fraction(np.asarray(painted)[:, :3])
+    material = _material(visual.material, is_obj) if colours and visual.kind == "texture" else None
+    used, faces = np.unique(faces, return_inverse=True)  # Stray vertices would stretch the bounding box.
+    return Mesh(
+        (np.asarray(part.vertices) @ linear.T + matrix[:3, 3])[used],
+        faces.reshape(-1, 3),
+        unit(np.nan_to_num(part.vertex_normals) @ np.linalg.pinv(linear))[used].astype(np.float32),
+        (np.zeros((count, 2)) if uv is None or len(uv) != count else np.nan_to_num(uv))[used].astype(np.float32),
+        (to_linear(tint) if is_obj else tint)[used].astype(np.float32),
+        np.zeros(len(part.faces), int),
+        [material or Material()],
+        material is not None or painted is not None,
+    )
+
+
+def _fraction(values: np.ndarray) -> np.ndarray:
+    return values / np.iinfo(values.dtype).max if values.dtype.kind in "iu" else values
+
+
+def _material(material: Any, is_obj: bool) -> Material | None:
+    """glTF's factor is linear and multiplies the texture. OBJ's colour is as displayed, and a texture replaces it."""
+    image = getattr(material, "image", None) or getattr(material, "baseColorTexture", None)
+    if hasattr(material, "image") and not material.kwargs:  # trimesh's own placeholder, for UVs without a material.
+        return None
+    if image is not None and image.width * image.height > MAX_PIXELS:
+        raise ValueError(f"a texture has more than {MAX_PIXELS:,} pixels")
+    texture = None if image is None else np.asarray(image.convert("RGB"))
+    if is_obj:
+        return Material(texture) if image else Material(None, tuple(to_linear(material.diffuse[:3] / 255).tolist()))
+    factor = material.baseColorFactor
+    return Material(texture) if factor is None else Material(texture, tuple((factor[:3] / 255).tolist()))
+
+
+def _joined(parts: list[Mesh]) -> Mesh:
+    offsets = np.cumsum([0, *(len(part.vertices) for part in parts)])
+    return Mesh(
+        np.concatenate([part.vertices for part in parts]),
+        np.concatenate([part.faces + offset for part, offset in zip(parts, offsets, strict=False)]),
+        np.concatenate([part.normals for part in parts]),
+        np.concatenate([part.uv for part in parts]),
+        np.concatenate([part.colours for part in parts]),
+        np.concatenate([part.face_materials + index for index, part in enumerate(parts)]),
+        [part.materials[0] for part in parts],
+        any(part.has_colour for part in parts),
+    )

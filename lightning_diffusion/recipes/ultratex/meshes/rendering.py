@@ -1,0 +1,131 @@
+"""The original's six cameras, and ray casting from them without antialiasing."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from lightning_diffusion.recipes.ultratex.meshes.mesh import Mesh, face_normals, to_srgb, unit
+
+DISTANCE = 1.67
+FOCAL_LENGTH = 1.5625  # in image widths
+
+_FILL = 0.98  # of the picture, at most
+_RAYS_AT_ONCE = 2**20
+
+Vector = tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class Pose:
+    direction: Vector  # from the origin to the camera
+    up: Vector = (0, 1, 0)
+
+    @classmethod
+    def at(cls, azimuth: float, elevation: float) -> "Pose":
+        a, e = math.radians(azimuth), math.radians(elevation)
+        return cls((math.sin(a) * math.cos(e), math.sin(e), math.cos(a) * math.cos(e)))
+
+    @cached_property
+    def axes(self) -> np.ndarray:
+        """Rows: the picture's right, its up, and towards the camera."""
+        back = np.array(self.direction, np.float32)
+        right = unit(np.cross(-back, np.array(self.up, np.float32)))
+        return np.stack([right, np.cross(back, right), back])
+
+
+VIEWS = (
+    *(Pose(direction) for direction in ((0, 0, 1), (-1, 0, 0), (0, 0, -1), (1, 0, 0))),
+    *(Pose(direction, (0, 0, -1)) for direction in ((0, 1, 0), (0, -1, 0))),
+)
+REFERENCE_POSES = (Pose.at(0, 20), Pose.at(-35, 25), Pose.at(35, 30), Pose.at(15, 10))
+# The ambient light, then the key light's strength and its direction from the camera's point of view.
+LIGHTINGS = ((0.55, 0.5, (-0.4, 0.6, 0.7)), (0.35, 0.8, (0.6, 0.5, 0.6)), (0.75, 0.3, (0.0, 0.9, 0.4)))
+
+
+def ray_caster(points: np.ndarray, faces: np.ndarray) -> Any:
+    from embreex import mesh_construction, rtcore_scene
+
+    scene = rtcore_scene.EmbreeScene(robust=True)  # Otherwise rays slip through shared edges.
+    mesh_construction.TriangleMesh(scene, points.astype(np.float32), faces.astype(np.int32))
+    return scene
+
+
+@dataclass(frozen=True)
+class Surface:
+    """What a camera sees: a row for each pixel that is on the object."""
+
+    mesh: Mesh
+    pose: Pose
+    hit: np.ndarray  # bool (side, side)
+    faces: np.ndarray
+    weights: np.ndarray  # of the face's corners
+    rays: np.ndarray
+
+    def at(self, by_vertex: np.ndarray) -> np.ndarray:
+        return np.einsum("pk,pkc->pc", self.weights, by_vertex[self.mesh.faces[self.faces]])
+
+    @cached_property
+    def normals(self) -> np.ndarray:
+        """Faces are two-sided: seen from behind, their normals turn round."""
+        flat = unit(face_normals(self.mesh.points, self.mesh.faces[self.faces]))
+        smooth = unit(self.at(self.mesh.normals))
+        agreement = (smooth * flat).sum(1, keepdims=True)
+        facing = np.where((flat * self.rays).sum(1, keepdims=True) > 0, -1, 1).astype(np.float32)
+        return np.where(agreement == 0, flat, smooth * np.sign(agreement)) * facing
+
+    @cached_property
+    def albedo(self) -> np.ndarray:
+        return self.mesh.albedo(self.faces, self.at(self.mesh.uv), self.at(self.mesh.colours))
+
+    def picture(self, values: np.ndarray) -> Image.Image:
+        pixels = np.zeros((*self.hit.shape, 4), np.uint8)
+        pixels[self.hit] = np.column_stack([(values.clip(0, 1) * 255).round(), np.full(len(values), 255)])
+        return Image.fromarray(pixels)
+
+    def albedo_picture(self) -> Image.Image:
+        return self.picture(to_srgb(self.albedo))
+
+    def normal_picture(self) -> Image.Image:
+        return self.picture((self.normals[:, [0, 2, 1]] * (1, -1, -1) + 1) / 2)
+
+    def position_picture(self) -> Image.Image:
+        return self.picture((self.at(self.mesh.points) + 1) / 2)
+
+    def lit_picture(self, lighting: int) -> Image.Image:
+        ambient, strength, direction = LIGHTINGS[lighting]
+        light = unit(np.array(direction, np.float32)) @ self.pose.axes
+        diffuse = (self.normals @ light).clip(0)[:, None]
+        highlight = (self.normals * unit(light - self.rays)).sum(1, keepdims=True).clip(0) ** 32
+        return self.picture(to_srgb(self.albedo * (ambient + strength * diffuse) + 0.1 * strength * highlight))
+
+
+class Renderer:
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh, self._scene = mesh, ray_caster(mesh.points, mesh.faces)
+        self.distance = self.distance_for(VIEWS)
+
+    def distance_for(self, poses: Sequence[Pose]) -> float:
+        """The original's distance, or as much more as it takes to keep a bulky shape in the picture."""
+        seen = (self.mesh.points @ pose.axes.T for pose in poses)
+        needed = (points[:, 2] + np.abs(points[:, :2]).max(1) * 2 * FOCAL_LENGTH / _FILL for points in seen)
+        return max(DISTANCE, *(float(distances.max()) for distances in needed))
+
+    def look(self, pose: Pose, side: int) -> Surface:
+        """The six views share one distance. Any other pose has its own."""
+        distance = self.distance if pose in VIEWS else self.distance_for([pose])
+        offsets = (((np.arange(side) + 0.5) / side - 0.5) / FOCAL_LENGTH).astype(np.float32)
+        right, up, back = pose.axes
+        pieces = []
+        for rows in np.array_split(offsets, -(-(side**2) // _RAYS_AT_ONCE)):
+            rays = unit(offsets[None, :, None] * right - rows[:, None, None] * up - back).reshape(-1, 3)
+            found = self._scene.run(np.tile(back * np.float32(distance), (len(rays), 1)), rays, output=1)
+            hit = found["geomID"] >= 0
+            u, v = found["u"][hit], found["v"][hit]
+            pieces.append((hit, found["primID"][hit], np.column_stack([1 - u - v, u, v]), rays[hit]))
+        hit, faces, weights, rays = map(np.concatenate, zip(*pieces, strict=True))
+        return Surface(self.mesh, pose, hit.reshape(side, side), faces, weights, rays)

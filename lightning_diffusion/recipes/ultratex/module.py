@@ -1,0 +1,235 @@
+"""UltraTex's transformer as a Lightning module."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from lightning_diffusion.data.pretrained import load_pretrained, read_first
+from lightning_diffusion.data.stream import Batch
+from lightning_diffusion.diffusion.flow import flow_pair, flow_times, integrate, shifted
+from lightning_diffusion.diffusion.guidance import combine
+from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.recipes.ultratex import lora_files, texturing
+from lightning_diffusion.recipes.ultratex.attention import PrefixCache
+from lightning_diffusion.recipes.ultratex.backbones import BACKBONES, BackboneName
+from lightning_diffusion.recipes.ultratex.backbones.base import Backbone, Conditions
+from lightning_diffusion.recipes.ultratex.canvas import TOKEN_SIDE, Tokens, Views, gather
+from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, Asset
+from lightning_diffusion.recipes.ultratex.data.examples import Framing, tokens_in
+from lightning_diffusion.recipes.ultratex.datamodule import UltraTexData
+from lightning_diffusion.recipes.ultratex.decoder.module import UltraTexDecoderModule, is_decoder_file, tuned_decoder
+from lightning_diffusion.recipes.ultratex.miniature import MINIATURE, source_of
+from lightning_diffusion.recipes.ultratex.prompts import Prompts
+from lightning_diffusion.recipes.ultratex.sampling import UltraTexSampling
+from lightning_diffusion.recipes.ultratex.stage import Stage
+from lightning_diffusion.training.adapters import add_adapters
+from lightning_diffusion.training.module import Original, SampleRequest
+
+_TRAINING_TIMES = 1000
+_MEAN_COLOUR_ASSETS = 256
+
+
+class UltraTexModule(Stage):
+    """Flow matching on the foreground tokens of six views. docs/ultratex.md describes every argument."""
+
+    sampling_type = UltraTexSampling
+    architecture_keys = ("backbone", "adapter", "rank", "alpha", "block_indices")
+    free_keys = ("decoder", "half_precision_base")
+
+    model: Backbone
+    prompts: Prompts
+
+    def __init__(
+        self,
+        backbone: BackboneName = "qwen21",
+        *,
+        pretrained: str = MINIATURE,
+        autoencoder: str | None = None,
+        decoder: str | None = None,
+        text_cache: str | None = None,
+        resolution: PositiveInt = 64,
+        adapter: Literal["none", "lora"] = "lora",
+        rank: PositiveInt = 64,
+        alpha: PositiveFloat | None = None,
+        block_indices: Annotated[Sequence[NonNegativeInt], Field(min_length=1)] | None = None,
+        attention: Literal["full", "block_causal"] | None = None,
+        keep_ratio: Annotated[float, Field(gt=0, le=1)] = 0.2,
+        ref_timestep_zero: bool = False,
+        mu: Annotated[float, Field(ge=-10, le=10)] | None = None,
+        published_sampling: bool = False,
+        half_precision_base: bool = False,
+    ) -> None:
+        super().__init__(backbone, pretrained, autoencoder, resolution)
+        self.save_hyperparameters(logger=False)
+        kind, indices = BACKBONES[backbone], block_indices and sorted(set(block_indices))
+        pattern = attention or kind.attentions[0]
+        self.hparams.update(alpha=alpha or float(rank), block_indices=indices, attention=pattern)
+        if pattern not in kind.attentions:
+            raise UserError(f"model.attention={attention} needs model.backbone=qwen21.")
+        if ref_timestep_zero and backbone == "flux2":
+            raise UserError("model.ref_timestep_zero is for krea2. qwen21 always has it, and flux2 never.")
+        if indices and adapter == "none":
+            raise UserError("model.block_indices places adapters, so it needs model.adapter=lora.")
+
+        self.grid = resolution // TOKEN_SIDE
+        self.mu = kind.mu(self.grid) if mu is None else mu
+        self.sampling_mu = kind.published_sampling_mu(self.grid) if published_sampling and mu is None else self.mu
+        self.half_base = half_precision_base and adapter != "none"
+        self.model = kind(self._transformer(kind), pattern, keep_ratio, ref_timestep_zero).train()
+        self.prompts = Prompts(backbone, pretrained, text_cache, self.model.text_width)
+        if indices and indices[-1] >= (count := len(self.model.blocks())):
+            raise UserError(f"model.block_indices names block {indices[-1]}, but the model's are 0 to {count - 1}.")
+        if adapter == "lora":
+            targets = [name for names in self.model.adapted_modules(indices).values() for name in names]
+            add_adapters(
+                self.model, [f"transformer.{name}" for name in targets], rank, self.hparams["alpha"], False, ""
+            )
+
+    def _transformer(self, kind: type[Backbone]) -> Any:
+        """On the meta device, only the configuration is read."""
+        import diffusers
+
+        cls, key = getattr(diffusers, kind.transformer_class), "model.pretrained"
+        name, backbone = self.hparams["pretrained"], self.hparams["backbone"]
+        source = source_of(name, backbone)
+        config, _ = read_first(cls.load_config, source, key, ["transformer"])
+        if config.get("_class_name") != kind.transformer_class or config.get("guidance_embeds"):
+            raise UserError(f"{key}={name} is not like {kind.published}, which model.backbone={backbone} needs.")
+        if torch.get_default_device().type == "meta":
+            return cls.from_config(config)
+        if self.codec.token_width != config["in_channels"]:
+            raise UserError(
+                f"{self.codec.key}={self.codec.name} makes tokens of {self.codec.token_width} values, "
+                f"and the transformer takes {config['in_channels']}."
+            )
+        return load_pretrained(
+            cls, source, key, "transformer", dtype=torch.bfloat16 if self.half_base else torch.float32
+        )
+
+    def blocks(self) -> Iterable[nn.Module]:
+        return self.model.blocks().values()
+
+    def has_fixed_shapes(self) -> bool:
+        return False
+
+    def velocity(self, target: Tokens, time: Tensor, given: Conditions, cache: PrefixCache | None = None) -> Tensor:
+        device = time.device.type
+        needs_cast = self.half_base and not torch.is_autocast_enabled(device)
+        precision: AbstractContextManager[Any] = torch.autocast(device, torch.bfloat16) if needs_cast else nullcontext()
+        with precision:
+            return self.model(target, time, given, cache).float()
+
+    def loss(self, batch: Batch) -> Mapping[str, Tensor]:
+        steps = (batch.random.uniform("time") * _TRAINING_TIMES).floor()
+        times, losses = shifted(steps / (_TRAINING_TIMES - 1), self.mu), []
+        for place, (time, key) in enumerate(zip(times.split(1), batch.keys.split(1), strict=True)):
+            target, normals, reference = (
+                tokens_in(batch, place, role, self.codec) for role in ("target", "normals", "reference")
+            )
+            noisy, wanted = flow_pair(
+                target.values[None], ExampleRandom(key).normal("noise", *target.values.shape), time
+            )
+            given = Conditions(batch[f"{place}/text"], normals, reference, self.grid)
+            losses.append((self.velocity(Tokens(noisy[0], target.cells), time, given) - wanted[0]).square().mean())
+        return {"loss": torch.stack(losses)}
+
+    # Sampling.
+
+    @torch.no_grad()
+    def generate(self, normals: Views, reference: Views, seed: int, sampling: UltraTexSampling) -> Tensor:
+        """The canvas of tokens, (width, 2g, 3g). The normals' mask says where the object is."""
+
+        def kept(views: Views) -> Tokens:
+            cells = views.cells if sampling.drop_background else torch.arange(views.mask.numel())
+            placed = Views(views.pixels.to(self.device), views.mask.to(self.device))
+            return self.codec.tokens(placed, cells.to(self.device), condition=True)
+
+        shape, look = kept(normals), kept(reference)
+        cached = sampling.cache_prefix and self.model.attention == "block_causal"
+        ratio = self.model.keep_ratio if sampling.cached_attention == "sparse" else 1.0
+        branches = [
+            (
+                Conditions(self.prompts.embed(prompt, self.device), shape, look, self.grid),
+                PrefixCache(ratio) if cached else None,
+            )
+            for prompt in [sampling.prompt or "", *[sampling.negative_prompt] * (sampling.guidance != 1)]
+        ]
+
+        def velocity(x: Tensor, time: float) -> Tensor:
+            found = [self.velocity(Tokens(x, shape.cells), x.new_full((1,), time), *branch) for branch in branches]
+            return combine(found[0], found[1], sampling.guidance) if len(found) > 1 else found[0]
+
+        random = ExampleRandom(example_keys(seed, "sample", torch.zeros(1, dtype=torch.int64)).to(self.device))
+        noise = gather(random.normal("noise", shape.values.shape[1], 2 * self.grid, 3 * self.grid)[0], shape.cells)
+        values = integrate(velocity, noise.values, flow_times(sampling.steps, self.sampling_mu))
+        return self.codec.compose(Tokens(values, shape.cells), self.side)
+
+    def decode(self, canvas: Tensor, normals: Views) -> Tensor:
+        return self.codec.pixels(canvas, normals.foreground, self._decoder[0])
+
+    @cached_property
+    def _decoder(self) -> list[nn.Module | None]:
+        """In a list, which keeps it out of the module's parameters."""
+        return [tuned_decoder(Path(self.hparams["decoder"]), self.codec) if self.hparams["decoder"] else None]
+
+    def load_decoder(self) -> None:
+        self._decoder  # noqa: B018
+        if (sampling := self.sampling()).guidance != 1:
+            self.prompts.files([sampling.negative_prompt], self.device)
+
+    def views_of(self, asset: Asset, framing: Framing, seed: int, sampling: UltraTexSampling) -> Tensor:
+        normals, reference = asset.views(NORMALS, self.side), asset.reference(0, self.side, framing.degrade)
+        sampling = sampling if sampling.prompt is not None else replace(sampling, prompt=asset.prompt)
+        return self.decode(self.generate(normals, reference, seed, sampling), normals)
+
+    def sampling_for(self, assets: Sequence[Asset]) -> UltraTexSampling:
+        return texturing.without_idle_guidance(self.sampling(), [asset.prompt for asset in assets])
+
+    def write_samples(self, request: SampleRequest, sampling: UltraTexSampling) -> None:
+        data = self.config.get("data", {})
+        framing = Framing(self.side, data.get("target", "albedo"), data.get("degrade", False))
+        texturing.write_samples(self, request, sampling, framing)
+
+    def baselines(
+        self, data: UltraTexData, assets: Sequence[Asset], seeds: Sequence[int], sampling: UltraTexSampling
+    ) -> dict[str, float]:
+        """With the next asset's reference picture, and of a flat coat of the dataset's mean colour."""
+        framing, others = data.framing, dict(zip(assets, [*assets[1:], assets[0]], strict=True))
+        views = (asset.views(framing.target, self.side) for asset in data.assets[0][:_MEAN_COLOUR_ASSETS])
+        sums, counts = zip(
+            *(((v.pixels[:, :3] * v.foreground).sum((0, 2, 3)), v.foreground.sum()) for v in views), strict=True
+        )
+        mean = (torch.stack(sums).sum(0) / sum(counts)).round().byte()[None, :, None, None]
+
+        def misled(asset: Asset, seed: int) -> Tensor:
+            return self.views_of(replace(asset, picture=others[asset].references()[0]), framing, seed, sampling)
+
+        return {
+            **({"psnr_other_reference": self.mean_psnr(misled, assets, seeds, framing)} if len(assets) > 1 else {}),
+            "psnr_mean_colour": self.mean_psnr(lambda *_: mean, assets, seeds[:1], framing),
+        }
+
+    # Other tools' files.
+
+    def exporters(self) -> dict[str, Callable[[Path], None]]:
+        if self.hparams["adapter"] == "none":
+            return super().exporters()
+        return {
+            **super().exporters(),
+            "original": lambda out: lora_files.write_original(self.model, self.hparams, out),
+            "diffusers": lambda out: lora_files.write_diffusers(self.model, self.hparams, out),
+        }
+
+    @classmethod
+    def import_original(cls, source: Path, settings: Mapping[str, Any]) -> Original:
+        if is_decoder_file(source):
+            return UltraTexDecoderModule.import_original(source, settings)
+        return lora_files.import_lora(cls, source, settings)

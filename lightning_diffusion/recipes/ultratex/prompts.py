@@ -1,0 +1,117 @@
+"""Prompts' embeddings, in the original's text cache format: bf16 tensors named by the SHA-1 of their prompt."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from lightning_diffusion.data.cache import cache_folder, digest, file_stamp
+from lightning_diffusion.data.pretrained import lasting_name, load_pretrained, read_first
+from lightning_diffusion.data.tensor_files import save_tensors
+from lightning_diffusion.data.text_files import read_json
+from lightning_diffusion.errors import UserError, first_line, listing
+from lightning_diffusion.files import write_text
+from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
+from lightning_diffusion.recipes.ultratex.miniature import source_of
+
+
+def prompt_key(prompt: str) -> str:
+    return hashlib.sha1(prompt.encode(errors="surrogatepass"), usedforsecurity=False).hexdigest()
+
+
+def read_embedding(path: Path, prompt: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(prompt_key(prompt)).float()
+
+
+class Prompts:
+    """A named `text_cache` is the only source. Otherwise the pipeline's encoder runs once for each new prompt."""
+
+    def __init__(self, backbone: str, pretrained: str, text_cache: str | None = None, width: int | None = None) -> None:
+        self.backbone, self.pretrained, self.width = backbone, pretrained, width
+        self.named = Path(text_cache) if text_cache else None
+        self._files: dict[str, Path] = {}  # by key
+
+    @property
+    def file_name(self) -> str:
+        return f"text_cache_{self.backbone}.safetensors"
+
+    def consider(self, dataset: Path) -> None:
+        """Use the cache that `prepare` left in `dataset`, if this model's encoder made it."""
+        path = dataset / self.file_name
+        if not self.named and path.is_file() and _notes(path).get("text_encoder") == lasting_name(self.pretrained):
+            self._index(path)
+
+    def embed(self, prompt: str, device: torch.device) -> Tensor:
+        return read_embedding(self.files([prompt], device)[prompt], prompt).to(device)
+
+    def files(self, prompts: Iterable[str], device: torch.device) -> dict[str, Path]:
+        """Where each prompt's embedding is."""
+        keys = {prompt: prompt_key(prompt) for prompt in prompts}
+        if self.named and not self._files:
+            self._index(self.named)
+        if missing := [prompt for prompt, key in keys.items() if key not in self._files]:
+            if self.named:
+                raise UserError(
+                    f"model.text_cache={self.named} lacks these prompts: {listing([repr(p) for p in missing], 3)}. "
+                    "Set model.text_cache=null to use the pipeline's text encoder."
+                )
+            self._encode(missing, device)
+        return {prompt: self._files[key] for prompt, key in keys.items()}
+
+    def write(self, path: Path, prompts: Iterable[str], device: torch.device) -> None:
+        embeddings = {prompt: read_embedding(file, prompt) for prompt, file in self.files(prompts, device).items()}
+        notes = {"backbone": self.backbone, "text_encoder": lasting_name(self.pretrained), "prompts": list(embeddings)}
+        _save(path, embeddings)
+        write_text(
+            path.with_suffix(".json"), json.dumps({**notes, "text_dim": next(iter(embeddings.values())).shape[1]})
+        )
+
+    def _index(self, path: Path) -> None:
+        try:
+            with safe_open(path, "pt") as file:
+                shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read the text cache {path}: {first_line(error)}.") from error
+        if (backbone := _notes(path).get("backbone")) != self.backbone:
+            raise UserError(f"The text cache {path} is for {backbone}, and model.backbone is {self.backbone}.")
+        for shape in shapes.values():
+            if len(shape) != 2 or not shape[0] or self.width not in (None, shape[1]):
+                raise UserError(f"The text cache {path} holds shape {shape}, but the model takes {self.width} values.")
+        self._files.update(dict.fromkeys(shapes, path))
+
+    def _encode(self, prompts: Iterable[str], device: torch.device) -> None:
+        source = source_of(self.pretrained, self.backbone)
+        stamp = file_stamp(sorted(Path(source, "text_encoder").glob("*")))
+        folder = cache_folder() / "ultratex-text-1" / digest(self.backbone, lasting_name(source), stamp)
+        encode = None
+        for prompt in prompts:
+            path = folder / f"{prompt_key(prompt)}.safetensors"
+            if not path.is_file():
+                with torch.no_grad(), torch.autocast(device.type, enabled=False), torch.random.fork_rng(devices=[]):
+                    encode = encode or self._encoder(source, device)
+                    _save(path, {prompt: encode(prompt)})
+            self._files[path.stem] = path
+
+    def _encoder(self, source: str, device: torch.device) -> Callable[[str], Tensor]:
+        def load(cls: Any, subfolder: str) -> Any:
+            if not issubclass(cls, nn.Module):
+                return read_first(cls.from_pretrained, source, "model.pretrained", [subfolder])[0]
+            dtype = "auto" if device.type == "cuda" else torch.float32
+            return load_pretrained(cls, source, "model.pretrained", subfolder, dtype=dtype).to(device)
+
+        return BACKBONES[self.backbone].text_encoder(load)
+
+
+def _notes(path: Path) -> Mapping[str, Any]:
+    notes = read_json(path.with_suffix(".json"))
+    return notes if isinstance(notes, dict) else {}
+
+
+def _save(path: Path, embeddings: Mapping[str, Tensor]) -> None:
+    save_tensors(path, {prompt_key(prompt): tensor.bfloat16() for prompt, tensor in embeddings.items()}, {})

@@ -1,0 +1,25 @@
+"""The options of `sample`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+
+@dataclass(frozen=True)
+class UltraTexSampling:
+    mesh: Path | None = None
+    reference: Path | None = None
+    assets: Path | None = None  # instead of a mesh: an asset folder, a folder of them, or a manifest
+    prompt: str | None = None  # None: an asset's own, or the empty one
+    negative_prompt: str = ""
+    steps: PositiveInt = 25
+    guidance: float = 1.0
+    drop_background: bool = True
+    cache_prefix: bool = True
+    cached_attention: Literal["sparse", "dense"] = (
+        "sparse"  # Training is sparse; the original's cached steps are dense.
+    )
+    texture_size: Annotated[int, Field(ge=16, le=8192)] = 2048
+    unwrap: bool | None = None  # None: if the mesh's own UVs cannot hold a texture

@@ -1,0 +1,134 @@
+"""Top-k block-sparse attention: the selection rule of SLA (Zhang et al., 2025), without its linear branch.
+
+Tensors are (heads, tokens, width). Only the table of block pairs, 1/8,192 of the scores, grows quadratically.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.torch_version import TorchVersion
+
+QUERY_BLOCK, KEY_BLOCK = 128, 64
+
+_GATHERED_AT_ONCE = 2**20  # values: enough to keep the cores busy, and few enough for their caches
+# Before 2.14, torch's backward kernels may refuse key blocks below 128. Pairs of blocks are then visited and masked.
+_FLEX_TILE = KEY_BLOCK if TorchVersion(torch.__version__) >= "2.14" else 2 * KEY_BLOCK
+
+
+def sparse_attention(query: Tensor, key: Tensor, value: Tensor, keep_ratio: float) -> Tensor:
+    """Softmax attention of each block of queries over its best `keep_ratio` of the key blocks, and at least one."""
+    blocks = math.ceil(key.shape[1] / KEY_BLOCK)
+    kept = max(1, int(keep_ratio * blocks))
+    if kept == blocks:
+        return functional.scaled_dot_product_attention(query[None], key[None], value[None])[0]
+    chosen = choose_blocks(query, key, kept)
+    with torch.autocast(query.device.type, enabled=False):
+        return (flex_blocks if query.is_cuda else gathered_blocks)(query, key, value, chosen)
+
+
+@torch.no_grad()
+def choose_blocks(query: Tensor, key: Tensor, kept: int) -> Tensor:
+    """(heads, query blocks, kept): the key blocks with the largest product of means, in rising order."""
+    with torch.autocast(query.device.type, enabled=False):
+        scores = _block_means(query, QUERY_BLOCK) @ _block_means(key, KEY_BLOCK).mT
+    return scores.topk(kept, sorted=False).indices.sort().values
+
+
+def _padded(x: Tensor, multiple: int) -> Tensor:
+    return functional.pad(x, (0, 0, 0, -x.shape[1] % multiple))
+
+
+def _block_means(x: Tensor, size: int) -> Tensor:
+    counts = (x.shape[1] - torch.arange(0, x.shape[1], size, device=x.device)).clamp(max=size)
+    return _padded(x, size).unflatten(1, (-1, size)).sum(2, dtype=torch.float32) / counts[:, None]
+
+
+def gathered_blocks(query: Tensor, key: Tensor, value: Tensor, chosen: Tensor) -> Tensor:
+    """For any device: copy out the chosen keys for a few query blocks at a time."""
+    heads, count, width = query.shape
+    blocks = [
+        _padded(x, size).reshape(-1, size, width)
+        for x, size in ((query, QUERY_BLOCK), (key, KEY_BLOCK), (value, KEY_BLOCK))
+    ]
+    per_head = len(blocks[1]) // heads
+    places = torch.arange(per_head * KEY_BLOCK, device=key.device).view(-1, KEY_BLOCK)
+    bias = torch.where(places < key.shape[1], 0, -math.inf).to(key.dtype).repeat(heads, 1)
+    rows = chosen + per_head * torch.arange(heads, device=key.device)[:, None, None]
+    return _Gathered.apply(*blocks, bias, rows.flatten(0, 1)).view(heads, -1, width)[:, :count]
+
+
+class _Gathered(torch.autograd.Function):
+    """Keeps no gathered copy for the backward pass, which gathers again: all copies together would be quadratic."""
+
+    @staticmethod
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rows: Tensor) -> Tensor:
+        context.save_for_backward(query, key, value, bias, rows)
+        output = torch.empty_like(query)
+        for chunk, _, inputs in _chunks(query, key, value, bias, rows):
+            output[chunk] = functional.scaled_dot_product_attention(*inputs)[0]
+        return output
+
+    @staticmethod
+    def backward(context: Any, incoming: Any) -> Any:
+        saved = context.saved_tensors
+        query, key, value = (torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in saved[:3])
+        for chunk, rows, (*inputs, bias) in _chunks(*saved):
+            with torch.enable_grad():
+                inputs = [x.detach().requires_grad_() for x in inputs]
+                output = functional.scaled_dot_product_attention(inputs[0], inputs[1], inputs[2], bias)
+            gradients = torch.autograd.grad(output, inputs, incoming[None, chunk])
+            query[chunk] = gradients[0][0]
+            for total, part in zip((key, value), gradients[1:], strict=True):
+                total.index_add_(0, rows, part.reshape(-1, *total.shape[1:]).to(total.dtype))
+        return query, key, value, None, None
+
+
+def _chunks(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rows: Tensor
+) -> Iterator[tuple[slice, Tensor, tuple[Tensor, Tensor, Tensor, Tensor]]]:
+    """Some query blocks, the rows of their keys, and the arguments of attention with each block as a head."""
+    length, width = rows.shape[1] * KEY_BLOCK, key.shape[2]
+    step = max(torch.get_num_threads(), _GATHERED_AT_ONCE // (length * width))
+    for start in range(0, len(rows), step):
+        chunk = slice(start, start + step)
+        wanted = rows[chunk].flatten()
+        keys, values = (x.index_select(0, wanted).view(1, -1, length, width) for x in (key, value))
+        yield chunk, wanted, (query[None, chunk], keys, values, bias[wanted].view(1, -1, 1, length))
+
+
+def flex_blocks(query: Tensor, key: Tensor, value: Tensor, chosen: Tensor, tile: int = _FLEX_TILE) -> Tensor:
+    """For CUDA: a compiled kernel that visits only the tiles with a chosen block."""
+    count, keys = query.shape[1], key.shape[1]
+    query, key, value = (_padded(x, QUERY_BLOCK)[None] for x in (query, key, value))
+    real = torch.arange(key.shape[2], device=key.device) < keys
+    table = real.new_zeros(*chosen.shape[:2], key.shape[2] // KEY_BLOCK).scatter_(2, chosen, True)
+    whole = (table & real.view(-1, KEY_BLOCK).all(1)).unflatten(2, (-1, tile // KEY_BLOCK)).all(3)
+    partial = table.unflatten(2, (-1, tile // KEY_BLOCK)).any(3) & ~whole
+
+    def allowed(batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        return table[head, row // QUERY_BLOCK, column // KEY_BLOCK] & real[column]
+
+    mask = BlockMask.from_kv_blocks(
+        *_listed(partial), *_listed(whole), BLOCK_SIZE=(QUERY_BLOCK, tile), mask_mod=allowed
+    )
+    # Evaluation turns compilation off, and without it this function would build the whole matrix.
+    with torch.compiler.set_stance("default"):
+        return _compiled_flex()(query, key, value, block_mask=mask)[0, :, :count]
+
+
+def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """How many tiles each row has, and their columns first."""
+    return tiles.sum(2, dtype=torch.int32)[None], tiles.byte().argsort(dim=2, descending=True, stable=True).int()[None]
+
+
+@cache
+def _compiled_flex() -> Callable[..., Tensor]:
+    # Every asset has its own length. `fullgraph` makes a failure to compile an error, not a dense fallback.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    return torch.compile(flex_attention, fullgraph=True)

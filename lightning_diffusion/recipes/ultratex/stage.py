@@ -1,0 +1,98 @@
+"""What the two stages share: an autoencoder, and being judged on the six views that they give an asset."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lightning_diffusion import ranks
+from lightning_diffusion.config.build import build
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.recipes.ultratex.canvas import check_resolution
+from lightning_diffusion.recipes.ultratex.codec import Codec
+from lightning_diffusion.recipes.ultratex.data.assets import Asset
+from lightning_diffusion.recipes.ultratex.data.examples import Framing
+from lightning_diffusion.recipes.ultratex.data.manifests import find_assets
+from lightning_diffusion.recipes.ultratex.datamodule import UltraTexData
+from lightning_diffusion.recipes.ultratex.prompts import Prompts
+from lightning_diffusion.recipes.ultratex.sheets import asset_sheet, foreground_psnr
+from lightning_diffusion.training.module import DiffusionModule
+
+_PREVIEW_SIDE = 256  # of a view, at most
+
+
+class Stage(DiffusionModule):
+    prompts: Prompts | None = None
+
+    def __init__(self, backbone: str, pretrained: str, autoencoder: str | None, resolution: int) -> None:
+        super().__init__()
+        check_resolution(resolution, "model.resolution")
+        self.codec, self.side = Codec(backbone, pretrained, autoencoder), resolution
+
+    @abstractmethod
+    def views_of(self, asset: Asset, framing: Framing, seed: int, sampling: Any) -> Tensor:
+        """uint8 (6, 3, R, R) on the CPU."""
+
+    @abstractmethod
+    def baselines(
+        self, data: UltraTexData, assets: Sequence[Asset], seeds: Sequence[int], sampling: Any
+    ) -> dict[str, float]:
+        """Scores that say how good the PSNR on `assets` is."""
+
+    def sampling_for(self, assets: Sequence[Asset]) -> Any:
+        """The previews' options. Sharded ranks must all make the same number of passes."""
+        return self.sampling()
+
+    def sample_batch_size(self, sampling: Any) -> int:
+        return 1
+
+    def release(self) -> None:
+        if cast(Any, self.trainer).datamodule.cache_latents:
+            self.codec.unload()
+
+    def preview(self, count: int, batch_size: int) -> Mapping[str, Tensor | float]:
+        data: UltraTexData = cast(Any, self.trainer).datamodule
+        (train, held_out), framing = data.assets, data.framing
+        assets = (held_out or train)[:count]
+        sampling = self.sampling_for(assets)
+
+        def judge(asset: Asset) -> tuple[float, Tensor]:
+            result = self.views_of(asset, framing, 0, sampling)
+            sheet = asset_sheet(asset, result, framing.target, framing.degrade).float()
+            shrunk = functional.avg_pool2d(sheet, -(-self.side // _PREVIEW_SIDE)).round().byte()
+            return foreground_psnr(result, asset.views(framing.target, self.side)), shrunk
+
+        scores, sheets = zip(*ranks.map_items(judge, assets), strict=True)
+        return {"sheets": torch.cat(sheets, 1), **({"psnr": fmean(scores)} if held_out else {})}
+
+    def measure(self, reference: Path | None, sampling: Any, seeds: Sequence[int]) -> dict[str, Any]:
+        settings = {**self.config.get("data", {}), "resolution": self.side}
+        if reference is None and "data" not in self.config:
+            raise UserError("This checkpoint does not record its data. Give reference=<folder or manifest of assets>.")
+        if reference is not None:
+            kept = {key: settings[key] for key in ("resolution", "target", "degrade") if key in settings}
+            data = UltraTexData(reference, **kept)
+            every, held_out = find_assets(reference, "reference")
+            assets = data.checked(held_out or every)
+        else:
+            data = build(settings, UltraTexData, "data")
+            assets = data.assets[1]
+        if not assets:
+            raise UserError("There are no held-out assets. Give reference=<folder or manifest of assets>.")
+        score = self.mean_psnr(
+            lambda asset, seed: self.views_of(asset, data.framing, seed, sampling), assets, seeds, data.framing
+        )
+        return {"psnr": score, **self.baselines(data, assets, seeds, sampling), "count": len(assets) * len(seeds)}
+
+    def mean_psnr(
+        self, paint: Callable[[Asset, int], Tensor], assets: Sequence[Asset], seeds: Sequence[int], framing: Framing
+    ) -> float:
+        def score(job: tuple[Asset, int]) -> float:
+            return foreground_psnr(paint(*job), job[0].views(framing.target, self.side))
+
+        return fmean(ranks.map_items(score, [(asset, seed) for asset in assets for seed in seeds], "Scoring"))

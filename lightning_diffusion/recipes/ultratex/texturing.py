@@ -1,0 +1,160 @@
+"""What `sample` writes: views, a contact sheet and a textured GLB for a mesh, or the original's files for assets."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_diffusion import ranks
+from lightning_diffusion.data.images import to_image
+from lightning_diffusion.data.pictures import png_notes, save_png
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files import atomic_file, refuse_inside
+from lightning_diffusion.recipes.ultratex.canvas import VIEW_NAMES, Views, frame_views, join
+from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, Asset, read_reference, with_object
+from lightning_diffusion.recipes.ultratex.data.examples import Framing
+from lightning_diffusion.recipes.ultratex.data.manifests import check_assets, find_assets
+from lightning_diffusion.recipes.ultratex.meshes.atlas import unwrapped, uv_problem
+from lightning_diffusion.recipes.ultratex.meshes.baking import Baker, to_glb
+from lightning_diffusion.recipes.ultratex.meshes.mesh import Mesh
+from lightning_diffusion.recipes.ultratex.meshes.reading import read_mesh
+from lightning_diffusion.recipes.ultratex.meshes.rendering import VIEWS, Renderer
+from lightning_diffusion.recipes.ultratex.sampling import UltraTexSampling
+from lightning_diffusion.recipes.ultratex.sheets import asset_sheet, contact_sheet
+from lightning_diffusion.training.module import SampleRequest
+
+if TYPE_CHECKING:
+    from lightning_diffusion.recipes.ultratex.module import UltraTexModule
+
+log = logging.getLogger(__name__)
+
+
+def without_idle_guidance(sampling: UltraTexSampling, prompts: Sequence[str]) -> UltraTexSampling:
+    """Guidance between two equal prompts would double the cost and change nothing."""
+    used = set(prompts if sampling.prompt is None else [sampling.prompt])
+    return replace(sampling, guidance=1.0) if used == {sampling.negative_prompt} else sampling
+
+
+def write_samples(
+    module: "UltraTexModule", request: SampleRequest, sampling: UltraTexSampling, framing: Framing
+) -> None:
+    if request.subdirs:
+        raise UserError("subdirs applies only to recipes that make pictures.")
+    if sampling.mesh and sampling.reference and not sampling.assets:
+        _texture(module, request, without_idle_guidance(sampling, [""]), framing, sampling.mesh, sampling.reference)
+    elif sampling.assets and not sampling.mesh:
+        _paint_assets(module, request, sampling, framing, sampling.assets)
+    else:
+        raise UserError("Give mesh=<.glb, .gltf or .obj> and reference=<picture>, or else assets=<folder or manifest>.")
+
+
+def bakeable(mesh: Mesh, size: int, unwrap: bool | None, name: object) -> Mesh:
+    problem = None if unwrap else uv_problem(mesh)
+    if problem and unwrap is False:
+        if not mesh.uv.any():
+            raise UserError(f"{name} has no UVs, so leave out unwrap=false.")
+        log.warning("The UVs of %s %s, which will show in the texture.", name, problem)
+    elif problem:
+        log.info("The UVs of %s %s, so it gets new ones.", name, problem)
+    return unwrapped(mesh, size) if unwrap or (problem and unwrap is None) else mesh
+
+
+def _texture(
+    module: "UltraTexModule",
+    request: SampleRequest,
+    sampling: UltraTexSampling,
+    framing: Framing,
+    path: Path,
+    picture: Path,
+) -> None:
+    _check_destination(request, [path, picture])
+    side, size = module.side, sampling.texture_size
+    reference, mesh = read_reference(picture, side, framing.degrade), read_mesh(path, colours=False)
+    module.load_decoder()
+    renderer = Renderer(bakeable(mesh, size, sampling.unwrap, path) if request.decode else mesh)
+    # Conditions come from the mesh as given, so that they do not depend on whether it was unwrapped.
+    plain = Renderer(mesh)
+    surfaces = [plain.look(pose, side) for pose in VIEWS]
+    normals = with_object(frame_views([surface.normal_picture() for surface in surfaces], side), f"{path} has")
+    positions = frame_views([surface.position_picture() for surface in surfaces], side)
+    baker = Baker((renderer.look(pose, max(side, size // 2)) for pose in VIEWS), size) if request.decode else None
+
+    def write(seed: int) -> None:
+        stem, notes = request.out / f"{seed:06d}", {"seed": str(seed)}
+        canvas = _finite(module.generate(normals, reference, seed, sampling))
+        if baker is None:
+            _save_latents(canvas, Path(f"{stem}.npy"))
+            return
+        result = module.decode(canvas, normals)
+        sheet = contact_sheet(reference.pixels, normals.pixels, result, positions.pixels, None)
+        save_png(sheet, Path(f"{stem}_sheet.png"), notes)
+        views = torch.cat([result, normals.pixels[:, 3:]], 1)
+        for name, view in zip(VIEW_NAMES, views, strict=True):
+            save_png(view, Path(f"{stem}_{name}.png"), notes)
+        with atomic_file(Path(f"{stem}.glb"), durable=False) as file:
+            file.write(to_glb(renderer.mesh, baker.bake([to_image(view.numpy()) for view in views])))
+
+    ranks.map_items(write, request.seeds, "Sampling")
+
+
+def _paint_assets(
+    module: "UltraTexModule", request: SampleRequest, sampling: UltraTexSampling, framing: Framing, root: Path
+) -> None:
+    refuse_inside(request.out, "out", root, "assets")
+    every, held_out = find_assets(root, "assets")
+    assets = [replace(asset, picture=sampling.reference or asset.references()[0]) for asset in held_out or every]
+    assets = check_assets(assets, [NORMALS], module.side, True, False, None)
+    sampling = without_idle_guidance(sampling, [asset.prompt for asset in assets])
+    module.load_decoder()
+    log.info("Painting %s %sassets.", f"{len(assets):,}", "held-out " * bool(held_out))
+
+    def write(job: tuple[Asset, int]) -> None:
+        asset, seed = job
+        normals: Views = asset.views(NORMALS, module.side)
+        prompted = replace(sampling, prompt=asset.prompt) if sampling.prompt is None else sampling
+        canvas = _finite(module.generate(normals, asset.reference(0, module.side, framing.degrade), seed, prompted))
+        if not request.decode:
+            _save_latents(canvas, request.out / f"result_{asset.id}_{seed}.npy")
+            return
+        result = module.decode(canvas, normals)
+        sheet = asset_sheet(asset, result, framing.target, framing.degrade)
+        _save_webp(join(result), request.out / f"result_{asset.id}_{seed}.webp", lossless=True)
+        _save_webp(sheet, request.out / f"eval_{asset.id}_{seed}.webp", quality=92)
+
+    ranks.map_items(write, [(asset, seed) for asset in assets for seed in request.seeds], "Sampling")
+
+
+def _check_destination(request: SampleRequest, inputs: Sequence[Path]) -> None:
+    """Earlier samples may be replaced. A sample's sheet is written first, and vouches for its GLB."""
+    for seed in request.seeds:
+        sheet = request.out / f"{seed:06d}_sheet.png"
+        for ending in (".glb", "_sheet.png", *(f"_{name}.png" for name in VIEW_NAMES)):
+            path = request.out / f"{seed:06d}{ending}"
+            is_input = path.exists() and any(other.exists() and path.samefile(other) for other in inputs)
+            if is_input or (path.exists() and "seed" not in png_notes(sheet if ending == ".glb" else path)):
+                raise UserError(
+                    f"{path} {'is an input' if is_input else 'is not an earlier sample'}. Choose another out=."
+                )
+
+
+def _finite(canvas: Tensor) -> Tensor:
+    if not canvas.isfinite().all():
+        raise UserError("The sampler diverged. Try more steps or less guidance.")
+    return canvas
+
+
+def _save_latents(canvas: Tensor, path: Path) -> None:
+    with atomic_file(path, durable=False) as file:
+        np.save(file, canvas.cpu().numpy())
+
+
+def _save_webp(pixels: Tensor, path: Path, **options: Any) -> None:
+    image = to_image(pixels.numpy())
+    image.thumbnail((16383, 16383))  # WebP's limit, which sheets pass from 2,352 px views.
+    with atomic_file(path, durable=False) as file:
+        image.save(file, "WEBP", **options)

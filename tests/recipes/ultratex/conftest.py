@@ -1,0 +1,29 @@
+import pytest
+
+from lightning_diffusion.recipes.ultratex.meshes.baking import to_glb
+from lightning_diffusion.recipes.ultratex.meshes.shapes import generated_shape
+from tests.recipes.ultratex.parts import texture_of, train
+from tests.running import command
+
+
+@pytest.fixture(scope="session")
+def meshes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("meshes")
+    for index in range(5):
+        name, mesh = generated_shape(index)
+        (folder / f"{name}.glb").write_bytes(to_glb(mesh, texture_of(mesh)))
+    (folder / "ball001.txt").write_text("red wood\n")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def assets(meshes, tmp_path_factory):
+    """Four training assets and a held-out one, at 64 px. Tests must not change them."""
+    folder = tmp_path_factory.mktemp("assets")
+    command("prepare", "recipe=ultratex", f"source={meshes}", f"out={folder}", "data.resolution=64")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def painter(assets, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("painter"), assets, "save_every=2", "eval_every=2")

@@ -1,0 +1,151 @@
+"""Our passes through the transformers, against diffusers' own."""
+
+import diffusers
+import pytest
+import torch
+from torch.nn import functional
+
+from lightning_diffusion.recipes.ultratex.attention import Attention, PrefixCache
+from lightning_diffusion.recipes.ultratex.backbones import BACKBONES as KINDS
+from lightning_diffusion.recipes.ultratex.backbones.qwen21 import position_ids
+from lightning_diffusion.recipes.ultratex.canvas import Tokens
+from lightning_diffusion.recipes.ultratex.miniature import source_of
+from tests.recipes.ultratex.parts import BACKBONES, example, module_of
+
+TIME = torch.tensor([0.7])
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def stock(backbone):
+    return getattr(diffusers, KINDS[backbone].transformer_class).from_pretrained(
+        source_of("miniature", backbone), subfolder="transformer"
+    )
+
+
+def grid_of(frame, rows, columns, *rest):
+    return [(frame, row, column, *rest) for row in range(rows) for column in range(columns)]
+
+
+def stock_velocity(backbone, target, given):
+    network, g, length = stock(backbone), given.grid, len(given.text)
+    if backbone == "qwen21":
+        # Its text has a slot for every four tokens of a condition.
+        slots = torch.arange(length + 13 * g**2 // 4) >= length
+        text = functional.pad(given.text, (0, 0, 0, 7 * g**2 // 4))
+        images = torch.cat([given.normals.values, given.reference.values, target.values])
+        shapes = [[(1, 2 * g, 3 * g), (1, g, g), (1, 2 * g, 3 * g)]]
+        return network(images[None], text[None], TIME, shapes, slots[None]).sample[0, -6 * g**2 :]
+    images = torch.cat([target.values, given.normals.values, given.reference.values])[None]
+    if backbone == "krea2":
+        ids = [(0, 0, 0)] * length + grid_of(0, 2 * g, 3 * g) + grid_of(1, 2 * g, 3 * g) + grid_of(2, g, g)
+        return network(images, given.text.view(1, length, 12, -1), TIME, torch.tensor(ids)).sample[0, : 6 * g**2]
+    ids = torch.tensor(grid_of(0, 2 * g, 3 * g, 0) + grid_of(10, 2 * g, 3 * g, 0) + grid_of(20, g, g, 0))
+    text_ids = torch.tensor([(0, 0, 0, j) for j in range(length)])
+    return network(images, given.text[None], TIME, ids, text_ids).sample[0, : 6 * g**2]
+
+
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_on_full_grids_we_equal_the_stock_forward(backbone):
+    module = module_of(backbone)
+    target, given = example(module, grid=4)
+    wanted = stock_velocity(backbone, target, given)
+    torch.testing.assert_close(module.velocity(target, TIME, given), wanted, atol=5e-6, rtol=0)
+
+
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_dropping_tokens_equals_masking_them_as_keys(backbone, monkeypatch):
+    module = module_of(backbone)
+    (whole, all_given), (target, given) = example(module, 4), example(module, 4, share=0.5)
+    dropped = module.velocity(target, TIME, given)
+
+    images = [(target, 96), (given.normals, 96), (given.reference, 16)]
+    images = images[1:] + images[:1] if backbone == "qwen21" else images
+    kept = torch.cat([torch.ones(10, dtype=torch.bool), *(torch.isin(torch.arange(n), i.cells) for i, n in images)])
+    owner = torch.cat([torch.arange(10), *(torch.full((n,), 10 + k) for k, (_, n) in enumerate(images))])
+    mask = kept & ((owner[:, None] >= owner) | (backbone != "qwen21"))
+
+    def masking(self, *parts):
+        output = functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in parts), mask)
+        return output.transpose(1, 2).flatten(2)
+
+    monkeypatch.setattr(Attention, "__call__", masking)
+    torch.testing.assert_close(dropped, module.velocity(whole, TIME, all_given)[target.cells], atol=5e-6, rtol=0)
+
+
+def test_qwen_positions():
+    ids = position_ids(*example(module_of("qwen21"), grid=2))
+    assert ids[9].tolist() == [9, 9, 9] and ids[[10, 34, 38], 0].tolist() == [10, 16, 18]
+    assert ids[38].tolist() == [18, -2, -3]
+    odd = position_ids(*example(module_of("qwen21"), grid=3))
+    assert (odd[10].tolist(), odd[64].tolist()) == ([10, -3, -5], [19, -1.5, -2])
+
+
+@pytest.mark.parametrize("ratio", [1, 0.3])
+def test_cached_steps_equal_uncached_ones(ratio):
+    module = module_of("qwen21", keep_ratio=ratio)
+    target, given = example(module, grid=8, share=0.8)
+    other = Tokens(-target.values, target.cells)
+    caches = [PrefixCache(ratio), PrefixCache(1.0)]
+    module.velocity(target, torch.ones(1), given, caches[0])
+    module.velocity(other, TIME, given, caches[1])
+    torch.testing.assert_close(caches[0].layers, caches[1].layers, atol=0, rtol=0)  # The prefix ignores the target.
+
+    torch.testing.assert_close(module.velocity(other, TIME, given, caches[0]), module.velocity(other, TIME, given))
+    dense = module_of("qwen21").velocity(other, TIME, given)
+    torch.testing.assert_close(module.velocity(other, TIME, given, caches[1]), dense)
+    assert torch.allclose(module.velocity(other, TIME, given), dense, atol=1e-5) == (ratio == 1)
+
+
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_every_block_is_sparse(backbone, monkeypatch):
+    from lightning_diffusion.recipes.ultratex import sparse
+
+    module, calls, gathered = module_of(backbone, keep_ratio=0.2), [], sparse.gathered_blocks
+    monkeypatch.setattr(sparse, "gathered_blocks", lambda *parts: calls.append(parts[3].shape[2]) or gathered(*parts))
+    target, given = example(module, grid=8)
+    module.velocity(target, TIME, given)
+    assert calls == [2, 2, 2]  # a fifth of 14 key blocks
+
+
+def test_ref_timestep_zero_equals_per_token_modulation_and_changes_nothing_at_zero():
+    plain, zeroed = module_of("krea2"), module_of("krea2", ref_timestep_zero=True)
+    target, given = example(plain)
+    torch.testing.assert_close(*(m.velocity(target, torch.zeros(1), given) for m in (plain, zeroed)))
+    assert not torch.allclose(*(m.velocity(target, TIME, given) for m in (plain, zeroed)), atol=1e-4)
+
+    network = plain.model.transformer
+    times = torch.cat([TIME.expand(10 + 24), torch.zeros(28)])
+    by_token = network.time_mod_proj(functional.gelu(network.time_embed(times, times.dtype), approximate="tanh"))
+    for block in network.transformer_blocks:
+        block.register_forward_pre_hook(lambda _, args: (args[0], by_token.transpose(0, 1), *args[2:]))
+    torch.testing.assert_close(*(m.velocity(target, TIME, given) for m in (plain, zeroed)))
+
+
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_positions_past_256_survive_bf16(backbone, monkeypatch):
+    from diffusers.models import embeddings
+
+    module, seen, rotate = module_of(backbone), [], embeddings.apply_rotary_emb
+    target, given = example(module, grid=128, share=1e-3)
+    monkeypatch.setattr(embeddings, "apply_rotary_emb", lambda x, r, **k: seen.append(r) or rotate(x, r, **k))
+    module.velocity(target, TIME, given)
+    with torch.autocast("cpu", torch.bfloat16):
+        module.velocity(target, TIME, given)
+    assert (target.cells % 384).max() > 256
+    torch.testing.assert_close(seen[0], seen[-1], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "training", "published"),
+    [("krea2", (1.15, 1.15), None), ("qwen21", (0.6935, 1.3129), None), ("flux2", (1.15, 3.23), (0.5217, 0.7167))],
+)
+def test_the_shift_of_time(backbone, training, published):
+    for flag, wanted in ((False, training), (True, published or training)):
+        modules = [module_of(backbone, resolution=side, mu=None, published_sampling=flag) for side in (1024, 2048)]
+        assert [module.mu for module in modules] == pytest.approx(training, abs=1e-4)
+        assert [module.sampling_mu for module in modules] == pytest.approx(wanted, abs=1e-4)
