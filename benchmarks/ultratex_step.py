@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from lightning_diffusion.commands.console import configure_console
 from lightning_diffusion.data.folders import files_under
 from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.data.stream import Batch, Plan
@@ -42,6 +43,7 @@ def cells_of(mesh: Mesh, side: int) -> Cells:
 
 def time_steps(backbone: BackboneName, side: int, ratio: float, masks: list[Cells]) -> tuple[list[float], float]:
     """Seconds for each mask, after a warm-up, and the peak memory."""
+    configure_console()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     module = UltraTexModule(backbone, resolution=side, rank=16, keep_ratio=ratio).to(device)
     optimizer = torch.optim.AdamW(module.trainable().values(), fused=True)
@@ -70,8 +72,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--meshes", type=Path, default=Path("../shared/data/meshes"))
     parser.add_argument("--side", type=int, default=512)
-    parser.add_argument("--count", type=int, default=9, help="meshes to time, at even quantiles of their token counts")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--count", type=int, default=7, help="meshes to time, at even quantiles of their token counts")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--backbones", nargs="+", default=["qwen21", "krea2", "flux2"])
     options = parser.parse_args()
 
@@ -105,10 +107,8 @@ def main() -> None:
         for name, times in seconds.items():
             speeds, memory = seconds["dense"][0] / times, max(peak for _, peak in results[name])
             spread = f"{speeds.min():.1f}–{speeds.max():.1f}×" if len(speeds) > 1 else ""
-            print(
-                f"| {backbone} | {name} | {statistics.median(times):.2f} | {np.median(speeds):.1f}× | {spread} | {memory:,.0f} |",
-                flush=True,
-            )
+            step, speed = f"{statistics.median(times):.2f}", f"{np.median(speeds):.1f}×"
+            print(f"| {backbone} | {name} | {step} | {speed} | {spread} | {memory:,.0f} |", flush=True)
 
 
 if __name__ == "__main__":

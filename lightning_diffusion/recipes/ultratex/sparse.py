@@ -16,7 +16,7 @@ from torch.torch_version import TorchVersion
 
 QUERY_BLOCK, KEY_BLOCK = 128, 64
 
-_GATHERED_AT_ONCE = 2**20  # values: enough to keep the cores busy, and few enough for their caches
+_SCORES_AT_ONCE = 2**20  # enough to keep the cores busy, and few enough for their caches
 # Before 2.14, torch's backward kernels may refuse key blocks below 128. Pairs of blocks are then visited and masked.
 _FLEX_TILE = KEY_BLOCK if TorchVersion(torch.__version__) >= "2.14" else 2 * KEY_BLOCK
 
@@ -68,38 +68,39 @@ class _Gathered(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rows: Tensor) -> Tensor:
-        context.save_for_backward(query, key, value, bias, rows)
         output = torch.empty_like(query)
         for chunk, _, inputs in _chunks(query, key, value, bias, rows):
-            output[chunk] = functional.scaled_dot_product_attention(*inputs)[0]
+            output[chunk] = functional.scaled_dot_product_attention(*(x[None] for x in inputs))[0]
+        context.save_for_backward(query, key, value, bias, rows, output)
         return output
 
     @staticmethod
     def backward(context: Any, incoming: Any) -> Any:
-        saved = context.saved_tensors
-        query, key, value = (torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in saved[:3])
-        for chunk, rows, (*inputs, bias) in _chunks(*saved):
-            with torch.enable_grad():
-                inputs = [x.detach().requires_grad_() for x in inputs]
-                output = functional.scaled_dot_product_attention(inputs[0], inputs[1], inputs[2], bias)
-            gradients = torch.autograd.grad(output, inputs, incoming[None, chunk])
-            query[chunk] = gradients[0][0]
-            for total, part in zip((key, value), gradients[1:], strict=True):
-                total.index_add_(0, rows, part.reshape(-1, *total.shape[1:]).to(total.dtype))
-        return query, key, value, None, None
+        """With weights P = softmax(S): dV = Pᵀ·dO, and dS = P ∘ (dO·Vᵀ − rowsum(dO ∘ O))."""
+        *saved, output = context.saved_tensors
+        to_query, to_key, to_value = (torch.zeros_like(x, dtype=torch.float32) for x in saved[:3])
+        scale, block = output.shape[2] ** -0.5, to_key.shape[1:]
+        for chunk, rows, inputs in _chunks(*saved):
+            query, key, value, bias, to_output = (x.float() for x in (*inputs, incoming[chunk]))
+            weights = torch.baddbmm(bias, query, key.mT, alpha=scale).softmax(2)
+            to_scores = (to_output @ value.mT).sub_((to_output * output[chunk]).sum(2, keepdim=True)).mul_(weights)
+            to_query[chunk] = to_scores @ key
+            to_key.index_add_(0, rows, (to_scores.mT @ query).view(-1, *block))
+            to_value.index_add_(0, rows, (weights.mT @ to_output).view(-1, *block))
+        return to_query.mul_(scale), to_key.mul_(scale), to_value, None, None
 
 
 def _chunks(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rows: Tensor
 ) -> Iterator[tuple[slice, Tensor, tuple[Tensor, Tensor, Tensor, Tensor]]]:
-    """Some query blocks, the rows of their keys, and the arguments of attention with each block as a head."""
+    """Some query blocks, the rows of their keys, and the arguments of attention for each block."""
     length, width = rows.shape[1] * KEY_BLOCK, key.shape[2]
-    step = max(torch.get_num_threads(), _GATHERED_AT_ONCE // (length * width))
+    step = max(torch.get_num_threads(), _SCORES_AT_ONCE // (length * QUERY_BLOCK))
     for start in range(0, len(rows), step):
         chunk = slice(start, start + step)
         wanted = rows[chunk].flatten()
-        keys, values = (x.index_select(0, wanted).view(1, -1, length, width) for x in (key, value))
-        yield chunk, wanted, (query[None, chunk], keys, values, bias[wanted].view(1, -1, 1, length))
+        keys, values = (x.index_select(0, wanted).view(-1, length, width) for x in (key, value))
+        yield chunk, wanted, (query[chunk], keys, values, bias[wanted].view(-1, 1, length))
 
 
 def flex_blocks(query: Tensor, key: Tensor, value: Tensor, chosen: Tensor, tile: int = _FLEX_TILE) -> Tensor:

@@ -37,7 +37,7 @@ def assert_same_with_gradients(ours, wanted, leaves, tolerance=2e-5):
 @pytest.mark.parametrize("ratio", [0.01, 0.2, 0.5, 1])
 @pytest.mark.parametrize("length", [1, 65, 256, 700])
 def test_sparse_equals_masked_attention(length, ratio, monkeypatch):
-    monkeypatch.setattr(sparse, "_GATHERED_AT_ONCE", 1)  # so that there are several chunks
+    monkeypatch.setattr(sparse, "_SCORES_AT_ONCE", 1)  # so that there are several chunks
     query, key, value = leaves = inputs(length)
     mask = allowed_keys(query, key, ratio)
     assert mask.any(-1).all() and mask.all() == (ratio == 1 or length == 1)
@@ -62,8 +62,8 @@ def test_the_work_is_skipped_in_both_passes():
             sparse.sparse_attention(*inputs(1280), ratio).sum().backward()
         return count.get_total_flops()
 
-    # The backward pass repeats the forward one: 8 products against 6.
-    assert work(0.2) / work(1) == pytest.approx(0.2 * 8 / 6, rel=0.01)
+    # The backward pass works the scores out again: 7 products against 6.
+    assert work(0.2) / work(1) == pytest.approx(0.2 * 7 / 6, rel=0.01)
 
 
 def test_what_is_kept_for_the_backward_pass_grows_linearly():
