@@ -4,7 +4,7 @@
 #   lightning-diffusion evaluate images=samples reference=VIRTUAL_imagenet256_labeled.npz
 #
 # With checkpoint=, the recipe's sampling keys apply too (see `sample --help`).
-# ultratex is scored by foreground PSNR on its held-out assets, or on those in reference=.
+# ultratex is scored by foreground PSNR and osufusion by onset F1, on their held-out data or on reference=.
 
 checkpoint: null          # a model to sample from, or
 images: null              # a folder of pictures

@@ -1,10 +1,17 @@
 # Write a model's weights for other tools.
 #
 #   lightning-diffusion export checkpoint=runs/maskdit format=safetensors out=maskdit.safetensors
+#
+# Besides safetensors, the formats are:
+#   maskdit      original
+#   latent_unet  diffusers
+#   sd_finetune  diffusers, diffusers_lora, kohya, single_file
+#   ultratex     diffusers, original
+#   osufusion    merged, peft
 
 checkpoint: ???      # a run folder or a .ckpt file
 out: ???
-format: safetensors  # maskdit: original. latent_unet: diffusers. sd_finetune: diffusers, diffusers_lora, kohya, single_file
+format: safetensors
 weights: ema         # or model
 overwrite: false
 model: {}            # replaces stored settings, as in model.autoencoder=...

@@ -3,10 +3,12 @@
 #   lightning-diffusion sample checkpoint=runs/maskdit out=samples seeds=0-63 class_idx=3
 #   lightning-diffusion sample checkpoint=runs/sd_finetune "prompt=the digit seven" seeds=0-15
 #   lightning-diffusion sample checkpoint=runs/ultratex mesh=chair.glb reference=photo.png
+#   lightning-diffusion sample checkpoint=runs/osufusion audio=song.mp3 stars=5 seeds=0-2
 #
 # MaskDiT also takes solver, discretization, schedule, scaling, churn, churn_min, churn_max, churn_noise and rng.
 # The text-to-image recipes also take width, height, guidance_rescale and spacing.
 # UltraTex also takes assets, texture_size, unwrap, drop_background, cache_prefix and cached_attention.
+# OsuFusion also takes cs, ar, od, hp, stars, bpm, timing, snap, artist, title, version and window.
 
 checkpoint: ???      # a run folder, a .ckpt file or an exported .safetensors
 out: samples
@@ -18,6 +20,7 @@ negative_prompt: null
 class_idx: null      # a number, a class name or `all`; null draws one from each seed
 mesh: null           # ultratex: a .glb, .gltf or .obj file
 reference: null      # ultratex: a picture of how it should look
+audio: null          # osufusion: an MP3, Ogg or WAV file
 decode: true         # false writes .npy arrays in the scale that the model trains on
 batch_size: null     # per device; null: 64, or fewer large text-to-image pictures
 subdirs: false       # a folder per 1,000 seeds

@@ -1,5 +1,6 @@
 """Failures that the user can put right, and the wording they share."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
@@ -29,3 +30,15 @@ def first_line(error: BaseException) -> str:
 
 def missing_extra(feature: str, extra: str) -> UserError:
     return UserError(f'{feature} needs the {extra} extra. In the checkout, run: pip install ".[{extra}]"')
+
+
+def report_problems(problems: Sequence[str], total: int, noun: str, skip: bool) -> None:
+    """Refuse a dataset with faulty examples, or with `skip` only list them."""
+    if not problems:
+        return
+    lines = f"{len(problems):,} of {total:,} {noun} cannot be used:\n  " + listing(problems, 50, "\n  ")
+    if len(problems) == total:
+        raise UserError(lines)
+    if not skip:
+        raise UserError(f"{lines}\nMend or remove them, or add data.skip_unreadable=true to go on without them.")
+    logging.getLogger(__name__).warning("%s\nGoing on without them.", lines)

@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import shutil
 import sys
 import uuid
@@ -98,6 +99,13 @@ def remove_partial_files(folder: Path) -> None:
     """Clear what killed writers left behind. The caller must hold the folder's lock."""
     for path in folder.glob(f".*{_PARTIAL}"):
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def portable_name(text: str, limit: int = 200) -> str:
+    """`text` as one visible file's name on any system, in at most `limit` bytes."""
+    name = re.sub(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]', "_", " ".join(text.split()))
+    name = name.encode()[:limit].decode(errors="ignore").strip(" .") or "_"
+    return f"_{name}" if re.fullmatch(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?", name) else name
 
 
 def refuse_overwrite(path: Path, overwrite: bool) -> None:

@@ -43,6 +43,7 @@ class Run:
     run_dir: Path
     seed: NonNegativeInt
     init_from: Path | None
+    init_optimizer: bool
     save_every: NonNegativeInt
     keep_checkpoints: PositiveInt | None
     log_every: NonNegativeInt
@@ -163,8 +164,10 @@ def _callbacks(config: Config, settings: Run, trainer: TrainerSettings, folder: 
 def _starting_point(checkpoint: Path | None, settings: Run, trainer: Trainer, module: DiffusionModule) -> int:
     """Check the checkpoint to resume, or else load `init_from`. Returns the step that the run starts after."""
     if checkpoint is None:
+        if settings.init_optimizer and settings.init_from is None:
+            raise UserError("init_optimizer=true needs init_from.")
         if settings.init_from is not None:
-            average = initialize_from(module, settings.init_from)
+            average = initialize_from(module, settings.init_from, settings.init_optimizer)
             if ema := find_ema(trainer):
                 ema.initial = average
             log.info("Starting from the weights of %s.", settings.init_from)

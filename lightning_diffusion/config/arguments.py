@@ -15,8 +15,10 @@ PATH_KEYS = frozenset(
     | {"reference", "root", "run_dir", "save_statistics", "source"}
     | {"embeddings", "pretrained", "prior_root", "single_file_config", "text_encoder"}
     | {"assets", "decoder", "foreground_ratios", "manifest", "mesh", "text_cache", "val_manifest"}
+    | {"audio", "timing"}
 )
-PROMPT_KEYS = frozenset({"prompt", "negative_prompt"})
+# Free text, which may also be `null` or empty.
+PROMPT_KEYS = frozenset({"prompt", "negative_prompt", "artist", "title", "version"})
 TEXT_KEYS = (
     PATH_KEYS
     | PROMPT_KEYS
@@ -52,7 +54,7 @@ def to_overrides(words: Iterable[str], open_keys: Sequence[str] = (), *, sweep: 
 
 
 def _protect(key: str, value: str) -> str:
-    if key.rpartition(".")[2] in PROMPT_KEYS:  # Even `null`, or nothing.
+    if key.rpartition(".")[2] in PROMPT_KEYS:
         return as_text(value)
     if value == "null":
         return value

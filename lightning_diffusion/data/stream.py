@@ -1,6 +1,6 @@
 """The endless stream of training examples. A position in it fixes the example and all of its randomness."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import NamedTuple, Protocol
 
@@ -42,6 +42,7 @@ class Plan(NamedTuple):
 
     indices: list[int]
     keys: list[int]
+    weights: list[float] | None = None  # in the loss; over an optimizer step their mean is 1
 
 
 class Stream:
@@ -52,14 +53,24 @@ class Stream:
     """
 
     def __init__(self, order: Order, seed: int, batch_size: int, start: int = 0, rank: int = 0, ranks: int = 1) -> None:
-        self.order, self.seed, self.batch_size = order, seed, batch_size
+        self.order, self.seed, self.batch_size, self.start = order, seed, batch_size, start
         self.first, self.stride = start + rank * batch_size, ranks * batch_size
 
     def __iter__(self) -> Iterator[Plan]:
         for first in count(self.first, self.stride):
-            positions = range(first, first + self.batch_size)
-            keys = example_keys(self.seed, "train", torch.tensor(positions))
-            yield Plan([self.order[position] for position in positions], keys.tolist())
+            yield self._plan(first, self.batch_size)
+
+    def _plan(self, first: int, size: int) -> Plan:
+        positions = range(first, first + size)
+        keys = example_keys(self.seed, "train", torch.tensor(positions))
+        return Plan([self.order[position] for position in positions], keys.tolist())
+
+    def weighted(self, sizes: Callable[[Plan], Sequence[int]], global_batch: int) -> Iterator[Plan]:
+        """Each example counts by its share of its whole step's size, which every rank can work out alone."""
+        for first, plan in zip(count(self.first, self.stride), self):
+            step = self._plan(first - (first - self.start) % global_batch, global_batch)
+            mean = sum(sizes(step)) / global_batch
+            yield plan._replace(weights=[size / mean for size in sizes(plan)])
 
 
 class Batch:

@@ -1,11 +1,14 @@
 """LoRA and DoRA through peft, added in place so that a network keeps its class and its names."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from lightning_diffusion.data.tensor_files import save_tensors
 from lightning_diffusion.errors import UserError, suggestion
+from lightning_diffusion.files import atomic_folder
 
 ADAPTER = "default"
 
@@ -44,3 +47,13 @@ def merge_adapters(network: nn.Module) -> None:
         layer.merge()
         network.set_submodule(name, layer.get_base_layer())
     network.__dict__.pop("peft_config", None)
+
+
+def write_peft_adapter(network: Any, out: Path) -> None:
+    """A folder for `PeftModel.from_pretrained`."""
+    from peft import get_peft_model_state_dict
+
+    tensors = {f"base_model.model.{name}": tensor for name, tensor in get_peft_model_state_dict(network).items()}
+    with atomic_folder(out) as folder:
+        save_tensors(folder / "adapter_model.safetensors", tensors, {"format": "pt"})
+        network.peft_config[ADAPTER].save_pretrained(folder)

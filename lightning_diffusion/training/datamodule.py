@@ -2,7 +2,7 @@
 
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -67,6 +67,10 @@ class DiffusionData(LightningDataModule, ABC):
         """Which example has which position, for a run that begins at `start`."""
         return EpochOrder(self.splits[0].indices, self.seed)
 
+    def example_sizes(self) -> Callable[[Plan], Sequence[int]] | None:
+        """If larger examples count for more in a step's loss: a way to their sizes that loads nothing."""
+        return None
+
     def steps_for(self, epochs: int, global_batch: int) -> int:
         """The steps after which every example has been seen `epochs` times."""
         return self.order(global_batch, 0).steps_for(epochs, global_batch)
@@ -74,10 +78,16 @@ class DiffusionData(LightningDataModule, ABC):
     def train_dataloader(self) -> DataLoader[Any]:
         trainer = cast(Any, self.trainer)
         start = trainer.lightning_module.progress.position
-        order = self.order(self.batch_size * trainer.world_size * trainer.accumulate_grad_batches, start)
+        global_batch, sizes = (
+            self.batch_size * trainer.world_size * trainer.accumulate_grad_batches,
+            self.example_sizes(),
+        )
+        stream = Stream(
+            self.order(global_batch, start), self.seed, self.batch_size, start, trainer.global_rank, trainer.world_size
+        )
         return DataLoader(
             _Batches(self.splits[0]),
-            sampler=Stream(order, self.seed, self.batch_size, start, trainer.global_rank, trainer.world_size),
+            sampler=stream.weighted(sizes, global_batch) if sizes else stream,
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=self.num_workers,

@@ -80,6 +80,8 @@ class DiffusionModule(LightningModule, ABC):
         self.make_optimizer: OptimizerFactory = partial(torch.optim.AdamW, lr=1e-4, weight_decay=0.0, fused=True)
         self.schedule = Schedule()
         self.sample_settings: dict[str, Any] = {}
+        # Another run's, for a new one to start with.
+        self.initial_optimizer_states: list[dict[str, Any]] | None = None
         # Stored in checkpoints: the run's configuration, and the part of it that a resumed run must share.
         self.config: dict[str, Any] = {}
         self.identity: dict[str, Any] = {}
@@ -165,6 +167,9 @@ class DiffusionModule(LightningModule, ABC):
     def on_fit_start(self) -> None:
         if self.follows_max_steps() and self.trainer.max_steps < 1:
             raise UserError("The run has a schedule without a length. Set trainer.max_steps.")
+        if self.initial_optimizer_states:
+            self.trainer.strategy.load_optimizer_state_dict({"optimizer_states": self.initial_optimizer_states})
+            self.initial_optimizer_states = None
         # Lightning's own loop state is left out of checkpoints: it counts batches, whose size a resumed run may change.
         steps = self.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step
         steps.total.ready = steps.total.completed = self.progress.step
@@ -176,6 +181,9 @@ class DiffusionModule(LightningModule, ABC):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         self.stepped = False
         terms = self.loss(batch)
+        if batch.plan.weights:
+            weights = torch.tensor(batch.plan.weights).to(self.device, non_blocking=True)
+            terms = {name: values * weights for name, values in terms.items()}
         self.ledger.add_batch(batch.plan.indices, terms)
         self._examples += len(batch.plan.indices)
         return terms["loss"].mean()

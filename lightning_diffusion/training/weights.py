@@ -1,6 +1,7 @@
 """Getting a trained model back from a checkpoint, a run folder or an export."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -24,6 +25,7 @@ class Stored:
     ema: dict[str, Tensor] | None = None
     step: int = 0
     identity: dict[str, Any] = field(default_factory=dict)
+    optimizer_states: list[dict[str, Any]] = field(default_factory=list)
 
 
 def read_stored(path: Path, key: str) -> Stored:
@@ -40,6 +42,7 @@ def read_stored(path: Path, key: str) -> Stored:
         checkpoint.get("ema"),
         checkpoint["global_step"],
         checkpoint["identity"],
+        checkpoint["optimizer_states"],
     )
 
 
@@ -60,7 +63,7 @@ def load_model(checkpoint: str | Path, weights: Weights = "ema", **settings: Any
     return module.eval()
 
 
-def initialize_from(module: DiffusionModule, path: Path) -> Mapping[str, Tensor] | None:
+def initialize_from(module: DiffusionModule, path: Path, optimizer: bool = False) -> Mapping[str, Tensor] | None:
     """Load the weights for a new stage of training, and return their average if there is one."""
     stored = read_stored(path, "init_from")
     recipe, theirs = stored.config.get("recipe"), stored.config["model"]
@@ -72,4 +75,11 @@ def initialize_from(module: DiffusionModule, path: Path) -> Mapping[str, Tensor]
         ours = " ".join(f"model.{key}={module.hparams[key]}" for key in differing)
         raise UserError(f"init_from={path} has {found}, but this run has {ours}. Make them agree.")
     module.load_weights(stored.weights, stored.path)
+    if optimizer:
+        kind = stored.identity.get("optimizer._target_", "torch.optim.AdamW")
+        if not any(state["state"] for state in stored.optimizer_states):
+            raise UserError(f"init_from={path} has no optimizer state, so leave out init_optimizer.")
+        if kind != module.config["optimizer"]["_target_"]:
+            raise UserError(f"init_optimizer=true needs the optimizer of {path}, which is {kind}.")
+        module.initial_optimizer_states = deepcopy(stored.optimizer_states)  # Otherwise the file stays mapped.
     return stored.ema

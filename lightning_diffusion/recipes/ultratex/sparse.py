@@ -16,7 +16,7 @@ from torch.torch_version import TorchVersion
 
 QUERY_BLOCK, KEY_BLOCK = 128, 64
 
-_SCORES_AT_ONCE = 2**20  # enough to keep the cores busy, and few enough for their caches
+_SCORES_AT_ONCE = 2**19  # enough to keep the cores busy, and few enough for their caches
 # Before 2.14, torch's backward kernels may refuse key blocks below 128. Pairs of blocks are then visited and masked.
 _FLEX_TILE = KEY_BLOCK if TorchVersion(torch.__version__) >= "2.14" else 2 * KEY_BLOCK
 
@@ -69,8 +69,8 @@ class _Gathered(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rows: Tensor) -> Tensor:
         output = torch.empty_like(query)
-        for chunk, _, inputs in _chunks(query, key, value, bias, rows):
-            output[chunk] = functional.scaled_dot_product_attention(*(x[None] for x in inputs))[0]
+        for chunk, _, (q, k, v, mask) in _chunks(query, key, value, bias, rows):
+            output[chunk] = functional.scaled_dot_product_attention(q[None], k[None], v[None], mask[None])[0]
         context.save_for_backward(query, key, value, bias, rows, output)
         return output
 

@@ -1,6 +1,5 @@
 """Finding assets, from the original's manifests or from their folders, and checking them."""
 
-import logging
 import math
 import random
 from collections.abc import Mapping, Sequence
@@ -16,10 +15,8 @@ from lightning_diffusion.data.folders import visible_entries
 from lightning_diffusion.data.manifest import read_versioned
 from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.data.text_files import read_json
-from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.errors import UserError, listing, report_problems
 from lightning_diffusion.recipes.ultratex.data.assets import FRONT_NAMES, NORMALS, Asset, foreground_ratio
-
-log = logging.getLogger(__name__)
 
 TRAIN, EVAL, RATIOS, VERSION = "train.json", "eval.json", "foreground_ratios.json", "ultratex.json"
 
@@ -144,20 +141,9 @@ def check_assets(
 
     stamp = digest(file_stamp(path for asset in assets for path in files(asset)), side) if decode else ""
     found = cached("ultratex-check-1", stamp, inspect_all) if decode else inspect_all()
-    report_problems([problem for problem in found["problems"].tolist() if problem], len(assets), skip)
+    report_problems([problem for problem in found["problems"].tolist() if problem], len(assets), "assets", skip)
     return [
         replace(asset, ratio=float(ratio) if ratios is None else ratios.get(asset.id, 1.0))
         for asset, problem, ratio in zip(assets, found["problems"], found["ratios"], strict=True)
         if not problem
     ]
-
-
-def report_problems(problems: Sequence[str], total: int, skip: bool) -> None:
-    if not problems:
-        return
-    lines = f"{len(problems):,} of {total:,} assets cannot be used:\n  " + listing(problems, 50, "\n  ")
-    if len(problems) == total:
-        raise UserError(lines)
-    if not skip:
-        raise UserError(f"{lines}\nMend or remove them, or add data.skip_unreadable=true to go on without them.")
-    log.warning("%s\nGoing on without them.", lines)

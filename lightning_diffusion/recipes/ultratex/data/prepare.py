@@ -13,7 +13,7 @@ from lightning_diffusion.data.folders import files_under, visible_entries
 from lightning_diffusion.data.manifest import read_versioned
 from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.data.text_files import decode_text
-from lightning_diffusion.errors import UserError
+from lightning_diffusion.errors import UserError, report_problems
 from lightning_diffusion.files import WriteError, locked, remove_partial_files, write_text
 from lightning_diffusion.recipes.ultratex.data import manifests
 from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, Asset
@@ -56,7 +56,7 @@ def prepare_assets(
         remove_partial_files(out)
         write_text(out / manifests.VERSION, manifests.Version(complete=False).model_dump_json())
         results = list(map_in_threads(convert, files, "Preparing", threads))
-        manifests.report_problems([result for result in results if isinstance(result, str)], len(files), skip)
+        report_problems([result for result in results if isinstance(result, str)], len(files), "files", skip)
         found = {asset.id: asset for result in results if not isinstance(result, str) for asset in result}
         assets = manifests.check_assets(
             [found[name] for name in sorted(found)], ("albedo", NORMALS), min(side, 128), True, skip, None

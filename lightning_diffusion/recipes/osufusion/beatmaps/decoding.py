@@ -1,0 +1,96 @@
+"""From signals, clean or a model's, to hit objects."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.ndimage import median_filter
+
+from lightning_diffusion.recipes.osufusion.audio import FRAME_MS
+from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import FIELD, HitObject, Tempo
+from lightning_diffusion.recipes.osufusion.beatmaps.curves import Curve
+from lightning_diffusion.recipes.osufusion.beatmaps.encoding import COMBO, CURSOR, HIT, SLIDER, SUSTAIN
+from lightning_diffusion.recipes.osufusion.beatmaps.fitting import fit_path
+from lightning_diffusion.recipes.osufusion.beatmaps.tempo import snap
+
+_TOLERANCE = 2  # frames by which the other channels may miss an onset
+_MIN_HOLD = 4  # frames
+
+
+def onset_times(signal: np.ndarray) -> np.ndarray:
+    return _time(_changes(_states(signal[HIT])))
+
+
+def decode(signal: np.ndarray, tempos: Sequence[Tempo] = ()) -> list[HitObject]:
+    """With `tempos`, starts and ends snap to their beats. No object overlaps the next."""
+    states = [_states(channel) for channel in signal[:4]]
+    cursor = (signal[CURSOR].T.astype(float) + 1) / 2 * FIELD
+    onsets = _changes(states[HIT])
+    combos = _nearest(onsets, _changes(states[COMBO])).keys()
+    holds, first_slides = (_run_lengths(states[channel], onsets) for channel in (SUSTAIN, SLIDER))
+    starts = [max(0.0, snap(time, tempos)) for time in _time(onsets).tolist()]
+
+    objects: list[HitObject] = []
+    for index, (frame, start) in enumerate(zip(onsets.tolist(), starts, strict=True)):
+        following = starts[index + 1] if index + 1 < len(starts) else np.inf
+        if following - start < 2:  # Snapping has merged two onsets.
+            continue
+        hold, slide, new_combo = holds[index], first_slides[index], index in combos
+        head = np.clip(_corner(cursor, frame), 0, FIELD).round()
+        end = min(snap(float(_time(frame + hold)), tempos), following - FRAME_MS)
+        if hold < _MIN_HOLD or 0 < slide < _MIN_HOLD or end - start < FRAME_MS:
+            objects.append(HitObject("circle", start, start, tuple(head), new_combo))
+        elif not slide:
+            objects.append(HitObject("spinner", start, end, new_combo=new_combo))
+        else:
+            slides = max(1, round(hold / slide))
+            last = frame + (hold if slides == 1 else slide)
+            segments = [("B", fit_path(np.array([head, *cursor[frame:last], _corner(cursor, last)])))]
+            objects.append(
+                HitObject("slider", start, end, tuple(head), new_combo, segments, Curve(segments).length, slides)
+            )
+    return objects
+
+
+def _time(frames: np.ndarray) -> np.ndarray:
+    """A change shows in the first frame after it, so on average it came half a frame earlier."""
+    return (frames - 0.5) * FRAME_MS
+
+
+def _states(channel: np.ndarray) -> np.ndarray:
+    """Without runs of one or two frames, which are faster than any map."""
+    return median_filter(channel > 0, 5, mode="mirror")
+
+
+def _changes(states: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(states[1:] != states[:-1]) + 1
+
+
+def _nearest(onsets: np.ndarray, frames: np.ndarray) -> dict[int, int]:
+    """Each of `frames` that is close to an onset, by that onset's number."""
+    if not len(onsets):
+        return {}
+    numbers = np.searchsorted((onsets[1:] + onsets[:-1]) / 2, frames)
+    close = np.abs(onsets[numbers] - frames) <= _TOLERANCE
+    return dict(zip(numbers[close].tolist(), frames[close].tolist(), strict=True))
+
+
+def _run_lengths(states: np.ndarray, onsets: np.ndarray) -> list[int]:
+    """For each onset, the length of the run that begins with it, or that carries on through it, up to the next."""
+    edges = _changes(np.pad(states, 1)) - 1
+    begins, lengths = _nearest(onsets, edges[::2]), []
+    for number, (onset, following) in enumerate(zip(onsets, [*onsets[1:], len(states)], strict=False)):
+        begin = begins.get(number, onset)
+        left = edges[np.searchsorted(edges, begin, "right")] - begin if states[begin] else 0
+        lengths.append(int(min(left, following - onset)) if number in begins or left >= _MIN_HOLD + _TOLERANCE else 0)
+    return lengths
+
+
+def _corner(cursor: np.ndarray, frame: int) -> np.ndarray:
+    """Where the cursor turned between `frame` and the one before: where its lines in and out come closest."""
+    before, last, first, after = cursor[np.clip(np.arange(frame - 2, frame + 2), 0, len(cursor) - 1)]
+    inward, outward = last - before, after - first
+    gap, closing = first - outward - last, inward - outward
+    moment = np.clip(
+        (gap @ closing + 0.5) / (closing @ closing + 1), 0, 1
+    )  # It tends to the middle on a straight line.
+    return (last + moment * inward + first - (1 - moment) * outward) / 2

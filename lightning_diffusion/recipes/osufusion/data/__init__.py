@@ -1,0 +1,1 @@
+"""Songs on disk, and the examples made from them."""

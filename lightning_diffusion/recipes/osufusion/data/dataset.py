@@ -1,0 +1,117 @@
+"""The original's dataset: a `.map.npz` for each difficulty, which names its song's `spec.npz`."""
+
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Literal, cast
+
+import numpy as np
+from pydantic import BaseModel
+
+from lightning_diffusion.data.cache import cached, digest, file_stamp
+from lightning_diffusion.data.folders import files_under
+from lightning_diffusion.data.manifest import read_versioned
+from lightning_diffusion.data.parallel import map_in_threads
+from lightning_diffusion.errors import UserError, first_line, report_problems
+from lightning_diffusion.recipes.osufusion.audio import BINS
+
+SUFFIX, NOTES = ".map.npz", "osufusion.json"
+
+_MAX_UNPACKED_BYTES = 2**30
+
+
+class Skipped(BaseModel):
+    file: str
+    reason: str
+    detail: str = ""
+
+
+class Notes(BaseModel):
+    format: Literal["lightning_diffusion.osufusion"] = "lightning_diffusion.osufusion"
+    format_version: Literal[1] = 1
+    complete: bool
+    rosu_pp_py: str
+    librosa: str
+    skipped: list[Skipped] = []
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    song_path: Path
+    frames: int
+    content: str
+    song: str  # a hash of the spectrogram, so that sets with the same audio count as one song
+
+
+def _read(path: Path, *names: str) -> list[np.ndarray]:
+    try:
+        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as file:
+            if sum(member.file_size for member in cast(zipfile.ZipFile, file.zip).infolist()) > _MAX_UNPACKED_BYTES:
+                raise ValueError("it unpacks to more than 1 GB")
+            return [file[name] for name in names]
+    except (OSError, ValueError, KeyError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}.") from error
+
+
+def _checked(array: np.ndarray, rows: int, dimensions: int, name: str, path: Path) -> np.ndarray:
+    if array.dtype.kind not in "fiu" or array.ndim != dimensions or len(array) != rows or not array.size:
+        raise UserError(f"{path}: {name} has shape {array.shape} and type {array.dtype}, not {rows} rows of numbers.")
+    if not np.isfinite(array).all():
+        raise UserError(f"{path}: {name} has values that are not finite.")
+    return array.astype(np.float32)
+
+
+def read_features(path: Path) -> np.ndarray:
+    return _checked(_read(path, "a")[0], BINS, 2, "a", path)
+
+
+def read_map(path: Path) -> tuple[np.ndarray, np.ndarray, Path]:
+    """The signal, the context and the spectrogram's file."""
+    signal, context, song = _read(path, "x", "c", "spec_path")
+    name = song.item().decode() if song.dtype.kind == "S" else str(song)
+    return _checked(signal, 6, 2, "x", path), _checked(context, 5, 1, "c", path), path.parent / name.replace("\\", "/")
+
+
+def find_entries(root: Path, skip: bool, key: str = "data.root") -> list[Entry]:
+    """Every map below `root`. Files are opened and checked once, and again when any has changed."""
+    if not root.is_dir():
+        raise UserError(f"{key}={root} is not a folder.")
+    if (notes := read_versioned(root / NOTES, Notes)) and not notes.complete:
+        raise UserError(f"{root} is only partly prepared. Run the same `prepare` command again.")
+    files = list(files_under(root, [".npz"]))
+    if not (paths := [path for path in files if path.name.lower().endswith(SUFFIX)]):
+        raise UserError(
+            f"{key}={root} has no {SUFFIX} files. To make them from a Songs folder or .osz archives, run: "
+            "lightning-diffusion prepare recipe=osufusion source=... out=..."
+        )
+    rows = cached("osufusion-index-1", file_stamp(files), lambda: {"rows": _index(paths)})["rows"].tolist()
+    report_problems([row[0] for row in rows if row[0]], len(rows), "maps", skip)
+    return [
+        Entry(path, path.parent / song_path, int(frames), content, song)
+        for path, (problem, song_path, frames, content, song) in zip(paths, rows, strict=True)
+        if not problem
+    ]
+
+
+def _index(paths: Sequence[Path]) -> np.ndarray:
+    @cache
+    def song_facts(path: Path) -> tuple[int, str]:
+        features = read_features(path)
+        return features.shape[1], digest(features)
+
+    def row(path: Path) -> tuple[str, ...]:
+        try:
+            signal, context, song_path = read_map(path)
+            frames, song = song_facts(song_path)
+        except UserError as error:
+            return str(error) if str(path) in str(error) else f"{path}: {error}", "", "", "", ""
+        if frames != signal.shape[1]:
+            return f"{path} has {signal.shape[1]:,} frames, and its spectrogram has {frames:,}.", "", "", "", ""
+        relative = song_path.relative_to(path.parent) if song_path.is_relative_to(path.parent) else song_path
+        return "", str(relative), str(frames), digest(signal, context), song
+
+    return np.array(list(map_in_threads(row, paths, "Checking maps")))

@@ -1,0 +1,95 @@
+"""Excerpts of maps and their songs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_diffusion.data.examples import Examples
+from lightning_diffusion.data.stream import Plan
+from lightning_diffusion.diffusion.randomness import ExampleRandom
+from lightning_diffusion.recipes.osufusion.beatmaps.encoding import CURSOR
+from lightning_diffusion.recipes.osufusion.beatmaps.rating import context_of, from_context, stars_of
+from lightning_diffusion.recipes.osufusion.data.dataset import Entry, read_features, read_map
+
+Mode = Literal["subsequence", "random_length", "full"]
+
+
+@dataclass(frozen=True)
+class Cropping:
+    mode: Mode
+    frames: int
+
+    @property
+    def usable(self) -> range:
+        """The lengths of the maps that this mode takes."""
+        if self.mode == "full":
+            return range(1, 16 * self.frames + 1)
+        return range(self.frames if self.mode == "subsequence" else self.frames // 2, 2**31)
+
+    def length(self, total: int, draw: float) -> int:
+        if self.mode == "random_length":
+            return self.usable.start + int(draw * (min(2 * self.frames, total) - self.usable.start + 1))
+        return self.frames if self.mode == "subsequence" else total
+
+
+# Unpacking a spectrogram costs more than a small model's step. With the hash in the key, an edit is never missed.
+@lru_cache(maxsize=64)
+def _features(path: Path, song: str) -> np.ndarray:
+    return read_features(path)
+
+
+@lru_cache(maxsize=256)
+def arrays_of_map(entry: Entry) -> tuple[np.ndarray, np.ndarray]:
+    return read_map(entry.path)[:2]
+
+
+def features_of(entry: Entry) -> np.ndarray:
+    return _features(entry.song_path, entry.song)
+
+
+class MapExamples(Examples):
+    """Fixed crops are stacked as `0/signal` and `0/audio`. In the other modes each example is a group of its own.
+
+    So no example is padded to another's length, and there is no padding for attention, norms or the loss to see.
+    """
+
+    def __init__(self, entries: Sequence[Entry], cropping: Cropping, flip: bool = False, rerate: bool = False) -> None:
+        self.entries, self.cropping, self.flip, self.rerate = entries, cropping, flip, rerate
+        self.indices = range(len(entries))
+
+    def name(self, index: int) -> str:
+        return str(self.entries[index].path)
+
+    def _lengths(self, indices: Sequence[int], random: ExampleRandom) -> list[int]:
+        draws = random.uniform("length").tolist()
+        return [self.cropping.length(self.entries[i].frames, draw) for i, draw in zip(indices, draws, strict=True)]
+
+    def sizes(self, plan: Plan) -> list[int]:
+        return self._lengths(plan.indices, ExampleRandom(torch.tensor(plan.keys)))
+
+    def load(self, indices: Sequence[int], random: ExampleRandom) -> Mapping[str, Tensor]:
+        signs = np.where(random.uniform("flip", 2, 1).numpy() < 0.5 * self.flip, -1, 1)
+        examples = []
+        for index, length, draw, sign in zip(
+            indices, self._lengths(indices, random), random.uniform("start").tolist(), signs, strict=True
+        ):
+            entry = self.entries[index]
+            (signal, context), start = arrays_of_map(entry), int(draw * (entry.frames - length + 1))
+            signal = signal[:, start : start + length].copy()
+            if self.rerate:
+                settings, _ = from_context(context)
+                context = context_of(settings, stars_of(signal, settings))
+            signal[CURSOR] *= sign
+            examples.append((signal, features_of(entry)[:, start : start + length], context))
+        groups = [examples] if self.cropping.mode == "subsequence" else [[example] for example in examples]
+        return {
+            f"{number}/{name}": torch.from_numpy(np.stack(arrays))
+            for number, group in enumerate(groups)
+            for name, arrays in zip(("signal", "audio", "context"), zip(*group, strict=True), strict=True)
+        }

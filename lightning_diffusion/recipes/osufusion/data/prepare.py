@@ -1,0 +1,174 @@
+"""From a Songs folder or .osz archives to the original's dataset layout."""
+
+import io
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from lightning_diffusion.data.cache import digest
+from lightning_diffusion.data.folders import visible_entries
+from lightning_diffusion.data.manifest import read_versioned
+from lightning_diffusion.data.parallel import map_in_threads
+from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.files import WriteError, atomic_file, locked, portable_name, remove_partial_files, write_text
+from lightning_diffusion.recipes.osufusion.audio import FRAME_MS, read_audio, require_osu_libraries, spectrogram
+from lightning_diffusion.recipes.osufusion.beatmaps.encoding import encode
+from lightning_diffusion.recipes.osufusion.beatmaps.rating import context_of, rate
+from lightning_diffusion.recipes.osufusion.beatmaps.reading import beatmap_text, read_beatmap
+from lightning_diffusion.recipes.osufusion.data.dataset import NOTES, SUFFIX, Notes, Skipped, read_features
+from lightning_diffusion.recipes.osufusion.data.sets import BeatmapSet, find_sets, open_set
+
+log = logging.getLogger(__name__)
+
+_MODES = {1: "taiko", 2: "catch", 3: "mania"}
+
+
+class _UnusableError(UserError):
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+
+def prepare_songs(source: Path, out: Path, threads: int | None = None) -> tuple[int, list[Skipped]]:
+    """How many maps the dataset has from `source`, and those that it has not."""
+    require_osu_libraries()
+    if not source.exists():
+        raise UserError(f"source={source} does not exist.")
+    if not (sets := find_sets(source)):
+        raise UserError(f"source={source} has no .osu or .osz files.")
+    if out.is_dir() and visible_entries(out) and not read_versioned(out / NOTES, Notes):
+        raise UserError(f"out={out} has other files in it. Choose an empty or new folder.")
+    names = _distinct({path: _set_name(path, source) for path in sets})
+    notes = Notes(complete=False, rosu_pp_py=version("rosu-pp-py"), librosa=version("librosa"))
+
+    with locked(out, "out"):
+        write_text(out / NOTES, notes.model_dump_json(indent=2))
+        results = map_in_threads(lambda path: list(_convert_set(path, out / names[path])), sets, "Preparing", threads)
+        outcomes = [outcome for result in results for outcome in result]
+        notes.complete, notes.skipped = True, [outcome for outcome in outcomes if outcome]
+        write_text(out / NOTES, notes.model_dump_json(indent=2) + "\n")
+    return outcomes.count(None), notes.skipped
+
+
+def report(count: int, skipped: list[Skipped], out: Path) -> None:
+    if skipped:
+        reasons = ", ".join(
+            f"{reason}: {n:,}" for reason, n in Counter(entry.reason for entry in skipped).most_common()
+        )
+        lines = [f"{entry.file}: {entry.reason}{f' ({entry.detail})' * bool(entry.detail)}" for entry in skipped]
+        log.warning(
+            "Left out %s (%s). %s lists all:\n  %s", f"{len(skipped):,}", reasons, NOTES, listing(lines, 30, "\n  ")
+        )
+    if not count:
+        raise UserError("There is no osu!standard map with objects and audio to prepare.")
+    log.info("Prepared %s maps in %s", f"{count:,}", out)
+
+
+def _set_name(path: Path, source: Path) -> str:
+    parts = path.relative_to(source).parts if path != source else (path.resolve().name,)
+    return "/".join(map(portable_name, [*parts[:-1], parts[-1] if path.is_dir() else Path(parts[-1]).stem]))
+
+
+def _distinct(names: dict[Any, str]) -> dict[Any, str]:
+    """Names that would be one file, on any system, each get a hash of their source's."""
+    counts = Counter(name.casefold() for name in names.values())
+    return {
+        key: f"{name}-{digest(str(key))[:6]}" if counts[name.casefold()] > 1 else name for key, name in names.items()
+    }
+
+
+def _convert_set(path: Path, folder: Path) -> Iterator[Skipped | None]:
+    """None for each map that is now in the dataset."""
+    try:
+        with open_set(path) as files:
+            songs = _Songs(files, folder)
+            stems = _distinct({name: portable_name(name.stem) for name in files.maps()})
+            if not stems:
+                raise UserError("It holds no .osu file.")
+            remove_partial_files(folder)
+            for name, stem in stems.items():
+                try:
+                    _convert_map(files, name, songs, folder / f"{stem}{SUFFIX}")
+                    yield None
+                except WriteError:
+                    raise
+                except UserError as error:
+                    reason = getattr(error, "reason", "unreadable map")
+                    yield Skipped(file=_printable(path / name.name), reason=reason, detail=_printable(error))
+    except WriteError:
+        raise
+    except UserError as error:
+        yield Skipped(file=_printable(path), reason="unreadable set", detail=_printable(error))
+
+
+def _printable(value: object) -> str:
+    return str(value).encode(errors="replace").decode()
+
+
+class _Songs:
+    """A set's spectrograms, each made once."""
+
+    def __init__(self, files: BeatmapSet, folder: Path) -> None:
+        self.files, self.folder = files, folder
+        self._results: dict[PurePosixPath, int | UserError] = {}
+
+    def path(self, audio: PurePosixPath) -> Path:
+        name = "_".join([*audio.parent.parts, audio.stem, audio.suffix[1:]])
+        return self.folder / portable_name(name) / "spec.npz"
+
+    def frames(self, audio: PurePosixPath) -> int:
+        if audio not in self._results:
+            path = self.path(audio)
+            try:
+                if _is_current(path, self.files.changed(audio)):
+                    features = read_features(path)
+                else:
+                    features = spectrogram(read_audio(io.BytesIO(self.files.read(audio)), audio))
+                    _save(path, a=features)
+                self._results[audio] = features.shape[1]
+            except WriteError:
+                raise
+            except UserError as error:
+                self._results[audio] = _UnusableError("unusable audio", str(error))
+        if isinstance(result := self._results[audio], UserError):
+            raise result
+        return result
+
+
+def _convert_map(files: BeatmapSet, name: PurePosixPath, songs: _Songs, path: Path) -> None:
+    text = beatmap_text(files.read(name), name.name)
+    beatmap = read_beatmap(text, name.name)
+    if beatmap.mode:
+        raise _UnusableError("other game mode", _MODES.get(beatmap.mode, str(beatmap.mode)))
+    if not beatmap.objects:
+        raise _UnusableError("no objects")
+    parts = [part for part in re.split(r"[\\/]", beatmap.audio) if part not in ("", ".")]
+    if not (audio := files.find([*name.parent.parts, *parts]) if parts else None):
+        raise _UnusableError("missing audio", beatmap.audio or "the map names none")
+    song = songs.path(audio)
+    if _is_current(song, files.changed(audio)) and _is_current(path, max(files.changed(name), song.stat().st_mtime)):
+        return
+    frames = songs.frames(audio)
+    if beatmap.objects[0].start > (frames - 1) * FRAME_MS:
+        raise _UnusableError("no objects", "all come after the audio ends")
+    _save(
+        path,
+        x=encode(beatmap.objects, frames),
+        c=context_of(*rate(text, name.name)),
+        spec_path=np.array(f"{song.parent.name}/{song.name}"),
+    )
+
+
+def _is_current(path: Path, source_time: float) -> bool:
+    return path.is_file() and path.stat().st_mtime >= source_time
+
+
+def _save(path: Path, **arrays: np.ndarray) -> None:
+    with atomic_file(path) as file:
+        np.savez_compressed(file, allow_pickle=False, **arrays)

@@ -1,0 +1,90 @@
+"""Beatmap sets, as folders or .osz archives, behind one way of reading them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+from lightning_diffusion.data.archives import MAX_MEMBER_BYTES, Archive, open_archive
+from lightning_diffusion.data.folders import files_under, find_ignoring_case, visible_entries
+from lightning_diffusion.errors import UserError
+
+
+class BeatmapSet(ABC):
+    @abstractmethod
+    def maps(self) -> list[PurePosixPath]: ...
+
+    @abstractmethod
+    def find(self, parts: Sequence[str]) -> PurePosixPath | None:
+        """A file in any letter case."""
+
+    @abstractmethod
+    def read(self, name: PurePosixPath) -> bytes: ...
+
+    @abstractmethod
+    def changed(self, name: PurePosixPath) -> float:
+        """When it was last written."""
+
+
+class _Folder(BeatmapSet):
+    def __init__(self, path: Path, only: Path | None = None) -> None:
+        self.path, self.only = path, only
+
+    def maps(self) -> list[PurePosixPath]:
+        files = [self.only] if self.only else visible_entries(self.path)
+        return [PurePosixPath(path.name) for path in files if path.suffix.lower() == ".osu" and not path.is_dir()]
+
+    def find(self, parts: Sequence[str]) -> PurePosixPath | None:
+        path = find_ignoring_case(self.path, parts)
+        return PurePosixPath(path.relative_to(self.path).as_posix()) if path else None
+
+    def read(self, name: PurePosixPath) -> bytes:
+        try:
+            if (self.path / name).stat().st_size > MAX_MEMBER_BYTES:
+                raise UserError(f"{name} is larger than {MAX_MEMBER_BYTES >> 20:,} MB.")
+            return (self.path / name).read_bytes()
+        except OSError as error:
+            raise UserError(f"Cannot read {name}: {error.strerror}.") from error
+
+    def changed(self, name: PurePosixPath) -> float:
+        return (self.path / name).stat().st_mtime
+
+
+class _Packed(BeatmapSet):
+    def __init__(self, path: Path, archive: Archive) -> None:
+        self.path, self.archive = path, archive
+
+    def maps(self) -> list[PurePosixPath]:
+        return sorted(name for name in self.archive.members if name.suffix.lower() == ".osu")
+
+    def find(self, parts: Sequence[str]) -> PurePosixPath | None:
+        wanted = "/".join(parts).casefold()
+        return next((name for name in self.archive.members if str(name).casefold() == wanted), None)
+
+    def read(self, name: PurePosixPath) -> bytes:
+        return self.archive.read(name)
+
+    def changed(self, name: PurePosixPath) -> float:
+        return self.path.stat().st_mtime
+
+
+def find_sets(source: Path) -> list[Path]:
+    """Archives, and folders that hold .osu files, at any depth."""
+    if not source.is_dir():
+        return [source]
+    files = files_under(source, (".osu", ".osz"))
+    return list(dict.fromkeys(path if path.suffix.lower() == ".osz" else path.parent for path in files))
+
+
+@contextmanager
+def open_set(path: Path) -> Iterator[BeatmapSet]:
+    """A folder, an archive, or one .osu file with the folder around it."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    if path.is_dir():
+        yield _Folder(path)
+    elif path.suffix.lower() == ".osu":
+        yield _Folder(path.parent, path)
+    else:
+        with open_archive(path) as archive:
+            yield _Packed(path, archive)

@@ -1,0 +1,98 @@
+"""Maps and their songs, split by song."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from lightning_diffusion.data.cache import digest
+from lightning_diffusion.data.examples import Examples
+from lightning_diffusion.data.stream import Plan
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.recipes.osufusion.audio import require_osu_libraries
+from lightning_diffusion.recipes.osufusion.data.dataset import Entry, find_entries
+from lightning_diffusion.recipes.osufusion.data.examples import Cropping, MapExamples, Mode
+from lightning_diffusion.recipes.osufusion.data.generated import built_in_songs
+from lightning_diffusion.recipes.osufusion.data.prepare import prepare_songs, report
+from lightning_diffusion.training.datamodule import DiffusionData, hold_out
+
+
+class OsuFusionData(DiffusionData):
+    """A prepared dataset, or generated songs. docs/osufusion.md describes every argument."""
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        *,
+        batch_size: PositiveInt = 4,
+        num_workers: NonNegativeInt = 0,
+        mode: Mode = "subsequence",
+        frames: Annotated[int, Field(ge=32)] = 4096,
+        max_length: NonNegativeInt = 0,
+        flip: bool = True,
+        rerate: bool = False,
+        skip_unreadable: bool = False,
+        val_size: NonNegativeFloat = 0.1,
+        val_max: PositiveInt = 32,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(root, batch_size, num_workers, seed)
+        require_osu_libraries()
+        self.cropping, self.max_length, self.flip, self.rerate = Cropping(mode, frames), max_length, flip, rerate
+        self.skip_unreadable, self.val_size, self.val_max = skip_unreadable, val_size, val_max
+
+    @cached_property
+    def found(self) -> list[Entry]:
+        return find_entries(self.root or built_in_songs(), self.skip_unreadable)
+
+    @cached_property
+    def entries(self) -> tuple[list[Entry], list[Entry]]:
+        """For training, and held out. All maps of a song are on the same side."""
+        usable = [e for e in self.found if e.frames in self.cropping.usable and not 0 < self.max_length < e.frames]
+        if not usable:
+            lengths = sorted(entry.frames for entry in self.found)
+            raise UserError(
+                f"The maps have {lengths[0]:,} to {lengths[-1]:,} frames. None suits data.mode={self.cropping.mode} "
+                f"with data.frames={self.cropping.frames} and data.max_length={self.max_length}."
+            )
+        songs = list(dict.fromkeys(entry.song for entry in usable))
+        held = {songs[index] for index in hold_out(len(songs), self.val_size, self.val_max)[1]}
+        return [e for e in usable if e.song not in held], [e for e in usable if e.song in held]
+
+    def open(self) -> tuple[Examples, Examples | None]:
+        train, held_out = self.entries
+        validation = MapExamples(held_out, self.cropping, rerate=self.rerate) if held_out else None
+        return MapExamples(train, self.cropping, self.flip, self.rerate), validation
+
+    def example_sizes(self) -> Callable[[Plan], Sequence[int]] | None:
+        return None if self.cropping.mode == "subsequence" else cast(MapExamples, self.splits[0]).sizes
+
+    def summary(self) -> str:
+        train, held_out = (f"{len(part):,} maps of {len({e.song for e in part}):,} songs" for part in self.entries)
+        found = f"{train} for training, {held_out} held out"
+        if left_out := len(self.found) - sum(map(len, self.entries)):
+            found += f", {left_out:,} left out as too short or long for data.frames and data.max_length"
+        if self.root is None:
+            return f"Using generated songs ({found}). Add data.root=<folder from `prepare`> to train on your own."
+        return f"Using {self.root}: {found}."
+
+    def fingerprint(self) -> str:
+        train = self.entries[0]
+        # Generated audio may differ between machines in its last bits.
+        marks = [(entry.content, entry.song) if self.root else entry.path.parent.name for entry in train]
+        return f"{len(train):,} maps with fingerprint {digest(marks)[:12]}"
+
+    def sample_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
+        return {"window": self.cropping.frames, **configured}
+
+    def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
+        return {**configured, "fixed_length": self.cropping.mode == "subsequence"}
+
+    @classmethod
+    def prepare_dataset(  # type: ignore[override]
+        cls, source: Path, out: Path, device: torch.device, *, num_workers: NonNegativeInt | None = None
+    ) -> None:
+        report(*prepare_songs(source, out, None if num_workers is None else max(1, num_workers)), out)

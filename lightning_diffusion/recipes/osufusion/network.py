@@ -1,0 +1,92 @@
+"""The 1-D UNet. Audio has a downward path of its own, and joins at the bottom."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lightning_diffusion.recipes.osufusion.audio import BINS, SILENCE
+from lightning_diffusion.recipes.osufusion.layers import Double, Halve, ResidualBlock, Stem, TransformerBlock, Widen
+
+LEVELS = 4
+
+_MULTIPLE = 16
+_AUDIO_MEAN, _AUDIO_DEVIATION = -3.0, 2.5  # Fixed, so that the first layer starts with inputs of ordinary size.
+
+
+class Level(nn.Module):
+    def __init__(self, layers: Sequence[nn.Module], resampler: nn.Module) -> None:
+        super().__init__()
+        self.layers, self.resampler = nn.ModuleList(layers), resampler
+
+    def forward(self, x: Tensor, condition: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The features after resampling, and before."""
+        for layer in self.layers:
+            x = layer(x, condition)
+        return self.resampler(x), x
+
+
+class UNet1D(nn.Module):
+    """The finest `attention_from` levels have no transformer blocks."""
+
+    def __init__(self, width: int, depth: int, heads: int, head_width: int, attention_from: int) -> None:
+        super().__init__()
+        widths, embedding = [width, *(width * (level + 1) for level in range(LEVELS))], 4 * width
+
+        def level(number: int, channels: int, inner: int, conditioning: int, resampler: nn.Module) -> Level:
+            layers: list[nn.Module] = [ResidualBlock(channels, inner, conditioning)]
+            for _ in range(depth):
+                layers.append(ResidualBlock(inner, inner, conditioning))
+                layers += [TransformerBlock(inner, heads, head_width)] if number >= attention_from else []
+            return Level(layers, resampler)
+
+        def downward(conditioning: int) -> nn.ModuleList:
+            return nn.ModuleList(
+                level(n, widths[n], widths[n], conditioning, (Halve if n < LEVELS - 1 else Widen)(*widths[n : n + 2]))
+                for n in range(LEVELS)
+            )
+
+        self.width, joined, bottom = width, 2 * embedding, widths[-1]
+        self.signal_stem, self.audio_stem = Stem(6, width), Stem(BINS, width)
+        self.time = nn.Sequential(nn.Linear(embedding, embedding), nn.SiLU(), nn.Linear(embedding, embedding))
+        self.context = nn.Sequential(nn.Linear(5, embedding), nn.SiLU(), nn.Linear(embedding, embedding))
+        self.no_context = nn.Parameter(torch.randn(embedding))
+        self.down, self.audio = downward(joined), downward(0)
+        attending = [TransformerBlock(bottom, heads, head_width) for _ in range(depth)]
+        self.middle = Level(
+            [ResidualBlock(2 * bottom, bottom, joined), *attending, ResidualBlock(bottom, bottom, joined)],
+            nn.Identity(),
+        )
+        self.up = nn.ModuleList(
+            level(
+                n, widths[n + 1] + widths[n], widths[n + 1], joined, (Double if n else Widen)(widths[n + 1], widths[n])
+            )
+            for n in reversed(range(LEVELS))
+        )
+        self.head, self.output = ResidualBlock(2 * width, width, joined), nn.Conv1d(width, 6, 1)
+        for parameter in self.output.parameters():
+            nn.init.zeros_(parameter)
+
+    def levels(self) -> Iterable[nn.Module]:
+        return [*self.audio, *self.down, self.middle, *self.up]
+
+    def forward(self, x: Tensor, audio: Tensor, time: Tensor, context: Tensor, dropped: Tensor) -> Tensor:
+        """`time` runs to 1,000. `x` may repeat the batch of `audio`, as guidance does, which is then encoded once."""
+        frames, half = x.shape[2], 2 * self.width
+        x, audio = (functional.pad(t, (0, -frames % _MULTIPLE), value=fill) for t, fill in ((x, -1), (audio, SILENCE)))
+        angles = time.float()[:, None] * 10_000 ** -(torch.arange(half, device=x.device) / (half - 1))
+        wanted = torch.where(dropped[:, None], self.no_context, self.context(context))
+        condition = functional.silu(torch.cat([self.time(torch.cat([angles.sin(), angles.cos()], 1)), wanted], 1))
+
+        audio = self.audio_stem((audio - _AUDIO_MEAN) / _AUDIO_DEVIATION)
+        for level in self.audio:
+            audio, _ = level(audio, None)
+        skips = [x := self.signal_stem(x)]
+        for level in self.down:
+            x, skip = level(x, condition)
+            skips.append(skip)
+        x, _ = self.middle(torch.cat([x, audio.repeat(len(x) // len(audio), 1, 1)], 1), condition)
+        for level in self.up:
+            x, _ = level(torch.cat([x, skips.pop()], 1), condition)
+        return self.output(self.head(torch.cat([x, skips.pop()], 1), condition))[..., :frames].float()

@@ -1,0 +1,29 @@
+"""How well two lists of onsets agree."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def matches(
+    found: Sequence[float] | np.ndarray, truth: Sequence[float] | np.ndarray, tolerance: float
+) -> list[tuple[int, int]]:
+    """The most one-to-one pairs within `tolerance`, as indices into two sorted lists."""
+    pairs, i, j = [], 0, 0
+    while i < len(found) and j < len(truth):
+        if abs(found[i] - truth[j]) <= tolerance:
+            pairs.append((i, j))
+            i, j = i + 1, j + 1
+        elif found[i] < truth[j]:
+            i += 1
+        else:
+            j += 1
+    return pairs
+
+
+def onset_f1(found: np.ndarray, truth: np.ndarray, tolerance: float = 25) -> float:
+    """Over the span that the true map covers: where a map begins and ends is its maker's choice."""
+    if not len(truth):
+        return float(not len(found))
+    found = found[(found >= truth[0] - tolerance) & (found <= truth[-1] + tolerance)]
+    return 2 * len(matches(found, truth, tolerance)) / (len(found) + len(truth))
