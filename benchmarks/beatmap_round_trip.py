@@ -90,7 +90,7 @@ def main() -> None:
     }
     wrong = {name: pair for name, pair in steady.items() if not is_close(*pair)}
     print(
-        f"\nTempo within 1%, or half or double: {len(steady) - len(wrong)} of {len(steady)} single-tempo maps. {wrong or ''}"
+        f"\nTempo within 1% (or half, double): {len(steady) - len(wrong)} of {len(steady)} steady maps. {wrong or ''}"
     )
 
 

@@ -24,7 +24,7 @@ data:
   batch_size: 8
   num_workers: 0
   mode: subsequence  # or random_length, full
-  frames: 512        # of a crop, at 8 ms each
+  frames: 256        # of a crop, at 8 ms each
   max_length: 0      # leaves out longer maps; 0 is no limit
   flip: true
   rerate: false      # true rates each crop, instead of taking its map's stars
@@ -38,7 +38,7 @@ schedule:
   shape: cosine
   warmup_steps: 50
 trainer:
-  max_steps: 1500
+  max_steps: 2000
   gradient_clip_val: 1.0
 callbacks:
   ema:

@@ -16,7 +16,7 @@ from lightning_diffusion.recipes.osufusion.beatmaps.tempo import PLACEHOLDER
 from lightning_diffusion.recipes.osufusion.beatmaps.writing import write_beatmap
 from lightning_diffusion.recipes.osufusion.data.dataset import Entry
 from lightning_diffusion.recipes.osufusion.data.examples import arrays_of_map, features_of
-from lightning_diffusion.recipes.osufusion.plots import middle_of, plot
+from lightning_diffusion.recipes.osufusion.plots import plot
 from lightning_diffusion.recipes.osufusion.scores import onset_f1
 
 # A signal from a spectrogram, a context and a seed.
@@ -34,10 +34,10 @@ def judge_excerpts(generate: Generate, entries: Sequence[Entry], frames: int) ->
         padded = np.pad(features, ((0, 0), (0, frames - features.shape[1])), constant_values=SILENCE)
         signal = generate(padded, context, 0)[:, : features.shape[1]]
         picture = plot(
-            f"{entry.path.parent.name}/{entry.path.name}, excerpt",
+            f"{entry.path.parent.name}/{entry.path.name}",
             features,
             [signal, truth],
-            middle_of(features.shape[1]),
+            start,
         )
         return onset_f1(onset_times(signal), onset_times(truth)), picture
 

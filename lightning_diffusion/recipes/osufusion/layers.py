@@ -1,8 +1,20 @@
 """The parts of the 1-D UNet. Features are (batch, channels, frames)."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+
+class Pointwise(nn.Conv1d):
+    """A 1×1 convolution as a matrix product, which costs a CPU much less to set up."""
+
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__(channels, width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(cast(Tensor, self.bias)[:, None], self.weight[..., 0].expand(len(x), -1, -1), x)
 
 
 class Stem(nn.ModuleList):
@@ -22,11 +34,11 @@ class Gate(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         hidden = max(8, width // 2)
-        self.weigh = nn.Conv1d(width, 1, 1)
-        self.scale = nn.Sequential(nn.Conv1d(width, hidden, 1), nn.SiLU(), nn.Conv1d(hidden, width, 1), nn.Sigmoid())
+        self.weigh = Pointwise(width, 1)
+        self.scale = nn.Sequential(nn.Linear(width, hidden), nn.SiLU(), nn.Linear(hidden, width), nn.Sigmoid())
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.scale(x @ self.weigh(x).softmax(2).mT)
+        return self.scale(self.weigh(x).softmax(2) @ x.mT).mT
 
 
 class ResidualBlock(nn.Module):
@@ -36,7 +48,7 @@ class ResidualBlock(nn.Module):
         self.conv1, self.norm1 = nn.Conv1d(channels, width, 3, padding=1), nn.GroupNorm(1, width)
         self.conv2, self.norm2 = nn.Conv1d(width, width, 3, padding=1), nn.GroupNorm(1, width)
         self.gate = Gate(width)
-        self.shortcut = nn.Conv1d(channels, width, 1) if channels != width else nn.Identity()
+        self.shortcut = Pointwise(channels, width) if channels != width else nn.Identity()
 
     def forward(self, x: Tensor, condition: Tensor | None) -> Tensor:
         """`condition` has been through its SiLU, once for all blocks."""
@@ -102,7 +114,7 @@ class Widen(nn.Module):
 
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
-        self.wide, self.narrow = nn.Conv1d(channels, width, 3, padding=1), nn.Conv1d(channels, width, 1)
+        self.wide, self.narrow = nn.Conv1d(channels, width, 3, padding=1), Pointwise(channels, width)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.wide(x) + self.narrow(x)

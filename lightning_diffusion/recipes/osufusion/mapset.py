@@ -22,7 +22,7 @@ from lightning_diffusion.recipes.osufusion.beatmaps.reading import beatmap_text,
 from lightning_diffusion.recipes.osufusion.beatmaps.tempo import PLACEHOLDER, estimate_bpm, tempo_for
 from lightning_diffusion.recipes.osufusion.beatmaps.writing import CREATOR, write_beatmap
 from lightning_diffusion.recipes.osufusion.data.sets import open_set
-from lightning_diffusion.recipes.osufusion.plots import middle_of, plot
+from lightning_diffusion.recipes.osufusion.plots import plot
 from lightning_diffusion.recipes.osufusion.sampling import OsuFusionSampling
 from lightning_diffusion.training.module import SampleRequest
 
@@ -134,5 +134,4 @@ def _write_archive(path: Path, files: dict[str, bytes]) -> None:
 
 
 def _preview(features: np.ndarray, signals: dict[int, np.ndarray]) -> Tensor:
-    start = middle_of(features.shape[1])
-    return torch.cat([plot(f"Seed {seed}", features, [signals[seed]], start) for seed in list(signals)[:_PLOTTED]], 1)
+    return torch.cat([plot(f"Seed {seed}", features, [signals[seed]]) for seed in list(signals)[:_PLOTTED]], 1)

@@ -25,7 +25,7 @@ from lightning_diffusion.recipes.osufusion.datamodule import OsuFusionData
 from lightning_diffusion.recipes.osufusion.mapset import write_mapset
 from lightning_diffusion.recipes.osufusion.network import LEVELS, UNet1D
 from lightning_diffusion.recipes.osufusion.objectives import Diffusion, Flow
-from lightning_diffusion.recipes.osufusion.plots import middle_of, plot
+from lightning_diffusion.recipes.osufusion.plots import plot
 from lightning_diffusion.recipes.osufusion.sampling import OsuFusionSampling
 from lightning_diffusion.recipes.osufusion.windows import blended
 from lightning_diffusion.training.adapters import add_adapters, merge_adapters, write_peft_adapter
@@ -163,9 +163,10 @@ class OsuFusionModule(DiffusionModule):
         score, pictures = judging.judge_excerpts(partial(self.generate, sampling=sampling), one_per_song, frames)
         results: dict[str, Tensor | float] = {"channels": pictures, **({"onset_f1": score} if held_out else {})}
         if (song := self._preview_song) is not None:
-            excerpt = song[:, max(0, (song.shape[1] - frames) // 2) :][:, :frames]
+            start = max(0, (song.shape[1] - frames) // 2)
+            excerpt = song[:, start : start + frames]
             signal = self.generate(excerpt, sampling.context, 0, sampling)
-            results["song"] = plot("Excerpt", excerpt, [signal], middle_of(excerpt.shape[1]))
+            results["song"] = plot("Seed 0", excerpt, [signal], start)
         return results
 
     def measure(self, reference: Path | None, sampling: OsuFusionSampling, seeds: Sequence[int]) -> dict[str, Any]:

@@ -17,11 +17,15 @@ _LABELS, _ROW, _TITLE = 56, 26, 14
 _COLOURS = ("#c2255c", "#adb5bd")
 
 
-def plot(title: str, features: np.ndarray, signals: Sequence[np.ndarray], start: int = 0) -> Tensor:
-    """uint8, a pixel for each of `PLOT_FRAMES` frames. A second signal, the truth, is grey and lies behind."""
+def plot(title: str, features: np.ndarray, signals: Sequence[np.ndarray], first: int = 0) -> Tensor:
+    """uint8, of the middle frames, since songs often begin without objects. `first` is an excerpt's place in its song.
+
+    A second signal, the truth, is grey and lies behind.
+    """
+    start = max(0, (features.shape[1] - PLOT_FRAMES) // 2)
     image = Image.new("RGB", (_LABELS + PLOT_FRAMES, _TITLE + BINS + len(CHANNELS) * _ROW), "white")
     draw, shown = ImageDraw.Draw(image), slice(start, start + PLOT_FRAMES)
-    seconds = [frame * FRAME_MS / 1000 for frame in (start, min(shown.stop, features.shape[1]))]
+    seconds = [(first + frame) * FRAME_MS / 1000 for frame in (start, min(shown.stop, features.shape[1]))]
     draw.text((2, 1), f"{title}, {seconds[0]:.1f} to {seconds[1]:.1f} s", "black")
     loudness = np.interp(features[::-1, shown], (-7, 2), (255, 0)).astype(np.uint8)
     image.paste(Image.fromarray(loudness), (_LABELS, _TITLE))
@@ -32,8 +36,3 @@ def plot(title: str, features: np.ndarray, signals: Sequence[np.ndarray], start:
             heights = middle - np.nan_to_num(signal[row, shown]).clip(-1.2, 1.2) * (_ROW / 2 - 4)
             draw.line(list(enumerate(heights.tolist(), _LABELS)), colour)
     return torch.from_numpy(to_array(image))
-
-
-def middle_of(frames: int) -> int:
-    """Where a plot starts: songs often begin without objects."""
-    return max(0, (frames - PLOT_FRAMES) // 2)

@@ -14,17 +14,18 @@ from lightning_diffusion.recipes.osufusion.beatmaps.tempo import snap
 
 _TOLERANCE = 2  # frames by which the other channels may miss an onset
 _MIN_HOLD = 4  # frames
+_MIN_JUMP = 0.7  # of the distance between the two states
 
 
 def onset_times(signal: np.ndarray) -> np.ndarray:
-    return _time(_changes(_states(signal[HIT])))
+    return _time(_onsets(signal[HIT]))
 
 
 def decode(signal: np.ndarray, tempos: Sequence[Tempo] = ()) -> list[HitObject]:
     """With `tempos`, starts and ends snap to their beats. No object overlaps the next."""
-    states = [_states(channel) for channel in signal[:4]]
+    states = {channel: _states(signal[channel]) for channel in (SUSTAIN, SLIDER, COMBO)}
     cursor = (signal[CURSOR].T.astype(float) + 1) / 2 * FIELD
-    onsets = _changes(states[HIT])
+    onsets = _onsets(signal[HIT])
     combos = _nearest(onsets, _changes(states[COMBO])).keys()
     holds, first_slides = (_run_lengths(states[channel], onsets) for channel in (SUSTAIN, SLIDER))
     starts = [max(0.0, snap(time, tempos)) for time in _time(onsets).tolist()]
@@ -63,6 +64,13 @@ def _states(channel: np.ndarray) -> np.ndarray:
 
 def _changes(states: np.ndarray) -> np.ndarray:
     return np.flatnonzero(states[1:] != states[:-1]) + 1
+
+
+def _onsets(hit: np.ndarray) -> np.ndarray:
+    """A true toggle takes one frame. A model that finds itself in the wrong state between objects drifts across."""
+    changes, padded = _changes(_states(hit)), np.pad(hit, 3, "edge")
+    jumps = sum(padded[changes + 3 + k] - padded[changes + k] for k in range(3)) / 3
+    return changes[np.abs(jumps) > _MIN_JUMP * 2 * min(1, float(np.median(np.abs(hit))))]
 
 
 def _nearest(onsets: np.ndarray, frames: np.ndarray) -> dict[int, int]:

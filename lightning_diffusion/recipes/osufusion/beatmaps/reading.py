@@ -26,6 +26,10 @@ from lightning_diffusion.recipes.osufusion.beatmaps.curves import Curve, Segment
 MAX_BYTES = 2**24
 
 _MAX_ANCHORS, _MAX_SLIDES = 20_000, 9000
+_NAMES = "[General] [Difficulty] [TimingPoints] [HitObjects] Mode StackLeniency HPDrainRate CircleSize"
+_SPELLINGS = {
+    name.lower(): name for name in f"{_NAMES} OverallDifficulty ApproachRate SliderMultiplier SliderTickRate".split()
+}
 _LARGEST = 2.0**31
 _OLD_VERSION_DELAY = 24
 
@@ -34,9 +38,19 @@ Lines = list[tuple[int, str]]
 
 
 def beatmap_text(data: bytes, name: object) -> str:
+    """With the game's own spelling and spacing, since rosu-pp rates anything else as an empty map."""
     if len(data) > MAX_BYTES:
         raise UserError(f"{name} is larger than {MAX_BYTES >> 20} MB.")
-    return decode_text(data, name, "latin-1").lstrip()  # In a legacy code page, only the metadata can come out wrong.
+    text = decode_text(data, name, "latin-1")  # In a legacy code page, only the metadata can come out wrong.
+    return "\n".join(map(_tidied, text.lstrip().split("\n")))
+
+
+def _tidied(line: str) -> str:
+    line = line.strip()
+    if re.match(r"[-\d]", line):
+        return "".join(line.split())
+    key, colon, value = line.partition(":")
+    return _SPELLINGS.get(key.strip().lower(), key) + colon + value
 
 
 def read_beatmap(text: str, name: object = "The map") -> Beatmap:
