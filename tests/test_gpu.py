@@ -7,7 +7,7 @@ import torch
 from lightning_diffusion import MaskDiTData, MaskDiTModule
 from lightning_diffusion.data.stream import Plan
 from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
-from tests.running import assert_same_run, command, finish, series, train, train_text, training
+from tests.running import QUICK, assert_same_run, command, finish, series, train, train_text, training
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -95,3 +95,38 @@ def test_an_sdxl_lora_tracks_the_cpus(captioned, tmp_path, words):
         train_text("sd_finetune", tmp_path / d, captioned, *common, f"trainer.accelerator={d}") for d in ("cpu", "cuda")
     )
     assert series(cuda) == pytest.approx(series(cpu), rel=0.05)
+
+
+@pytest.mark.parametrize("backbone", ["qwen21", "flux2"])
+def test_a_sparse_ultratex_lora_tracks_the_cpus(tmp_path, backbone):
+    words = [
+        f"model.backbone={backbone}",
+        "model.adapter=lora",
+        "model.keep_ratio=0.7",
+        "model.half_precision_base=true",
+    ]
+    words += [
+        "recipe=ultratex",
+        *QUICK,
+        "data.batch_size=2",
+        "data.cache_latents=false",
+        "activation_checkpointing=true",
+    ]
+    command("train", *words, f"run_dir={tmp_path / 'cpu'}", "model.half_precision_base=false")
+    command("train", *words, f"run_dir={tmp_path / 'cuda'}", "trainer.accelerator=cuda", "eval_every=4")
+    assert series(tmp_path / "cuda") == pytest.approx(series(tmp_path / "cpu"), rel=0.05)
+
+
+@pytest.mark.parametrize("words", ["model.objective=diffusion", "data.mode=random_length"])
+def test_osufusion_tracks_the_cpus(tmp_path, words):
+    for device in ("cpu", "cuda"):
+        command(
+            "train",
+            "recipe=osufusion",
+            *QUICK,
+            words,
+            f"run_dir={tmp_path / device}",
+            f"trainer.accelerator={device}",
+            "eval_every=4",
+        )
+    assert series(tmp_path / "cuda") == pytest.approx(series(tmp_path / "cpu"), rel=0.05)

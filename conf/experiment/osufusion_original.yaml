@@ -23,6 +23,7 @@ data:
   rerate: true
 optimizer:
   lr: 1.0e-5
+  betas: [0.9, 0.999]
   weight_decay: 0.01
 schedule:
   warmup_steps: 1000

@@ -34,6 +34,7 @@ data:
 
 optimizer:
   lr: 3.0e-3
+  betas: [0.9, 0.98]
 schedule:
   shape: cosine
   warmup_steps: 50

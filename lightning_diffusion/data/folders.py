@@ -11,7 +11,8 @@ VALIDATION_NAMES = ("val", "valid", "validation", "test", "testing")
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    """Music is named "Artist - Title", and some artists begin with a dot."""
+    return name.startswith("._") or (name.startswith(".") and " - " not in name) or name in ("__MACOSX", "@eaDir")
 
 
 def visible_entries(folder: Path) -> list[Path]:

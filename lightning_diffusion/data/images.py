@@ -44,7 +44,7 @@ def _open(file: Path | BinaryIO, name: str | None) -> Image.Image:
         with Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UserError(too_large)
-            return _to_8_bits(ImageOps.exif_transpose(image))
+            return to_8_bits(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError as error:
         raise UserError(too_large) from error
     except UnidentifiedImageError as error:
@@ -53,7 +53,7 @@ def _open(file: Path | BinaryIO, name: str | None) -> Image.Image:
         raise UserError(f"{path}: {getattr(error, 'strerror', None) or first_line(error)}") from error
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
+def to_8_bits(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips deep values, which turns mid-grey white.
         values = np.asarray(image, dtype=np.float32)

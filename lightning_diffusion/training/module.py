@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from lightning import LightningModule
@@ -14,15 +14,18 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_diffusion.config.build import checked
+from lightning_diffusion.config.build import build, checked
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.training import checkpoints
 from lightning_diffusion.training.acceleration import compile_blocks, recompute_activations
+from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.exports import write_safetensors
 from lightning_diffusion.training.ledger import DivergedError, Ledger
 from lightning_diffusion.training.optimization import OptimizerFactory, Schedule, keep_configured_settings
 from lightning_diffusion.training.sharding import local, total_norm
+
+D = TypeVar("D", bound=DiffusionData)
 
 # A run that has diverged is stopped within this many steps, however rarely it logs.
 _MAX_UNSETTLED = 50
@@ -268,6 +271,15 @@ class DiffusionModule(LightningModule, ABC):
     def load_weights(self, weights: Mapping[str, Tensor], origin: object) -> None:
         self.check_weights(weights, origin)
         self.load_state_dict(weights, strict=False)
+
+    def own_data(self, kind: type[D]) -> D:
+        """The data that this model was trained on. If that has changed, what it now holds out may have been seen."""
+        if "data" not in self.config:
+            raise UserError("This checkpoint does not record its data. Give reference=<a prepared dataset>.")
+        data = build(self.config["data"], kind, "data")
+        if data.fingerprint() != self.identity.get("data.root"):
+            raise UserError(f"{data.root} has changed since training, so give reference=<held-out data>.")
+        return data
 
     def stored_config(self) -> dict[str, Any]:
         """Enough to build this module again."""

@@ -1,13 +1,15 @@
 """From an audio file to the spectrogram that the model hears."""
 
+import io
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
+from lightning_diffusion.data.archives import MAX_MEMBER_BYTES
 from lightning_diffusion.errors import UserError, missing_extra
+from lightning_diffusion.recipes.osufusion.mp3 import mended
 
 RATE, HOP, BINS = 22_050, 176, 96
 FRAME_MS = 1000 * HOP / RATE
@@ -24,15 +26,33 @@ def require_osu_libraries() -> None:
         raise missing_extra("OsuFusion", "osufusion")
 
 
-def read_audio(file: Path | BinaryIO, name: object = None) -> np.ndarray:
-    """Mono float32 at `RATE`, decoded a piece at a time."""
+def audio_bytes(path: Path) -> bytes:
+    if not path.is_file():
+        raise UserError(f"{path} does not exist.")
+    if path.stat().st_size > MAX_MEMBER_BYTES:
+        raise UserError(f"{path} is larger than {MAX_MEMBER_BYTES >> 20:,} MB.")
+    return path.read_bytes()
+
+
+def playable_ending(data: bytes, name: object) -> str:
+    """For audio that `read_audio` accepts: the file ending of its format, if the game plays that."""
+    import soundfile
+
+    info = soundfile.info(io.BytesIO(mended(data)))
+    ending = {"MP3": "mp3", "WAV": "wav", "WAVEX": "wav", "OGG": "ogg"}.get(info.format)
+    if ending is None or info.subtype == "OPUS":
+        raise UserError(f"{name} is {info.format} ({info.subtype}). A set needs MP3, Ogg Vorbis or WAV, so convert it.")
+    return ending
+
+
+def read_audio(source: Path | bytes, name: object = None) -> np.ndarray:
+    """Mono float32 at `RATE`, decoded a piece at a time. The format is told from the content."""
     require_osu_libraries()
     import soundfile
     import soxr
 
-    name = name or file
-    if isinstance(file, Path) and not file.is_file():
-        raise UserError(f"{name} does not exist.")
+    name, data = (name or source, audio_bytes(source)) if isinstance(source, Path) else (name or "The audio", source)
+    file = io.BytesIO(mended(data))
     too_long = UserError(f"{name} is longer than {MAX_MINUTES} minutes. Cut it.")
     pieces, count = [], 0
     try:
@@ -46,7 +66,7 @@ def read_audio(file: Path | BinaryIO, name: object = None) -> np.ndarray:
                     raise too_long
             samples = np.concatenate([*pieces, resampler.resample_chunk(np.zeros(0, np.float32), last=True)])
     except (soundfile.SoundFileError, OSError) as error:
-        raise UserError(f"{name} cannot be decoded. Give MP3, Ogg Vorbis, WAV or FLAC audio.") from error
+        raise UserError(f"{name} cannot be decoded. Give MP3, Ogg Vorbis or WAV audio.") from error
     if len(samples) < _MIN_SECONDS * RATE:
         raise UserError(f"{name} has less than {_MIN_SECONDS} seconds of audio.")
     if not np.isfinite(samples).all():

@@ -70,6 +70,11 @@ class OsuFusionData(DiffusionData):
     def example_sizes(self) -> Callable[[Plan], Sequence[int]] | None:
         return None if self.cropping.mode == "subsequence" else cast(MapExamples, self.splits[0]).sizes
 
+    @property
+    def validation_batch_size(self) -> int:
+        """Sharded ranks must make equally many passes, and each example of its own length takes one."""
+        return self.batch_size if self.cropping.mode == "subsequence" else 1
+
     def summary(self) -> str:
         train, held_out = (f"{len(part):,} maps of {len({e.song for e in part}):,} songs" for part in self.entries)
         found = f"{train} for training, {held_out} held out"

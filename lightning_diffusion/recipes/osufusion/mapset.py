@@ -4,6 +4,7 @@ import io
 import logging
 import zipfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,14 @@ from lightning_diffusion import ranks
 from lightning_diffusion.data.pictures import png_notes, save_png
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import atomic_file, portable_name
-from lightning_diffusion.recipes.osufusion.audio import FRAME_MS, onset_strength, read_audio, spectrogram
+from lightning_diffusion.recipes.osufusion.audio import (
+    FRAME_MS,
+    audio_bytes,
+    onset_strength,
+    playable_ending,
+    read_audio,
+    spectrogram,
+)
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Beatmap, Tempo
 from lightning_diffusion.recipes.osufusion.beatmaps.decoding import decode, onset_times
 from lightning_diffusion.recipes.osufusion.beatmaps.rating import rate
@@ -53,9 +61,11 @@ def write_mapset(
     title = sampling.title or sampling.audio.stem
     stem = portable_name(f"{sampling.artist} - {title}", 120)
     path, picture = request.out / f"{stem}.osz", request.out / f"{stem}.png"
-    _check_destination(path, picture)
+    song = audio_bytes(sampling.audio)
+    files = _earlier_files(path, picture, song) if request.decode else {}
     given = _tempos_of(sampling.timing) if sampling.timing else None
-    features = spectrogram(read_audio(sampling.audio))
+    features = spectrogram(read_audio(song, sampling.audio))
+    audio = f"{portable_name(sampling.audio.stem)}.{playable_ending(song, sampling.audio)}"
 
     def signal_of(seed: int) -> np.ndarray:
         if not np.isfinite(signal := generate(features, seed)).all():
@@ -72,8 +82,7 @@ def write_mapset(
         return
 
     tempos = given or _constant_tempo(sampling.bpm, features, list(signals.values()))
-    audio = f"{portable_name(sampling.audio.stem)}.{portable_name(sampling.audio.suffix[1:].lower() or 'mp3', 8)}"
-    files: dict[str, bytes] = {audio: sampling.audio.read_bytes()}
+    files[audio] = song
     for seed, signal in signals.items():
         version = f"{sampling.version} {seed}" if sampling.version else f"Seed {seed}"
         objects = decode(signal, tempos if sampling.snap else ())
@@ -111,15 +120,17 @@ def _tempos_of(path: Path) -> Sequence[Tempo]:
     raise UserError(f"timing={path} has no map with a timing point.")
 
 
-def _check_destination(path: Path, picture: Path) -> None:
-    """Earlier samples may be replaced, but a user's own set has the same name."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            ours = archive.comment == _MARK
-    except (OSError, zipfile.BadZipFile):
-        ours = not path.exists()
-    if not ours or (picture.exists() and "seed" not in png_notes(picture)):
-        raise UserError(f"{picture if ours else path} exists and is not an earlier sample. Choose another out=.")
+def _earlier_files(path: Path, picture: Path, song: bytes) -> dict[str, bytes]:
+    """An earlier sample of the same song keeps its other difficulties. Anything else of that name is left alone."""
+    if picture.exists() and "seed" not in png_notes(picture):
+        raise UserError(f"{picture} exists and is not an earlier sample. Choose another out=.")
+    if not path.exists():
+        return {}
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        files = {name: archive.read(name) for name in archive.namelist()} if archive.comment == _MARK else {}
+        if song in files.values():
+            return files
+    raise UserError(f"{path} exists and is not an earlier sample of this song. Choose another out= or title=.")
 
 
 def _write_archive(path: Path, files: dict[str, bytes]) -> None:

@@ -12,7 +12,7 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from lightning_diffusion.config.build import Fraction, build
+from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.data.pretrained import weights_digest
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.guidance import combine
@@ -171,10 +171,7 @@ class OsuFusionModule(DiffusionModule):
 
     def measure(self, reference: Path | None, sampling: OsuFusionSampling, seeds: Sequence[int]) -> dict[str, Any]:
         require_osu_libraries()
-        if reference is not None:
-            entries = find_entries(reference, False, "reference")
-        else:
-            entries = build(self.config["data"], OsuFusionData, "data").entries[1] if "data" in self.config else []
+        entries = find_entries(reference, False, "reference") if reference else self.own_data(OsuFusionData).entries[1]
         if not entries:
             raise UserError("This checkpoint has no held-out songs. Give reference=<folder from `prepare`>.")
         return judging.judge_songs(partial(self.generate, sampling=sampling), entries, seeds)

@@ -65,6 +65,15 @@ class UNet1D(nn.Module):
             for n in reversed(range(LEVELS))
         )
         self.head, self.output = ResidualBlock(2 * width, width, joined), nn.Conv1d(width, 6, 1)
+        self._initialize()
+
+    def _initialize(self) -> None:
+        """Audio passes through a dozen convolutions in a row. With torch's defaults little of it would come out."""
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv1d):
+                nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")
+            elif isinstance(layer, ResidualBlock):
+                nn.init.constant_(layer.norm2.weight, 0.1)
         for parameter in self.output.parameters():
             nn.init.zeros_(parameter)
 

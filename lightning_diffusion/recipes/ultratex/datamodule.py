@@ -70,8 +70,10 @@ class UltraTexData(DiffusionData):
             train, held_out = manifests.read_manifest(self.manifest, folder), None
         else:
             train, held_out = manifests.find_assets(root, "data.root")
-        if self.val_manifest:
-            held_out = manifests.read_manifest(self.val_manifest, folder)
+        beside = [path for path in (place / manifests.EVAL for place in self._beside) if path.is_file()]
+        named = self.manifest or root
+        if val_manifest := self.val_manifest or next((path for path in beside if not path.samefile(named)), None):
+            held_out = manifests.read_manifest(val_manifest, folder)
             ids = {asset.id for asset in held_out}
             train = [asset for asset in train if asset.id not in ids]
         if not train:
@@ -105,6 +107,11 @@ class UltraTexData(DiffusionData):
             return super().order(global_batch, start)
         return LengthOrder([asset.ratio for asset in self.assets[0]], self.seed, global_batch, start)
 
+    @property
+    def validation_batch_size(self) -> int:
+        """Sharded ranks must make equally many passes, and each example takes one."""
+        return 1
+
     def summary(self) -> str:
         train, held_out = self.assets
         found = f"{len(train):,} training and {len(held_out):,} held-out assets"
@@ -113,6 +120,8 @@ class UltraTexData(DiffusionData):
         notes = [f"Using {self.root}: {found} at {self.framing.side} px."]
         if (side := open_rgba(train[0].files(NORMALS)[0]).width) < self.framing.side:
             notes.append(f"Their views have only {side} px, and are enlarged.")
+        if self.length_aware and self._ratios is None and not self.check_pictures:
+            notes.append(f"Without {manifests.RATIOS} or data.check_pictures=true, steps are not balanced by length.")
         if unlit := sum(not asset.has_lit_front and not asset.picture for asset in train):
             notes.append(f"{unlit:,} lack render_*/000.webp, so their fourth example takes render_ref_0.")
         return " ".join(notes)

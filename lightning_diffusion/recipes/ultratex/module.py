@@ -1,7 +1,7 @@
 """UltraTex's transformer as a Lightning module."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +24,6 @@ from lightning_diffusion.recipes.ultratex.backbones.base import Backbone, Condit
 from lightning_diffusion.recipes.ultratex.canvas import TOKEN_SIDE, Tokens, Views, gather
 from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, Asset
 from lightning_diffusion.recipes.ultratex.data.examples import Framing, tokens_in
-from lightning_diffusion.recipes.ultratex.datamodule import UltraTexData
 from lightning_diffusion.recipes.ultratex.decoder.module import UltraTexDecoderModule, is_decoder_file, tuned_decoder
 from lightning_diffusion.recipes.ultratex.miniature import MINIATURE, source_of
 from lightning_diffusion.recipes.ultratex.prompts import Prompts
@@ -34,7 +33,6 @@ from lightning_diffusion.training.adapters import add_adapters
 from lightning_diffusion.training.module import Original, SampleRequest
 
 _TRAINING_TIMES = 1000
-_MEAN_COLOUR_ASSETS = 256
 
 
 class UltraTexModule(Stage):
@@ -121,10 +119,7 @@ class UltraTexModule(Stage):
         return False
 
     def velocity(self, target: Tokens, time: Tensor, given: Conditions, cache: PrefixCache | None = None) -> Tensor:
-        device = time.device.type
-        needs_cast = self.half_base and not torch.is_autocast_enabled(device)
-        precision: AbstractContextManager[Any] = torch.autocast(device, torch.bfloat16) if needs_cast else nullcontext()
-        with precision:
+        with torch.autocast(time.device.type, torch.bfloat16) if self.half_base else nullcontext():
             return self.model(target, time, given, cache).float()
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
@@ -199,11 +194,16 @@ class UltraTexModule(Stage):
         texturing.write_samples(self, request, sampling, framing)
 
     def baselines(
-        self, data: UltraTexData, assets: Sequence[Asset], seeds: Sequence[int], sampling: UltraTexSampling
+        self,
+        framing: Framing,
+        known: Sequence[Asset],
+        assets: Sequence[Asset],
+        seeds: Sequence[int],
+        sampling: UltraTexSampling,
     ) -> dict[str, float]:
         """With the next asset's reference picture, and of a flat coat of the dataset's mean colour."""
-        framing, others = data.framing, dict(zip(assets, [*assets[1:], assets[0]], strict=True))
-        views = (asset.views(framing.target, self.side) for asset in data.assets[0][:_MEAN_COLOUR_ASSETS])
+        others = dict(zip(assets, [*assets[1:], assets[0]], strict=True))
+        views = (asset.views(framing.target, self.side) for asset in known)
         sums, counts = zip(
             *(((v.pixels[:, :3] * v.foreground).sum((0, 2, 3)), v.foreground.sum()) for v in views), strict=True
         )

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_diffusion import ranks
-from lightning_diffusion.config.build import build
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.recipes.ultratex.canvas import check_resolution
 from lightning_diffusion.recipes.ultratex.codec import Codec
@@ -23,6 +22,7 @@ from lightning_diffusion.recipes.ultratex.prompts import Prompts
 from lightning_diffusion.recipes.ultratex.sheets import asset_sheet, foreground_psnr
 from lightning_diffusion.training.module import DiffusionModule
 
+_KNOWN_ASSETS = 256
 _PREVIEW_SIDE = 256  # of a view, at most
 
 
@@ -40,9 +40,9 @@ class Stage(DiffusionModule):
 
     @abstractmethod
     def baselines(
-        self, data: UltraTexData, assets: Sequence[Asset], seeds: Sequence[int], sampling: Any
+        self, framing: Framing, known: Sequence[Asset], assets: Sequence[Asset], seeds: Sequence[int], sampling: Any
     ) -> dict[str, float]:
-        """Scores that say how good the PSNR on `assets` is."""
+        """Scores that say how good the PSNR on `assets` is. `known` are some training assets."""
 
     def sampling_for(self, assets: Sequence[Asset]) -> Any:
         """The previews' options. Sharded ranks must all make the same number of passes."""
@@ -71,23 +71,25 @@ class Stage(DiffusionModule):
         return {"sheets": torch.cat(sheets, 1), **({"psnr": fmean(scores)} if held_out else {})}
 
     def measure(self, reference: Path | None, sampling: Any, seeds: Sequence[int]) -> dict[str, Any]:
-        settings = {**self.config.get("data", {}), "resolution": self.side}
-        if reference is None and "data" not in self.config:
-            raise UserError("This checkpoint does not record its data. Give reference=<folder or manifest of assets>.")
         if reference is not None:
-            kept = {key: settings[key] for key in ("resolution", "target", "degrade") if key in settings}
-            data = UltraTexData(reference, **kept)
+            stored = self.config.get("data", {})
+            kept = {key: stored[key] for key in ("target", "degrade", "skip_unreadable") if key in stored}
+            data = UltraTexData(reference, resolution=self.side, **kept)
             every, held_out = find_assets(reference, "reference")
-            assets = data.checked(held_out or every)
+            known, assets = data.checked(every[:_KNOWN_ASSETS]), data.checked(held_out or every)
         else:
-            data = build(settings, UltraTexData, "data")
-            assets = data.assets[1]
+            data = self.own_data(UltraTexData)
+            known, assets = data.assets[0][:_KNOWN_ASSETS], data.assets[1]
         if not assets:
             raise UserError("There are no held-out assets. Give reference=<folder or manifest of assets>.")
         score = self.mean_psnr(
             lambda asset, seed: self.views_of(asset, data.framing, seed, sampling), assets, seeds, data.framing
         )
-        return {"psnr": score, **self.baselines(data, assets, seeds, sampling), "count": len(assets) * len(seeds)}
+        return {
+            "psnr": score,
+            **self.baselines(data.framing, known, assets, seeds, sampling),
+            "count": len(assets) * len(seeds),
+        }
 
     def mean_psnr(
         self, paint: Callable[[Asset, int], Tensor], assets: Sequence[Asset], seeds: Sequence[int], framing: Framing

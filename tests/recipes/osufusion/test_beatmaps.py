@@ -252,3 +252,9 @@ def test_onset_f1_matches_one_to_one_within_the_mapped_span():
     truth = np.array([100.0, 200, 300, 400])
     assert onset_f1(np.array([0.0, 90, 110, 226, 320, 900]), truth) == 2 * 2 / (4 + 4)
     assert onset_f1(np.zeros(0), truth) == 0
+
+
+def test_a_blip_is_no_spinner_and_a_hold_into_the_next_object_ends_on_the_grid():
+    objects = [HitObject("spinner", 400, 500), slide(800, 1200, (0, 0), (90, 0)), HitObject("circle", 1200, 1200)]
+    found = decode(encode(objects, 200), [Tempo(0, 400)])
+    assert [(item.kind, item.end) for item in found] == [("circle", 400), ("slider", 1100), ("circle", 1200)]

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shutil
 import zipfile
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 
 from lightning_diffusion import OsuFusionData, UserError
 from lightning_diffusion.data.stream import EpochOrder, Plan, Stream
-from lightning_diffusion.recipes.osufusion import audio
+from lightning_diffusion.recipes.osufusion import audio, mp3
 from lightning_diffusion.recipes.osufusion.data.dataset import read_features, read_map
 from lightning_diffusion.recipes.osufusion.mapset import song_bpm
 from tests.recipes.osufusion.parts import prepare, train
@@ -24,7 +25,7 @@ from tests.running import refusal
 def song_of(shared, name):
     with zipfile.ZipFile(shared / "data" / "osu" / "sets" / f"{name}.osz") as archive:
         (member,) = (member for member in archive.namelist() if member.endswith((".mp3", ".ogg")))
-        return audio.spectrogram(audio.read_audio(io.BytesIO(archive.read(member))))
+        return audio.spectrogram(audio.read_audio(archive.read(member)))
 
 
 def test_the_spectrogram_agrees_with_the_original_s(shared):
@@ -117,6 +118,7 @@ def test_what_cannot_be_used_is_counted_and_listed(songs, tmp_path, capsys):
         "unusable audio": text.replace("song.wav", "noise.mp3"),
         "unreadable map": text + "1,2\n",
     }
+    (folder / "cut short.osu").write_text(text + "0,0,9000,1,0\n")
     for reason, variant in variants.items():
         (folder / f"{reason}.osu").write_text(variant)
     (tmp_path / "songs" / "cut.osz").write_bytes(b"PK")
@@ -130,11 +132,12 @@ def test_what_cannot_be_used_is_counted_and_listed(songs, tmp_path, capsys):
     skipped = {Path(e["file"]).name: e for e in json.loads((out / "osufusion.json").read_text())["skipped"]}
     assert {name: entry["reason"] for name, entry in skipped.items()} == {
         **{f"{reason}.osu": reason for reason in variants},
+        "cut short.osu": "unusable audio",
         "cut.osz": "unreadable set",
         "bomb.osz": "unreadable set",
     }
     assert "100 times" in skipped["bomb.osz"]["detail"] and len(list(out.rglob("*.map.npz"))) == 2
-    assert "Left out 7 (unreadable set: 2" in capsys.readouterr().err
+    assert "Left out 8 (unreadable set: 2, unusable audio: 2" in capsys.readouterr().err
     assert "no osu!standard map" in refusal(prepare, folder / "no objects.osu", tmp_path / "none")
     assert "other files" in refusal(prepare, songs, folder)
 
@@ -152,7 +155,12 @@ def test_prepare_redoes_only_what_is_missing_or_edited(songs, tmp_path):
     (out / "easy.map.npz").unlink()
     assert rewritten() == ["easy.map.npz"]
     shutil.copy(source / "easy.osu", source / "map.osu")
+    os.utime(source / "map.osu", (0, 0))
     assert rewritten() == ["map.map.npz"]
+    (source / "easy.osu").rename(source / "...And - Yet [Easy].osu")
+    assert rewritten() == ["And - Yet [Easy].map.npz"] and not (out / "easy.map.npz").exists()
+    shutil.copy(songs / "set 1" / "song.wav", source)
+    assert len(rewritten()) == 3
 
 
 def test_the_original_s_dataset_opens(shared):
@@ -229,3 +237,20 @@ def test_weights_are_shares_of_the_whole_step_on_any_rank():
         plans = [next(share) for _ in range(2) for share in shares]
         lengths = np.concatenate([sizes(plan) for plan in plans])
         np.testing.assert_allclose(np.concatenate([plan.weights for plan in plans]) / 8, lengths / lengths.sum())
+
+
+@pytest.mark.parametrize(("rate", "channels"), [(44_100, 2), (22_050, 1)])
+@pytest.mark.parametrize("lead", [b"", bytes(999), b"ID3\x03\0\0\0\0\0\x02ab" + bytes(77)])
+def test_an_mp3_of_varying_rate_is_read_whole_without_its_header(rate, channels, lead):
+    loud = (
+        np.random.default_rng(0).normal(size=(6 * rate, channels))
+        * np.where(np.arange(6 * rate) < rate, 0.2, 1e-4)[:, None]
+    )
+    loud[5 * rate : 5 * rate + 50] = 0.5
+    soundfile.write(buffer := io.BytesIO(), loud[rate // 2 :], rate, format="MP3", bitrate_mode="VARIABLE")
+    data = buffer.getvalue()
+    bare = data[mp3._frame_size(data[:4]) :]
+    assert b"Xing" in data[:50] and b"Xing" not in bare[:50]
+    whole, mended = audio.read_audio(data), audio.read_audio(lead + bare)
+    assert np.array_equal(audio.read_audio(lead + data), whole) and 0 <= len(mended) - len(whole) < 2500
+    assert abs(np.argmax(mended[40_000:] > 0.25) - np.argmax(whole[40_000:] > 0.25)) < 600  # the encoder's delay

@@ -84,6 +84,13 @@ def test_validation_and_evaluation(mapper, maps, songs, tmp_path):
     assert (run / "previews" / "song-00000004.png").is_file()
 
 
+def test_evaluate_refuses_a_split_that_has_changed(maps, tmp_path):
+    run = train(tmp_path / "run", copy := shutil.copytree(maps, tmp_path / "maps"), "trainer.max_steps=1")
+    shutil.copy(copy / "set 0" / "map.map.npz", copy / "set 0" / "more.map.npz")
+    shutil.rmtree(copy / "set 1")
+    assert "has changed since training" in refusal(evaluate, run, tmp_path)
+
+
 def test_sample_writes_one_set_with_a_difficulty_for_each_seed(mapper, songs, tmp_path):
     title = 'a/../b: "${c}", é=[d]\n'
     words = ["cs=3.5", "ar=9", "od=8", "hp=6", "stars=4", "bpm=150", "artist=null", f"title={title}"]
@@ -101,8 +108,8 @@ def test_sample_writes_one_set_with_a_difficulty_for_each_seed(mapper, songs, tm
         assert [tempo.beat_length for tempo in beatmap.tempos] == [400] and len(beatmap.objects) > 5
         ticks = np.array([item.start - beatmap.tempos[0].time for item in beatmap.objects if item.start]) * 48 / 400
         assert np.abs(ticks - ticks.round()).max() < 0.07 and all(n % 3 == 0 or n % 4 == 0 for n in ticks.round())
-    sample(mapper, out, songs, "seeds=4", *words)
-    assert len(difficulties(out)) == 1
+    assert len(difficulties(sample(mapper, out, songs, "seeds=4-5", *words))) == 3
+    assert "of this song" in refusal(sample, mapper, out, songs, *words, f"audio={songs / 'set 0' / 'song.wav'}")
 
 
 def test_timing_comes_from_a_map_or_is_estimated(mapper, songs, tmp_path):
@@ -123,7 +130,9 @@ def test_a_seed_s_signal_is_the_same_in_any_company(mapper, songs, tmp_path):
 def test_sampling_mistakes(mapper, songs, tmp_path):
     soundfile.write(tmp_path / "hush.wav", np.zeros(30_000), 22_050)
     (tmp_path / "Unknown artist - mine.osz").write_text("a user's own set")
+    soundfile.write(tmp_path / "a.flac", np.sin(np.arange(30_000)), 22_050)
     for word, cause in {
+        f"audio={tmp_path / 'a.flac'}": "convert it",
         f"audio={tmp_path / 'hush.wav'}": "silent",
         f"audio={mapper / 'config.yaml'}": "cannot be decoded",
         "audio=null": "audio is required",
@@ -199,7 +208,7 @@ def test_a_killed_run_resumes_bit_for_bit(maps, tmp_path):
     ],
 )
 def test_two_processes_match_one(mapper, maps, tmp_path, words, strategy):
-    words = [*(word.replace("BASE", str(mapper)) for word in words.split()), "eval_every=4"]
+    words = [*(word.replace("BASE", str(mapper)) for word in words.split()), "eval_every=4", "data.val_size=2"]
     one, two = train(tmp_path / "one", maps, *words), tmp_path / "two"
     layout = [
         "trainer.devices=2",

@@ -67,6 +67,24 @@ def test_prepare_continues_and_names_what_it_cannot_use(meshes, assets, copy, tm
     assert "multiple of 16" in refusal(prepare, meshes, tmp_path / "odd", "data.resolution=100")
 
 
+def test_preparing_again_keeps_the_split_and_the_user_s_edits(meshes, copy, tmp_path):
+    dropped, edited, *others = json.loads((copy / "train.json").read_text())
+    edited = next(entry for entry in [edited, *others] if not entry["prompt"])
+    edited["prompt"] = "mine"
+    kept = [
+        edited,
+        *(entry for entry in json.loads((copy / "train.json").read_text())[1:] if entry["id"] != edited["id"]),
+    ]
+    (copy / "train.json").write_text(json.dumps(kept))
+    held_out = json.loads((copy / "eval.json").read_text())[0]["id"]
+    prepare(meshes, copy)
+    prepare(shutil.copy(meshes / "box000.glb", tmp_path / "new.glb"), copy)
+    for data in (UltraTexData(copy), UltraTexData(copy, manifest=copy / "train.json")):
+        (*earlier, added), (still_held,) = data.assets
+        assert [(a.id, a.prompt) for a in earlier] == [(entry["id"], entry["prompt"]) for entry in kept]
+        assert added.id.startswith("new-") and still_held.id == held_out != dropped["id"]
+
+
 def zipped(files):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():

@@ -1,5 +1,6 @@
 """Reading, rendering and baking."""
 
+import io
 import json
 import shutil
 import zlib
@@ -74,6 +75,8 @@ def test_each_view_looks_from_its_side_with_its_own_up(tmp_path):
 def test_a_cube_is_never_cropped(tmp_path):
     trimesh.creation.box().export(tmp_path / "cube.glb")
     renderer = Renderer(read_mesh(tmp_path / "cube.glb", colours=False))
+    front = renderer.look(VIEWS[0], 32)  # The file has no normals, and the cube's edges stay hard.
+    assert np.abs(np.asarray(front.normal_picture(), int)[front.hit] - (128, 0, 128, 255)).max() <= 1
     for pose in (*VIEWS, *REFERENCE_POSES):
         hit = renderer.look(pose, 128).hit
         assert hit.sum() == hit[1:-1, 1:-1].sum() > 128**2 / 4
@@ -213,3 +216,16 @@ def test_psnr_counts_only_the_foreground():
     truth = frame_views(albedo_views(generated_shape(1)[1]), 64)
     result = torch.where(truth.foreground, truth.pixels[:, :3].int() + 10, 0)
     assert foreground_psnr(result, truth) == pytest.approx(10 * np.log10(4 / (20 / 255) ** 2))
+
+
+def test_dark_factors_stay_exact_and_a_damaged_embedded_texture_is_noticed(square):
+    data = to_glb(read_mesh(square, colours=True), Image.new("RGB", (4, 4), "white"))
+    (path := square.with_suffix(".glb")).write_bytes(data.replace(b"\x89PNG", b"????"))
+    with pytest.raises(UserError, match="texture is damaged"):
+        read_mesh(path, colours=True)
+    for name, content in trimesh.load_scene(io.BytesIO(data), "glb").export(file_type="gltf").items():
+        square.with_name(name).write_bytes(content)
+    header = json.loads((path := square.with_name("model.gltf")).read_text())
+    header["materials"][0]["pbrMetallicRoughness"]["baseColorFactor"] = [0.0018, 0.0056, 0.0021, 1]
+    path.write_text(json.dumps(header))
+    assert albedo_views(read_mesh(path, colours=True))[0].getpixel((32, 32)) == (6, 17, 7, 255)

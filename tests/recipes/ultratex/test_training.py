@@ -214,7 +214,7 @@ def test_a_killed_run_resumes_bit_for_bit(assets, tmp_path):
     ],
 )
 def test_two_processes_match_one(assets, tmp_path, words, strategy):
-    words = [*words.split(), "eval_every=2", "optimizer.eps=1e-5"]
+    words = [*words.split(), "eval_every=4", "optimizer.eps=1e-5", "data.val_size=3"]  # One rank validates fewer.
     if "stage=decoder" in words:
         real_autoencoder("krea2").save_pretrained(tmp_path / "vae")
         words += [f"model.autoencoder={tmp_path / 'vae'}", "data.resolution=16", "optimizer.lr=1e-3"]

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.ndimage import median_filter
 
 from lightning_diffusion.recipes.osufusion.audio import FRAME_MS
-from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import FIELD, HitObject, Tempo
+from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import FIELD, HitObject, Tempo, tempo_at
 from lightning_diffusion.recipes.osufusion.beatmaps.curves import Curve
 from lightning_diffusion.recipes.osufusion.beatmaps.encoding import COMBO, CURSOR, HIT, SLIDER, SUSTAIN
 from lightning_diffusion.recipes.osufusion.beatmaps.fitting import fit_path
@@ -14,6 +14,7 @@ from lightning_diffusion.recipes.osufusion.beatmaps.tempo import snap
 
 _TOLERANCE = 2  # frames by which the other channels may miss an onset
 _MIN_HOLD = 4  # frames
+_MIN_SPIN_MS = 200
 _MIN_JUMP = 0.7  # of the distance between the two states
 
 
@@ -37,8 +38,10 @@ def decode(signal: np.ndarray, tempos: Sequence[Tempo] = ()) -> list[HitObject]:
             continue
         hold, slide, new_combo = holds[index], first_slides[index], index in combos
         head = np.clip(_corner(cursor, frame), 0, FIELD).round()
-        end = min(snap(float(_time(frame + hold)), tempos), following - FRAME_MS)
-        if hold < _MIN_HOLD or 0 < slide < _MIN_HOLD or end - start < FRAME_MS:
+        end = snap(float(_time(frame + hold)), tempos)
+        if end > following - FRAME_MS:
+            end = following - (tempo_at(tempos, start).beat_length / 4 if tempos else FRAME_MS)
+        if hold < _MIN_HOLD or 0 < slide < _MIN_HOLD or end - start < (FRAME_MS if slide else _MIN_SPIN_MS):
             objects.append(HitObject("circle", start, start, tuple(head), new_combo))
         elif not slide:
             objects.append(HitObject("spinner", start, end, new_combo=new_combo))

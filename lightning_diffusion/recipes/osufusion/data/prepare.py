@@ -1,10 +1,10 @@
 """From a Songs folder or .osz archives to the original's dataset layout."""
 
-import io
+import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,6 +15,7 @@ from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.folders import visible_entries
 from lightning_diffusion.data.manifest import read_versioned
 from lightning_diffusion.data.parallel import map_in_threads
+from lightning_diffusion.data.text_files import read_json
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files import WriteError, atomic_file, locked, portable_name, remove_partial_files, write_text
 from lightning_diffusion.recipes.osufusion.audio import FRAME_MS, read_audio, require_osu_libraries, spectrogram
@@ -26,6 +27,7 @@ from lightning_diffusion.recipes.osufusion.data.sets import BeatmapSet, find_set
 
 log = logging.getLogger(__name__)
 
+_LATE_MS = 1000  # A last object may fall just after the audio.
 _MODES = {1: "taiko", 2: "catch", 3: "mania"}
 
 
@@ -87,20 +89,21 @@ def _convert_set(path: Path, folder: Path) -> Iterator[Skipped | None]:
     """None for each map that is now in the dataset."""
     try:
         with open_set(path) as files:
-            songs = _Songs(files, folder)
+            outputs = _Outputs(files, folder)
             stems = _distinct({name: portable_name(name.stem) for name in files.maps()})
             if not stems:
                 raise UserError("It holds no .osu file.")
             remove_partial_files(folder)
             for name, stem in stems.items():
                 try:
-                    _convert_map(files, name, songs, folder / f"{stem}{SUFFIX}")
+                    _convert_map(files, name, outputs, f"{stem}{SUFFIX}")
                     yield None
                 except WriteError:
                     raise
                 except UserError as error:
                     reason = getattr(error, "reason", "unreadable map")
                     yield Skipped(file=_printable(path / name.name), reason=reason, detail=_printable(error))
+            outputs.remove_others()
     except WriteError:
         raise
     except UserError as error:
@@ -111,37 +114,48 @@ def _printable(value: object) -> str:
     return str(value).encode(errors="replace").decode()
 
 
-class _Songs:
-    """A set's spectrograms, each made once."""
+class _Outputs:
+    """A set's files in the dataset, with a hash of what each was made from."""
 
     def __init__(self, files: BeatmapSet, folder: Path) -> None:
-        self.files, self.folder = files, folder
-        self._results: dict[PurePosixPath, int | UserError] = {}
+        self.files, self.folder, self._ledger = files, folder, folder / ".sources.json"
+        self._sources: dict[str, str] = read_json(self._ledger) if self._ledger.is_file() else {}
+        self._wanted: set[str] = set()
+        self._songs: dict[PurePosixPath, tuple[str, int] | UserError] = {}
 
-    def path(self, audio: PurePosixPath) -> Path:
-        name = "_".join([*audio.parent.parts, audio.stem, audio.suffix[1:]])
-        return self.folder / portable_name(name) / "spec.npz"
+    def make(self, name: str, source: str, arrays: Callable[[], dict[str, np.ndarray]]) -> None:
+        if self._sources.get(name) != source or not (self.folder / name).is_file():
+            made = arrays()
+            with atomic_file(self.folder / name) as file:
+                np.savez_compressed(file, allow_pickle=False, **made)
+            self._sources[name] = source
+            write_text(self._ledger, json.dumps(self._sources))
+        self._wanted.add(name)
 
-    def frames(self, audio: PurePosixPath) -> int:
-        if audio not in self._results:
-            path = self.path(audio)
+    def remove_others(self) -> None:
+        """What earlier runs made from files that the set no longer has, or can no longer use."""
+        for path in self.folder.rglob("*.npz"):
+            if path.relative_to(self.folder).as_posix() in self._sources.keys() - self._wanted:
+                path.unlink()
+
+    def song(self, audio: PurePosixPath) -> tuple[str, int]:
+        """The spectrogram's name and length. It is made once."""
+        if audio not in self._songs:
+            name = portable_name("_".join([*audio.parent.parts, audio.stem, audio.suffix[1:]])) + "/spec.npz"
             try:
-                if _is_current(path, self.files.changed(audio)):
-                    features = read_features(path)
-                else:
-                    features = spectrogram(read_audio(io.BytesIO(self.files.read(audio)), audio))
-                    _save(path, a=features)
-                self._results[audio] = features.shape[1]
+                data = self.files.read(audio)
+                self.make(name, digest(data), lambda: {"a": spectrogram(read_audio(data, audio))})
+                self._songs[audio] = name, read_features(self.folder / name).shape[1]
             except WriteError:
                 raise
             except UserError as error:
-                self._results[audio] = _UnusableError("unusable audio", str(error))
-        if isinstance(result := self._results[audio], UserError):
+                self._songs[audio] = _UnusableError("unusable audio", str(error))
+        if isinstance(result := self._songs[audio], UserError):
             raise result
         return result
 
 
-def _convert_map(files: BeatmapSet, name: PurePosixPath, songs: _Songs, path: Path) -> None:
+def _convert_map(files: BeatmapSet, name: PurePosixPath, outputs: _Outputs, target: str) -> None:
     text = beatmap_text(files.read(name), name.name)
     beatmap = read_beatmap(text, name.name)
     if beatmap.mode:
@@ -151,24 +165,15 @@ def _convert_map(files: BeatmapSet, name: PurePosixPath, songs: _Songs, path: Pa
     parts = [part for part in re.split(r"[\\/]", beatmap.audio) if part not in ("", ".")]
     if not (audio := files.find([*name.parent.parts, *parts]) if parts else None):
         raise _UnusableError("missing audio", beatmap.audio or "the map names none")
-    song = songs.path(audio)
-    if _is_current(song, files.changed(audio)) and _is_current(path, max(files.changed(name), song.stat().st_mtime)):
-        return
-    frames = songs.frames(audio)
-    if beatmap.objects[0].start > (frames - 1) * FRAME_MS:
-        raise _UnusableError("no objects", "all come after the audio ends")
-    _save(
-        path,
-        x=encode(beatmap.objects, frames),
-        c=context_of(*rate(text, name.name)),
-        spec_path=np.array(f"{song.parent.name}/{song.name}"),
-    )
+    song, frames = outputs.song(audio)
+    if late := sum(item.start > frames * FRAME_MS + _LATE_MS for item in beatmap.objects):
+        raise _UnusableError("unusable audio", f"{audio} ends before {late:,} of the map's objects")
 
+    def arrays() -> dict[str, np.ndarray]:
+        return {
+            "x": encode(beatmap.objects, frames),
+            "c": context_of(*rate(text, name.name)),
+            "spec_path": np.array(song),
+        }
 
-def _is_current(path: Path, source_time: float) -> bool:
-    return path.is_file() and path.stat().st_mtime >= source_time
-
-
-def _save(path: Path, **arrays: np.ndarray) -> None:
-    with atomic_file(path) as file:
-        np.savez_compressed(file, allow_pickle=False, **arrays)
+    outputs.make(target, digest(text, song, frames), arrays)

@@ -21,10 +21,6 @@ class BeatmapSet(ABC):
     @abstractmethod
     def read(self, name: PurePosixPath) -> bytes: ...
 
-    @abstractmethod
-    def changed(self, name: PurePosixPath) -> float:
-        """When it was last written."""
-
 
 class _Folder(BeatmapSet):
     def __init__(self, path: Path, only: Path | None = None) -> None:
@@ -46,13 +42,10 @@ class _Folder(BeatmapSet):
         except OSError as error:
             raise UserError(f"Cannot read {name}: {error.strerror}.") from error
 
-    def changed(self, name: PurePosixPath) -> float:
-        return (self.path / name).stat().st_mtime
-
 
 class _Packed(BeatmapSet):
-    def __init__(self, path: Path, archive: Archive) -> None:
-        self.path, self.archive = path, archive
+    def __init__(self, archive: Archive) -> None:
+        self.archive = archive
 
     def maps(self) -> list[PurePosixPath]:
         return sorted(name for name in self.archive.members if name.suffix.lower() == ".osu")
@@ -63,9 +56,6 @@ class _Packed(BeatmapSet):
 
     def read(self, name: PurePosixPath) -> bytes:
         return self.archive.read(name)
-
-    def changed(self, name: PurePosixPath) -> float:
-        return self.path.stat().st_mtime
 
 
 def find_sets(source: Path) -> list[Path]:
@@ -87,4 +77,4 @@ def open_set(path: Path) -> Iterator[BeatmapSet]:
         yield _Folder(path.parent, path)
     else:
         with open_archive(path) as archive:
-            yield _Packed(path, archive)
+            yield _Packed(archive)

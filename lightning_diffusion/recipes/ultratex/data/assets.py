@@ -76,7 +76,7 @@ def with_object(views: Views, subject: str) -> Views:
 def read_reference(path: Path, side: int, degrade: bool = False) -> Views:
     """A picture of any shape is centred on a square. In an opaque one, the top left pixel tells the background."""
     image = open_rgba(path)
-    if image.getchannel("A").getextrema() == (255, 255):
+    if np.asarray(image.getchannel("A")).min() > 128:
         colours = np.asarray(image)[..., :3].astype(np.int16)
         differs = np.abs(colours - colours[0, 0]).sum(2) > _BACKGROUND_DISTANCE
         image.putalpha(Image.fromarray(ndimage.grey_closing(differs.astype(np.uint8) * 255, _CLOSING)))

@@ -3,7 +3,8 @@
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.folders import files_under, visible_entries
 from lightning_diffusion.data.manifest import read_versioned
 from lightning_diffusion.data.parallel import map_in_threads
-from lightning_diffusion.data.text_files import decode_text
+from lightning_diffusion.data.text_files import decode_text, read_json
 from lightning_diffusion.errors import UserError, report_problems
 from lightning_diffusion.files import WriteError, locked, remove_partial_files, write_text
 from lightning_diffusion.recipes.ultratex.data import manifests
@@ -61,13 +62,35 @@ def prepare_assets(
         assets = manifests.check_assets(
             [found[name] for name in sorted(found)], ("albedo", NORMALS), min(side, 128), True, skip, None
         )
-        train, held_out = manifests.reserve(assets, val_size)
-        prompts.write(out / prompts.file_name, ["", *(asset.prompt for asset in assets)], device)
-        write_text(out / manifests.RATIOS, json.dumps({asset.id: asset.ratio for asset in assets}, indent=2) + "\n")
+        ratios = manifests.read_ratios(out / manifests.RATIOS) if (out / manifests.TRAIN).is_file() else None
+        train, held_out = manifests.reserve(assets, val_size) if ratios is None else _merged(assets, out, ratios)
+        if ratios is not None and val_size is not None:
+            train, held_out = manifests.reserve(sorted(train + held_out, key=lambda asset: asset.id), val_size)
+        prompts.write(out / prompts.file_name, ["", *(asset.prompt for asset in train + held_out)], device)
+        measured = {**(ratios or {}), **{asset.id: asset.ratio for asset in assets}}
+        # The ratios also record which assets have been listed. So they come last, unless there is no list yet.
+        if ratios is None:
+            write_text(out / manifests.RATIOS, json.dumps(measured, indent=2) + "\n")
         _write_manifest(out / manifests.EVAL, held_out)
         _write_manifest(out / manifests.TRAIN, train)
+        write_text(out / manifests.RATIOS, json.dumps(measured, indent=2) + "\n")
         write_text(out / manifests.VERSION, manifests.Version(complete=True).model_dump_json())
     log.info("Prepared %s training and %s held-out assets in %s", f"{len(train):,}", len(held_out), out)
+
+
+def _merged(assets: Sequence[Asset], out: Path, listed_before: Collection[str]) -> tuple[list[Asset], list[Asset]]:
+    """The manifests as the user left them. An edited mesh takes its old place, and new ones are trained on."""
+
+    def origin(asset: Asset) -> str:
+        notes = asset.folder / "meta.json"
+        return str(read_json(notes)["mesh"]) if notes.is_file() else asset.id
+
+    fresh, splits = {origin(asset): asset for asset in assets}, []
+    for name in (manifests.TRAIN, manifests.EVAL):
+        earlier = [asset for asset in manifests.read_manifest(out / name, out) if asset.folder.is_dir()]
+        pairs = ((old, fresh.pop(origin(old), old)) for old in earlier)
+        splits.append([replace(new, prompt=new.prompt or old.prompt, picture=old.picture) for old, new in pairs])
+    return splits[0] + [asset for asset in fresh.values() if asset.id not in listed_before], splits[1]
 
 
 def _sources(source: Path) -> list[Path]:
@@ -95,6 +118,7 @@ def _from_mesh(path: Path, source: Path, out: Path, side: int) -> Asset:
 def _write_manifest(path: Path, assets: Sequence[Asset]) -> None:
     entries = [
         {"prompt": a.prompt, "image_dir": a.folder.as_posix(), "id": a.id, "id_only": a.id.rpartition("_")[0] or a.id}
+        | ({"ref_image_path": str(a.picture)} if a.picture else {})
         for a in assets
     ]
     write_text(path, json.dumps(entries, indent=2) + "\n")

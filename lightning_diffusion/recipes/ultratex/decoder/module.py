@@ -20,7 +20,6 @@ from lightning_diffusion.recipes.ultratex.backbones import BACKBONES, BackboneNa
 from lightning_diffusion.recipes.ultratex.codec import Codec, Decoder, whitened
 from lightning_diffusion.recipes.ultratex.data.assets import Asset
 from lightning_diffusion.recipes.ultratex.data.examples import Framing, tokenize, tokens_in
-from lightning_diffusion.recipes.ultratex.datamodule import UltraTexData
 from lightning_diffusion.recipes.ultratex.decoder import files
 from lightning_diffusion.recipes.ultratex.miniature import MINIATURE
 from lightning_diffusion.recipes.ultratex.stage import Stage
@@ -96,12 +95,12 @@ class UltraTexDecoderModule(Stage):
         return whitened(self.model(self.codec.latents(canvas)), truth.foreground)
 
     def baselines(
-        self, data: UltraTexData, assets: Sequence[Asset], seeds: Sequence[int], sampling: Any
+        self, framing: Framing, known: Sequence[Asset], assets: Sequence[Asset], seeds: Sequence[int], sampling: Any
     ) -> dict[str, float]:
         def untuned(asset: Asset, seed: int) -> Tensor:
-            return self.views_of(asset, data.framing, seed, sampling, tuned=False)
+            return self.views_of(asset, framing, seed, sampling, tuned=False)
 
-        return {"psnr_untuned": self.mean_psnr(untuned, assets, seeds[:1], data.framing)}
+        return {"psnr_untuned": self.mean_psnr(untuned, assets, seeds[:1], framing)}
 
     def sampling(self, **options: Any) -> NoSampling:
         return NoSampling()

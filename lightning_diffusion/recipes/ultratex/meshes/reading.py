@@ -2,7 +2,9 @@
 
 import io
 import json
+import math
 import re
+import struct
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from lightning_diffusion.data.folders import find_ignoring_case
-from lightning_diffusion.data.images import IMAGE_SUFFIXES, MAX_PIXELS
+from lightning_diffusion.data.images import IMAGE_SUFFIXES, MAX_PIXELS, to_8_bits
 from lightning_diffusion.data.text_files import decode_text
 from lightning_diffusion.errors import UserError, first_line, listing
 from lightning_diffusion.recipes.ultratex.meshes import require_mesh_libraries
@@ -21,6 +23,8 @@ from lightning_diffusion.recipes.ultratex.meshes.mesh import Material, Mesh, fac
 MESH_SUFFIXES = (".glb", ".gltf", ".obj")
 MAX_FACES = 10_000_000
 MAX_BYTES = 2**31
+
+_SMOOTH = math.cos(math.radians(20))  # Without normals in the file, sharper corners stay flat.
 
 # glTF extensions that trimesh passes over, though the first change the shape and the second the colours.
 _COMPRESSIONS = {"KHR_draco_mesh_compression", "EXT_meshopt_compression", "KHR_mesh_quantization"}
@@ -35,12 +39,15 @@ def read_mesh(path: Path, *, colours: bool) -> Mesh:
         raise UserError(f"{path} is not a mesh file. Give a .glb, .gltf or .obj.")
     neighbours = _Neighbours(path.parent)
     try:
-        scene = _scene(path, kind, neighbours, colours)
+        scene, declared = _scene(path, kind, neighbours, colours)
         placed = [(scene.geometry[name], matrix) for matrix, name in map(scene.graph.get, scene.graph.nodes_geometry)]
         placed = [(part, matrix) for part, matrix in placed if len(getattr(part, "faces", ()))]
         if sum(len(part.faces) for part, _ in placed) > MAX_FACES:
             raise UserError(f"{path} has more than {MAX_FACES:,} faces. Simplify it.")
-        parts = [_part(part, matrix, kind == ".obj", colours) for part, matrix in placed]
+        parts = [
+            _part(part, matrix, kind == ".obj", _material(part.visual, declared) if colours else None)
+            for part, matrix in placed
+        ]
     except UserError:
         raise
     except Exception as error:  # A damaged file can raise almost anything in trimesh.
@@ -76,6 +83,8 @@ class _Neighbours:
                         if path.suffix.lower() in IMAGE_SUFFIXES:
                             Image.open(path).close()
                         return _contents(path)
+        if name.startswith("-"):  # An MTL file's options, as in `map_Kd -s 2 2 1 wood.png`.
+            name = f"{name} (texture options are not supported)"
         self.missing = [*dict.fromkeys([*self.missing, name])]
         raise FileNotFoundError(name)
 
@@ -92,42 +101,50 @@ def _contents(path: Path) -> bytes:
     return data
 
 
-def _scene(path: Path, kind: str, neighbours: _Neighbours, colours: bool) -> Any:
+def _scene(path: Path, kind: str, neighbours: _Neighbours, colours: bool) -> tuple[Any, list[dict[str, Any]]]:
+    """The scene, and a glTF file's own materials, by whose numbers the scene's are named."""
     import trimesh
 
-    data, textures = _contents(path), []
+    data, materials = _contents(path), []
     if kind != ".obj":
         if kind == ".glb" and not data.startswith(b"glTF"):
             raise UserError(f"{path} is not a GLB file.")
-        header = json.loads(data[20 : 20 + int.from_bytes(data[12:16], "little")] if kind == ".glb" else data)
+        end = 20 + int.from_bytes(data[12:16], "little")
+        header = json.loads(data[20:end] if kind == ".glb" else data)
+        for number, material in enumerate(header.get("materials", ())):
+            material["name"] = str(number)
+            materials.append(material.get("pbrMetallicRoughness", {}))
         unsupported = _COMPRESSIONS & set(header.get("extensionsRequired", ()))
         if colours:
             unsupported |= _TEXTURE_EXTENSIONS & set(header.get("extensionsUsed", ()))
-            textures = [
-                m.get("pbrMetallicRoughness", {}).get("baseColorTexture", {}) for m in header.get("materials", ())
-            ]
-            unsupported |= {"a second set of UVs" for texture in textures if texture.get("texCoord")}
+            unsupported |= {"a second set of UVs" for m in materials if m.get("baseColorTexture", {}).get("texCoord")}
         if unsupported:
             raise UserError(f"{path} uses {listing(sorted(unsupported))}, which is not supported. Export it without.")
-    scene = trimesh.load_scene(io.BytesIO(data), kind[1:], resolver=neighbours, process=False)
-    materials = (getattr(part.visual, "material", None) for part in scene.geometry.values())
-    if any(textures) and not neighbours.missing and not any(getattr(m, "baseColorTexture", None) for m in materials):
-        raise UserError(f"{path} has a texture that cannot be read. Export it with PNG or JPEG textures.")
-    return scene
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 4)
+        sizes = struct.pack("<II", 20 + len(text) + len(data) - end, len(text)) if kind == ".glb" else b""
+        data = data[:8] + sizes + b"JSON" + text + data[end:] if sizes else text
+    return trimesh.load_scene(io.BytesIO(data), kind[1:], resolver=neighbours, process=False), materials
 
 
-def _part(part: Any, matrix: np.ndarray, is_obj: bool, colours: bool) -> Mesh:
+def _part(part: Any, matrix: np.ndarray, is_obj: bool, material: Material | None) -> Mesh:
     linear, count, visual = matrix[:3, :3], len(part.vertices), part.visual
+    vertices = np.asarray(part.vertices) @ linear.T + matrix[:3, 3]
     faces = np.asarray(part.faces)[:, :: -1 if np.linalg.det(linear) < 0 else 1]
-    uv = getattr(visual, "uv", None)
+    has_normals, uv = "vertex_normals" in part._cache, getattr(visual, "uv", None)
+    normals = unit(np.nan_to_num(part.vertex_normals) @ np.linalg.pinv(linear))
     painted = visual.vertex_colors if visual.kind == "vertex" else getattr(visual, "vertex_attributes", {}).get("color")
     tint = np.ones((count, 3)) if painted is None else _fraction(np.asarray(painted)[:, :3])
-    material = _material(visual.material, is_obj) if colours and visual.kind == "texture" else None
-    used, faces = np.unique(faces, return_inverse=True)  # Stray vertices would stretch the bounding box.
+    if has_normals:
+        used, corners = np.unique(faces, return_inverse=True)  # Stray vertices would stretch the bounding box.
+        normals = normals[used]
+    else:  # Averaged normals would round off hard edges, so each corner gets a vertex of its own.
+        used, corners, flat = faces.ravel(), np.arange(faces.size), unit(face_normals(vertices, faces)).repeat(3, 0)
+        normals = np.where((normals[used] * flat).sum(1, keepdims=True) > _SMOOTH, normals[used], flat)
     return Mesh(
-        (np.asarray(part.vertices) @ linear.T + matrix[:3, 3])[used],
-        faces.reshape(-1, 3),
-        unit(np.nan_to_num(part.vertex_normals) @ np.linalg.pinv(linear))[used].astype(np.float32),
+        vertices[used],
+        corners.reshape(-1, 3),
+        normals.astype(np.float32),
         (np.zeros((count, 2)) if uv is None or len(uv) != count else np.nan_to_num(uv))[used].astype(np.float32),
         (to_linear(tint) if is_obj else tint)[used].astype(np.float32),
         np.zeros(len(part.faces), int),
@@ -140,18 +157,22 @@ def _fraction(values: np.ndarray) -> np.ndarray:
     return values / np.iinfo(values.dtype).max if values.dtype.kind in "iu" else values
 
 
-def _material(material: Any, is_obj: bool) -> Material | None:
+def _material(visual: Any, declared: list[dict[str, Any]]) -> Material | None:
     """glTF's factor is linear and multiplies the texture. OBJ's colour is as displayed, and a texture replaces it."""
-    image = getattr(material, "image", None) or getattr(material, "baseColorTexture", None)
-    if hasattr(material, "image") and not material.kwargs:  # trimesh's own placeholder, for UVs without a material.
+    material = getattr(visual, "material", None)
+    is_obj = hasattr(material, "image")
+    if material is None or (is_obj and not material.kwargs):  # trimesh's placeholder, for UVs without a material
         return None
+    image = material.image if is_obj else material.baseColorTexture
     if image is not None and image.width * image.height > MAX_PIXELS:
         raise ValueError(f"a texture has more than {MAX_PIXELS:,} pixels")
-    texture = None if image is None else np.asarray(image.convert("RGB"))
+    texture = None if image is None else np.asarray(to_8_bits(image).convert("RGB"))
     if is_obj:
         return Material(texture) if image else Material(None, tuple(to_linear(material.diffuse[:3] / 255).tolist()))
-    factor = material.baseColorFactor
-    return Material(texture) if factor is None else Material(texture, tuple((factor[:3] / 255).tolist()))
+    own = declared[int(material.name)]  # trimesh rounds factors to 8 bits, and passes over unreadable textures.
+    if image is None and "baseColorTexture" in own:
+        raise ValueError("a texture is damaged, or neither PNG nor JPEG")
+    return Material(texture, tuple(own.get("baseColorFactor", (1.0, 1.0, 1.0))[:3]))
 
 
 def _joined(parts: list[Mesh]) -> Mesh:
