@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_diffusion import UserError, load_model
+from lightning_diffusion import OsuFusionData, UltraTexData, UserError, load_model
 from lightning_diffusion.data.layouts import open_dataset
 from lightning_diffusion.metrics.statistics import Statistics
+from tests.formats.probes import mapped, painted
 from tests.running import checkpoint, series, train, train_text
 
 V1 = Path(__file__).parent / "v1"
@@ -71,3 +72,17 @@ def test_a_prepared_captioned_set_gives_the_run_it_gave(tmp_path):
         "latent_unet", tmp_path, V1 / "captioned", *TEXT["overrides"], f"init_from={V1 / 'latent_unet.safetensors'}"
     )
     assert list(series(run).values()) == pytest.approx(TEXT["losses"], rel=1e-3)
+
+
+@pytest.mark.parametrize(("name", "values"), json.loads((V1 / "recorded_probes.json").read_text()).items())
+def test_ultratex_and_osufusion_give_what_they_gave(name, values):
+    np.testing.assert_allclose(painted(V1, name) if "ultratex" in name else mapped(V1), values, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("data", "notes"), [(UltraTexData, "assets/ultratex.json"), (OsuFusionData, "maps/osufusion.json")]
+)
+def test_newer_assets_and_maps_are_refused(tmp_path, data, notes):
+    (tmp_path / Path(notes).name).write_text(json.dumps({**json.loads((V1 / notes).read_text()), "format_version": 7}))
+    with pytest.raises(UserError, match="format version 7"):
+        data(tmp_path).summary()
