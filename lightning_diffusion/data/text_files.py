@@ -16,8 +16,11 @@ _MARKS = (
 )
 
 
-def decode_text(data: bytes, name: object, fallback: str | None = None) -> str:
-    """With `\\n` line ends. Legacy code pages all accept any bytes, so one is used only when named as `fallback`."""
+def decode_text(data: bytes, name: object, fallback: str | None = None, *, has_key: bool = True) -> str:
+    """With `\\n` line ends. Legacy code pages all accept any bytes, so one is used only when named as `fallback`.
+
+    `has_key` says that the user can name one, with `data.encoding`.
+    """
     encodings = [encoding for mark, encoding in _MARKS if data.startswith(mark)][:1]
     if not encodings and b"\0" in data:  # UTF-16 without a mark: ASCII's zero bytes show its order.
         encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
@@ -30,15 +33,14 @@ def decode_text(data: bytes, name: object, fallback: str | None = None) -> str:
             raise UserError(f"data.encoding={fallback} is not an encoding. Try cp1252 or shift_jis.") from error
         if "\0" not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").removesuffix("\x1a")
-    raise UserError(f"Cannot tell the encoding of {name}. Save it as UTF-8, or name it, as in data.encoding=cp1252.")
+    other_way = ", or name it, as in data.encoding=cp1252" if has_key else ""
+    raise UserError(f"Cannot tell the encoding of {name}. Save it as UTF-8{other_way}.")
 
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(decode_text(path.read_bytes(), path))
+        return json.loads(decode_text(path.read_bytes(), path, has_key=False))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except UserError as error:
-        raise UserError(f"Cannot tell the encoding of {path}. Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from error

@@ -175,9 +175,8 @@ def test_signals_and_context_agree_with_the_original_s(shared, name):
     np.testing.assert_allclose(context_of(*rate(text)), theirs["c"], atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "shift", [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(-1, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("shift", [0, 1, -1])
 def test_real_maps_come_back(real_maps, shift):
     trips = {name: round_trip(beatmap, shift) for name, beatmap in real_maps.items()}
     errors = np.concatenate([trip.errors for name, trip in trips.items() if name not in TRICKS])

@@ -45,7 +45,12 @@ def evaluate(run, tmp_path, *words):
 
 
 @pytest.mark.parametrize(
-    "words", ["model.objective=diffusion", "data.mode=random_length data.rerate=true", "data.mode=full"]
+    "words",
+    [
+        "model.objective=diffusion",
+        "data.mode=random_length data.rerate=true",
+        pytest.param("data.mode=full", marks=pytest.mark.slow),
+    ],
 )
 def test_resuming_accumulation_and_checkpointing_change_nothing(maps, tmp_path, words):
     words = words.split()
@@ -144,7 +149,7 @@ def test_sampling_mistakes(mapper, songs, tmp_path):
         assert cause in refusal(sample, mapper, tmp_path, songs, word)
 
 
-@pytest.mark.parametrize("adapter", ["lora", "dora"])
+@pytest.mark.parametrize("adapter", [pytest.param("lora", marks=pytest.mark.slow), "dora"])
 def test_adapters_train_resume_merge_and_open_in_peft(mapper, maps, tmp_path, adapter):
     from peft import PeftModel
 

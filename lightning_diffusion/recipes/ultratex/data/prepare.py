@@ -112,7 +112,8 @@ def _from_mesh(path: Path, source: Path, out: Path, side: int) -> Asset:
     if not folder.is_dir():
         render_asset(mesh, name, folder, side)
     caption = next((other for ending in (".txt", ".TXT") if (other := path.with_suffix(ending)).is_file()), None)
-    return Asset(folder.name, folder, " ".join(decode_text(caption.read_bytes(), caption).split()) if caption else "")
+    prompt = decode_text(caption.read_bytes(), caption, has_key=False) if caption else ""
+    return Asset(folder.name, folder, " ".join(prompt.split()))
 
 
 def _write_manifest(path: Path, assets: Sequence[Asset]) -> None:

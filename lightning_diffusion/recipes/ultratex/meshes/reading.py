@@ -96,7 +96,7 @@ def _contents(path: Path) -> bytes:
         raise UserError(f"{path} is larger than {MAX_BYTES >> 30} GB.")
     data = path.read_bytes()
     if path.suffix.lower() in (".obj", ".mtl", ".gltf"):
-        text = decode_text(data, path, "cp1252")
+        text = decode_text(data, path, "cp1252", has_key=False)
         return (text if path.suffix.lower() == ".gltf" else re.sub(r"[ \t]+", " ", text).replace("\n ", "\n")).encode()
     return data
 
