@@ -21,6 +21,8 @@ data:
   num_workers: 2
   frames: 4096
   rerate: true
+sample:
+  mu: 0.0
 optimizer:
   lr: 1.0e-5
   betas: [0.9, 0.999]

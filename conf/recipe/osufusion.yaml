@@ -32,6 +32,9 @@ data:
   val_size: 0.1      # of the songs: a fraction or a count
   val_max: 32
 
+sample:
+  mu: 4.0  # a long last step leaves a small model's doubtful onsets blurred, and the decoder drops those
+
 optimizer:
   lr: 3.0e-3
   betas: [0.9, 0.98]

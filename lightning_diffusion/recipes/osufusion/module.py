@@ -138,7 +138,8 @@ class OsuFusionModule(DiffusionModule):
 
         random = ExampleRandom(example_keys(seed, "sample", torch.zeros(1, dtype=torch.int64)).to(self.device))
         noise = random.normal("noise", features.shape[1], 6)[0].T
-        return self.objective.sample(predict, noise, sampling.steps or self.objective.steps).cpu().numpy()
+        spacing = {"mu": sampling.mu} if isinstance(self.objective, Flow) else {}
+        return self.objective.sample(predict, noise, sampling.steps or self.objective.steps, **spacing).cpu().numpy()
 
     def sample_batch_size(self, sampling: OsuFusionSampling) -> int:
         return max(1, _FRAMES_AT_ONCE // sampling.window)

@@ -29,6 +29,7 @@ class OsuFusionSampling:
     title: str | None = None  # None: the audio file's name
     version: str | None = None
     steps: Annotated[int, Field(ge=1, le=TIMESTEPS)] | None = None  # None: 35 for diffusion, 16 for flow
+    mu: Annotated[float, Field(ge=-10, le=10)] = 0.0  # flow only
     guidance: float = 2.0
     window: Annotated[int, Field(ge=32)] = 4096
 

@@ -107,6 +107,13 @@ def test_flow_is_conditioned_on_and_integrated_over_u():
     assert Flow().sample(exact, noise, Flow.steps).item() == pytest.approx(0.5, abs=1e-3) and len(calls) == 30
 
 
+def test_mu_moves_the_flow_s_points_towards_the_noise():
+    module, times = random_module(), []
+    module.model.register_forward_pre_hook(lambda _, inputs: times.append(inputs[2][0].item()))
+    module.generate(np.zeros((96, 8), "f4"), np.zeros(5, "f4"), 0, module.sampling(steps=3, mu=np.log(3)))
+    assert times == pytest.approx([0, 125, 250, 625])
+
+
 @pytest.mark.parametrize("frames", [1, 64, 65, 1000])
 def test_windows_cover_the_song_in_passes_of_bounded_size(frames):
     x, audio, sizes = torch.randn(6, frames), torch.randn(96, frames), []
