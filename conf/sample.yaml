@@ -8,7 +8,7 @@
 # MaskDiT also takes solver, discretization, schedule, scaling, churn, churn_min, churn_max, churn_noise and rng.
 # The text-to-image recipes also take width, height, guidance_rescale and spacing.
 # UltraTex also takes assets, texture_size, unwrap, drop_background, cache_prefix and cached_attention.
-# OsuFusion also takes cs, ar, od, hp, stars, bpm, timing, snap, artist, title, version, mu and window.
+# OsuFusion also takes cs, ar, od, hp, stars, bpm, timing, snap, artist, title, version, solver, mu and window.
 
 checkpoint: ???      # a run folder, a .ckpt file or an exported .safetensors
 out: samples

@@ -22,6 +22,7 @@ data:
   frames: 4096
   rerate: true
 sample:
+  solver: midpoint
   mu: 0.0
 optimizer:
   lr: 1.0e-5

@@ -32,8 +32,10 @@ data:
   val_size: 0.1      # of the songs: a fraction or a count
   val_max: 32
 
+# A long last Euler step leaves a small model's doubtful onsets blurred, and the decoder drops those.
 sample:
-  mu: 4.0  # a long last step leaves a small model's doubtful onsets blurred, and the decoder drops those
+  solver: euler
+  mu: 2.3
 
 optimizer:
   lr: 3.0e-3

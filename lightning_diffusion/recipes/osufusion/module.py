@@ -138,8 +138,12 @@ class OsuFusionModule(DiffusionModule):
 
         random = ExampleRandom(example_keys(seed, "sample", torch.zeros(1, dtype=torch.int64)).to(self.device))
         noise = random.normal("noise", features.shape[1], 6)[0].T
-        spacing = {"mu": sampling.mu} if isinstance(self.objective, Flow) else {}
-        return self.objective.sample(predict, noise, sampling.steps or self.objective.steps, **spacing).cpu().numpy()
+        steps = sampling.steps or self.objective.steps
+        if isinstance(self.objective, Flow):
+            return (
+                self.objective.sample(predict, noise, steps, sampling.mu, sampling.solver == "midpoint").cpu().numpy()
+            )
+        return self.objective.sample(predict, noise, steps).cpu().numpy()
 
     def sample_batch_size(self, sampling: OsuFusionSampling) -> int:
         return max(1, _FRAMES_AT_ONCE // sampling.window)

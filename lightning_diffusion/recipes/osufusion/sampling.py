@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
@@ -29,6 +29,7 @@ class OsuFusionSampling:
     title: str | None = None  # None: the audio file's name
     version: str | None = None
     steps: Annotated[int, Field(ge=1, le=TIMESTEPS)] | None = None  # None: 35 for diffusion, 16 for flow
+    solver: Literal["midpoint", "euler"] = "midpoint"  # flow only
     mu: Annotated[float, Field(ge=-10, le=10)] = 0.0  # flow only
     guidance: float = 2.0
     window: Annotated[int, Field(ge=32)] = 4096

@@ -107,11 +107,14 @@ def test_flow_is_conditioned_on_and_integrated_over_u():
     assert Flow().sample(exact, noise, Flow.steps).item() == pytest.approx(0.5, abs=1e-3) and len(calls) == 30
 
 
-def test_mu_moves_the_flow_s_points_towards_the_noise():
+@pytest.mark.parametrize(("solver", "wanted"), [("midpoint", [0, 125, 250, 625]), ("euler", [0, 250])])
+def test_mu_moves_the_flow_s_points_towards_the_noise(solver, wanted):
     module, times = random_module(), []
     module.model.register_forward_pre_hook(lambda _, inputs: times.append(inputs[2][0].item()))
-    module.generate(np.zeros((96, 8), "f4"), np.zeros(5, "f4"), 0, module.sampling(steps=3, mu=np.log(3)))
-    assert times == pytest.approx([0, 125, 250, 625])
+    module.generate(
+        np.zeros((96, 8), "f4"), np.zeros(5, "f4"), 0, module.sampling(steps=3, mu=np.log(3), solver=solver)
+    )
+    assert times == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize("frames", [1, 64, 65, 1000])
