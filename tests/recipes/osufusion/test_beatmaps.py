@@ -223,6 +223,13 @@ def slide(start, end, *anchors, slides=1):
     return HitObject("slider", start, end, anchors[0], False, segments, Curve(segments).length, slides)
 
 
+def test_a_shaking_cursor_gives_a_smooth_slider():
+    signal = encode([slide(100, 900, (100, 100), (400, 250))], 200)
+    signal[4:] += np.random.default_rng(0).normal(size=(2, 200)) * 0.02
+    (found,) = decode(signal)
+    assert len(found.segments[0][1]) <= 8 and found.length == pytest.approx(np.hypot(300, 150), rel=0.1)
+
+
 def test_awkward_sliders_keep_their_timing():
     objects = [
         slide(100, 9000, (50, 50), (50, 50)),  # motionless, and far below the slowest velocity

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.ndimage import median_filter
+from scipy.ndimage import gaussian_filter1d, median_filter
 
 from lightning_diffusion.recipes.osufusion.audio import FRAME_MS
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import FIELD, HitObject, Tempo, tempo_at
@@ -14,6 +14,7 @@ from lightning_diffusion.recipes.osufusion.beatmaps.tempo import snap
 
 _TOLERANCE = 2  # frames by which the other channels may miss an onset
 _MIN_HOLD = 4  # frames
+_MAX_BLUR = 4  # frames
 _MIN_SPIN_MS = 200
 _MIN_JUMP = 0.7  # of the distance between the two states
 
@@ -27,6 +28,7 @@ def decode(signal: np.ndarray, tempos: Sequence[Tempo] = ()) -> list[HitObject]:
     states = {channel: _states(signal[channel]) for channel in (SUSTAIN, SLIDER, COMBO)}
     cursor = (signal[CURSOR].T.astype(float) + 1) / 2 * FIELD
     onsets = _onsets(signal[HIT])
+    jitter = float(np.median(np.abs(np.diff(cursor, 2, axis=0)))) if len(cursor) > 2 else 0.0
     combos = _nearest(onsets, _changes(states[COMBO])).keys()
     holds, first_slides = (_run_lengths(states[channel], onsets) for channel in (SUSTAIN, SLIDER))
     starts = [max(0.0, snap(time, tempos)) for time in _time(onsets).tolist()]
@@ -48,7 +50,8 @@ def decode(signal: np.ndarray, tempos: Sequence[Tempo] = ()) -> list[HitObject]:
         else:
             slides = max(1, round(hold / slide))
             last = frame + (hold if slides == 1 else slide)
-            segments = [("B", fit_path(np.array([head, *cursor[frame:last], _corner(cursor, last)])))]
+            path = np.array([*cursor[frame:last], _corner(cursor, last)])
+            segments = [("B", fit_path(np.array([head, *_steadied(path, jitter)])))]
             objects.append(
                 HitObject("slider", start, end, tuple(head), new_combo, segments, Curve(segments).length, slides)
             )
@@ -94,6 +97,14 @@ def _run_lengths(states: np.ndarray, onsets: np.ndarray) -> list[int]:
         left = edges[np.searchsorted(edges, begin, "right")] - begin if states[begin] else 0
         lengths.append(int(min(left, following - onset)) if number in begins or left >= _MIN_HOLD + _TOLERANCE else 0)
     return lengths
+
+
+def _steadied(path: np.ndarray, jitter: float) -> np.ndarray:
+    """A real cursor hardly accelerates in most frames. Fitting a model's, which shakes, would give zigzags."""
+    if jitter < 1:
+        return path
+    line = np.linspace(path[0], path[-1], len(path))  # Taken out, so that the ends are not pulled inwards.
+    return line + gaussian_filter1d(path - line, min(jitter, _MAX_BLUR), axis=0)
 
 
 def _corner(cursor: np.ndarray, frame: int) -> np.ndarray:
