@@ -76,6 +76,7 @@ def test_wandb_continues_one_run_across_resumes(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("wandb/offline-run-*/files/media/images/**/*.png"))) == 2
 
 
+@pytest.mark.slow
 def test_start_up_is_quiet(tmp_path):
     with training(tmp_path, "eval_every=3") as child:
         lines = finish(child).splitlines()

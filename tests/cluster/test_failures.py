@@ -51,7 +51,8 @@ def test_a_signal_anywhere_ends_in_a_checkpoint(tmp_path, strategy, target, numb
     assert_resumes(run, tmp_path / "whole")
 
 
-@pytest.mark.parametrize("target", [1, pytest.param(0, marks=slow), pytest.param("launcher", marks=slow)])
+@pytest.mark.parametrize("target", [1, 0, "launcher"])
+@pytest.mark.slow
 def test_a_killed_process_ends_the_whole_job(tmp_path, target):
     run = tmp_path / "run"
     with training(run, *TWO, ENDLESS, "save_every=2") as child:

@@ -159,6 +159,7 @@ def test_torchrun_gives_the_same_run_as_our_launcher(tmp_path):
     assert_same_run(tmp_path / "torchrun", run(tmp_path / "ours", *words))
 
 
+@pytest.mark.slow
 def test_sample_shares_its_seeds_between_processes(trained, tmp_path):
     words = ["sample", f"checkpoint={trained}", "seeds=0-8", "batch_size=2", "trainer.accelerator=cpu"]
     command(*words, f"out={tmp_path / 'one'}")

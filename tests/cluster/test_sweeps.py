@@ -6,6 +6,7 @@ import yaml
 from tests.running import checkpoint, finish, refusal, series, train, training, wait_until
 
 
+@pytest.mark.slow
 def test_each_job_has_its_folder_and_processes_and_a_failure_spares_the_rest(tmp_path):
     folder = tmp_path / "my ${sweep}"
     with training(folder, "-m", "trainer.devices=0,2,1") as child:

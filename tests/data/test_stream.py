@@ -7,7 +7,7 @@ from lightning_diffusion.data.stream import EpochOrder, Stream
 def examples(count, start, batches, batch_size, ranks=1, seed=0):
     streams = [Stream(EpochOrder(range(count), seed), seed, batch_size, start, rank, ranks) for rank in range(ranks)]
     turns = islice(zip(*streams, strict=True), batches)
-    return [example for turn in turns for plan in turn for example in zip(*plan, strict=True)]
+    return [example for turn in turns for plan in turn for example in zip(plan.indices, plan.keys, strict=True)]
 
 
 def test_each_epoch_has_every_example_once_in_a_new_order_with_new_noise():

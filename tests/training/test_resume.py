@@ -62,6 +62,7 @@ def test_a_signal_to_the_whole_group_saves_at_a_step_boundary(tmp_path, number):
     assert_same_run(train(stopped, *words, end), train(tmp_path / "whole", *words, end))
 
 
+@pytest.mark.slow
 def test_a_signal_during_a_long_evaluation_saves_without_finishing_it(tiny_dinov2, tmp_path):
     words = ["callbacks.fid.every=3", *(f"callbacks.fid.{word}" for word in tiny_dinov2), "save_every=0"]
     stopped = tmp_path / "stopped"
@@ -74,6 +75,7 @@ def test_a_signal_during_a_long_evaluation_saves_without_finishing_it(tiny_dinov
     assert list(series(stopped, "val/fd_dinov2")) == [3, 6]
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_leaves_the_previous_checkpoint(tmp_path):
     words = ["model.width=256", "model.depth=4", "save_every=1"]
     run = train(tmp_path, *words, "trainer.max_steps=1")
@@ -96,6 +98,7 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint(tmp_path):
     assert names(run) == ["last.ckpt", f"step-{step + 1:08d}.ckpt"]
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_during_a_save_leaves_the_previous_checkpoint(tmp_path):
     run = train(tmp_path / "run", "trainer.max_steps=3")
     half = (run / "checkpoints" / "last.ckpt").stat().st_size // 2

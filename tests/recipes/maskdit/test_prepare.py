@@ -61,6 +61,7 @@ def test_an_autoencoder_without_a_posterior_and_a_validation_split(pictures, tmp
     assert (dataset.val.read(0)[4:] == -30).all()
 
 
+@pytest.mark.slow
 def test_a_killed_preparation_continues(tiny_autoencoder, tmp_path, capsys):
     (tmp_path / "source").mkdir()
     for index, pixels in enumerate(np.random.default_rng(0).integers(256, size=(300, 16, 16, 3), dtype=np.uint8)):
