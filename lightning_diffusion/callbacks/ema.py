@@ -62,7 +62,7 @@ class EMA(StepCallback):
             torch._foreach_copy_(self._weights(), live)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["ema"] = {name: for_saving(tensor) for name, tensor in self.average.items()}
+        checkpoint["ema"] = for_saving(self.average)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.initial = checkpoint.get("ema")

@@ -1,12 +1,16 @@
 """Working with tensors that may be sharded. For an ordinary tensor, each function does the obvious thing."""
 
-from collections.abc import Iterable
-from typing import cast
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
+
+K = TypeVar("K")
+
+_BUCKET_VALUES = 2**24
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -23,12 +27,47 @@ def shard_like(whole: Tensor, parameter: Tensor) -> Tensor:
     return sharded.to(parameter.device, copy=True)  # A copy, so that the whole can be freed.
 
 
-def for_saving(tensor: Tensor) -> Tensor:
-    """The whole tensor on rank 0's CPU. Every rank must call this; the others get a placeholder."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    whole = cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
-    return whole.to("cpu", copy=True) if dist.get_rank() == 0 else torch.empty(0)
+def for_saving(values: Mapping[K, Any]) -> dict[K, Any]:
+    """With sharded tensors whole, on rank 0's CPU. Every rank must call this; the others get placeholders."""
+    saved, by_rows = dict(values), {}
+    for key, value in values.items():
+        if isinstance(value, DTensor) and value.placements[-1].is_shard(0):
+            by_rows[key] = value
+        elif isinstance(value, DTensor):  # An optimizer's statistic over rows, for instance.
+            saved[key] = value.detach().to(value.device_mesh.device_type).full_tensor().cpu()  # type: ignore[attr-defined]
+    for bucket in _buckets(by_rows):
+        saved.update(zip(bucket, _gathered(list(bucket.values())), strict=True))
+    return saved
+
+
+def _buckets(tensors: Mapping[K, DTensor]) -> Iterator[dict[K, DTensor]]:
+    """A collective costs about a millisecond however small it is, and a checkpoint has thousands of tensors."""
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors.values()):
+        bucket: dict[K, DTensor] = {}
+        size = 0
+        for key, tensor in tensors.items():
+            if tensor.dtype == dtype:
+                if bucket and size + tensor.numel() > _BUCKET_VALUES:
+                    yield bucket
+                    bucket, size = {}, 0
+                bucket[key], size = tensor, size + tensor.numel()
+        yield bucket
+
+
+def _gathered(tensors: Sequence[DTensor]) -> list[Tensor]:
+    """FSDP gives each rank an equal run of rows, and the last ranks whatever is left."""
+    mesh = tensors[0].device_mesh
+    group = mesh.get_group("shard")
+    sizes = [-(-len(tensor) // group.size()) * tensor.shape[1:].numel() for tensor in tensors]
+    mine = torch.zeros(sum(sizes), dtype=tensors[0].dtype, device=mesh.device_type)
+    for place, tensor in zip(mine.split(sizes), tensors, strict=True):
+        place[: local(tensor).numel()] = local(tensor).flatten()
+    shares = mine.new_empty(group.size(), len(mine))
+    dist.all_gather(list(shares), mine, group=group)
+    if dist.get_rank():
+        return [torch.empty(0) for _ in tensors]
+    parts = zip(shares.cpu().split(sizes, 1), tensors, strict=True)
+    return [part.flatten()[: tensor.numel()].view(tensor.shape).clone() for part, tensor in parts]
 
 
 def total_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:

@@ -111,14 +111,13 @@ class FSDP(DDPStrategy):
         yield  # Reducing after every micro-batch is what keeps accumulated gradients sharded.
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return {name: for_saving(tensor) for name, tensor in self.module.stored_state().items()}
+        return for_saving(self.module.stored_state())
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         saved = optimizer.state_dict()
-        state = {
-            index: {name: for_saving(value) if isinstance(value, Tensor) else value for name, value in entry.items()}
-            for index, entry in saved["state"].items()
-        }
+        entries = saved["state"].items()
+        whole = for_saving({(index, name): value for index, entry in entries for name, value in entry.items()})
+        state = {index: {name: whole[index, name] for name in entry} for index, entry in entries}
         return {**saved, "state": state}
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
