@@ -37,5 +37,6 @@ lint: install
 	$(BIN)/mypy
 
 bench: install
-	$(BIN)/python -m benchmarks.maskdit_step
+	$(BIN)/python -m benchmarks.steps
 	$(BIN)/python -m benchmarks.ultratex_step
+	$(BIN)/python -m benchmarks.growth

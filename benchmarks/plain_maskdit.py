@@ -1,18 +1,20 @@
 """The baseline: MaskDiT as a competent research script would have it, sharing no model code with the package.
 
-It has fused attention, autocast and TF32, and on a GPU a fused optimizer, because the original's script does. It draws
-its batches from memory, so unlike ours it pays for no loader.
+It has fused attention, a fused optimizer, autocast and TF32. It draws its batches from memory, so unlike ours it pays
+for no loader.
 """
 
 import json
 import math
 import sys
-import time
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from benchmarks.turns import DEVICE, Clock, mixed_precision
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -91,41 +93,44 @@ def plain_loss(network: nn.Module, clean: Tensor, y: Tensor, sigma: Tensor, nois
     return (errors * (1 - dropped)).sum(1) / kept + 0.1 * (mae * dropped).sum(1) / dropped.sum(1)
 
 
-def train(size: dict[str, int], batch: int, steps: int, window: int, side: int, classes: int) -> None:
-    """Print a line like those of `metrics.jsonl` every `window` steps."""
-    # Imported for the memory figure, which would otherwise compare the libraries loaded and not the training.
-    from lightning_diffusion.training.hardware import allow_tf32, peak_memory_mb
-    from lightning_diffusion.training.precision import resolve_precision
-
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    allow_tf32(True)
-    bf16 = resolve_precision("auto", device.type) == "bf16-mixed"
-    network = PlainMaskDiT(side, classes, size).to(device)
-    average = deepcopy(network).requires_grad_(False)
-    optimizer = torch.optim.AdamW(network.parameters(), lr=1e-4, weight_decay=0, fused=device.type == "cuda" or None)
+def latent_batches(batch: int, side: int, classes: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Scaled latents and their labels."""
     moments, labels = torch.randn(4 * batch, 8, side, side), torch.randint(classes, (4 * batch,))
-    start = time.perf_counter()
-    for step in range(1, steps + 1):
+    while True:
         chosen = torch.randint(len(labels), (batch,))
-        mean, log_variance = moments[chosen].to(device).chunk(2, dim=1)
-        clean = 0.18215 * (mean + (log_variance.clamp(-30, 20) / 2).exp() * torch.randn_like(mean))
-        y = F.one_hot(labels[chosen].to(device), classes) * (torch.rand(batch, 1, device=device) >= 0.1).float()
-        sigma = (torch.randn(batch, device=device) * 1.2 - 1.2).exp()
-        order = torch.rand(batch, (side // 2) ** 2, device=device).argsort(1)
-        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-            loss = plain_loss(network, clean, y, sigma, torch.randn_like(clean), order).mean()
+        mean, log_variance = moments[chosen].to(DEVICE).chunk(2, dim=1)
+        latents = mean + (log_variance.clamp(-30, 20) / 2).exp() * torch.randn_like(mean)
+        yield 0.18215 * latents, labels[chosen].to(DEVICE)
+
+
+def train_with_average(network: nn.Module, loss: Callable[[], Tensor]) -> None:
+    average, clock = deepcopy(network).requires_grad_(False), Clock()
+    optimizer = torch.optim.AdamW(network.parameters(), lr=1e-4, weight_decay=0, fused=True)
+    while True:
         optimizer.zero_grad(set_to_none=True)
-        loss.backward()
+        value = loss()
+        value.backward()
         optimizer.step()
         with torch.no_grad():
             for smoothed, weight in zip(average.parameters(), network.parameters(), strict=True):
                 if weight.requires_grad:
                     smoothed.mul_(0.9999).add_(weight, alpha=1e-4)
-        value = loss.item()
-        if step % window == 0:
-            rate, start = window * batch / (time.perf_counter() - start), time.perf_counter()
-            speed = {"perf/examples_per_second": rate, "perf/peak_memory_mb": peak_memory_mb(device)}
-            print(json.dumps({"step": step, "train/loss": value, **speed}))
+        value.item()
+        clock.tick(loss)
+
+
+def train(size: dict[str, int], batch: int, side: int, classes: int) -> None:
+    network, batches = PlainMaskDiT(side, classes, size).to(DEVICE), latent_batches(batch, side, classes)
+
+    def loss() -> Tensor:
+        clean, labels = next(batches)
+        y = F.one_hot(labels, classes) * (torch.rand(batch, 1, device=DEVICE) >= 0.1).float()
+        sigma = (torch.randn(batch, device=DEVICE) * 1.2 - 1.2).exp()
+        order = torch.rand(batch, (side // 2) ** 2, device=DEVICE).argsort(1)
+        with mixed_precision():
+            return plain_loss(network, clean, y, sigma, torch.randn_like(clean), order).mean()
+
+    train_with_average(network, loss)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ max_reference: 50000      # a fixed random subset of larger datasets; null uses 
 save_statistics: null     # writes the reference's statistics to this .npz
 batch_size: null          # as in `sample`
 weights: ema              # or model
+ema_length: null          # 0.01 to 0.28 of a run trained with callbacks.posthoc_ema.every
 model:
   autoencoder: null       # replaces the stored hub id or folder
 data:

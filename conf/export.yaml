@@ -13,5 +13,6 @@ checkpoint: ???      # a run folder or a .ckpt file
 out: ???
 format: safetensors
 weights: ema         # or model
+ema_length: null     # 0.01 to 0.28 of a run trained with callbacks.posthoc_ema.every
 overwrite: false
 model: {}            # replaces stored settings, as in model.autoencoder=...

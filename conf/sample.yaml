@@ -25,6 +25,7 @@ decode: true         # false writes .npy arrays in the scale that the model trai
 batch_size: null     # per device; null: 64, or fewer large text-to-image pictures
 subdirs: false       # a folder per 1,000 seeds
 weights: ema         # or model
+ema_length: null     # 0.01 to 0.28 of a run trained with callbacks.posthoc_ema.every
 model:
   autoencoder: null  # replaces the stored hub id or folder
   decoder: null      # ultratex: a run or export of the decoder stage

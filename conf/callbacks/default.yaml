@@ -4,6 +4,9 @@ ema:
   decay: 0.9999
   warmup: true
   start_step: 0
+posthoc_ema:
+  _target_: lightning_diffusion.callbacks.posthoc_ema.PostHocEMA
+  every: 0  # steps between the snapshots that ema_length= needs; 0 is off
 validation:
   _target_: lightning_diffusion.callbacks.validation.Validation
   every: null

@@ -22,6 +22,22 @@ model:
   mask_steps: null
   mae_loss_coef: 0.1
   label_dropout: 0.1
+  # Faster training than the original's; see docs/fast-training.md.
+  objective: edm  # or flow
+  noise_mean: null
+  noise_std: null
+  rms_norm: false
+  swiglu: false
+  rope: false
+  qk_norm: false
+  route_ratio: 0.0
+  route_start: null
+  route_end: null
+  repa_weight: 0.0
+  repa_teacher: facebook/dinov2-base
+  repa_block: null
+  repa_hidden: 2048
+  repa_width: null
   # Detected from the data:
   channels: null
   resolution: null
@@ -40,6 +56,7 @@ data:
   val_max: 2048
   skip_unreadable: false
   latent_channels: 4
+  pictures: null  # with model.repa_weight: the folder that data.root's latents were prepared from
 
 optimizer:
   lr: 2.0e-3

@@ -10,6 +10,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning_diffusion import ranks
 from lightning_diffusion.callbacks.base import Evaluation, StepCallback, callbacks_of
 from lightning_diffusion.callbacks.ema import find_ema
+from lightning_diffusion.callbacks.posthoc_ema import PostHocEMA
 from lightning_diffusion.callbacks.preemption import EvaluationAbandoned, abandon_if_stopping
 from lightning_diffusion.callbacks.validation import Validation
 from lightning_diffusion.training.hardware import peak_memory_mb
@@ -97,10 +98,11 @@ class Reporter(StepCallback):
         return values
 
     def _state_bytes(self) -> int:
-        """What this rank holds of the weights, their average and the optimizer's state."""
+        """What this rank holds of the weights, their averages and the optimizer's state."""
         ema, states = find_ema(self.trainer), (state for o in self.trainer.optimizers for state in o.state.values())
         moments = (value for state in states for value in state.values() if isinstance(value, torch.Tensor))
-        return local_bytes([*self.module.parameters(), *(ema.average.values() if ema else ()), *moments])
+        posthoc = (tensor for kept in callbacks_of(self.trainer, PostHocEMA) for tensor in kept.averages.values())
+        return local_bytes([*self.module.parameters(), *(ema.average.values() if ema else ()), *posthoc, *moments])
 
     def _restart_clock(self) -> None:
         self._since, self._position = time.perf_counter(), self.module.progress.position

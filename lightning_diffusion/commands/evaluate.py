@@ -130,6 +130,7 @@ def _model(request: Request, scoring: Scoring, reading: Reading, config: Config,
     seeds = parse_seeds(module.evaluation_seeds if request.seeds is None else request.seeds)
     sampling = sampling_options(module, config, "evaluate")
     details = {"checkpoint": str(loading.checkpoint), "step": module.progress.step, "sampling": asdict(sampling)}
+    details |= given({"ema_length": loading.ema_length})
     if not isinstance(module, ImageModule):
         if request.save_statistics or reading != Reading():
             raise UserError("save_statistics and data.* apply only to recipes that make pictures.")

@@ -16,9 +16,10 @@ class Loading:
     weights: Weights
     model: dict[str, Any]
     recipe_name: str | None = None
+    ema_length: float | None = None
 
     def load(self) -> DiffusionModule:
-        module = load_model(self.checkpoint, self.weights, **given(self.model))
+        module = load_model(self.checkpoint, self.weights, ema_length=self.ema_length, **given(self.model))
         if self.recipe_name not in (None, recipe := module.config.get("recipe", self.recipe_name)):
             raise UserError(f"checkpoint={self.checkpoint} belongs to the recipe {recipe}, not {self.recipe_name}.")
         return module

@@ -12,6 +12,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from lightning_diffusion.callbacks.checkpointer import Checkpointer
 from lightning_diffusion.callbacks.ema import EMA, find_ema
+from lightning_diffusion.callbacks.posthoc_ema import PostHocEMA
 from lightning_diffusion.callbacks.preemption import Preemption
 from lightning_diffusion.callbacks.progress import ProgressBar
 from lightning_diffusion.callbacks.reporter import Reporter
@@ -149,14 +150,14 @@ def _callbacks(config: Config, settings: Run, trainer: TrainerSettings, folder: 
         if isinstance(callback, Validation):
             callback.limit = trainer.limit_val_batches
     return [
-        *(callback for callback in configured if isinstance(callback, EMA)),
+        *(callback for callback in configured if isinstance(callback, EMA | PostHocEMA)),
         *(
             [Checkpointer(folder, settings.save_every, settings.keep_checkpoints)]
             if trainer.enable_checkpointing
             else []
         ),
         Reporter(folder, trainer.log_every_n_steps or settings.log_every, settings.eval_every),
-        *(callback for callback in configured if not isinstance(callback, EMA)),
+        *(callback for callback in configured if not isinstance(callback, EMA | PostHocEMA)),
         *([ProgressBar()] if trainer.enable_progress_bar else []),
     ]
 

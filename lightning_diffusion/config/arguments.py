@@ -15,7 +15,7 @@ PATH_KEYS = frozenset(
     | {"reference", "root", "run_dir", "save_statistics", "source"}
     | {"embeddings", "pretrained", "prior_root", "single_file_config", "text_encoder"}
     | {"assets", "decoder", "foreground_ratios", "manifest", "mesh", "text_cache", "val_manifest"}
-    | {"audio", "timing"}
+    | {"audio", "timing", "pictures", "repa_teacher"}
 )
 # Free text, which may also be `null` or empty.
 PROMPT_KEYS = frozenset({"prompt", "negative_prompt", "artist", "title", "version"})

@@ -102,17 +102,28 @@ class DINOv2(Extractor):
     score_names = ("fd_dinov2", "kd_dinov2")
 
     def __init__(self, model: str, size: int) -> None:
-        from transformers import AutoModel
-
-        network = load_pretrained(AutoModel, model, "dinov2_model")
-        if not network.config.model_type.startswith("dinov2"):
-            raise UserError(f"dinov2_model={model} is a {network.config.model_type} model, not DINOv2.")
+        network = load_dinov2(model, "dinov2_model")
         if size % network.config.patch_size:
             raise UserError(f"dinov2_size={size} must be a multiple of {network.config.patch_size}.")
-        self.network, self.size, self.width = network.float().eval(), size, network.config.hidden_size
+        self.network, self.size, self.width = network, size, network.config.hidden_size
         self.identity = f"dinov2 {weights_digest(self.network)[:16]} at {size} px"
 
     def _features(self, pixels: Tensor) -> Tensor:
-        x = F.interpolate(pixels / 255, (self.size, self.size), mode="bicubic", antialias=True).clamp(0, 1)
-        mean, deviation = x.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-        return self.network((x - mean) / deviation).pooler_output
+        return self.network(dinov2_input(pixels, self.size)).pooler_output
+
+
+def load_dinov2(model: str, key: str) -> Any:
+    from transformers import AutoModel
+
+    network = load_pretrained(AutoModel, model, key)
+    if not network.config.model_type.startswith("dinov2"):
+        raise UserError(f"{key}={model} is a {network.config.model_type} model, not DINOv2.")
+    return network.float().eval()
+
+
+def dinov2_input(pixels: Tensor, size: int) -> Tensor:
+    """uint8 grey or colour pictures, resized, with ImageNet's normalisation."""
+    x = F.interpolate(pixels.expand(-1, 3, -1, -1) / 255, (size, size), mode="bicubic", antialias=True).clamp(0, 1)
+    constants = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+    mean, deviation = constants.to(x.device, non_blocking=x.is_cuda)[..., None, None]
+    return (x - mean) / deviation

@@ -1,5 +1,6 @@
 """The base module. A recipe says how a batch becomes a loss and a request becomes samples; this does the rest."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,7 +23,12 @@ from lightning_diffusion.training.acceleration import compile_blocks, recompute_
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.exports import write_safetensors
 from lightning_diffusion.training.ledger import DivergedError, Ledger
-from lightning_diffusion.training.optimization import OptimizerFactory, Schedule, keep_configured_settings
+from lightning_diffusion.training.optimization import (
+    OptimizerFactory,
+    Schedule,
+    keep_configured_settings,
+    parameter_groups,
+)
 from lightning_diffusion.training.sharding import local, total_norm
 
 D = TypeVar("D", bound=DiffusionData)
@@ -71,6 +77,8 @@ class DiffusionModule(LightningModule, ABC):
 
     # Arguments that do not shape the weights, and so may change on resuming.
     free_keys: ClassVar[tuple[str, ...]] = ()
+    # Prefixes of weights that only help to train the others. `init_from` does without them, or leaves them behind.
+    training_only: ClassVar[tuple[str, ...]] = ()
     # Linear layers of the blocks stay out of fp8 if their name contains one of these.
     fp8_excluded: ClassVar[tuple[str, ...]] = ("lora_",)
 
@@ -162,7 +170,7 @@ class DiffusionModule(LightningModule, ABC):
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
     def configure_optimizers(self) -> Optimizer:
-        optimizer = self.make_optimizer(self.trainable().values())
+        optimizer = self.make_optimizer(parameter_groups(self.make_optimizer, self.trainable().values(), self.blocks()))
         keep_configured_settings(optimizer)
         self._base_rates = [group["lr"] for group in optimizer.param_groups]
         return optimizer
@@ -271,6 +279,11 @@ class DiffusionModule(LightningModule, ABC):
     def load_weights(self, weights: Mapping[str, Tensor], origin: object) -> None:
         self.check_weights(weights, origin)
         self.load_state_dict(weights, strict=False)
+
+    def defaults_beyond(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments that stored `settings` lack. They are newer, and their defaults are how things were before."""
+        parameters = inspect.signature(type(self)).parameters
+        return {key: p.default for key, p in parameters.items() if key not in settings and p.default is not p.empty}
 
     def own_data(self, kind: type[D]) -> D:
         """The data that this model was trained on. If that has changed, what it now holds out may have been seen."""

@@ -10,12 +10,14 @@ from typing import Any, Literal, cast
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_diffusion.config.build import Fraction, checked, find_class, settings_of
 from lightning_diffusion.errors import UserError, first_line, missing_extra
+from lightning_diffusion.training.muon import Muon
 
-OptimizerFactory = Callable[[Iterable[torch.nn.Parameter]], Optimizer]
+OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ def optimizer_factory(section: Any) -> OptimizerFactory:
     if str(section["_target_"]).startswith("bitsandbytes.") and not find_spec("bitsandbytes"):
         raise missing_extra("An 8-bit optimizer", "8bit")
     cls = find_class(section["_target_"], Optimizer, "optimizer")
+    if cls is torch.optim.Muon:
+        raise UserError("torch's Muon cannot train biases or embeddings. Use optimizer=muon.")
     arguments = checked(cls, values, "optimizer.")
     if "fused" in inspect.signature(cls).parameters and not arguments.get("foreach"):
         arguments.setdefault("fused", True)
@@ -54,6 +58,18 @@ def optimizer_factory(section: Any) -> OptimizerFactory:
     except (ValueError, TypeError) as error:
         raise UserError(f"The optimizer.* settings are not valid: {first_line(error)}") from error
     return create
+
+
+def parameter_groups(
+    factory: OptimizerFactory, parameters: Iterable[nn.Parameter], blocks: Iterable[nn.Module]
+) -> list[dict[str, Any]]:
+    """One group, except that Muon gets the weights of the blocks' linear and convolution layers in a second."""
+    if getattr(factory, "func", factory) is not Muon:
+        return [{"params": list(parameters)}]
+    layers = (layer for block in blocks for layer in block.modules())
+    hidden = {id(layer.weight) for layer in layers if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d)}
+    parameters = list(parameters)
+    return [{"params": [p for p in parameters if (id(p) in hidden) == flag], "hidden": flag} for flag in (False, True)]
 
 
 def keep_configured_settings(optimizer: Optimizer) -> None:

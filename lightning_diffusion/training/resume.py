@@ -9,7 +9,7 @@ from typing import Any
 from lightning_diffusion.cluster.placement import is_first_process
 from lightning_diffusion.config.compose import flatten
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.training.checkpoints import numbered_checkpoints, read_checkpoint, verify
+from lightning_diffusion.training.checkpoints import Checkpoint, numbered_checkpoints, read_checkpoint, verify
 from lightning_diffusion.training.module import DiffusionModule
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _BINDING = (
 _FREE = frozenset(
     {"model._target_", "callbacks.ema._target_", "data._target_", "data.num_workers"}
     | {"data.resolution", "data.skip_unreadable", "data.skip_uncaptioned", "data.prior_root"}  # in the fingerprint
-    | {"data.manifest", "data.val_manifest", "data.foreground_ratios"}  # likewise
+    | {"data.manifest", "data.val_manifest", "data.foreground_ratios", "data.pictures"}  # likewise
 )
 
 
@@ -33,13 +33,15 @@ def run_identity(module: DiffusionModule, global_batch: int, data_fingerprint: s
     identity["data.root"] = data_fingerprint
     identity["data.batch_size"] = f"{global_batch} over all devices and accumulation"
     identity["callbacks.ema"] = bool(config["callbacks"].get("ema"))
+    if (config["callbacks"].get("posthoc_ema") or {}).get("every"):  # It may be turned on later, but not lost.
+        identity["callbacks.posthoc_ema"] = True
     return identity
 
 
 def vet_checkpoint(path: Path, module: DiffusionModule, keep: int | None, allowed: Collection[str]) -> int:
     """Make sure that `module` can continue from `path` and will lose nothing by it. Returns the checkpoint's step."""
     saved = read_checkpoint(path)
-    _compare(path, saved["identity"], module, allowed)
+    _compare(path, {**_implied(saved, module), **saved["identity"]}, module, allowed)
     module.check_weights(saved["state_dict"], path)
     if is_first_process():
         verify(path)
@@ -53,6 +55,16 @@ def vet_checkpoint(path: Path, module: DiffusionModule, keep: int | None, allowe
     if module.follows_max_steps() and length not in (None, module.config["trainer"]["max_steps"]):
         log.warning("A schedule's length follows trainer.max_steps, so changing that from %s reshapes it.", length)
     return saved["global_step"]
+
+
+def _implied(saved: Checkpoint, module: DiffusionModule) -> dict[str, Any]:
+    """The model's settings that are newer than the checkpoint. An imported one is bound by its architecture alone."""
+    imported = "seed" not in saved["identity"]
+    return {
+        f"model.{key}": value
+        for key, value in module.defaults_beyond(saved["config"]["model"]).items()
+        if f"model.{key}" in module.identity and (key in module.architecture_keys or not imported)
+    }
 
 
 def _compare(path: Path, saved: Mapping[str, Any], module: DiffusionModule, allowed: Collection[str]) -> None:

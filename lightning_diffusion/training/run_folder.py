@@ -14,6 +14,7 @@ from lightning_diffusion.config.compose import to_yaml
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import remove_partial_files, write_text
 from lightning_diffusion.training.checkpoints import newest_checkpoint
+from lightning_diffusion.training.power_averages import FOLDER
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.checkpoints = path / "checkpoints"
         self.previews = path / "previews"
+        self.averages = path / FOLDER
         self.metrics = MetricsFile(path / "metrics.jsonl")
         self._id = path / ".run-id"
 
@@ -39,11 +41,13 @@ class RunFolder:
         for folder in (self.path, self.checkpoints, self.previews):
             folder.mkdir(exist_ok=True)
             remove_partial_files(folder)
+        if self.averages.is_dir():
+            remove_partial_files(self.averages)
         write_text(self.config, to_yaml(config))
         return self._id.read_text()
 
     def _set_aside_earlier_attempt(self) -> None:
-        outputs = [self.config, self.metrics.path, self.previews, self.path / "tensorboard"]
+        outputs = [self.config, self.metrics.path, self.previews, self.averages, self.path / "tensorboard"]
         found = [path for path in outputs if path.exists()]
         if found and not self._id.exists():
             raise UserError(f"{self.path} is not a run folder, and its {found[0].name} is in the way. Change run_dir.")
@@ -66,17 +70,16 @@ class MetricsFile:
 
     def rewind(self, step: int) -> None:
         """Drop what was logged after `step`, and any line that a kill cut short."""
-        self.last, end = {}, 0
-        with self.path.open("ab+") as file:
-            file.seek(0)
-            for line in file:
-                if line.strip():
-                    record = _parse(line)
-                    if record is None or record["step"] > step:
-                        break
-                    self.last, self._last_offset = record, end
-                end += len(line)
-            file.truncate(end)
+        self.path.touch()
+        self.last, content = {}, self.path.read_bytes()
+        end = len(content)
+        while end:  # From the end, so that a long run resumes as quickly as a short one.
+            start = content.rfind(b"\n", 0, end - 1) + 1
+            if (record := _parse(content[start:end])) and record["step"] <= step:
+                self.last, self._last_offset = record, start
+                break
+            end = start
+        os.truncate(self.path, end)
 
     def write(self, record: Mapping[str, Any]) -> None:
         """Append a line. More values for the latest step join its line."""

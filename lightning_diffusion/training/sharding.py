@@ -19,12 +19,37 @@ def local(tensor: Tensor) -> Tensor:
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def shard_like(whole: Tensor, parameter: Tensor) -> Tensor:
-    """`whole`, which every rank has, divided as `parameter` is."""
+def shard_like(tensor: Tensor, parameter: Tensor) -> Tensor:
+    """`tensor`, which every rank has, divided as `parameter` is."""
     if not isinstance(parameter, DTensor):
-        return whole.to(parameter.device)
-    sharded = distribute_tensor(whole.detach(), parameter.device_mesh, parameter.placements, src_data_rank=None)
+        return tensor.to(parameter.device)
+    sharded = distribute_tensor(tensor.detach(), parameter.device_mesh, parameter.placements, src_data_rank=None)
     return sharded.to(parameter.device, copy=True)  # A copy, so that the whole can be freed.
+
+
+def whole(parts: Tensor, like: Tensor) -> Tensor:
+    """A stack of whole tensors on every rank, from a stack of this rank's parts of tensors divided as `like` is."""
+    if not isinstance(like, DTensor):
+        return parts
+    group = like.device_mesh.get_group("shard")
+    mine = parts.new_zeros(len(parts), _rows_each(like), *like.shape[1:], device=like.device_mesh.device_type)
+    mine[:, : parts.shape[1]] = parts
+    shares = mine.new_empty(group.size(), *mine.shape)
+    dist.all_gather(list(shares), mine, group=group)
+    return shares.transpose(0, 1).flatten(1, 2)[:, : len(like)]
+
+
+def own_rows(stack: Tensor, like: Tensor) -> Tensor:
+    """The reverse of `whole`."""
+    if not isinstance(like, DTensor):
+        return stack
+    start = like.device_mesh.get_local_rank("shard") * _rows_each(like)
+    return stack[:, start : start + _rows_each(like)]
+
+
+def _rows_each(tensor: DTensor) -> int:
+    """FSDP gives each rank an equal run of rows, and the last ranks whatever is left."""
+    return -(-len(tensor) // tensor.device_mesh.get_group("shard").size())
 
 
 def for_saving(values: Mapping[K, Any]) -> dict[K, Any]:
@@ -55,10 +80,9 @@ def _buckets(tensors: Mapping[K, DTensor]) -> Iterator[dict[K, DTensor]]:
 
 
 def _gathered(tensors: Sequence[DTensor]) -> list[Tensor]:
-    """FSDP gives each rank an equal run of rows, and the last ranks whatever is left."""
     mesh = tensors[0].device_mesh
     group = mesh.get_group("shard")
-    sizes = [-(-len(tensor) // group.size()) * tensor.shape[1:].numel() for tensor in tensors]
+    sizes = [_rows_each(tensor) * tensor.shape[1:].numel() for tensor in tensors]
     mine = torch.zeros(sum(sizes), dtype=tensors[0].dtype, device=mesh.device_type)
     for place, tensor in zip(mine.split(sizes), tensors, strict=True):
         place[: local(tensor).numel()] = local(tensor).flatten()

@@ -1,5 +1,6 @@
 """Getting a trained model back from a checkpoint, a run folder or an export."""
 
+import logging
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.training.checkpoints import find_checkpoint, read_checkpoint, verify
 from lightning_diffusion.training.exports import is_safetensors, read_safetensors
 from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.power_averages import rebuild
+
+log = logging.getLogger(__name__)
 
 Weights = Literal["ema", "model"]
 
@@ -26,6 +30,7 @@ class Stored:
     step: int = 0
     identity: dict[str, Any] = field(default_factory=dict)
     optimizer_states: list[dict[str, Any]] = field(default_factory=list)
+    posthoc_ema: dict[str, Any] | None = None
 
 
 def read_stored(path: Path, key: str) -> Stored:
@@ -43,20 +48,29 @@ def read_stored(path: Path, key: str) -> Stored:
         checkpoint["global_step"],
         checkpoint["identity"],
         checkpoint["optimizer_states"],
+        checkpoint.get("posthoc_ema"),
     )
 
 
-def load_model(checkpoint: str | Path, weights: Weights = "ema", **settings: Any) -> DiffusionModule:
+def load_model(
+    checkpoint: str | Path, weights: Weights = "ema", *, ema_length: float | None = None, **settings: Any
+) -> DiffusionModule:
     """The model in evaluation mode, on the CPU, with its averaged weights if it has them.
 
-    `settings` replace stored `model.*` values, such as the path of an autoencoder that has moved.
+    `ema_length` rebuilds a post-hoc average instead. `settings` replace stored `model.*` values, such as the path
+    of an autoencoder that has moved.
     """
     stored = read_stored(Path(checkpoint), "checkpoint")
+    if ema_length is not None:
+        if weights != "ema":
+            raise UserError("ema_length chooses an average, so it cannot go with weights=model.")
+        stored.ema = rebuild(stored.path, stored.posthoc_ema, ema_length)
     config = {**stored.config, "model": {**stored.config["model"], **settings}}
     module = build(config["model"], DiffusionModule, "model")
+    theirs = {**module.defaults_beyond(stored.config["model"]), **stored.config["model"]}
     for key in settings.keys() & module.architecture_keys:
-        if settings[key] != stored.config["model"].get(key):
-            raise UserError(f"model.{key} is fixed by the weights, at {stored.config['model'].get(key)}.")
+        if settings[key] != theirs.get(key):
+            raise UserError(f"model.{key} is fixed by the weights, at {theirs.get(key)}.")
     module.load_weights({**stored.weights, **(stored.ema if weights == "ema" and stored.ema else {})}, stored.path)
     module.config, module.sample_settings = config, config.get("sample") or {}
     module.progress.step, module.identity = stored.step, stored.identity
@@ -69,12 +83,24 @@ def initialize_from(module: DiffusionModule, path: Path, optimizer: bool = False
     recipe, theirs = stored.config.get("recipe"), stored.config["model"]
     if recipe and module.config.get("recipe") not in (None, recipe):
         raise UserError(f"init_from={path} belongs to the recipe {recipe}, not {module.config['recipe']}.")
+    theirs = {**module.defaults_beyond(theirs), **theirs}
     differing = [key for key in module.architecture_keys if key in theirs and theirs[key] != module.hparams[key]]
     if differing:
         found = " ".join(f"model.{key}={theirs[key]}" for key in differing)
         ours = " ".join(f"model.{key}={module.hparams[key]}" for key in differing)
         raise UserError(f"init_from={path} has {found}, but this run has {ours}. Make them agree.")
-    module.load_weights(stored.weights, stored.path)
+    own = module.stored_state()
+    fresh = {name: own[name] for name in own.keys() - stored.weights.keys() if name.startswith(module.training_only)}
+    spare = {name for name in stored.weights.keys() - own.keys() if name.startswith(module.training_only)}
+
+    def adapted(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {**{name: tensor for name, tensor in weights.items() if name not in spare}, **fresh}
+
+    module.load_weights(adapted(stored.weights), stored.path)
+    if helpers := " and ".join(sorted({name.partition(".")[0] for name in [*fresh, *spare]})):
+        if optimizer:
+            raise UserError(f"Only one of this run and {path} has a {helpers}, so leave out init_optimizer.")
+        log.info("The %s %s.", helpers, "starts afresh" if fresh else "is left behind")
     if optimizer:
         kind = stored.identity.get("optimizer._target_", "torch.optim.AdamW")
         if not any(state["state"] for state in stored.optimizer_states):
@@ -82,4 +108,4 @@ def initialize_from(module: DiffusionModule, path: Path, optimizer: bool = False
         if kind != module.config["optimizer"]["_target_"]:
             raise UserError(f"init_optimizer=true needs the optimizer of {path}, which is {kind}.")
         module.initial_optimizer_states = deepcopy(stored.optimizer_states)  # Otherwise the file stays mapped.
-    return stored.ema
+    return stored.ema and adapted(stored.ema)

@@ -34,4 +34,4 @@ def test_the_midpoint_rule_carries_noise_to_a_gaussian_of_the_right_width():
     def exact(x, t):
         return x * (t - (1 - t) * 0.25) / (t**2 + (1 - t) ** 2 * 0.25)
 
-    assert math.isclose(integrate(exact, torch.ones(1), flow_times(15), midpoint=True).item(), 0.5, abs_tol=1e-3)
+    assert math.isclose(integrate(exact, torch.ones(1), flow_times(15), "midpoint").item(), 0.5, abs_tol=1e-3)

@@ -15,6 +15,9 @@ SIZES = {
     "H": (1280, 32, 16, 512, 8, 16),
 }
 
+# The parts of the modern block, none of which the original has.
+MODERN = ("rms_norm", "swiglu", "rope", "qk_norm")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
@@ -32,6 +35,10 @@ class Architecture:
     mask_token: bool = True
     pad_cls_token: bool = False
     direct_cls_token: bool = False
+    rms_norm: bool = False
+    swiglu: bool = False
+    rope: bool = False
+    qk_norm: bool = False
 
     def __post_init__(self) -> None:
         if self.resolution % self.patch:
@@ -43,6 +50,8 @@ class Architecture:
         for part, width, heads in parts[: 1 + self.use_decoder]:
             if width % 4 or width % heads:
                 raise UserError(f"model.{part}width={width} must be a multiple of 4 and of model.{part}heads={heads}.")
+            if self.rope and width % (4 * heads):
+                raise UserError(f"With model.rope, model.{part}width={width} must be a multiple of 4 × {heads} heads.")
         if self.direct_cls_token and not self.pad_cls_token:
             raise UserError("model.direct_cls_token=true needs model.pad_cls_token=true.")
 

@@ -17,20 +17,23 @@ from lightning_diffusion.data.layouts import open_dataset
 from lightning_diffusion.data.source import Dataset, Source
 from lightning_diffusion.diffusion.randomness import ExampleRandom, shuffled
 from lightning_diffusion.errors import UserError, listing
-from lightning_diffusion.recipes.maskdit.prepare import encode_dataset
+from lightning_diffusion.recipes.maskdit.prepare import encode_dataset, open_source, pictures_of
 from lightning_diffusion.training.datamodule import DiffusionData, hold_out
 
 
 class LabelledExamples(Examples):
-    def __init__(self, source: Source, indices: Any, flip: bool = False) -> None:
-        self.source, self.indices, self.flip = source, indices, flip
+    def __init__(self, source: Source, indices: Any, flip: bool = False, pictures: Source | None = None) -> None:
+        self.source, self.indices, self.flip, self.pictures = source, indices, flip, pictures
 
     def load(self, indices: Sequence[int], random: ExampleRandom) -> Mapping[str, Tensor]:
         records = torch.from_numpy(self.source.read_many(indices))
         if self.flip:
             records = torch.where(random.uniform("flip", 1, 1, 1) < 0.5, records.flip(-1), records)
         kind = "pixels" if records.dtype == torch.uint8 else "moments"
-        return {kind: records, "labels": torch.from_numpy(self.source.labels[indices])}
+        tensors = {kind: records, "labels": torch.from_numpy(self.source.labels[indices])}
+        if self.pictures is not None:
+            tensors["pixels"] = torch.from_numpy(pictures_of(self.pictures, indices))
+        return tensors
 
     def name(self, index: int) -> str:
         return self.source.name(index)
@@ -55,11 +58,13 @@ class MaskDiTData(DiffusionData):
         skip_unreadable: bool = False,
         latent_channels: PositiveInt = 4,
         seed: int = 0,
+        pictures: str | Path | None = None,
     ) -> None:
         super().__init__(root, batch_size, num_workers, seed)
         self.resolution, self.conditional, self.flip = resolution, conditional, flip
         self.val_size, self.val_max = val_size, val_max
         self.skip_unreadable, self.latent_channels = skip_unreadable, latent_channels
+        self.pictures = None if pictures is None else Path(pictures)
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -75,14 +80,16 @@ class MaskDiTData(DiffusionData):
         source, val = self.dataset.train, self.dataset.val
         if self.flip and self.dataset.latent_space:
             raise UserError("data.flip cannot mirror latents. Give data.flip=true to `prepare` instead.")
+        pictures = self.pictures and open_source(self.pictures, self.root, self.skip_unreadable)
         if val is not None:
             chosen = shuffled(0, "validation", len(val))[: self.val_max].numpy()
-            return LabelledExamples(source, range(len(source)), self.flip), LabelledExamples(val, chosen)
+            return LabelledExamples(source, range(len(source)), self.flip, pictures), LabelledExamples(val, chosen)
         originals = len(source) // 2 if source.mirrored else len(source)
         train, held = hold_out(originals, self.val_size, self.val_max)
         if source.mirrored:  # A held-out picture's mirror image must not be trained on.
             train = np.concatenate([train, train + originals])
-        return LabelledExamples(source, train, self.flip), LabelledExamples(source, held) if len(held) else None
+        validation = LabelledExamples(source, held) if len(held) else None
+        return LabelledExamples(source, train, self.flip, pictures), validation
 
     def summary(self) -> str:
         dataset, (train, val) = self.dataset, self.splits
@@ -100,7 +107,8 @@ class MaskDiTData(DiffusionData):
 
     def fingerprint(self) -> str:
         indices = np.asarray(self.splits[0].indices, np.int64)
-        return f"{len(indices):,} examples with fingerprint {digest(self.dataset.train.fingerprint, indices)[:12]}"
+        kind = "examples and their pictures" if self.pictures else "examples"
+        return f"{len(indices):,} {kind} with fingerprint {digest(self.dataset.train.fingerprint, indices)[:12]}"
 
     def _input_shape(self) -> tuple[int, int]:
         channels, _, side = self.dataset.train.shape
@@ -123,6 +131,8 @@ class MaskDiTData(DiffusionData):
             )
         if "autoencoder" in given and space is None:
             raise UserError("model.autoencoder is set, but data.root holds pictures. Encode them with `prepare` first.")
+        if self.pictures and not given.get("repa_weight"):
+            raise UserError("data.pictures is only for the teacher of model.repa_weight. Set that, or leave it out.")
         detected = {"channels": channels, "resolution": side, "classes": dataset.classes}
         latents = space and {"autoencoder": space.autoencoder, "latent_scale": space.scale, "latent_shift": space.shift}
         return {**configured, **detected, "class_names": dataset.class_names or None, **(latents or {}), **given}

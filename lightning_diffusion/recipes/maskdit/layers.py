@@ -1,4 +1,4 @@
-"""The parts of the transformer. Attribute names follow the original's, so that its weights load as they are."""
+"""The layers around the blocks. Attribute names follow the original's, so that its weights load as they are."""
 
 import math
 
@@ -31,12 +31,12 @@ def position_table(grid: int, width: int, leading_zeros: int = 0) -> Tensor:
     return F.pad(table, (0, 0, leading_zeros, 0)).float()[None]
 
 
-def normalize(x: Tensor) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], eps=1e-6)
+def normalize(x: Tensor, rms: bool) -> Tensor:
+    return (F.rms_norm if rms else F.layer_norm)(x, x.shape[-1:], eps=1e-6)
 
 
-def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return torch.addcmul(shift, normalize(x), 1 + scale)
+def modulate(x: Tensor, shift: Tensor, scale: Tensor, rms: bool) -> Tensor:
+    return torch.addcmul(shift, normalize(x, rms), 1 + scale)
 
 
 class Modulation(nn.Sequential):
@@ -87,49 +87,15 @@ class LabelEmbedding(nn.Module):
         return table(one_hot.to(table.weight.dtype))
 
 
-class Attention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.qkv = nn.Linear(width, 3 * width)
-        self.proj = nn.Linear(width, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        # Unbinding before transposing lets the backward pass stack the three gradients without a second copy.
-        query, key, value = (part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2))
-        return self.proj(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
-
-
-class FeedForward(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.fc1 = nn.Linear(width, 4 * width)
-        self.fc2 = nn.Linear(4 * width, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(F.gelu(self.fc1(x), approximate="tanh"))
-
-
-class Block(nn.Module):
-    def __init__(self, width: int, heads: int, condition_width: int) -> None:
-        super().__init__()
-        self.attn = Attention(width, heads)
-        self.mlp = FeedForward(width)
-        self.adaLN_modulation = Modulation(condition_width, width, 6)
-
-    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        shift_1, scale_1, gate_1, shift_2, scale_2, gate_2 = self.adaLN_modulation(condition)
-        x = torch.addcmul(x, gate_1, self.attn(modulate(x, shift_1, scale_1)))
-        return torch.addcmul(x, gate_2, self.mlp(modulate(x, shift_2, scale_2)))
-
-
 class Projection(nn.Module):
     """A modulated linear layer: the bridge to the decoder, and the output layer."""
 
-    def __init__(self, width: int, out_width: int, condition_width: int) -> None:
+    def __init__(self, width: int, out_width: int, condition_width: int, rms: bool) -> None:
         super().__init__()
+        self.rms = rms
         self.linear = nn.Linear(width, out_width)
         self.adaLN_modulation = Modulation(condition_width, width, 2)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        return self.linear(modulate(x, *self.adaLN_modulation(condition)))
+        shift, scale = self.adaLN_modulation(condition)
+        return self.linear(modulate(x, shift, scale, self.rms))

@@ -3,19 +3,17 @@
 import torch
 from torch import Tensor
 
-from lightning_diffusion.diffusion.edm import loss_weight
 from lightning_diffusion.recipes.maskdit.layers import patchify
 
 
 def masked_loss(
-    denoised: Tensor, clean: Tensor, noisy: Tensor, sigma: Tensor, keep: Tensor | None, patch: int, mae_weight: float
+    denoised: Tensor, clean: Tensor, noisy: Tensor, weight: Tensor, keep: Tensor | None, patch: int, mae_weight: float
 ) -> dict[str, Tensor]:
     """Per-example `loss`, and under a mask its terms: loss = dsm + mae_weight·mae.
 
-    dsm is the EDM loss over kept patches. mae is the squared distance, over dropped patches, to the noisy input
-    standardised within each patch.
+    dsm is `weight` times the squared error over kept patches. mae is the squared distance, over dropped patches, to
+    the noisy input standardised within each patch.
     """
-    weight = loss_weight(sigma)
     if keep is None:
         return {"loss": weight * (denoised - clean).square().flatten(1).mean(1)}
 

@@ -1,7 +1,10 @@
 """How many patches are dropped as training goes on."""
 
 import math
+from collections.abc import Mapping
 from typing import Literal
+
+from lightning_diffusion.errors import UserError
 
 MaskSchedule = Literal["constant", "linear", "exp", "cosine2", "cosine3", "cosine4", "cosine5", "cosine6"]
 
@@ -21,3 +24,14 @@ def scheduled_ratio(schedule: MaskSchedule, progress: float, ratio: float, minim
 
 def kept_tokens(tokens: int, ratio: float) -> int:
     return int(tokens * (1 - ratio))
+
+
+def check_ratios(tokens: int, ratios: Mapping[str, float]) -> None:
+    """Each `model.*` ratio acts on what the one before it kept, and some patch must be left."""
+    for key, ratio in ratios.items():
+        if not kept_tokens(tokens, ratio):
+            raise UserError(
+                f"model.{key}={ratio} keeps none of the {tokens} patches. "
+                "Lower it or model.patch, or raise data.resolution."
+            )
+        tokens = kept_tokens(tokens, ratio)

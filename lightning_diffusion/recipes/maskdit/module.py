@@ -1,27 +1,30 @@
 """MaskDiT as a Lightning module."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.data.autoencoder import Autoencoder, sample_moments
 from lightning_diffusion.data.pictures import from_pixels, to_pixels
 from lightning_diffusion.data.stream import Batch
-from lightning_diffusion.diffusion import edm
+from lightning_diffusion.diffusion import edm, flow
 from lightning_diffusion.diffusion.guidance import guided
-from lightning_diffusion.diffusion.samplers import EDMSampling, sample_edm
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.recipes.maskdit import original
+from lightning_diffusion.recipes.maskdit.alignment import Projector, Teacher, aligned_block, alignment_loss
 from lightning_diffusion.recipes.maskdit.architecture import Architecture, preset_numbers
 from lightning_diffusion.recipes.maskdit.loss import masked_loss
-from lightning_diffusion.recipes.maskdit.masking import MaskSchedule, kept_tokens, scheduled_ratio
-from lightning_diffusion.recipes.maskdit.network import MaskDiT
+from lightning_diffusion.recipes.maskdit.masking import MaskSchedule, check_ratios, kept_tokens, scheduled_ratio
+from lightning_diffusion.recipes.maskdit.network import MaskDiT, Observer
+from lightning_diffusion.recipes.maskdit.routing import Route, route_span
+from lightning_diffusion.recipes.maskdit.sampling import MaskDiTSampling, Objective, check_options, solve
+from lightning_diffusion.training.exports import write_safetensors
 from lightning_diffusion.training.image_module import ImageModule
 from lightning_diffusion.training.module import Original
 
@@ -29,17 +32,9 @@ NULL_CLASS = -1
 
 MaskRatio = Annotated[float, Field(ge=0, lt=1)]
 
-
-@dataclass(frozen=True, kw_only=True)
-class MaskDiTSampling(EDMSampling):
-    """`class_idx` is a number, a name, `all` (the seed modulo the class count) or None (drawn from the seed).
-
-    `rng="cpu"` gives a seed the same noise on every device; the original draws on the sampling `device`.
-    """
-
-    guidance: float = 1.0
-    class_idx: int | str | None = None
-    rng: Literal["cpu", "device"] = "cpu"
+_SHAPE_KEYS = tuple(field.name for field in fields(Architecture) if field.name != "mask_token")
+# Each objective's denoiser, loss weight, and usual mean and deviation of ln σ.
+_OBJECTIVES = {"edm": (edm.denoise, edm.loss_weight, -1.2, 1.2), "flow": (flow.denoise, flow.loss_weight, 0.0, 1.0)}
 
 
 class MaskDiTModule(ImageModule):
@@ -49,7 +44,8 @@ class MaskDiTModule(ImageModule):
     """
 
     sampling_type = MaskDiTSampling
-    architecture_keys = tuple(field.name for field in fields(Architecture) if field.name != "mask_token")
+    architecture_keys = (*_SHAPE_KEYS, "objective")
+    training_only = ("projector.",)
     free_keys = ("preset", "autoencoder", "class_names")
     fp8_excluded = ("adaLN",)  # One row per example: nothing to gain, and the noise level to lose.
 
@@ -74,11 +70,26 @@ class MaskDiTModule(ImageModule):
         use_decoder: bool = True,
         pad_cls_token: bool = False,
         direct_cls_token: bool = False,
+        rms_norm: bool = False,
+        swiglu: bool = False,
+        rope: bool = False,
+        qk_norm: bool = False,
+        objective: Objective = "edm",
+        noise_mean: Annotated[float, Field(ge=-5, le=5)] | None = None,
+        noise_std: Annotated[PositiveFloat, Field(le=3)] | None = None,
         mask_ratio: MaskRatio = 0.5,
         mask_ratio_min: MaskRatio = 0.0,
         mask_schedule: MaskSchedule = "constant",
         mask_steps: PositiveInt | None = None,
         mae_loss_coef: NonNegativeFloat = 0.1,
+        route_ratio: MaskRatio = 0.0,
+        route_start: NonNegativeInt | None = None,
+        route_end: NonNegativeInt | None = None,
+        repa_weight: NonNegativeFloat = 0.0,
+        repa_teacher: str = "facebook/dinov2-base",
+        repa_block: NonNegativeInt | None = None,
+        repa_hidden: PositiveInt = 2048,
+        repa_width: PositiveInt | None = None,
         label_dropout: Fraction = 0.1,
         class_names: list[str] | None = None,
         autoencoder: str | None = None,
@@ -91,15 +102,16 @@ class MaskDiTModule(ImageModule):
         # The numbers are stored, so that a checkpoint does not depend on what a preset means later.
         settings.update({key: settings[key] or value for key, value in preset_numbers(preset, resolution).items()})
         settings.update(latent_scale=list(latent_scale), latent_shift=list(latent_shift))
-        self.shape = Architecture(
-            **{key: settings[key] for key in self.architecture_keys}, mask_token=mae_loss_coef > 0
-        )
-        if not kept_tokens(self.shape.tokens, max(mask_ratio, mask_ratio_min)):
-            raise UserError(
-                f"model.mask_ratio={max(mask_ratio, mask_ratio_min)} keeps none of the {self.shape.tokens} patches. "
-                "Lower it or model.patch, or raise data.resolution."
-            )
-        self.model = MaskDiT(self.shape)
+        self.shape = shape = Architecture(**{key: settings[key] for key in _SHAPE_KEYS}, mask_token=mae_loss_coef > 0)
+        check_ratios(shape.tokens, {"mask_ratio": max(mask_ratio, mask_ratio_min), "route_ratio": route_ratio})
+        self.span = route_span(shape.depth, route_start, route_end) if route_ratio else None
+        self.denoise, self.loss_weight, usual_mean, usual_std = _OBJECTIVES[objective]
+        self.noise = (usual_mean if noise_mean is None else noise_mean, noise_std or usual_std)
+        self.model = MaskDiT(shape)
+        self.teacher = Teacher(repa_teacher, repa_width) if repa_weight else None
+        if self.teacher:
+            settings.update(repa_width=self.teacher.width, repa_block=aligned_block(shape.depth, repa_block))
+            self.projector = Projector(shape.width, repa_hidden, self.teacher.width)
         self.autoencoder = Autoencoder(autoencoder) if autoencoder else None
         for name in ("latent_scale", "latent_shift"):
             self.register_buffer(name, torch.tensor(settings[name]).view(-1, 1, 1), persistent=False)
@@ -114,6 +126,11 @@ class MaskDiTModule(ImageModule):
         return super().follows_max_steps() or not (self.has_fixed_shapes() or self.hparams["mask_steps"])
 
     # Training.
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        if self.teacher:
+            self.teacher.network.to(self.device)
 
     def mask_ratio(self, updates: int) -> float:
         settings = self.hparams
@@ -132,27 +149,62 @@ class MaskDiTModule(ImageModule):
             clean = self.scale_latents(sample_moments(batch["moments"], random.normal("posterior", *size)))
         else:
             clean = from_pixels(batch["pixels"])
-        labels, keep = batch["labels"], None
+        labels, keep, route, features = batch["labels"], None, None, None
         if self.training:
             labels = labels.masked_fill(random.uniform("label") < self.hparams["label_dropout"], NULL_CLASS)
             kept = kept_tokens(shape.tokens, self.mask_ratio(self.progress.updates))
             # A ratio within rounding of zero drops nothing, and there is no mean over no dropped patches.
             if kept < shape.tokens:
                 keep = random.permutation("mask", shape.tokens)[:, :kept]
-        return self.loss_terms(
-            clean, labels, edm.training_sigma(random.normal("sigma")), random.normal("noise", *size), keep
-        )
+            if self.span:
+                through = kept_tokens(kept, self.hparams["route_ratio"])
+                route = Route(self.span, random.permutation("route", kept)[:, :through])
+            if self.teacher:
+                features = self.teacher(batch["pixels"] if "pixels" in batch else self.decode(clean), shape.grid)
+        sigma = edm.training_sigma(random.normal("sigma"), *self.noise)
+        return self.loss_terms(clean, labels, sigma, random.normal("noise", *size), keep, route, features)
 
     def loss_terms(
-        self, clean: Tensor, labels: Tensor, sigma: Tensor, noise: Tensor, keep: Tensor | None
+        self,
+        clean: Tensor,
+        labels: Tensor,
+        sigma: Tensor,
+        noise: Tensor,
+        keep: Tensor | None,
+        route: Route | None = None,
+        features: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        noisy = clean + edm.per_example(sigma, clean) * noise
-        denoised = self(noisy, sigma, labels, keep)
-        return masked_loss(denoised, clean, noisy, sigma, keep, self.shape.patch, self.hparams["mae_loss_coef"])
+        """`features` are the teacher's, for every patch."""
+        settings, aligned = self.hparams, {}
 
-    def forward(self, x: Tensor, sigma: Tensor, labels: Tensor, keep: Tensor | None = None) -> Tensor:
-        """The denoiser D(x, σ, labels). Label −1 is the null class."""
-        return edm.denoise(lambda scaled, time: self.model(scaled, time, labels, keep), x, sigma)
+        def align(index: int, tokens: Tensor, patches: Tensor | None) -> None:
+            if features is not None and index == settings["repa_block"]:
+                aligned["repa"] = alignment_loss(self.projector(tokens), features, patches)
+
+        noisy = clean + edm.per_example(sigma, clean) * noise
+        denoised = self(noisy, sigma, labels, keep, route, None if features is None else align)
+        weight = self.loss_weight(sigma)
+        terms = masked_loss(denoised, clean, noisy, weight, keep, self.shape.patch, settings["mae_loss_coef"])
+        if not aligned:
+            return terms
+        return {
+            "dsm": terms["loss"],
+            **terms,
+            **aligned,
+            "loss": terms["loss"] + settings["repa_weight"] * aligned["repa"],
+        }
+
+    def forward(
+        self,
+        x: Tensor,
+        sigma: Tensor,
+        labels: Tensor,
+        keep: Tensor | None = None,
+        route: Route | None = None,
+        observe: Observer | None = None,
+    ) -> Tensor:
+        """The denoiser D(x, σ, labels), under either objective. Label −1 is the null class."""
+        return self.denoise(lambda x, time: self.model(x, time, labels, keep, route=route, observe=observe), x, sigma)
 
     def scale_latents(self, latents: Tensor) -> Tensor:
         return (latents - self.latent_shift) * self.latent_scale
@@ -163,6 +215,7 @@ class MaskDiTModule(ImageModule):
         sampling: MaskDiTSampling = super().sampling(**options)
         if not self.shape.classes and (sampling.class_idx is not None or sampling.guidance != 1):
             raise UserError("This model is unconditional, so it takes neither class_idx nor a guidance other than 1.")
+        check_options(sampling, self.hparams["objective"])
         self._draw(0, sampling)  # Refuses a class that the model does not have.
         return sampling
 
@@ -206,13 +259,7 @@ class MaskDiTModule(ImageModule):
     ) -> Tensor:
         labels = labels.to(self.device)
         network = guided(self.model, labels, torch.full_like(labels, NULL_CLASS), sampling.guidance)
-        home = torch.device("cpu") if self.device.type == "mps" else self.device  # Apple GPUs have no float64.
-
-        def denoiser(x: Tensor, sigma: float) -> Tensor:
-            levels = torch.full((len(x),), sigma, device=self.device)
-            return edm.denoise(network, x.float().to(self.device), levels).to(home)
-
-        return sample_edm(denoiser, noise.to(home), lambda: fresh_noise().to(home), sampling)
+        return solve(self.hparams["objective"], network, noise.to(self.device), fresh_noise, sampling)
 
     def describe(self, seed: int, sampling: MaskDiTSampling) -> dict[str, str]:
         notes = super().describe(seed, sampling)
@@ -235,11 +282,17 @@ class MaskDiTModule(ImageModule):
             return to_pixels(samples)
         return self.autoencoder.decode(samples / self.latent_scale + self.latent_shift)
 
-    # The original's files.
+    # Other projects' files.
 
     @classmethod
     def import_original(cls, source: Path, settings: Mapping[str, Any]) -> Original:
         return original.read(cls, source, settings)
 
     def exporters(self) -> dict[str, Callable[[Path], None]]:
-        return {**super().exporters(), "original": lambda out: original.write(self.stored_state(), out)}
+        weights = {name: t for name, t in self.stored_state().items() if not name.startswith(self.training_only)}
+        config = self.stored_config()
+        config = {**config, "model": {**config["model"], "repa_weight": 0.0}}
+        return {
+            "safetensors": lambda out: write_safetensors(out, weights, config),
+            "original": lambda out: original.write(weights, self.hparams, out),
+        }

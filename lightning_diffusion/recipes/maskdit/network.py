@@ -1,11 +1,13 @@
 """The asymmetric transformer: a wide encoder on the kept patches, then a narrow decoder on all of them."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from lightning_diffusion.recipes.maskdit.architecture import Architecture
+from lightning_diffusion.recipes.maskdit.block import Block, rotary_table
 from lightning_diffusion.recipes.maskdit.layers import (
-    Block,
     LabelEmbedding,
     Modulation,
     PatchEmbedding,
@@ -16,11 +18,17 @@ from lightning_diffusion.recipes.maskdit.layers import (
     position_table,
     unpatchify,
 )
+from lightning_diffusion.recipes.maskdit.routing import Route
+
+# Shown each encoder block's index, the patch tokens that it put out, and which patches those are (None: all).
+Observer = Callable[[int, Tensor, Tensor | None], None]
 
 
 class MaskDiT(nn.Module):
     pos_embed: Tensor
     decoder_pos_embed: Tensor
+    turns: Tensor | None
+    decoder_turns: Tensor | None
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
@@ -34,16 +42,22 @@ class MaskDiT(nn.Module):
         self.x_embedder = PatchEmbedding(shape.channels, shape.patch, width)
         self.t_embedder = TimeEmbedding(width)
         self.y_embedder = LabelEmbedding(shape.classes, width) if shape.classes else None
-        self.blocks = nn.ModuleList(Block(width, shape.heads, width) for _ in range(shape.depth))
+        self.blocks = nn.ModuleList(Block(width, shape.heads, shape) for _ in range(shape.depth))
+        self._add_turns("turns", width // shape.heads, shape.pad_cls_token)
         if decoder:
             self.register_buffer("decoder_pos_embed", position_table(shape.grid, last_width, shape.direct_cls_token))
-            self.decoder_layer = Projection(width, last_width, width)
+            self.decoder_layer = Projection(width, last_width, width, shape.rms_norm)
             self.decoder_blocks = nn.ModuleList(
-                Block(last_width, shape.decoder_heads, width) for _ in range(shape.decoder_depth)
+                Block(last_width, shape.decoder_heads, shape) for _ in range(shape.decoder_depth)
             )
+            self._add_turns("decoder_turns", last_width // shape.decoder_heads, shape.direct_cls_token)
         self.cls_token_embedder = nn.Linear(width, width) if decoder and shape.pad_cls_token else None
-        self.final_layer = Projection(last_width, shape.patch**2 * shape.channels, width)
+        self.final_layer = Projection(last_width, shape.patch**2 * shape.channels, width, shape.rms_norm)
         self._initialize()
+
+    def _add_turns(self, name: str, head_width: int, leading: int) -> None:
+        table = rotary_table(self.shape.grid, head_width, leading) if self.shape.rope else None
+        self.register_buffer(name, table, persistent=False)
 
     def _initialize(self) -> None:
         for layer in self.modules():
@@ -59,16 +73,25 @@ class MaskDiT(nn.Module):
                 for parameter in layer.parameters():
                     nn.init.zeros_(parameter)
 
-    def forward(self, x: Tensor, time: Tensor, labels: Tensor, keep: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        time: Tensor,
+        labels: Tensor,
+        keep: Tensor | None = None,
+        *,
+        route: Route | None = None,
+        observe: Observer | None = None,
+    ) -> Tensor:
         """F(x, time, labels). `keep` (B, k) holds the tokens that the encoder sees; without it, it sees all."""
         shape = self.shape
         condition = self.t_embedder(time)
         if self.y_embedder is not None:
             condition = condition + self.y_embedder(labels)
-        tokens = self._encode(patchify(x, shape.patch), condition, keep)
+        tokens = self._encode(self._embed(patchify(x, shape.patch), keep), condition, keep, route, observe)
 
         if self.cls_token_embedder is not None:
-            condition = condition + self.cls_token_embedder(normalize(tokens[:, 0]))
+            condition = condition + self.cls_token_embedder(normalize(tokens[:, 0], shape.rms_norm))
         if shape.pad_cls_token and not (shape.use_decoder and shape.direct_cls_token):
             tokens = tokens[:, 1:]
 
@@ -78,16 +101,38 @@ class MaskDiT(nn.Module):
             output = self._restore(self.final_layer(tokens, condition), keep, None)
         return unpatchify(output, shape.patch)
 
-    def _encode(self, patches: Tensor, condition: Tensor, keep: Tensor | None) -> Tensor:
+    def _embed(self, patches: Tensor, keep: Tensor | None) -> Tensor:
         positions = self.pos_embed[0, -self.shape.tokens :]
         if keep is not None:
             patches, positions = patches.take_along_dim(keep[..., None], dim=1), positions[keep]
         tokens = self.x_embedder(patches) + positions
         if self.cls_token is not None:
             tokens = torch.cat([self.cls_token.expand(len(tokens), -1, -1), tokens], dim=1)
-        for block in self.blocks:
-            tokens = block(tokens, condition)
         return tokens
+
+    def _encode(
+        self, tokens: Tensor, condition: Tensor, keep: Tensor | None, route: Route | None, observe: Observer | None
+    ) -> Tensor:
+        def run(indices: range, tokens: Tensor, patches: Tensor | None, exact: int | None = None) -> Tensor:
+            turns = self.turns if self.turns is None or patches is None else self.turns[self._rows(patches)]
+            for index in indices:
+                tokens = self.blocks[index](tokens, condition, turns, index == exact)
+                if observe:
+                    observe(index, tokens[:, self.shape.pad_cls_token :], patches)
+            return tokens
+
+        if route is None:
+            return run(range(self.shape.depth), tokens, keep)
+        span, rows = route.span, self._rows(route.kept)[..., None].expand(-1, -1, self.shape.width)
+        tokens = run(range(span.start), tokens, keep)
+        worked = run(span, tokens.gather(1, rows), route.kept if keep is None else keep.gather(1, route.kept))
+        # Tokens of very different sizes meet in the next block, so TREAD runs that one in fp32.
+        tokens = tokens.scatter(1, rows, worked.to(tokens.dtype))
+        return run(range(span.stop, self.shape.depth), tokens, keep, exact=span.stop)
+
+    def _rows(self, patches: Tensor) -> Tensor:
+        """The places of patches in a sequence that may begin with the class token, which is always kept."""
+        return nn.functional.pad(patches + 1, (1, 0)) if self.shape.pad_cls_token else patches
 
     def _decode(self, tokens: Tensor, condition: Tensor, keep: Tensor | None) -> Tensor:
         tokens = self.decoder_layer(tokens, condition)
@@ -97,7 +142,7 @@ class MaskDiT(nn.Module):
             tokens = self._restore(tokens, keep, self.mask_token)
         tokens = tokens + self.decoder_pos_embed
         for block in self.decoder_blocks:
-            tokens = block(tokens, condition)
+            tokens = block(tokens, condition, self.decoder_turns)
         return tokens
 
     def _restore(self, tokens: Tensor, keep: Tensor | None, filler: Tensor | None) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.data.autoencoder import DEFAULT_AUTOENCODER
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.recipes.maskdit.architecture import SIZES
+from lightning_diffusion.recipes.maskdit.architecture import MODERN, SIZES
 from lightning_diffusion.training.checkpoints import read_torch_file, write_torch_file
 from lightning_diffusion.training.module import DiffusionModule, Original
 
@@ -46,8 +46,11 @@ def read(cls: type[DiffusionModule], source: Path, given: Mapping[str, Any]) -> 
     return Original(module, ema, step or (int(source.stem) if source.stem.isdecimal() else 0), moments)
 
 
-def write(weights: State, out: Path) -> None:
+def write(weights: State, settings: Mapping[str, Any], out: Path) -> None:
     """The original's sampler reads `ema` and its fine-tuning reads both; they share their storage in the file."""
+    foreign = [f"model.{key}=true" for key in MODERN if settings[key]]
+    if foreign := foreign + ["model.objective=flow"] * (settings["objective"] == "flow"):
+        raise UserError(f"The original's code cannot run a model with {' '.join(foreign)}. Use format=safetensors.")
     write_torch_file(out, {"model": weights, "ema": weights})
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from lightning_diffusion.data.folders import visible_entries
 from lightning_diffusion.data.latent_lmdb import latent_writer
 from lightning_diffusion.data.layouts import open_dataset
 from lightning_diffusion.data.parallel import map_in_threads
-from lightning_diffusion.data.source import Source
+from lightning_diffusion.data.source import Dataset, Source
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import locked
 from lightning_diffusion.progress import progress_bar
@@ -54,7 +55,7 @@ def encode_dataset(
         flip=flip,
         class_names=dataset.class_names,
         latent_space=encoder.latent_space(),
-        source_fingerprint=digest(*(split.fingerprint for split in splits.values())),
+        source_fingerprint=_fingerprint(dataset),
     )
     with locked(out, "out"):
         _claim(out, wanted)
@@ -62,6 +63,32 @@ def encode_dataset(
             total = len(split) * (2 if flip and name == "train" else 1)
             _encode_split(split, total, out / name, wanted.shape, encoder, device, batch_size, num_workers)
     log.info("Prepared %s images in %s. Train on them with data.root=%s", f"{len(dataset.train):,}", out, out)
+
+
+def _fingerprint(dataset: Dataset) -> str:
+    return digest(*(split.fingerprint for split in (dataset.train, dataset.val) if split))
+
+
+def open_source(pictures: Path, root: Path | None, skip_unreadable: bool) -> Source:
+    """The training pictures that the latents in `root` were made from, with the same crop and in the same order."""
+    prepared = root and manifest.read_manifest(root)
+    if not prepared:
+        raise UserError("data.pictures needs a data.root that `prepare` wrote. Without it, latents are decoded.")
+    dataset = open_dataset(
+        pictures,
+        prepared.resolution,
+        conditional=prepared.class_names != [],
+        skip_unreadable=skip_unreadable,
+        key="data.pictures",
+    )
+    if _fingerprint(dataset) != prepared.source_fingerprint:
+        raise UserError(f"data.pictures={pictures} does not hold the pictures that {root} was prepared from.")
+    return dataset.train
+
+
+def pictures_of(split: Source, records: Sequence[int]) -> np.ndarray:
+    """Record N + i, if there is one, is picture i mirrored."""
+    return np.stack([split.read(i) if i < len(split) else split.read(i - len(split))[..., ::-1] for i in records])
 
 
 def _claim(out: Path, wanted: manifest.Manifest) -> None:
@@ -84,11 +111,7 @@ def _encode_split(
     batch_size: int,
     threads: int | None,
 ) -> None:
-    """Record N + i, if there is one, encodes picture i mirrored."""
-
-    def read(records: range) -> np.ndarray:
-        return np.stack([split.read(i) if i < len(split) else split.read(i - len(split))[..., ::-1] for i in records])
-
+    read = partial(pictures_of, split)
     with latent_writer(folder, total, shape) as writer:
         if writer.written:
             log.info("%s already has %s of %s records.", folder, f"{writer.written:,}", f"{total:,}")

@@ -44,4 +44,6 @@ class Flow:
     def sample(self, predict: Predict, noise: Tensor, steps: int, mu: float = 0.0, midpoint: bool = True) -> Tensor:
         """Integrates over `steps` points, which `mu` moves towards the noise."""
         times = flow.flow_times(max(1, steps - 1), mu)
-        return flow.integrate(lambda x, t: -predict(x, TIMESTEPS * (1 - t)), noise, times, midpoint)
+        return flow.integrate(
+            lambda x, t: -predict(x, TIMESTEPS * (1 - t)), noise, times, "midpoint" if midpoint else "euler"
+        )

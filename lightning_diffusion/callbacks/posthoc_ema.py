@@ -1,0 +1,66 @@
+"""Tracking and saving the two averages from which `ema_length=` rebuilds any other."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import LightningModule, Trainer
+from pydantic import NonNegativeInt
+from torch import Tensor
+
+from lightning_diffusion.callbacks.base import StepCallback
+from lightning_diffusion.training.power_averages import FOLDER, LENGTHS, exponent, write_snapshot
+from lightning_diffusion.training.sharding import for_saving, local, shard_like
+
+log = logging.getLogger(__name__)
+
+
+class PostHocEMA(StepCallback):
+    """Writes a snapshot to the run's `ema` folder every `every` steps. With 0 it does nothing and holds nothing."""
+
+    def __init__(self, every: NonNegativeInt = 0) -> None:
+        self.every = every
+        self.averages: dict[str, Tensor] = {}
+        self._examples = 0  # since tracking began
+        self._snapshots: list[dict[str, Any]] = []
+        self._restored: dict[str, Tensor] = {}
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.every:
+            return
+        if self.step and not self._restored:
+            log.info("Post-hoc averages begin at step %s, so their lengths are shares of what follows.", self.step)
+        trainable = self.module.trainable()
+        self._tracked = []
+        for length in LENGTHS:
+            for name, weight in trainable.items():
+                key = f"{length}/{name}"
+                start = shard_like(self._restored[key], weight) if self._restored else weight
+                self.averages[key] = start.detach().to(torch.float32, copy=True)
+            self._tracked.append((exponent(length), [local(self.averages[f"{length}/{name}"]) for name in trainable]))
+        self._parameters, self._position, self._restored = list(trainable.values()), self.module.progress.position, {}
+
+    def on_step_end(self) -> None:
+        if not self.every:
+            return
+        before, position = self._examples, self.module.progress.position
+        self._examples, self._position = before + position - self._position, position
+        weights = [local(parameter).float() for parameter in self._parameters]
+        for gamma, averages in self._tracked:
+            torch._foreach_lerp_(averages, weights, 1 - (before / self._examples) ** (gamma + 1))
+        if self.due(self.every):
+            self.module.settle()  # A run that has diverged saves nothing.
+            averages_whole = for_saving(self.averages)
+            if self.trainer.is_global_zero:
+                folder = Path(self.trainer.default_root_dir) / FOLDER
+                self._snapshots.append(write_snapshot(folder, self.step, self._examples, averages_whole))
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self.every:
+            averages = for_saving(self.averages)
+            checkpoint["posthoc_ema"] = {"examples": self._examples, "snapshots": self._snapshots, "averages": averages}
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self.every and (state := checkpoint.get("posthoc_ema")):
+            self._examples, self._snapshots, self._restored = state["examples"], state["snapshots"], state["averages"]

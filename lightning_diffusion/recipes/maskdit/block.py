@@ -1,0 +1,88 @@
+"""The transformer block: DiT's, with any of RMSNorm, SwiGLU, rotary positions and query/key normalisation."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_diffusion.recipes.maskdit.architecture import Architecture
+from lightning_diffusion.recipes.maskdit.layers import Modulation, modulate, normalize
+
+
+def rotary_table(grid: int, head_width: int, leading: int = 0) -> Tensor:
+    """(tokens, head_width/2, 2): the cosine and sine of [col·ω, row·ω], ω_i = 100^(−4i/head_width).
+
+    The `leading` tokens have no place in the picture, and are not turned.
+    """
+    omega = 100 ** (-torch.arange(head_width // 4, dtype=torch.float64) * 4 / head_width)
+    index = torch.arange(grid * grid)[:, None]
+    angles = F.pad(torch.cat([index % grid * omega, index // grid * omega], dim=1), (0, 0, leading, 0))
+    return torch.stack([angles.cos(), angles.sin()], dim=-1).float()
+
+
+def rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """Turn each pair of neighbouring channels of (B, tokens, heads, width) by rows of `rotary_table`."""
+    pairs, turns = x.float().unflatten(-1, (-1, 2)), turns.unsqueeze(-3)
+    if torch.compiler.is_compiling():  # The compiler cannot fuse complex numbers; without it they are one pass.
+        (first, second), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        turned = torch.stack([first * cos - second * sin, first * sin + second * cos], dim=-1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+    return turned.flatten(-2).to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, qk_norm: bool) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
+        self.qk_gain = nn.Parameter(torch.ones(width // heads)) if qk_norm else None
+
+    def forward(self, x: Tensor, turns: Tensor | None) -> Tensor:
+        # Unbinding before transposing lets the backward pass stack the three gradients without a second copy.
+        query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        if self.qk_gain is not None:
+            # One gain, since only the product of a query's and a key's matters.
+            query, key = (normalize(query, rms=True) * self.qk_gain).to(value.dtype), normalize(key, rms=True)
+        if turns is not None:
+            query, key = rotate(query, turns), rotate(key, turns)
+        attended = F.scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
+        return self.proj(attended.transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Module):
+    """SwiGLU is 8/3 as wide inside, rounded up to a multiple of 16, which keeps the count of weights."""
+
+    def __init__(self, width: int, swiglu: bool) -> None:
+        super().__init__()
+        self.swiglu = swiglu
+        hidden = 16 * -(-width // 6) if swiglu else 4 * width
+        self.fc1 = nn.Linear(width, 2 * hidden if swiglu else hidden)
+        self.fc2 = nn.Linear(hidden, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.swiglu:
+            gate, value = self.fc1(x).chunk(2, dim=-1)
+            return self.fc2(F.silu(gate) * value)
+        return self.fc2(F.gelu(self.fc1(x), approximate="tanh"))
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, shape: Architecture) -> None:
+        super().__init__()
+        self.rms = shape.rms_norm
+        self.attn = Attention(width, heads, shape.qk_norm)
+        self.mlp = FeedForward(width, shape.swiglu)
+        self.adaLN_modulation = Modulation(shape.width, width, 6)
+
+    def forward(self, x: Tensor, condition: Tensor, turns: Tensor | None = None, exact: bool = False) -> Tensor:
+        """`exact` asks for fp32 whatever the run's precision, which needs weights that are held in fp32."""
+        if exact and self.attn.qkv.weight.dtype == torch.float32:
+            with torch.autocast(x.device.type, enabled=False):
+                return self._compute(x.float(), condition.float(), turns)
+        return self._compute(x, condition, turns)
+
+    def _compute(self, x: Tensor, condition: Tensor, turns: Tensor | None) -> Tensor:
+        shift_1, scale_1, gate_1, shift_2, scale_2, gate_2 = self.adaLN_modulation(condition)
+        x = torch.addcmul(x, gate_1, self.attn(modulate(x, shift_1, scale_1, self.rms), turns))
+        return torch.addcmul(x, gate_2, self.mlp(modulate(x, shift_2, scale_2, self.rms)))
