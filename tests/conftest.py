@@ -87,8 +87,8 @@ def tiny_autoencoder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_dinov2(tmp_path_factory):
-    """The keys that score with a small, random Dinov2Model."""
+def tiny_teacher(tmp_path_factory):
+    """A small, random Dinov2Model."""
     from transformers import Dinov2Config, Dinov2Model
 
     torch.manual_seed(0)
@@ -97,7 +97,19 @@ def tiny_dinov2(tmp_path_factory):
         hidden_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=28, initializer_range=0.3
     )
     Dinov2Model(config).save_pretrained(folder)
-    return ["features=dinov2", f"dinov2_model={folder}", "dinov2_size=28"]
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_dinov2(tiny_teacher):
+    """The keys that score with it."""
+    return ["features=dinov2", f"dinov2_model={tiny_teacher}", "dinov2_size=28"]
+
+
+@pytest.fixture(scope="session")
+def tiny_repa(tiny_teacher):
+    """The keys that align with it."""
+    return ["model.repa_weight=0.5", f"model.repa_teacher={tiny_teacher}", "model.repa_hidden=12"]
 
 
 @pytest.fixture

@@ -7,9 +7,13 @@ from itertools import permutations
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
+from lightning_diffusion import load_model
+from tests.recipes.maskdit.parts import EVERYTHING
 from tests.running import (
+    QUICK,
     TINY,
     assert_same_run,
     assert_same_weights,
@@ -117,6 +121,26 @@ def test_the_unmasked_stage_starts_from_an_earlier_run(runs, tmp_path, strategy)
     with training(tmp_path / "two", *COMMON, *LAYOUTS[strategy], *words) as child:
         finish(child)
     assert_matches(tmp_path / "two", run(tmp_path / "one", *words))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["accumulation", "ddp", "fsdp"])
+def test_the_fast_options_match_one_process_across_a_change_of_layout(tiny_repa, tmp_path, layout):
+    words = [*EVERYTHING, *tiny_repa]
+    run(tmp_path / "parts", *words, "trainer.max_steps=3")
+    parts, one = run(tmp_path / "parts", *words, *LAYOUTS[layout]), run(tmp_path / "one", *words)
+    assert_matches(parts, one, ("train/loss", "train/repa", "train/grad_norm", "val/loss_ema"))
+    torch.testing.assert_close(*(load_model(r, ema_length=0.15).state_dict() for r in (parts, one)), atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_muon_shards_kernels_and_matrices_whose_rows_do_not_divide(tmp_path):
+    words = ["train", "recipe=osufusion", *QUICK, "optimizer=muon", "model.width=7", "optimizer.eps=1e-5"]
+    sharded = ["trainer.devices=2", "trainer.strategy=fsdp", "data.batch_size=2"]
+    with process(*words, *sharded, f"run_dir={tmp_path / 'two'}") as child:
+        finish(child)
+    command(*words, f"run_dir={tmp_path / 'one'}")
+    assert_matches(tmp_path / "two", tmp_path / "one", ("train/loss", "train/grad_norm"))
 
 
 @pytest.mark.slow

@@ -35,3 +35,5 @@ def test_the_midpoint_rule_carries_noise_to_a_gaussian_of_the_right_width():
         return x * (t - (1 - t) * 0.25) / (t**2 + (1 - t) ** 2 * 0.25)
 
     assert math.isclose(integrate(exact, torch.ones(1), flow_times(15), "midpoint").item(), 0.5, abs_tol=1e-3)
+    errors = [abs(integrate(exact, torch.ones(1), flow_times(steps), "heun").item() - 0.5) for steps in (30, 60)]
+    assert 3.5 < errors[0] / errors[1] < 4.5

@@ -12,7 +12,7 @@ from lightning_diffusion import OsuFusionData, UltraTexData, UserError, load_mod
 from lightning_diffusion.data.layouts import open_dataset
 from lightning_diffusion.metrics.statistics import Statistics
 from tests.formats.probes import mapped, painted
-from tests.running import checkpoint, series, train, train_text
+from tests.running import checkpoint, refusal, series, train, train_text
 
 V1 = Path(__file__).parent / "v1"
 RECORDED = json.loads((V1 / "recorded.json").read_text())
@@ -30,6 +30,23 @@ def test_a_checkpoint_resumes_into_the_run_it_began(tmp_path):
     train(tmp_path, *RECORDED["overrides"], "trainer.max_steps=8")
     assert [series(tmp_path)[step] for step in (7, 8)] == pytest.approx(RECORDED["next_losses"], rel=1e-4)
     assert checkpoint(tmp_path)["optimizer_states"][0]["state"][0]["step"] == 8
+
+
+@pytest.mark.parametrize(("word", "before"), [("model.objective=flow", "edm"), ("model.noise_mean=0.5", "None")])
+def test_settings_newer_than_a_checkpoint_cannot_change_its_run_unnoticed(tmp_path, word, before):
+    (tmp_path / "checkpoints").mkdir()
+    shutil.copy(V1 / "maskdit.ckpt", tmp_path / "checkpoints" / "last.ckpt")
+    assert f"{word.partition('=')[0]}: {before} there" in refusal(train, tmp_path, *RECORDED["overrides"], word)
+
+
+def test_a_posthoc_average_with_the_fast_options_gives_the_sample_it_gave(tmp_path):
+    module = load_model(V1 / "posthoc", ema_length=0.2)
+    wanted = json.loads((V1 / "posthoc" / "recorded.json").read_text())
+    np.testing.assert_allclose(module.generate([5], module.sampling()).flatten(), wanted, atol=1e-4)
+    (snapshot,) = shutil.copytree(V1 / "posthoc", tmp_path / "newer").glob("ema/*")
+    snapshot.write_bytes(snapshot.read_bytes().replace(b'format_version\\": 1', b'format_version\\": 7'))
+    with pytest.raises(UserError, match="format version 7"):
+        load_model(tmp_path / "newer", ema_length=0.2)
 
 
 def test_prepared_latents():

@@ -4,25 +4,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.plain_maskdit import PlainMaskDiT, plain_loss
 from lightning_diffusion import MaskDiTModule, UserError
-from lightning_diffusion.data.stream import Batch, Plan
-from lightning_diffusion.diffusion.randomness import example_keys
+from tests.recipes.maskdit.parts import SIZE, latent_batch, scrambled
 from tests.running import checkpoint, series, train
-
-SIZE = {"width": 16, "depth": 2, "heads": 2, "decoder_width": 8, "decoder_depth": 1, "decoder_heads": 2}
-
-
-def scrambled(**settings):
-    torch.manual_seed(0)
-    module = MaskDiTModule(4, 8, 10, **SIZE, **settings)
-    for parameter in module.parameters():
-        torch.nn.init.normal_(parameter, std=0.2)
-    return module
-
-
-def latent_batch(count=4):
-    keys = example_keys(0, "test", torch.arange(count))
-    tensors = {"moments": torch.randn(count, 8, 8, 8), "labels": torch.arange(count) % 10}
-    return Batch(tensors, Plan(list(range(count)), keys.tolist()), keys)
 
 
 def test_xl2_has_the_published_parameter_count():

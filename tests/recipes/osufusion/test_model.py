@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from benchmarks.plain_osufusion import PlainUNet
 from lightning_diffusion import OsuFusionData, OsuFusionModule
 from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import compose
@@ -37,6 +38,18 @@ def test_any_width_and_length(width, frames):
         torch.randn(2, 6, frames), torch.randn(2, 96, frames), torch.ones(2), torch.ones(2, 5), torch.ones(2) > 0
     )
     assert torch.equal(output, torch.zeros(2, 6, frames))
+
+
+def test_the_benchmark_baseline_is_the_same_network():
+    ours, plain = random_module().model, PlainUNet(8, 1, 2, 4)
+    plain.load_state_dict(ours.state_dict())
+    given = torch.randn(2, 6, 64), torch.randn(2, 96, 64), 1000 * torch.rand(2), torch.randn(2, 5), torch.arange(2) > 0
+    outputs = [network(*given) for network in (ours, plain)]
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+    for output in outputs:
+        output.square().mean().backward()
+    gradients = ({name: p.grad for name, p in network.named_parameters()} for network in (ours, plain))
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
 def test_attention_and_halving_against_their_plain_forms():
