@@ -7,6 +7,7 @@ import torch
 from lightning_diffusion import MaskDiTData, MaskDiTModule
 from lightning_diffusion.data.stream import Plan
 from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
+from tests.recipes.maskdit.parts import EVERYTHING
 from tests.running import QUICK, assert_same_run, command, finish, series, train, train_text, training
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -39,6 +40,17 @@ def test_draws_are_the_cpus():
 )
 def test_losses_track_the_cpus(on_cpu, tmp_path, words, tolerance):
     assert series(train(tmp_path, *CUDA, *words.split())) == pytest.approx(series(on_cpu), rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    "words", ["", "compile=true", "trainer.strategy=fsdp", "trainer.strategy=fsdp fsdp.cpu_offload=true"]
+)
+def test_the_fast_options_track_the_cpus(tiny_repa, tmp_path, words):
+    common = [*CUDA, *EVERYTHING, *tiny_repa]
+    with training(tmp_path / "cuda", *common, *words.split()) as child:
+        finish(child)
+    cpu = train(tmp_path / "cpu", *common, "trainer.accelerator=cpu")
+    assert series(tmp_path / "cuda", "train/dsm") == pytest.approx(series(cpu, "train/dsm"), rel=0.05)
 
 
 def test_the_loss_and_its_gradient_never_wait_for_the_host():

@@ -7,15 +7,27 @@ defaults:
 run_dir: runs/maskdit_fashion_fast
 
 model:
-  objective: flow
+  patch: 7  # At this size, 16 whole tokens beat dropping or routing some of 49.
   use_decoder: false
   mask_ratio: 0.0
-  route_ratio: 0.5
+  objective: flow
+  noise_mean: 0.4
+  noise_std: 1.1
+  label_init: 1.0
+  swiglu: true
+  rope: true
+  qk_norm: true
 data:
-  batch_size: 32
+  batch_size: 48
 optimizer:
-  lr: 2.0e-3
+  lr: 1.2e-2
+  momentum: 0.9
+  ns_steps: 3
+  betas: [0.9, 0.99]
 schedule:
+  shape: linear
   warmup_steps: 20
+  total_steps: 1100  # About what a core manages in 200 s. A longer run goes on at the final rate.
+  final_factor: 0.1
 trainer:
   max_time: "00:00:03:20"

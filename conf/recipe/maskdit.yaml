@@ -26,6 +26,7 @@ model:
   objective: edm  # or flow
   noise_mean: null
   noise_std: null
+  label_init: 0.02
   rms_norm: false
   swiglu: false
   rope: false

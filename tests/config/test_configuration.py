@@ -6,7 +6,7 @@ import torch
 from lightning_diffusion import UserError
 from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.build import build
-from lightning_diffusion.config.compose import choices, compose
+from lightning_diffusion.config.compose import compose
 from lightning_diffusion.seeds import parse_seeds
 from lightning_diffusion.training.module import DiffusionModule
 
@@ -19,7 +19,7 @@ PUBLISHED = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in choices("experiment") if name.startswith("maskdit_imagenet")])
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_experiments_are_the_published_configurations(name):
     config = compose("train", [f"experiment={name}", "data.root=x", "init_from=y"])
     with torch.device("meta"):
@@ -33,6 +33,14 @@ def test_experiments_are_the_published_configurations(name):
     assert (config["callbacks"]["ema"]["decay"], config["callbacks"]["ema"]["warmup"]) == (0.9999, False)
     assert (config["schedule"]["warmup_steps"], config["sample"]["steps"]) == (0, 40)
     assert config["run_dir"] == f"runs/{name}"
+
+
+def test_the_fast_imagenet_experiment_builds_without_a_download():
+    config = compose("train", ["experiment=maskdit_imagenet256_fast", "data.root=x"])
+    with torch.device("meta"):
+        module = build(config["model"], DiffusionModule, "model")
+    assert (module.span, module.hparams["repa_block"], module.projector[-1].out_features) == (range(2, 25), 7, 768)
+    assert sum(parameter.numel() for parameter in module.model.parameters()) == pytest.approx(675e6, rel=0.005)
 
 
 def test_any_text_arrives_as_typed():

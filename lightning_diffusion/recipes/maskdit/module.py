@@ -91,6 +91,7 @@ class MaskDiTModule(ImageModule):
         repa_hidden: PositiveInt = 2048,
         repa_width: PositiveInt | None = None,
         label_dropout: Fraction = 0.1,
+        label_init: NonNegativeFloat = 0.02,
         class_names: list[str] | None = None,
         autoencoder: str | None = None,
         latent_scale: Sequence[float] = (0.18215,),
@@ -107,7 +108,7 @@ class MaskDiTModule(ImageModule):
         self.span = route_span(shape.depth, route_start, route_end) if route_ratio else None
         self.denoise, self.loss_weight, usual_mean, usual_std = _OBJECTIVES[objective]
         self.noise = (usual_mean if noise_mean is None else noise_mean, noise_std or usual_std)
-        self.model = MaskDiT(shape)
+        self.model = MaskDiT(shape, label_init)
         self.teacher = Teacher(repa_teacher, repa_width) if repa_weight else None
         if self.teacher:
             settings.update(repa_width=self.teacher.width, repa_block=aligned_block(shape.depth, repa_block))

@@ -30,7 +30,7 @@ class MaskDiT(nn.Module):
     turns: Tensor | None
     decoder_turns: Tensor | None
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, shape: Architecture, label_init: float = 0.02) -> None:
         super().__init__()
         self.shape = shape
         width, decoder = shape.width, shape.use_decoder
@@ -53,13 +53,13 @@ class MaskDiT(nn.Module):
             self._add_turns("decoder_turns", last_width // shape.decoder_heads, shape.direct_cls_token)
         self.cls_token_embedder = nn.Linear(width, width) if decoder and shape.pad_cls_token else None
         self.final_layer = Projection(last_width, shape.patch**2 * shape.channels, width, shape.rms_norm)
-        self._initialize()
+        self._initialize(label_init)
 
     def _add_turns(self, name: str, head_width: int, leading: int) -> None:
         table = rotary_table(self.shape.grid, head_width, leading) if self.shape.rope else None
         self.register_buffer(name, table, persistent=False)
 
-    def _initialize(self) -> None:
+    def _initialize(self, label_init: float) -> None:
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 nn.init.xavier_uniform_(layer.weight.view(len(layer.weight), -1))
@@ -67,7 +67,7 @@ class MaskDiT(nn.Module):
                     nn.init.zeros_(layer.bias)
         for name, parameter in self.named_parameters():
             if name.startswith(("t_embedder", "y_embedder", "cls_token", "mask_token")) and not name.endswith("bias"):
-                nn.init.normal_(parameter, std=0.02)
+                nn.init.normal_(parameter, std=label_init if name.startswith("y_embedder") else 0.02)
         for layer in self.modules():
             if isinstance(layer, Modulation | Projection):
                 for parameter in layer.parameters():

@@ -21,6 +21,9 @@ def test_initialisation():
     assert zero == {n for n in weights if n.endswith("bias") or "adaLN" in n or n.endswith("_layer.linear.weight")}
     for name in ("t_embedder.mlp.2.weight", "y_embedder.embedding_table.weight", "cls_token_embedder.weight"):
         assert weights[name].std() == pytest.approx(0.02, rel=0.03)
+    assert MaskDiTModule(4, 8, 100, label_init=1).model.y_embedder.embedding_table.weight.std().item() == pytest.approx(
+        1, rel=0.03
+    )
     assert weights["mask_token"].std() == pytest.approx(0.02, rel=0.3)
     assert weights["x_embedder.proj.weight"].abs().max() == pytest.approx((6 / (256 + 16)) ** 0.5, rel=0.01)
     assert weights["blocks.0.attn.qkv.weight"].abs().max() == pytest.approx((6 / (4 * 256)) ** 0.5, rel=0.01)
