@@ -25,10 +25,18 @@ SAMPLES = 1000
 
 # The experiment, and the seconds of training after which it is scored.
 CURVES = {"maskdit_fashion": (200, 400, 600), "maskdit_fashion_fast": (100, 150, 200)}
-# Each changes one thing about the fast experiment.
+# Each changes one thing about the fast experiment, and fits the schedule to the steps that it then has time for.
 ABLATIONS = {
-    "AdamW at 2e-3 for Muon": "optimizer=adamw optimizer.lr=2e-3",
+    "Patch 4, routing half": "model.patch=4 model.route_ratio=0.5 data.batch_size=32 schedule.total_steps=850",
+    "With REPA": "model.repa_weight=0.5 model.repa_teacher=facebook/dinov2-small model.repa_hidden=256 "
+    "schedule.total_steps=250",
+    "Routing half": "model.route_ratio=0.5 schedule.total_steps=1300",
+    "AdamW for Muon": "optimizer=adamw ~optimizer.momentum ~optimizer.ns_steps optimizer.lr=3e-3 "
+    "schedule.total_steps=1400",
     "EDM for flow": "model.objective=edm model.noise_mean=null model.noise_std=null",
+    "The original block": "model.rms_norm=false model.swiglu=false model.rope=false model.qk_norm=false",
+    "The original class embedding": "model.label_init=0.02",
+    "A constant rate": "schedule.shape=constant optimizer.lr=4e-3",
 }
 
 

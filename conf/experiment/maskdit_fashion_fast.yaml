@@ -14,6 +14,7 @@ model:
   noise_mean: 0.4
   noise_std: 1.1
   label_init: 1.0
+  rms_norm: true
   swiglu: true
   rope: true
   qk_norm: true

@@ -27,7 +27,7 @@ def test_updates_are_those_of_torchs_muon_and_adamw():
     torch.manual_seed(0)
     start = [torch.randn(shape) for shape in ((24, 8), (24, 8), (8, 8), (6, 4, 3), (5,), (7, 3))]
     ours = [nn.Parameter(tensor.clone()) for tensor in start]
-    theirs = [nn.Parameter(tensor.flatten(tensor.ndim > 1).clone()) for tensor in start]
+    theirs = [nn.Parameter(tensor.flatten(min(1, tensor.ndim - 1)).clone()) for tensor in start]
     settings = {"lr": 0.01, "weight_decay": 0.1}
     optimizers = [
         Muon([{"params": ours[:4], "hidden": True}, {"params": ours[4:]}], **settings),

@@ -53,6 +53,10 @@ class Projector(nn.Sequential):
             nn.Linear(width, hidden), nn.SiLU(), nn.Linear(hidden, hidden), nn.SiLU(), nn.Linear(hidden, teacher_width)
         )
 
+    def forward(self, input: Tensor) -> Tensor:
+        """Unit vectors, in float32."""
+        return F.normalize(super().forward(input).float(), dim=-1)
+
 
 def aligned_block(depth: int, index: int | None) -> int:
     """By default the eighth block, or in a model of up to 12, the one that ends the first third."""
@@ -65,4 +69,4 @@ def alignment_loss(predicted: Tensor, features: Tensor, patches: Tensor | None) 
     """Per example, the mean negative cosine similarity over the `patches` (None: all) that were predicted."""
     if patches is not None:
         features = features.take_along_dim(patches[..., None], dim=1)
-    return -F.cosine_similarity(predicted.float(), features.float(), dim=-1).mean(1)
+    return -(predicted * F.normalize(features.float(), dim=-1)).sum(-1).mean(1)
