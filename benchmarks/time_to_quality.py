@@ -38,6 +38,11 @@ ABLATIONS = {
     "The original class embedding": "model.label_init=0.02",
     "A constant rate": "schedule.shape=constant optimizer.lr=4e-3",
 }
+# Neighbours of the faithful experiment's rate and batch size.
+TUNINGS = {
+    "Faithful at twice the rate": "optimizer.lr=6e-3",
+    "Faithful at batch 64": "data.batch_size=64 optimizer.lr=4e-3",
+}
 
 
 @dataclass(frozen=True)
@@ -108,6 +113,7 @@ def main() -> None:
     parser.add_argument("--root", type=Path, default=DEBIAN_FOLDER)
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--ablate", action="store_true")
+    parser.add_argument("--tune", action="store_true")
     parser.add_argument("--score", type=Path, help="only score this checkpoint")
     options = parser.parse_args()
     if options.score:
@@ -117,6 +123,8 @@ def main() -> None:
     trials = [Trial(name, f"experiment={name}", seed, stops) for name, stops in CURVES.items() for seed in (0, 1)]
     if options.ablate:
         trials += [Trial(name, f"{trials[-1].words} {words}", 0, (200,)) for name, words in ABLATIONS.items()]
+    if options.tune:
+        trials[:0] = [Trial(name, f"{trials[0].words} {words}", 0, (600,)) for name, words in TUNINGS.items()]
     Judge(options.root)  # Trained once, before anything is timed.
     print(f"{hardware()}\n\n| Run | Seed | Seconds | Examples | Distance | Accuracy |\n{'|---' * 6}|")
     results = {}
