@@ -40,8 +40,9 @@ ABLATIONS = {
 }
 # Neighbours of the faithful experiment's rate and batch size.
 TUNINGS = {
-    "Faithful at twice the rate": "optimizer.lr=6e-3",
-    "Faithful at batch 64": "data.batch_size=64 optimizer.lr=4e-3",
+    "Faithful at batch 32 and 3e-3": "data.batch_size=32 optimizer.lr=3e-3",
+    "Faithful at batch 32 and 6e-3": "data.batch_size=32 optimizer.lr=6e-3",
+    "Faithful at batch 128 and 6e-3": "data.batch_size=128 optimizer.lr=6e-3",
 }
 
 

@@ -18,9 +18,9 @@ model:
   mask_ratio: 0.5
 data:
   root: /usr/share/datasets/fashion-mnist  # where Debian's dataset-fashion-mnist puts it
-  batch_size: 32
+  batch_size: 64
 optimizer:
-  lr: 3.0e-3
+  lr: 4.0e-3
 schedule:
   warmup_steps: 100
 trainer:
