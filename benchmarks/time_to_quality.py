@@ -24,15 +24,13 @@ from lightning_diffusion.training.checkpoints import find_checkpoint
 SAMPLES = 1000
 
 # The experiment, and the seconds of training after which it is scored.
-CURVES = {"maskdit_fashion": (200, 400, 600), "maskdit_fashion_fast": (100, 150, 200)}
-# Each changes one thing about the fast experiment, and fits the schedule to the steps that it then has time for.
+CURVES = {"maskdit_fashion": (200, 400, 600), "maskdit_fashion_fast": (50, 100, 200)}
+# Each changes one thing about the fast experiment.
 ABLATIONS = {
-    "Patch 4, routing half": "model.patch=4 model.route_ratio=0.5 data.batch_size=32 schedule.total_steps=850",
-    "With REPA": "model.repa_weight=0.5 model.repa_teacher=facebook/dinov2-small model.repa_hidden=256 "
-    "schedule.total_steps=250",
-    "Routing half": "model.route_ratio=0.5 schedule.total_steps=1300",
-    "AdamW for Muon": "optimizer=adamw ~optimizer.momentum ~optimizer.ns_steps optimizer.lr=3e-3 "
-    "schedule.total_steps=1400",
+    "Patch 4, routing half": "model.patch=4 model.route_ratio=0.5 data.batch_size=32",
+    "With REPA": "model.repa_weight=0.5 model.repa_teacher=facebook/dinov2-small model.repa_hidden=256",
+    "Routing half": "model.route_ratio=0.5",
+    "AdamW for Muon": "optimizer=adamw ~optimizer.momentum ~optimizer.ns_steps optimizer.lr=3e-3",
     "EDM for flow": "model.objective=edm model.noise_mean=null model.noise_std=null",
     "The original block": "model.rms_norm=false model.swiglu=false model.rope=false model.qk_norm=false",
     "The original class embedding": "model.label_init=0.02",
@@ -72,9 +70,10 @@ def score(checkpoint: Path, root: Path) -> dict[str, Any]:
 
 
 def measure(trial: Trial, out: Path, root: Path) -> dict[int, dict[str, Any]]:
-    """A run is extended from stop to stop, which gives the weights that one launch would have had at that step."""
-    folder, results = out / f"{trial.name} {trial.seed}", {}
+    """At a constant rate, one run is extended from stop to stop. A falling rate needs a run for each."""
+    results = {}
     for stop in trial.stops:
+        folder = out / f"{trial.name} {trial.seed} {stop if 'fashion_fast' in trial.words else trial.stops[-1]}"
         path = folder / f"score-{stop}.json"
         if not path.exists():
             keys = [*trial.words.split(), f"seed={trial.seed}", f"data.root={root}", f"run_dir={folder}"]

@@ -41,6 +41,6 @@ fsdp:                            # with trainer.strategy=fsdp
 schedule:                        # of the learning rate
   shape: constant                # or linear, cosine
   warmup_steps: 0
-  total_steps: null              # null: trainer.max_steps
+  total_steps: null              # null: trainer.max_steps, or if that is -1, trainer.max_time
   final_factor: 0.0
 sample: {}                       # sampling options for previews and FID, and the defaults of `sample`

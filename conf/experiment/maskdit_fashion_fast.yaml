@@ -26,9 +26,8 @@ optimizer:
   ns_steps: 3
   betas: [0.9, 0.99]
 schedule:
-  shape: linear
+  shape: linear  # over trainer.max_time, however fast the machine is
   warmup_steps: 20
-  total_steps: 1100  # About what a core manages in 200 s. A longer run goes on at the final rate.
   final_factor: 0.1
 trainer:
   max_time: "00:00:03:20"

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from lightning import LightningModule
+from lightning.pytorch.callbacks import Timer
 from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -100,6 +101,9 @@ class DiffusionModule(LightningModule, ABC):
         self.stepped = self.updated = False
         self._examples = 0
         self._grad_norm: Tensor | None = None
+        # For a schedule that follows trainer.max_time: Lightning's clock, and the share of the time that has gone.
+        self._timer: Timer | None = None
+        self._time_spent: float | None = None
 
     # What a recipe provides.
 
@@ -129,7 +133,7 @@ class DiffusionModule(LightningModule, ABC):
 
     def follows_max_steps(self) -> bool:
         """Whether any schedule takes its length from `trainer.max_steps`."""
-        return self.schedule.shape != "constant" and not self.schedule.total_steps
+        return self.schedule.lacks_length and not self._timer
 
     def sample_batch_size(self, sampling: Any) -> int:
         """How many samples to make at once when the user does not say."""
@@ -176,6 +180,9 @@ class DiffusionModule(LightningModule, ABC):
         return optimizer
 
     def on_fit_start(self) -> None:
+        if self.schedule.lacks_length and self.trainer.max_steps < 1:
+            callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+            self._timer = next((callback for callback in callbacks if isinstance(callback, Timer)), None)
         if self.follows_max_steps() and self.trainer.max_steps < 1:
             raise UserError("The run has a schedule without a length. Set trainer.max_steps.")
         if self.initial_optimizer_states:
@@ -200,9 +207,14 @@ class DiffusionModule(LightningModule, ABC):
         return terms["loss"].mean()
 
     def learning_rates(self, updates: int) -> list[float]:
-        return [rate * self.schedule.factor(updates, self.trainer.max_steps) for rate in self._base_rates]
+        factor = self.schedule.factor(updates, self.trainer.max_steps, self._time_spent)
+        return [rate * factor for rate in self._base_rates]
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if self._timer:
+            spent, left = self._timer.time_elapsed(), self._timer.time_remaining() or 0
+            # One clock for all ranks, or their weights would drift apart.
+            self._time_spent = self.trainer.strategy.broadcast(spent / (spent + left))
         for group, rate in zip(optimizer.param_groups, self.learning_rates(self.progress.updates), strict=True):
             group["lr"] = rate
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)

@@ -22,20 +22,28 @@ OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
 
 @dataclass(frozen=True)
 class Schedule:
-    """A multiplier on the learning rate. It depends on the count of updates alone, so it has no state to lose."""
+    """A multiplier on the learning rate. It depends on how far the run is, so it has no state to lose."""
 
     shape: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: NonNegativeInt = 0
     total_steps: PositiveInt | None = None
     final_factor: Fraction = 0.0
 
-    def factor(self, updates: int, max_steps: int) -> float:
-        """For the update that follows `updates` earlier ones. The first is never zero."""
+    @property
+    def lacks_length(self) -> bool:
+        return self.shape != "constant" and not self.total_steps
+
+    def factor(self, updates: int, max_steps: int, time_spent: float | None = None) -> float:
+        """For the update that follows `updates` earlier ones. The first is never zero.
+
+        With `time_spent`, a share of the run's time, the decay follows that instead.
+        """
         if updates < self.warmup_steps:
             return (updates + 1) / self.warmup_steps
         if self.shape == "constant":
             return 1.0
-        progress = min(1, (updates - self.warmup_steps) / max(1, (self.total_steps or max_steps) - self.warmup_steps))
+        steps_spent = (updates - self.warmup_steps) / max(1, (self.total_steps or max_steps) - self.warmup_steps)
+        progress = min(1, steps_spent if time_spent is None else time_spent)
         left = 1 - progress if self.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
         return self.final_factor + (1 - self.final_factor) * left
 

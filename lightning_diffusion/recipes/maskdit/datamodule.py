@@ -80,7 +80,7 @@ class MaskDiTData(DiffusionData):
         source, val = self.dataset.train, self.dataset.val
         if self.flip and self.dataset.latent_space:
             raise UserError("data.flip cannot mirror latents. Give data.flip=true to `prepare` instead.")
-        pictures = self.pictures and open_source(self.pictures, self.root, self.skip_unreadable)
+        pictures = open_source(self.pictures, self.root, self.skip_unreadable) if self.pictures else None
         if val is not None:
             chosen = shuffled(0, "validation", len(val))[: self.val_max].numpy()
             return LabelledExamples(source, range(len(source)), self.flip, pictures), LabelledExamples(val, chosen)
