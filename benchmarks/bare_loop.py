@@ -11,9 +11,11 @@ from torch import Tensor
 from benchmarks.turns import DEVICE, Clock, mixed_precision
 from lightning_diffusion import MaskDiTData, MaskDiTModule
 from lightning_diffusion.data.stream import Stream
+from lightning_diffusion.training.hardware import keep_freed_memory
 
 
 def train(size: dict[str, Any], batch: int, root: str, classes: int) -> None:
+    keep_freed_memory()
     data = MaskDiTData(root)
     module = MaskDiTModule(4, data.dataset.train.shape[-1], classes, patch=2, **size).to(DEVICE)
     plans = islice(Stream(data.order(batch, 0), 0, batch), 4)

@@ -1,6 +1,8 @@
 """The devices of this machine."""
 
+import ctypes
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +37,14 @@ def share_cores(placement: Placement) -> None:
     """Keep the ranks of one node from each taking every core."""
     if placement.devices > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads_per_process(placement.devices))
+
+
+def keep_freed_memory() -> None:
+    """glibc gives a step's activations back to the system, and the next step pays a fault for each of their pages."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def allow_tf32(allowed: bool) -> None:

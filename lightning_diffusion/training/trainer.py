@@ -13,7 +13,7 @@ from lightning_diffusion.cluster.placement import Placement
 from lightning_diffusion.config.build import Fraction, checked
 from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.training.checkpoints import AtomicCheckpointIO
-from lightning_diffusion.training.hardware import device_type, share_cores
+from lightning_diffusion.training.hardware import device_type, keep_freed_memory, share_cores
 from lightning_diffusion.training.precision import precision_plugin, resolve_precision
 from lightning_diffusion.training.strategies import Sharding, StrategyName, build_strategy, cluster_environment
 
@@ -76,6 +76,8 @@ def build_trainer(
     device = device_type(settings.accelerator, placement)
     precision = precision_plugin(resolve_precision(settings.precision, device), device, loss_scale)
     share_cores(placement)
+    if device == "cpu":
+        keep_freed_memory()
     try:
         return Trainer(
             **{"enable_model_summary": False, "enable_autolog_hparams": False, **settings.passed_on},

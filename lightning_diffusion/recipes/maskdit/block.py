@@ -1,5 +1,7 @@
 """The transformer block: DiT's, with any of RMSNorm, SwiGLU, rotary positions and query/key normalisation."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -28,6 +30,12 @@ def rotate(x: Tensor, turns: Tensor) -> Tensor:
     else:
         turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
     return turned.flatten(-2).to(x.dtype)
+
+
+def gelu(x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() and x.is_cpu:  # The same function, without tanh, which is slow there.
+        return x * torch.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+    return F.gelu(x, approximate="tanh")
 
 
 class Attention(nn.Module):
@@ -64,7 +72,7 @@ class FeedForward(nn.Module):
         if self.swiglu:
             gate, value = self.fc1(x).chunk(2, dim=-1)
             return self.fc2(F.silu(gate) * value)
-        return self.fc2(F.gelu(self.fc1(x), approximate="tanh"))
+        return self.fc2(gelu(self.fc1(x)))
 
 
 class Block(nn.Module):
