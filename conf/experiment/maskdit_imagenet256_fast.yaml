@@ -13,11 +13,11 @@ model:
   mask_ratio: 0.0
   objective: flow
   label_init: 1.0
+  # From the papers' results at this size. Give data.pictures too, or every batch is decoded for the teacher.
   rms_norm: true
   swiglu: true
   rope: true
   qk_norm: true
-  # From the papers' results at this size. Give data.pictures too, or every batch is decoded for the teacher.
   route_ratio: 0.5
   repa_weight: 0.5
   repa_width: 768
