@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 SLURM := slurmctld slurmd slurm-client munge
 
-.PHONY: install demo test test-all test-slurm test-gpu lint bench
+.PHONY: install demo test test-slow test-all test-slurm test-gpu lint bench
 
 install: .venv/installed
 
@@ -17,10 +18,12 @@ demo: install
 	@echo "Open samples/demo/grid.png: a column for each digit."
 
 test: install
-	$(BIN)/python -m pytest -m "not slow and not slurm and not gpu"
+	$(PYTEST) -m "not slow and not slurm and not gpu"
 
-test-all: install
-	$(BIN)/python -m pytest -m "not slurm and not gpu"
+test-slow: install
+	$(PYTEST) -m "slow and not slurm and not gpu"
+
+test-all: test test-slow
 
 # Debian, as root. The tests start their own daemons on loopback, and stop them.
 test-slurm: install
@@ -35,6 +38,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: install
 	$(BIN)/python -m benchmarks.steps

@@ -6,7 +6,7 @@
 #   maskdit      original
 #   latent_unet  diffusers
 #   sd_finetune  diffusers, diffusers_lora, kohya, single_file
-#   ultratex     diffusers, original
+#   ultratex     diffusers_lora, original
 #   osufusion    merged, peft
 
 checkpoint: ???      # a run folder or a .ckpt file

@@ -21,6 +21,6 @@ data:
   num_workers: null      # threads that read files; null: one per core, up to 16
   flip: null             # true adds every picture's mirror image
   conditional: null      # maskdit: false ignores class folders
-  skip_unreadable: null  # true lists unreadable images and goes on
+  skip_unreadable: null  # true lists unreadable files and goes on; null: only for osufusion
 trainer:
   accelerator: auto

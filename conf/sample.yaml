@@ -5,9 +5,9 @@
 #   lightning-diffusion sample checkpoint=runs/ultratex mesh=chair.glb reference=photo.png
 #   lightning-diffusion sample checkpoint=runs/osufusion audio=song.mp3 stars=5 seeds=0-2
 #
-# MaskDiT also takes solver, discretization, schedule, scaling, churn, churn_min, churn_max, churn_noise and rng.
+# MaskDiT also takes solver, discretization, schedule, scaling, churn, churn_min, churn_max, churn_noise, mu and rng.
 # The text-to-image recipes also take width, height, guidance_rescale and spacing.
-# UltraTex also takes assets, texture_size, unwrap, drop_background, cache_prefix and cached_attention.
+# UltraTex also takes assets, solver, mu, degrade, texture_size, unwrap, drop_background, cache_prefix and cached_attention.
 # OsuFusion also takes cs, ar, od, hp, stars, bpm, timing, snap, artist, title, version, solver, mu and window.
 
 checkpoint: ???      # a run folder, a .ckpt file or an exported .safetensors

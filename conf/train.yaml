@@ -6,7 +6,8 @@
 #   lightning-diffusion train -m recipe=maskdit optimizer.lr=1e-4,3e-4 trainer.devices=8
 #
 # A recipe adds data.* (root, batch_size, num_workers, resolution, ...) and model.*. trainer.* takes Lightning's
-# arguments (max_steps, devices, precision, ...). Add --cfg to any command to list all of its keys.
+# arguments (max_steps, devices, precision, ...). Add --cfg to any command to list all of its keys, and
+# --config-dir <folder> for recipes and experiments of your own.
 
 defaults:
   - _self_

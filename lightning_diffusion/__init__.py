@@ -7,7 +7,13 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
+    "Batch": "data.stream",
+    "DiffusionData": "training.datamodule",
+    "DiffusionModule": "training.module",
     "EMA": "callbacks.ema",
+    "ExampleRandom": "diffusion.randomness",
+    "Examples": "data.examples",
+    "ImageModule": "training.image_module",
     "LatentUNetData": "recipes.latent_unet",
     "LatentUNetModule": "recipes.latent_unet",
     "MaskDiTData": "recipes.maskdit",
@@ -17,6 +23,7 @@ _HOMES = {
     "OsuFusionModule": "recipes.osufusion",
     "SDFinetuneData": "recipes.sd_finetune",
     "SDFinetuneModule": "recipes.sd_finetune",
+    "SampleRequest": "training.samples",
     "UltraTexData": "recipes.ultratex",
     "UltraTexDecoderModule": "recipes.ultratex",
     "UltraTexModule": "recipes.ultratex",
@@ -25,6 +32,12 @@ _HOMES = {
 }
 __all__ = [
     "EMA",
+    "Batch",
+    "DiffusionData",
+    "DiffusionModule",
+    "ExampleRandom",
+    "Examples",
+    "ImageModule",
     "LatentUNetData",
     "LatentUNetModule",
     "MaskDiTData",
@@ -34,6 +47,7 @@ __all__ = [
     "OsuFusionModule",
     "SDFinetuneData",
     "SDFinetuneModule",
+    "SampleRequest",
     "UltraTexData",
     "UltraTexDecoderModule",
     "UltraTexModule",

@@ -1,8 +1,14 @@
 """Failures that the user can put right, and the wording they share."""
 
+import errno
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from importlib.util import find_spec
+from pathlib import Path
+
+_NO_MEMORY = r"(?i)out of memory|can(no|')t allocate memory|bad_alloc|ALLOC_FAILED"
 
 
 class UserError(Exception):
@@ -29,7 +35,32 @@ def first_line(error: BaseException) -> str:
 
 
 def missing_extra(feature: str, extra: str) -> UserError:
-    return UserError(f'{feature} needs the {extra} extra. In the checkout, run: pip install ".[{extra}]"')
+    in_checkout = (Path(__file__).parents[1] / "pyproject.toml").is_file()
+    command = 'In the checkout, run: pip install -e ".' if in_checkout else 'Run: pip install "lightning-diffusion'
+    return UserError(f'{feature} needs the {extra} extra. {command}[{extra}]"')
+
+
+def require_extra(feature: str, extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise missing_extra(feature, extra)
+
+
+def newer_format(path: object, version: object, newest: int) -> UserError:
+    return UserError(
+        f"{path} has format version {version}, and this release reads up to version {newest}. "
+        "Upgrade lightning_diffusion."
+    )
+
+
+def failed_allocation(error: BaseException | None) -> BaseException | None:
+    """The lack of memory behind `error`, if any. Readers that catch everything would blame their file for it."""
+    while error is not None:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            return error
+        if isinstance(error, RuntimeError) and re.search(_NO_MEMORY, str(error)):
+            return error
+        error = error.__cause__
+    return None
 
 
 def report_problems(problems: Sequence[str], total: int, noun: str, skip: bool) -> None:

@@ -40,10 +40,8 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         partial.replace(path)
         if durable:
             _sync_folder(path.parent)
-    except (OSError, RuntimeError) as error:
-        # torch.save reports a full disk as a RuntimeError raised while handling the OSError.
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not isinstance(cause, OSError):
+    except Exception as error:
+        if (cause := _system_error(error)) is None:
             raise
         raise WriteError(
             f"Cannot write {path}: {cause.strerror or cause}. Check the path, its permissions and the free space; "
@@ -52,6 +50,16 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+
+
+def _system_error(error: Exception) -> OSError | None:
+    if isinstance(error, UserError):
+        return None
+    if number := re.search(r"\(os error (\d+)\)", str(error)):  # How safetensors and tokenizers report one.
+        return OSError(int(number[1]), os.strerror(int(number[1])))
+    # torch.save raises a RuntimeError while handling it.
+    cause = error.__context__ if isinstance(error, RuntimeError) else error
+    return cause if isinstance(cause, OSError) else None
 
 
 @contextmanager

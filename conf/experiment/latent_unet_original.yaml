@@ -12,7 +12,7 @@ save_every: 10120
 
 model:
   widths: [192, 384, 768]
-  layers: 2
+  depth: 2
   heads: 8
 data:
   num_workers: 4

@@ -5,6 +5,7 @@ defaults:
 
 run_dir: runs/sd15_lora
 required: [data.root]
+condition_dropout: 0.0  # The base already knows the empty prompt.
 
 model:
   pretrained: stable-diffusion-v1-5/stable-diffusion-v1-5
@@ -13,7 +14,6 @@ data:
   batch_size: 4
   num_workers: 2
   buckets: true
-  caption_dropout: 0.0
 optimizer:
   lr: 1.0e-4
 trainer:

@@ -6,6 +6,7 @@ defaults:
 recipe: latent_unet
 eval_every: 500
 save_every: 500
+condition_dropout: 0.1  # the share of examples trained without their caption, for guidance
 
 model:
   _target_: lightning_diffusion.recipes.latent_unet.LatentUNetModule
@@ -14,7 +15,8 @@ model:
   max_tokens: 77
   widths: [32, 32]
   attention: null     # true or false for each width; null: all but the first
-  layers: 1
+  depth: 1            # residual blocks in a level
+  layers: null        # another name for depth
   heads: 2
   unet: null          # further arguments of diffusers' UNet2DConditionModel
   prediction_type: v_prediction
@@ -26,7 +28,6 @@ model:
 
 data:
   _target_: lightning_diffusion.recipes.latent_unet.LatentUNetData
-  caption_dropout: 0.1
 
 optimizer:
   lr: 2.0e-3

@@ -2,6 +2,7 @@
 recipe: maskdit
 eval_every: 500
 save_every: 500
+condition_dropout: 0.1  # the share of examples trained without their class, for guidance
 
 model:
   _target_: lightning_diffusion.recipes.maskdit.MaskDiTModule
@@ -21,7 +22,7 @@ model:
   mask_schedule: constant
   mask_steps: null
   mae_loss_coef: 0.1
-  label_dropout: 0.1
+  label_dropout: ${condition_dropout}
   # Faster training than the original's; see docs/fast-training.md.
   objective: edm  # or flow
   noise_mean: null

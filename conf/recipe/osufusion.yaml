@@ -2,6 +2,7 @@
 recipe: osufusion
 eval_every: 500
 save_every: 500
+condition_dropout: 0.5  # the share of examples trained without their settings and stars, for guidance
 
 model:
   _target_: lightning_diffusion.recipes.osufusion.OsuFusionModule
@@ -12,7 +13,7 @@ model:
   head_width: null      # 16
   attention_from: null  # 3: this many of the finest levels have no attention
   objective: null       # flow; or diffusion
-  context_dropout: 0.5
+  context_dropout: ${condition_dropout}
   pretrained: null      # with an adapter: the base's checkpoint or export
   adapter: none         # or lora, dora
   rank: 32

@@ -6,6 +6,7 @@ defaults:
 recipe: sd_finetune
 eval_every: 500
 save_every: 500
+condition_dropout: 0.1  # the share of examples trained without their caption, for guidance
 
 model:
   _target_: lightning_diffusion.recipes.sd_finetune.SDFinetuneModule
@@ -27,7 +28,6 @@ model:
 
 data:
   _target_: lightning_diffusion.recipes.sd_finetune.SDFinetuneData
-  caption_dropout: 0.1  # The miniature starts from random weights, so it has yet to learn the empty prompt.
   prior_root: null
   class_prompt: null
   prior_count: 100

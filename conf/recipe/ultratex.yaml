@@ -19,6 +19,7 @@ data:
   val_manifest: null       # null: eval.json in the folder
   foreground_ratios: null  # null: foreground_ratios.json, or else measured
   val_size: null           # a count or fraction; null: 32, or a fifth if that is less
+  val_max: null            # caps a fraction, and the part of a validation manifest that is used
   batch_size: 4
   num_workers: 0
   resolution: 64           # of one view

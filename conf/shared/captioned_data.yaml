@@ -11,7 +11,7 @@ bucket_no_upscale: false
 interpolation: lanczos
 flip: false
 random_crop: false
-caption_dropout: 0.0
+caption_dropout: ${condition_dropout}
 shuffle_tags: false
 keep_tokens: 0
 tag_dropout: 0.0

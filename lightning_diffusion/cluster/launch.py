@@ -26,6 +26,7 @@ from lightning_diffusion.files import write_text
 _JOB = "LIGHTNING_DIFFUSION_JOB"
 # How long the other ranks may take to follow one that has saved and left.
 _GRACE_SECONDS = 60
+_SIGKILL = 9  # Windows has no name for it.
 
 
 def launch(verb: str, config: dict[str, Any], placement: Placement) -> Any:
@@ -84,6 +85,7 @@ def _supervise(ranks: Sequence["subprocess.Popen[bytes]"], error: Path, received
                 raise Preempted(-status)
             if status and status - 128 not in STOP_SIGNALS:
                 how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+                how += ", as happens when a machine runs out of memory" * (status == -_SIGKILL)
                 raise UserError(f"Process {number} of {len(ranks)} {how}. Running the command again resumes a run.")
         if stops:
             deadline = deadline or time.monotonic() + _GRACE_SECONDS

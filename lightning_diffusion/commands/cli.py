@@ -4,12 +4,15 @@ import re
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
 
 from lightning_diffusion import __version__
 from lightning_diffusion.cluster.launch import LaunchedJob
 from lightning_diffusion.commands.execute import LostRankError, execute, explained
 from lightning_diffusion.config.arguments import to_overrides
-from lightning_diffusion.config.compose import CONF, choices, compose, to_yaml
+from lightning_diffusion.config.compose import compose, to_yaml
+from lightning_diffusion.config.search_path import CONF, choices, searching
 from lightning_diffusion.errors import UserError, suggestion
 
 # Each verb's keys that its YAML file need not list, because a recipe or Lightning defines them.
@@ -30,7 +33,9 @@ def main(verb: str | None = None, words: Sequence[str] | None = None) -> None:
     job = LaunchedJob.find()
     try:
         if job is None:
-            _dispatch(verb, words)
+            folder = _take_option(words, "--config-dir")
+            with searching(Path(folder).expanduser()) if folder else nullcontext():
+                _dispatch(verb, words)
         elif (result := execute(str(verb), job.config)) is not None:
             job.report_result(result)
     except KeyboardInterrupt:
@@ -80,6 +85,17 @@ def _take_flag(words: list[str], *spellings: str) -> bool:
     for word in found:
         words.remove(word)
     return bool(found)
+
+
+def _take_option(words: list[str], name: str) -> str | None:
+    for place, word in enumerate(words):
+        if word.partition("=")[0] == name:
+            del words[place]
+            value = word.partition("=")[2] if word != name or place == len(words) else words.pop(place)
+            if not value:
+                raise UserError(f"{name} needs a value.")
+            return value
+    return None
 
 
 def _help(verb: str) -> str:

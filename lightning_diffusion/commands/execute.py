@@ -10,9 +10,20 @@ from lightning_diffusion.cluster.launch import launch
 from lightning_diffusion.cluster.placement import Placement
 from lightning_diffusion.commands.console import configure_console
 from lightning_diffusion.config.compose import Config
-from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.errors import UserError, failed_allocation, first_line
 
 _PARALLEL_VERBS = ("train", "sample", "evaluate")
+_SAVING_MEMORY = {
+    "train": "Lower data.batch_size and raise trainer.accumulate_grad_batches, set activation_checkpointing=true or "
+    "trainer.strategy=fsdp, or make the examples smaller (data.resolution or data.frames).",
+    **dict.fromkeys(
+        ("sample", "evaluate"),
+        "Lower batch_size, set trainer.precision=bf16-true, or make the samples smaller "
+        "(width and height, texture_size, or window).",
+    ),
+    "prepare": "Lower data.num_workers, or where the recipe takes them, data.batch_size or data.resolution.",
+    **dict.fromkeys(("export", "import"), "This verb holds the whole model on the host, so it needs a larger machine."),
+}
 
 
 def execute(verb: str, config: Config, *, fresh_process: bool = False) -> Any:
@@ -33,20 +44,14 @@ def explained(verb: str) -> Iterator[None]:
     """Turn the machine's failures, which are no fault of the code, into short messages."""
     try:
         yield
-    except OSError as error:
-        raise UserError(f"{f'{error.filename}: ' if error.filename else ''}{error.strerror or error}") from error
-    except (MemoryError, RuntimeError) as error:
-        if re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
+    except (UserError, OSError, MemoryError, RuntimeError) as error:
+        if cause := failed_allocation(error):
+            raise UserError(f"Out of memory ({first_line(cause)}).\n{_SAVING_MEMORY[verb]}") from error
+        if isinstance(error, OSError):
+            raise UserError(f"{f'{error.filename}: ' if error.filename else ''}{error.strerror or error}") from error
+        if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
             raise LostRankError("Lost contact with another process of this job. Running it again resumes.") from error
-        if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
-            raise
-        remedy = (
-            "Lower data.batch_size and raise trainer.accumulate_grad_batches, "
-            "or set activation_checkpointing=true or trainer.strategy=fsdp."
-            if verb == "train"
-            else f"Lower {'data.' if verb == 'prepare' else ''}batch_size."
-        )
-        raise UserError(f"Out of memory ({first_line(error)}).\n{remedy}") from error
+        raise
 
 
 class LostRankError(UserError):

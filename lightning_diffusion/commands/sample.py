@@ -11,7 +11,8 @@ from lightning_diffusion.config.compose import Config
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import refuse_inside
 from lightning_diffusion.seeds import parse_seeds
-from lightning_diffusion.training.module import SampleRequest
+from lightning_diffusion.training.image_module import ImageModule
+from lightning_diffusion.training.samples import SampleRequest
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ def run(config: Config) -> None:
         module = runtime.place(loading.load())
         if root := module.config.get("data", {}).get("root"):
             refuse_inside(request.out, "out", Path(root), "the run's data.root")
+        if request.subdirs and not isinstance(module, ImageModule):
+            raise UserError("subdirs applies only to recipes that make pictures.")
         sampling = sampling_options(module, config, "sample")
         request = replace(request, seeds=request.seeds or parse_seeds(module.sample_seeds))
         if automatic:

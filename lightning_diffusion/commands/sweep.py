@@ -8,7 +8,6 @@ import shutil
 import sys
 import uuid
 from collections.abc import Collection, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +21,9 @@ from lightning_diffusion.cluster.placement import is_first_process
 from lightning_diffusion.cluster.slurm import gpus_to_request
 from lightning_diffusion.commands.execute import execute
 from lightning_diffusion.config.arguments import as_text
-from lightning_diffusion.config.compose import CONF, compose, explain, no_recipe, resolve
-from lightning_diffusion.errors import UserError, first_line, missing_extra
+from lightning_diffusion.config.compose import compose, explain, no_recipe, resolve
+from lightning_diffusion.config.search_path import CONF
+from lightning_diffusion.errors import UserError, first_line, require_extra
 from lightning_diffusion.files import write_text
 
 _QUIET_HYDRA = (
@@ -50,8 +50,8 @@ OmegaConf.register_new_resolver("slurm_gpus", gpus_to_request, replace=True)
 
 def sweep(overrides: Sequence[str]) -> None:
     for choice, (plugin, extra) in _PLUGINS.items():
-        if choice in overrides and not find_spec(f"hydra_plugins.{plugin}"):
-            raise missing_extra(choice, extra)
+        if choice in overrides:
+            require_extra(choice, extra, f"hydra_plugins.{plugin}")
     if "hydra/launcher=slurm" in overrides and not shutil.which("sbatch"):
         raise UserError("hydra/launcher=slurm needs the sbatch command. Run it on a cluster's login node.")
     fixed, folder = _plan(overrides)

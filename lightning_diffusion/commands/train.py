@@ -19,7 +19,7 @@ from lightning_diffusion.callbacks.reporter import Reporter
 from lightning_diffusion.callbacks.validation import Validation
 from lightning_diffusion.cluster.signals import TIME_LIMIT_SIGNALS, handling
 from lightning_diffusion.config.arguments import PATH_KEYS
-from lightning_diffusion.config.build import build, checked, settings_of, take
+from lightning_diffusion.config.build import Fraction, build, checked, settings_of, take
 from lightning_diffusion.config.compose import Config, flatten, missing_key, no_recipe
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.files import locked, refuse_inside
@@ -57,6 +57,7 @@ class Run:
     requeue: bool
     published_batch_size: PositiveInt | None
     allow_changes: list[str]
+    condition_dropout: Fraction | None = None  # A recipe that has one passes it on in its YAML file.
 
 
 def run(config: Config) -> dict[str, Any] | None:
@@ -97,7 +98,7 @@ def run(config: Config) -> dict[str, Any] | None:
                     raise UserError(f"Another process has just written to {folder.path}. Run the command again.")
             run_id = folder.begin(config, resuming=checkpoint is not None)
             trainer.loggers = build_loggers(config, run_id, step) if trainer_settings.logger else []
-        _announce(settings, trainer, module, global_batch)
+        _announce(settings, trainer, module, global_batch, len(data.splits[0].indices))
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
     if trainer.should_stop and module.progress.step != trainer.max_steps and config["trainer"].get("max_time"):
         log.info("trainer.max_time counts every launch of a run. Raise it to train on.")
@@ -179,13 +180,19 @@ def _starting_point(checkpoint: Path | None, settings: Run, trainer: Trainer, mo
     return step
 
 
-def _announce(settings: Run, trainer: Trainer, module: DiffusionModule, global_batch: int) -> None:
+def _announce(settings: Run, trainer: Trainer, module: DiffusionModule, global_batch: int, examples: int) -> None:
     parameters = sum(parameter.numel() for parameter in module.trainable().values())
     log.info(
         "Training %s parameters on %s × %s in %s, %s examples a step, in %s",
         *(f"{parameters:,}", trainer.world_size, trainer.strategy.root_device.type, trainer.precision),
         *(f"{global_batch:,}", settings.run_dir),
     )
+    if examples < global_batch:
+        log.warning(
+            "A step takes more examples than the %s that there are, so it repeats them, each time with new noise. "
+            "Lower data.batch_size or add data if that is not what you want.",
+            f"{examples:,}",
+        )
     if settings.published_batch_size not in (None, global_batch):
         log.warning(
             "The published run took %s examples a step. To match it, change trainer.devices, trainer.num_nodes, "

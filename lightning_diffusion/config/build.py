@@ -12,6 +12,7 @@ from lightning_diffusion.errors import UserError, first_line, suggestion
 T = TypeVar("T")
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+TimeShift = Annotated[float, Field(ge=-10, le=10)]  # The `mu` of a flow.
 
 
 def checked(function: Callable[..., Any], values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import hydra
@@ -11,6 +10,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from lightning_diffusion.config.search_path import CONF, choices
 from lightning_diffusion.errors import UserError, first_line, suggestion
 
 Config = dict[str, Any]
@@ -18,20 +18,12 @@ Config = dict[str, Any]
 # Each with a key that its error message can offer.
 _SECTIONS = {"data": "root", "model": "preset", "schedule": "shape", "sample": "steps", "fsdp": "hybrid"}
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries `conf` inside the package; a checkout keeps it alongside.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-
-
-def choices(group: str) -> list[str]:
-    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
-
 
 def compose(verb: str, overrides: Sequence[str] = (), *, allow_missing: bool = False) -> Config:
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         try:
             config = resolve(hydra.compose(verb, list(overrides)), allow_missing=allow_missing)
-        except (HydraException, OmegaConfBaseException, ValueError) as error:
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             raise explain(error, verb, overrides) from error
     # In other verbs, `schedule` is a sampler's option.
     for key in _SECTIONS if verb == "train" else ("data", "model"):
@@ -68,6 +60,8 @@ def to_yaml(config: Config) -> str:
 def explain(error: Exception, verb: str, overrides: Sequence[str]) -> UserError:
     if isinstance(error, OverrideParseException):
         return UserError(f"Cannot read {error.override!r}. Put text with special characters in quotes: \"key='text'\".")
+    if isinstance(error, yaml.YAMLError):
+        return UserError(f"A configuration file is not valid YAML: {' '.join(str(error).split())}")
     if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
         group, _, name = str(error.missing_cfg_file).partition("/")
         return UserError(f"There is no {group} named {name!r}. {suggestion(name, choices(group))}")

@@ -23,6 +23,12 @@ def visible_entries(folder: Path) -> list[Path]:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
 
 
+def refuse_occupied(out: Path, prepared_before: bool) -> None:
+    """`prepare` writes only to an empty folder, or to one that it has written to before."""
+    if not prepared_before and out.is_dir() and visible_entries(out):
+        raise UserError(f"out={out} already holds other files. Choose an empty or new folder.")
+
+
 def files_under(folder: Path, suffixes: Collection[str], parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Files with one of the lower-case `suffixes`, at any depth. Links are followed, except back up the tree."""
     real = folder.resolve()

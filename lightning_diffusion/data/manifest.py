@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from lightning_diffusion.data.autoencoder import LatentSpace
-from lightning_diffusion.errors import UserError
+from lightning_diffusion.errors import UserError, newer_format
 from lightning_diffusion.files import write_text
 
 NAME = "dataset.json"
@@ -39,11 +39,8 @@ def read_versioned(path: Path, model: type[M]) -> M | None:
     try:
         return model.model_validate_json(path.read_bytes().decode("utf-8-sig", "replace"))
     except ValidationError as error:
-        problem = error.errors()[0]
+        problem = min(error.errors(), key=lambda found: found["loc"] != ("format_version",))
         if problem["loc"] == ("format_version",):
-            raise UserError(
-                f"{path} has format version {problem['input']}, and this release reads version 1. "
-                "Upgrade lightning_diffusion."
-            ) from error
+            raise newer_format(path, problem["input"], model.model_fields["format_version"].default) from error
         detail = f"{'.'.join(map(str, problem['loc']))} {problem['msg']}".strip()
         raise UserError(f"{path} is not as `prepare` wrote it ({detail}). Restore it, or prepare again.") from error

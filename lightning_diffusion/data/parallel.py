@@ -16,7 +16,7 @@ def map_in_threads(
     function: Callable[[T], R], items: Sequence[T], title: str | None = None, threads: int | None = None
 ) -> Iterator[R]:
     """Results in order, computed only a little ahead of the reader so that memory stays bounded."""
-    threads = threads or min(16, os.cpu_count() or 1)
+    threads = min(16, os.cpu_count() or 1) if threads is None else max(1, threads)
     waiting: deque[Future[R]] = deque()
     with ThreadPoolExecutor(threads) as pool, progress_bar(title, len(items)) as bar:
         for item in items:

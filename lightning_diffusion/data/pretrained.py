@@ -41,8 +41,15 @@ def read_first(
     raise _unavailable(name, key, failures[0]) from failures[0]
 
 
+def only_measuring() -> bool:
+    """Whether networks are being built on the meta device, where their configuration is all that is needed."""
+    return torch.get_default_device().type == "meta"
+
+
 def load_pretrained(cls: Any, name: str, key: str, subfolder: str | None = None, **loading: Any) -> Any:
     """A model with all of its weights. Half-precision files serve where there are no others."""
+    if only_measuring() and hasattr(cls, "load_config"):
+        return cls.from_config(read_first(cls.load_config, name, key, [subfolder])[0])
 
     def read(source: str, **options: Any) -> Any:
         try:
@@ -74,5 +81,5 @@ def _unavailable(name: str, key: str, error: Exception) -> UserError:
 
 def weights_digest(*networks: nn.Module) -> str:
     """The same for the same weights, wherever they came from."""
-    tensors = (tensor for network in networks for tensor in network.state_dict().values())
+    tensors = (tensor for network in networks for tensor in network.state_dict().values() if not tensor.is_meta)
     return digest(*(digest(t.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()) for t in tensors))

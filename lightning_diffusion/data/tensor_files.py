@@ -17,10 +17,7 @@ def save_tensors(
     with replacing(path, durable=durable) as partial:
         partial.touch()
         mode = partial.stat().st_mode
-        try:
-            save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, partial, dict(metadata))
-        except SafetensorError as error:
-            raise OSError(first_line(error)) from error
+        save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, partial, dict(metadata))
         partial.chmod(mode)  # safetensors makes its files readable by their owner alone.
 
 

@@ -12,6 +12,7 @@ from lightning_diffusion.diffusion.edm import Network, per_example
 
 # Of a state and a time, which is the same for the whole batch.
 Velocity = Callable[[Tensor, float], Tensor]
+Solver = Literal["euler", "midpoint", "heun"]
 
 
 def shifted(u: Tensor, mu: float) -> Tensor:
@@ -47,9 +48,7 @@ def loss_weight(sigma: Tensor) -> Tensor:
     return (1 + 1 / sigma) ** 2
 
 
-def integrate(
-    velocity: Velocity, x: Tensor, times: Sequence[float], solver: Literal["euler", "midpoint", "heun"] = "euler"
-) -> Tensor:
+def integrate(velocity: Velocity, x: Tensor, times: Sequence[float], solver: Solver = "euler") -> Tensor:
     """The second-order solvers take two evaluations a step, except that Heun's takes one to reach t = 0."""
     for now, later in pairwise(times):
         slope = velocity(x, now)

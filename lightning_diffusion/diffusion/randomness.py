@@ -6,6 +6,7 @@ is drawn at once on its own device, and an example's draws are the same in any b
 
 import hashlib
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -46,6 +47,12 @@ class ExampleRandom:
 
     def __init__(self, keys: Tensor) -> None:
         self.keys = keys
+
+    @classmethod
+    def for_seeds(cls, seeds: Sequence[int], device: torch.device) -> "ExampleRandom":
+        """A row for each sample's seed, which is the same in any batch and on any device."""
+        keys = [example_keys(seed, "sample", torch.zeros(1, dtype=torch.int64)) for seed in seeds]
+        return cls(torch.cat(keys).to(device))
 
     def branch(self, name: str) -> "ExampleRandom":
         """Unrelated draws for the same examples."""

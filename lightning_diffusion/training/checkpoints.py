@@ -12,7 +12,7 @@ import lightning
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from lightning_diffusion.errors import UserError
+from lightning_diffusion.errors import UserError, newer_format
 from lightning_diffusion.files import atomic_file
 
 FORMAT_VERSION = 1
@@ -114,10 +114,7 @@ def read_torch_file(path: Path, allowed: Sequence[type] = ()) -> Any:
 
 def check_version(path: Path, version: object, newest: int) -> None:
     if version not in range(1, newest + 1):
-        raise UserError(
-            f"{path} has format version {version}, and this release reads up to version {newest}. "
-            "Upgrade lightning_diffusion."
-        )
+        raise newer_format(path, version, newest)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

@@ -3,19 +3,16 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_diffusion import ranks
-from lightning_diffusion.data.pictures import make_grid, png_notes, save_png
-from lightning_diffusion.errors import UserError
-from lightning_diffusion.files import atomic_file
+from lightning_diffusion.data.pictures import make_grid, save_png
 from lightning_diffusion.progress import progress_bar
-from lightning_diffusion.training.module import DiffusionModule, SampleRequest
+from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.samples import SampleRequest, finite, refuse_foreign_file, save_undecoded
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +21,9 @@ _GRID_LIMIT = 256
 
 class ImageModule(DiffusionModule):
     sample_seeds, evaluation_seeds = "0-63", "0-499"
+
+    latent_scale: Tensor
+    latent_shift: Tensor
 
     @abstractmethod
     def generate(self, seeds: Sequence[int], sampling: Any) -> Tensor:
@@ -37,13 +37,24 @@ class ImageModule(DiffusionModule):
     def picture_side(self) -> int:
         """The side of the decoded pictures, in pixels."""
 
+    def set_latent_space(self, scale: Sequence[float], shift: Sequence[float]) -> None:
+        """For a model of latents: one value of each, or one for each channel."""
+        for name, values in (("latent_scale", scale), ("latent_shift", shift)):
+            self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
+
+    def scale_latents(self, latents: Tensor) -> Tensor:
+        return (latents - self.latent_shift) * self.latent_scale
+
+    def unscale_latents(self, samples: Tensor) -> Tensor:
+        return samples / self.latent_scale + self.latent_shift
+
     def describe(self, seed: int, sampling: Any) -> dict[str, str]:
         """Notes to store in a sample's PNG file."""
         return {"seed": str(seed)}
 
     def pictures(self, seeds: Sequence[int], sampling: Any = None) -> Tensor:
         """uint8 (N, channels, height, width), one per seed."""
-        return self.decode(self._generate_finite(seeds, sampling or self.sampling()))
+        return self.decode(finite(self.generate(seeds, sampling or self.sampling())))
 
     def preview_sampling(self) -> Any:
         return self.sampling()
@@ -64,7 +75,7 @@ class ImageModule(DiffusionModule):
         tiles = {}
         with progress_bar("Sampling", len(request.seeds)) as bar:
             for seeds, count in ranks.split_batches(request.seeds, request.batch_size):
-                samples = self._generate_finite(seeds, sampling)
+                samples = finite(self.generate(seeds, sampling))
                 samples = (self.decode(samples) if request.decode else samples.float()).cpu()
                 for seed, sample in zip(seeds[:count], samples, strict=False):
                     self._write_sample(request, seed, sample, sampling)
@@ -77,30 +88,17 @@ class ImageModule(DiffusionModule):
                 make_grid(torch.stack([tiles[seed] for seed in in_grid])), request.out / "grid.png", {"seed": "several"}
             )
 
-    def _generate_finite(self, seeds: Sequence[int], sampling: Any) -> Tensor:
-        samples = self.generate(seeds, sampling)
-        if not samples.isfinite().all():
-            raise UserError("The sampler diverged. Try more steps, less guidance or trainer.precision=32.")
-        return samples
-
     def _write_sample(self, request: SampleRequest, seed: int, sample: Tensor, sampling: Any) -> None:
         if request.decode:
-            save_png(sample, _path(request, seed), self.describe(seed, sampling))
+            save_png(sample, request.path(seed, ".png"), self.describe(seed, sampling))
         else:
-            with atomic_file(_path(request, seed), durable=False) as file:
-                np.save(file, sample.numpy())
-
-
-def _path(request: SampleRequest, seed: int) -> Path:
-    folder = request.out / f"{seed - seed % 1000:06d}" if request.subdirs else request.out
-    return folder / f"{seed:06d}.{'png' if request.decode else 'npy'}"
+            save_undecoded(sample, request.path(seed, ".npy"))
 
 
 def _check_destination(request: SampleRequest) -> None:
     """Earlier samples may be replaced, but datasets number their pictures the same way."""
-    paths = {request.out / "grid.png", *(_path(request, seed) for seed in request.seeds)}
+    paths = {request.out / "grid.png", *(request.path(seed, ".png") for seed in request.seeds)}
     for path in paths:
-        if path.exists() and "seed" not in png_notes(path):
-            raise UserError(f"{path} exists and is not an earlier sample. Choose another out=.")
+        refuse_foreign_file(path)
     if others := len(set(request.out.glob("[0-9]" * 6 + "*.png")) - paths):
         log.info("%s also holds %s pictures of other seeds, which stay as they are.", request.out, others)

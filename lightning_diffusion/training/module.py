@@ -12,7 +12,6 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 from lightning import LightningModule
 from lightning.pytorch.callbacks import Timer
-from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -30,6 +29,7 @@ from lightning_diffusion.training.optimization import (
     keep_configured_settings,
     parameter_groups,
 )
+from lightning_diffusion.training.samples import SampleRequest
 from lightning_diffusion.training.sharding import local, total_norm
 
 D = TypeVar("D", bound=DiffusionData)
@@ -43,15 +43,6 @@ class Progress:
     step: int = 0
     updates: int = 0  # steps that changed the weights: all but those skipped for fp16 overflow
     position: int = 0  # in the example stream
-
-
-@dataclass(frozen=True)
-class SampleRequest:
-    out: Path
-    seeds: Sequence[int]
-    batch_size: PositiveInt = 1
-    decode: bool = True
-    subdirs: bool = False
 
 
 @dataclass

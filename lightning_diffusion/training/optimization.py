@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from typing import Any, Literal, cast
 
 import torch
@@ -14,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_diffusion.config.build import Fraction, checked, find_class, settings_of
-from lightning_diffusion.errors import UserError, first_line, missing_extra
+from lightning_diffusion.errors import UserError, first_line, require_extra
 from lightning_diffusion.training.muon import Muon
 
 OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
@@ -51,8 +50,8 @@ class Schedule:
 def optimizer_factory(section: Any) -> OptimizerFactory:
     """The configured optimizer, fused where it can be."""
     values = settings_of(section, "optimizer")
-    if str(section["_target_"]).startswith("bitsandbytes.") and not find_spec("bitsandbytes"):
-        raise missing_extra("An 8-bit optimizer", "8bit")
+    if str(section["_target_"]).startswith("bitsandbytes."):
+        require_extra("An 8-bit optimizer", "8bit", "bitsandbytes")
     cls = find_class(section["_target_"], Optimizer, "optimizer")
     if cls is torch.optim.Muon:
         raise UserError("torch's Muon cannot train biases or embeddings. Use optimizer=muon.")

@@ -54,8 +54,6 @@ class TextToImageModule(ImageModule):
 
     model: Any
     alpha_bars: Tensor
-    latent_scale: Tensor
-    latent_shift: Tensor
 
     def assemble(
         self,
@@ -87,8 +85,7 @@ class TextToImageModule(ImageModule):
                     "model.min_snr_gamma gives no weight to zero SNR, so the first sampling step goes untrained."
                 )
         self.register_buffer("alpha_bars", scheduler.alphas_cumprod.float(), persistent=False)
-        for name, values in (("latent_scale", scale), ("latent_shift", shift)):
-            self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
+        self.set_latent_space(scale, shift)
 
     def ddim_scheduler(self) -> Any:
         """A diffusers scheduler that samples as `generate` does by default."""
@@ -143,7 +140,7 @@ class TextToImageModule(ImageModule):
             else cast(Autoencoder, self.autoencoder).encode(tensors["pixels"])
         )
         noise = random.normal("posterior", moments.shape[1] // 2, *moments.shape[2:])
-        return (sample_moments(moments, noise) - self.latent_shift) * self.latent_scale
+        return self.scale_latents(sample_moments(moments, noise))
 
     def condition(self, tensors: Mapping[str, Tensor]) -> Condition:
         text = cast(TextEncoder, self.text)(tensors) if "tokens" in tensors else tensors
@@ -224,7 +221,7 @@ class TextToImageModule(ImageModule):
     def decode(self, samples: Tensor) -> Tensor:
         if self.autoencoder is None:  # Latents of an unknown kind: a preview can only show their first channels.
             return to_pixels(samples[:, : 3 if samples.shape[1] >= 3 else 1] / 2)
-        return self.autoencoder.decode(samples / self.latent_scale + self.latent_shift, rounded=True)
+        return self.autoencoder.decode(self.unscale_latents(samples), rounded=True)
 
     def describe(self, seed: int, sampling: TextSampling) -> dict[str, str]:
         return {**super().describe(seed, sampling), "prompt": sampling.prompt_for(seed)}

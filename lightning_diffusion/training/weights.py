@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
@@ -19,6 +19,7 @@ from lightning_diffusion.training.power_averages import rebuild
 log = logging.getLogger(__name__)
 
 Weights = Literal["ema", "model"]
+M = TypeVar("M", bound=DiffusionModule)
 
 
 @dataclass
@@ -75,6 +76,16 @@ def load_model(
     module.config, module.sample_settings = config, config.get("sample") or {}
     module.progress.step, module.identity = stored.step, stored.identity
     return module.eval()
+
+
+def load_part(path: Path, key: str, kind: type[M], description: str) -> M:
+    """A trained model that another one builds on, and names in its setting `key`."""
+    if not path.exists():
+        raise UserError(f"{key}={path} does not exist. Set it to where that model is now.")
+    part = load_model(find_checkpoint(path, key))
+    if not isinstance(part, kind):
+        raise UserError(f"{key}={path} is not {description}.")
+    return part
 
 
 def initialize_from(module: DiffusionModule, path: Path, optimizer: bool = False) -> Mapping[str, Tensor] | None:

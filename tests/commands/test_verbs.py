@@ -113,7 +113,7 @@ def test_a_wheel_trains_outside_the_checkout(tmp_path, monkeypatch):
     site = tmp_path / "site"
     subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "-t", site, wheel], check=True)
     monkeypatch.setenv("PYTHONPATH", str(site))
-    where = [sys.executable, "-c", "from lightning_diffusion.config.compose import CONF; print(CONF)"]
+    where = [sys.executable, "-c", "from lightning_diffusion.config.search_path import CONF; print(CONF)"]
     assert subprocess.check_output(where, cwd=tmp_path, text=True).startswith(str(site))
     subprocess.run([site / "bin" / "lightning-diffusion", "train", *TINY], cwd=tmp_path, check=True)
     with process("sample", "checkpoint=runs/maskdit", "seeds=3", cwd=tmp_path) as child:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+from pydantic import PositiveInt
 
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.data.autoencoder import DEFAULT_AUTOENCODER, Autoencoder, LatentSpace
@@ -14,7 +15,7 @@ from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.captioned.framing import Framing
 from lightning_diffusion.data.captioned.items import Item
 from lightning_diffusion.data.examples import Examples
-from lightning_diffusion.data.folders import visible_entries
+from lightning_diffusion.data.folders import refuse_occupied, visible_entries
 from lightning_diffusion.data.manifest import read_versioned
 from lightning_diffusion.data.pretrained import lasting_name
 from lightning_diffusion.data.source import Dataset
@@ -65,12 +66,13 @@ class LatentUNetData(CaptionedData):
         device: torch.device,
         autoencoder: str = DEFAULT_AUTOENCODER,
         text_encoder: str = DEFAULT_TEXT_ENCODER,
-        max_tokens: int = 77,
+        max_tokens: PositiveInt = 77,
         **options: Any,
     ) -> None:
         """Encode what `out` lacks, then list the examples. Run again after an edit, it encodes only what changed."""
-        if out.is_dir() and {path.name for path in visible_entries(out)} - {prepared.NAME, prepared.STORE}:
-            raise UserError(f"out={out} already holds other files. Choose an empty or new folder.")
+        names = {path.name for path in visible_entries(out)} if out.is_dir() else set()
+        refuse_occupied(out, names <= {prepared.NAME, prepared.STORE})
+        read_versioned(out / prepared.NAME, prepared.Prepared)  # A newer release's set must not be written over.
         data = CaptionedData(source, **checked(CaptionedData, {"resolution": 256, **options}, "data."))
         _refuse_frozen(data)
         train, val = data.items

@@ -16,7 +16,7 @@ from lightning_diffusion.diffusion.ddpm import Prediction
 from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.files import atomic_folder
 from lightning_diffusion.recipes.latent_unet.supplied import read_array
-from lightning_diffusion.training.module import SampleRequest
+from lightning_diffusion.training.samples import SampleRequest
 from lightning_diffusion.training.text_module import TextSampling, TextToImageModule
 
 
@@ -32,6 +32,7 @@ class LatentUNetModule(TextToImageModule):
 
     sampling_type = LatentUNetSampling
     architecture_keys = ("channels", "text_width", "widths", "layers", "attention", "heads", "unet")
+    free_keys = ("depth",)  # Checkpoints know it as `layers`, which wins if both are given.
 
     null_embedding: Tensor
 
@@ -44,7 +45,8 @@ class LatentUNetModule(TextToImageModule):
         *,
         widths: Annotated[Sequence[PositiveInt], Field(min_length=1)] = (32, 32),
         attention: Sequence[bool] | None = None,
-        layers: PositiveInt = 1,
+        depth: PositiveInt = 1,
+        layers: PositiveInt | None = None,
         heads: PositiveInt = 2,
         unet: dict[str, Any] | None = None,
         prediction_type: Prediction = "v_prediction",
@@ -74,6 +76,7 @@ class LatentUNetModule(TextToImageModule):
         self.hparams.update(
             {key: list(value) for key, value in lists.items()}, scheduler={**(scheduler or {}), **schedule}
         )
+        self.hparams.update(depth=layers or depth, layers=layers or depth)
         self.model = _build_unet(self.hparams)
         if supplied_embeddings:
             self.register_buffer("null_embedding", torch.zeros(max_tokens, text_width))
@@ -106,7 +109,10 @@ class LatentUNetModule(TextToImageModule):
 
     def write_samples(self, request: SampleRequest, sampling: Any) -> None:
         if request.decode and self.autoencoder is None:
-            raise UserError("This model was trained on supplied latents. Give model.autoencoder=..., or decode=false.")
+            raise UserError(
+                "This model was trained on supplied latents. Give decode=false, or model.autoencoder=... with the "
+                '"model.latent_scale=[...]" that they were multiplied by.'
+            )
         super().write_samples(request, sampling)
 
     def exporters(self) -> dict[str, Callable[[Path], None]]:

@@ -50,8 +50,6 @@ class MaskDiTModule(ImageModule):
     fp8_excluded = ("adaLN",)  # One row per example: nothing to gain, and the noise level to lose.
 
     model: MaskDiT
-    latent_scale: Tensor
-    latent_shift: Tensor
 
     def __init__(
         self,
@@ -114,8 +112,7 @@ class MaskDiTModule(ImageModule):
             settings.update(repa_width=self.teacher.width, repa_block=aligned_block(shape.depth, repa_block))
             self.projector = Projector(shape.width, repa_hidden, self.teacher.width)
         self.autoencoder = Autoencoder(autoencoder) if autoencoder else None
-        for name in ("latent_scale", "latent_shift"):
-            self.register_buffer(name, torch.tensor(settings[name]).view(-1, 1, 1), persistent=False)
+        self.set_latent_space(latent_scale, latent_shift)
 
     def blocks(self) -> Iterable[nn.Module]:
         return [*self.model.blocks, *getattr(self.model, "decoder_blocks", [])]
@@ -207,9 +204,6 @@ class MaskDiTModule(ImageModule):
         """The denoiser D(x, σ, labels), under either objective. Label −1 is the null class."""
         return self.denoise(lambda x, time: self.model(x, time, labels, keep, route=route, observe=observe), x, sigma)
 
-    def scale_latents(self, latents: Tensor) -> Tensor:
-        return (latents - self.latent_shift) * self.latent_scale
-
     # Sampling.
 
     def sampling(self, **options: Any) -> MaskDiTSampling:
@@ -281,7 +275,7 @@ class MaskDiTModule(ImageModule):
     def decode(self, samples: Tensor) -> Tensor:
         if self.autoencoder is None:
             return to_pixels(samples)
-        return self.autoencoder.decode(samples / self.latent_scale + self.latent_shift)
+        return self.autoencoder.decode(self.unscale_latents(samples))
 
     # Other projects' files.
 

@@ -12,7 +12,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from lightning_diffusion.data import manifest
 from lightning_diffusion.data.autoencoder import DEFAULT_AUTOENCODER, Autoencoder
 from lightning_diffusion.data.cache import digest
-from lightning_diffusion.data.folders import visible_entries
+from lightning_diffusion.data.folders import refuse_occupied
 from lightning_diffusion.data.latent_lmdb import latent_writer
 from lightning_diffusion.data.layouts import open_dataset
 from lightning_diffusion.data.parallel import map_in_threads
@@ -38,8 +38,7 @@ def encode_dataset(
     skip_unreadable: bool = False,
 ) -> None:
     """Write `out/train`, `out/val` if the source has that split, and `out/dataset.json`; or finish writing them."""
-    if out.is_dir() and visible_entries(out) and not (out / manifest.NAME).exists():
-        raise UserError(f"out={out} already holds other files. Choose an empty or new folder.")
+    refuse_occupied(out, (out / manifest.NAME).exists())
     dataset = open_dataset(source, resolution, conditional=conditional, skip_unreadable=skip_unreadable, key="source")
     if dataset.latent_space:
         raise UserError(f"source={source} already holds latents. Train on it with data.root={source}.")

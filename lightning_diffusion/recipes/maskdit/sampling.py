@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Annotated, Literal
+from typing import Literal
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
+from lightning_diffusion.config.build import TimeShift
 from lightning_diffusion.diffusion import edm, flow
 from lightning_diffusion.diffusion.samplers import EDMSampling, sample_edm
 from lightning_diffusion.errors import UserError
@@ -25,14 +25,17 @@ class MaskDiTSampling(EDMSampling):
     `mu` shifts a flow model's steps towards the noise.
     """
 
+    solver: flow.Solver = "heun"  # type: ignore[assignment]
     guidance: float = 1.0
     class_idx: int | str | None = None
     rng: Literal["cpu", "device"] = "cpu"
-    mu: Annotated[float, Field(ge=-10, le=10)] = 0.0
+    mu: TimeShift = 0.0
 
 
 def check_options(sampling: MaskDiTSampling, objective: Objective) -> None:
     other = "flow" if objective == "edm" else "edm"
+    if (objective, sampling.solver) == ("edm", "midpoint"):
+        raise UserError("solver=midpoint applies only with model.objective=flow. Use heun or euler.")
     for name in sorted(_ONLY_FOR[other]):
         if getattr(sampling, name) != getattr(MaskDiTSampling, name):
             raise UserError(f"{name} applies only with model.objective={other}, and this model has {objective}.")

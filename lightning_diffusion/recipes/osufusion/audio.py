@@ -2,13 +2,12 @@
 
 import io
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 from lightning_diffusion.data.archives import MAX_MEMBER_BYTES
-from lightning_diffusion.errors import UserError, missing_extra
+from lightning_diffusion.errors import UserError, require_extra
 from lightning_diffusion.recipes.osufusion.mp3 import mended
 
 RATE, HOP, BINS = 22_050, 176, 96
@@ -22,8 +21,7 @@ _FRAMES_AT_ONCE, _MARGIN = 8192, 128  # The longest filter spans 9 frames.
 
 
 def require_osu_libraries() -> None:
-    if not all(map(find_spec, ("librosa", "soundfile", "soxr", "rosu_pp_py"))):
-        raise missing_extra("OsuFusion", "osufusion")
+    require_extra("OsuFusion", "osufusion", "librosa", "soundfile", "soxr", "rosu_pp_py")
 
 
 def audio_bytes(path: Path) -> bytes:

@@ -11,12 +11,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.examples import Examples
 from lightning_diffusion.data.stream import Plan
-from lightning_diffusion.errors import UserError
+from lightning_diffusion.errors import UserError, report_problems
 from lightning_diffusion.recipes.osufusion.audio import require_osu_libraries
 from lightning_diffusion.recipes.osufusion.data.dataset import Entry, find_entries
 from lightning_diffusion.recipes.osufusion.data.examples import Cropping, MapExamples, Mode
 from lightning_diffusion.recipes.osufusion.data.generated import built_in_songs
-from lightning_diffusion.recipes.osufusion.data.prepare import prepare_songs, report
+from lightning_diffusion.recipes.osufusion.data.prepare import UNSUITED, prepare_songs, report
 from lightning_diffusion.training.datamodule import DiffusionData, hold_out
 
 
@@ -98,6 +98,19 @@ class OsuFusionData(DiffusionData):
 
     @classmethod
     def prepare_dataset(  # type: ignore[override]
-        cls, source: Path, out: Path, device: torch.device, *, num_workers: NonNegativeInt | None = None
+        cls,
+        source: Path,
+        out: Path,
+        device: torch.device,
+        *,
+        num_workers: NonNegativeInt | None = None,
+        skip_unreadable: bool = True,
     ) -> None:
-        report(*prepare_songs(source, out, None if num_workers is None else max(1, num_workers)), out)
+        """Every real Songs folder has a few broken sets, so here skipping them is the default."""
+        count, skipped = prepare_songs(source, out, num_workers)
+        if not skip_unreadable:
+            faults = [
+                f"{entry.file}: {entry.reason} ({entry.detail})" for entry in skipped if entry.reason not in UNSUITED
+            ]
+            report_problems(faults, count + len(skipped), "maps", skip=False)
+        report(count, skipped, out)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_diffusion import ranks
-from lightning_diffusion.data.pictures import png_notes, save_png
+from lightning_diffusion.data.pictures import save_png
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import atomic_file, portable_name
 from lightning_diffusion.recipes.osufusion.audio import (
@@ -32,7 +32,7 @@ from lightning_diffusion.recipes.osufusion.beatmaps.writing import CREATOR, writ
 from lightning_diffusion.recipes.osufusion.data.sets import open_set
 from lightning_diffusion.recipes.osufusion.plots import plot
 from lightning_diffusion.recipes.osufusion.sampling import OsuFusionSampling
-from lightning_diffusion.training.module import SampleRequest
+from lightning_diffusion.training.samples import SampleRequest, finite, refuse_foreign_file, save_undecoded
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +54,6 @@ def write_mapset(
         raise UserError("audio is required. Add audio=song.mp3 to the command.")
     if sampling.bpm and sampling.timing:
         raise UserError("Give either bpm= or timing=, not both.")
-    if request.subdirs:
-        raise UserError("subdirs applies only to recipes that make pictures.")
     if len(request.seeds) > MAX_DIFFICULTIES:
         raise UserError(f"seeds names {len(request.seeds):,} difficulties, and a set holds up to {MAX_DIFFICULTIES}.")
     title = sampling.title or sampling.audio.stem
@@ -68,17 +66,14 @@ def write_mapset(
     audio = f"{portable_name(sampling.audio.stem)}.{playable_ending(song, sampling.audio)}"
 
     def signal_of(seed: int) -> np.ndarray:
-        if not np.isfinite(signal := generate(features, seed)).all():
-            raise UserError("The sampler diverged. Try more steps, less guidance or trainer.precision=32.")
-        return signal
+        return finite(torch.from_numpy(generate(features, seed))).numpy()
 
     signals = dict(zip(request.seeds, ranks.map_items(signal_of, request.seeds, "Sampling"), strict=True))
     if ranks.rank():
         return
     if not request.decode:
         for seed, signal in signals.items():
-            with atomic_file(request.out / f"{seed:06d}.npy", durable=False) as file:
-                np.save(file, signal)
+            save_undecoded(torch.from_numpy(signal), request.path(seed, ".npy"))
         return
 
     tempos = given or _constant_tempo(sampling.bpm, features, list(signals.values()))
@@ -122,8 +117,7 @@ def _tempos_of(path: Path) -> Sequence[Tempo]:
 
 def _earlier_files(path: Path, picture: Path, song: bytes) -> dict[str, bytes]:
     """An earlier sample of the same song keeps its other difficulties. Anything else of that name is left alone."""
-    if picture.exists() and "seed" not in png_notes(picture):
-        raise UserError(f"{picture} exists and is not an earlier sample. Choose another out=.")
+    refuse_foreign_file(picture)
     if not path.exists():
         return {}
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:

@@ -16,7 +16,7 @@ from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.data.pretrained import weights_digest
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.guidance import combine
-from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
+from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.recipes.osufusion import judging
 from lightning_diffusion.recipes.osufusion.audio import read_audio, require_osu_libraries, spectrogram
@@ -30,8 +30,9 @@ from lightning_diffusion.recipes.osufusion.sampling import OsuFusionSampling
 from lightning_diffusion.recipes.osufusion.windows import blended
 from lightning_diffusion.training.adapters import add_adapters, merge_adapters, write_peft_adapter
 from lightning_diffusion.training.exports import write_safetensors
-from lightning_diffusion.training.module import DiffusionModule, SampleRequest
-from lightning_diffusion.training.weights import load_model
+from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.samples import SampleRequest
+from lightning_diffusion.training.weights import load_part
 
 # What settings left at None become, unless there is a pretrained model to follow.
 SMALL = {"width": 24, "depth": 1, "heads": 2, "head_width": 16, "attention_from": 3, "objective": "flow"}
@@ -136,13 +137,11 @@ class OsuFusionModule(DiffusionModule):
 
             return blended(on_windows, x, audio, sampling.window, at_once)
 
-        random = ExampleRandom(example_keys(seed, "sample", torch.zeros(1, dtype=torch.int64)).to(self.device))
+        random = ExampleRandom.for_seeds([seed], self.device)
         noise = random.normal("noise", features.shape[1], 6)[0].T
         steps = sampling.steps or self.objective.steps
         if isinstance(self.objective, Flow):
-            return (
-                self.objective.sample(predict, noise, steps, sampling.mu, sampling.solver == "midpoint").cpu().numpy()
-            )
+            return self.objective.sample(predict, noise, steps, sampling.mu, sampling.solver).cpu().numpy()
         return self.objective.sample(predict, noise, steps).cpu().numpy()
 
     def sample_batch_size(self, sampling: OsuFusionSampling) -> int:
@@ -198,10 +197,8 @@ class OsuFusionModule(DiffusionModule):
 
 def _load_base(path: str, digest: str | None) -> OsuFusionModule:
     """An adapter's checkpoint leaves the base out, so it must find exactly the weights that it was trained on."""
-    if not Path(path).exists():
-        raise UserError(f"model.pretrained={path} does not exist. Set it to where the base model is now.")
-    base = load_model(path)
-    if not isinstance(base, OsuFusionModule) or base.hparams["adapter"] != "none":
+    base = load_part(Path(path), "model.pretrained", OsuFusionModule, "an OsuFusion model")
+    if base.hparams["adapter"] != "none":
         raise UserError(f"model.pretrained={path} is not a whole OsuFusion model. Merge an adapter with format=merged.")
     if digest not in (None, weights_digest(base.model)):
         raise UserError(f"model.pretrained={path} has other weights than this adapter was trained on.")

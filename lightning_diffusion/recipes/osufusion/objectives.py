@@ -41,9 +41,9 @@ class Flow:
         noisy, towards_noise = flow.flow_pair(clean, noise, noisiness)
         return noisy, -towards_noise, TIMESTEPS * (1 - noisiness)
 
-    def sample(self, predict: Predict, noise: Tensor, steps: int, mu: float = 0.0, midpoint: bool = True) -> Tensor:
+    def sample(
+        self, predict: Predict, noise: Tensor, steps: int, mu: float = 0.0, solver: flow.Solver = "midpoint"
+    ) -> Tensor:
         """Integrates over `steps` points, which `mu` moves towards the noise."""
         times = flow.flow_times(max(1, steps - 1), mu)
-        return flow.integrate(
-            lambda x, t: -predict(x, TIMESTEPS * (1 - t)), noise, times, "midpoint" if midpoint else "euler"
-        )
+        return flow.integrate(lambda x, t: -predict(x, TIMESTEPS * (1 - t)), noise, times, solver)

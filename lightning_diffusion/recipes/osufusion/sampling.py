@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
+from lightning_diffusion.config.build import TimeShift
+from lightning_diffusion.diffusion.flow import Solver
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Settings
 from lightning_diffusion.recipes.osufusion.beatmaps.rating import MAX_STARS, context_of
 from lightning_diffusion.recipes.osufusion.objectives import TIMESTEPS
@@ -29,8 +31,8 @@ class OsuFusionSampling:
     title: str | None = None  # None: the audio file's name
     version: str | None = None
     steps: Annotated[int, Field(ge=1, le=TIMESTEPS)] | None = None  # None: 35 for diffusion, 16 for flow
-    solver: Literal["midpoint", "euler"] = "midpoint"  # flow only
-    mu: Annotated[float, Field(ge=-10, le=10)] = 0.0  # flow only
+    solver: Solver = "midpoint"  # flow only
+    mu: TimeShift = 0.0  # flow only
     guidance: float = 2.0
     window: Annotated[int, Field(ge=32)] = 4096
 

@@ -50,6 +50,7 @@ class UltraTexData(DiffusionData):
         check_pictures: bool = True,
         skip_unreadable: bool = False,
         val_size: NonNegativeFloat | None = None,
+        val_max: PositiveInt | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__(root or manifest, batch_size, num_workers, seed)
@@ -57,7 +58,7 @@ class UltraTexData(DiffusionData):
         self.manifest, self.val_manifest, self.foreground_ratios = manifest, val_manifest, foreground_ratios
         self.framing = Framing(resolution, target, degrade)
         self.length_aware, self.cache_latents, self.val_size = length_aware, cache_latents, val_size
-        self.check_pictures, self.skip_unreadable = check_pictures, skip_unreadable
+        self.check_pictures, self.skip_unreadable, self.val_max = check_pictures, skip_unreadable, val_max
 
     @cached_property
     def assets(self) -> tuple[list[Asset], list[Asset]]:
@@ -81,7 +82,9 @@ class UltraTexData(DiffusionData):
         if self.val_size is not None and held_out and not self.val_manifest:
             train, held_out = sorted(train + held_out, key=lambda asset: asset.id), None
         train = self.checked(train)
-        return (train, self.checked(held_out)) if held_out else manifests.reserve(train, self.val_size)
+        if held_out:
+            return train, self.checked(held_out[: self.val_max])
+        return manifests.reserve(train, self.val_size, self.val_max)
 
     @property
     def _beside(self) -> list[Path]:
@@ -170,7 +173,7 @@ class UltraTexData(DiffusionData):
         pretrained: str = MINIATURE,
     ) -> None:
         check_resolution(resolution, "data.resolution")
-        prompts, threads = Prompts(backbone, pretrained), None if num_workers is None else max(1, num_workers)
+        prompts = Prompts(backbone, pretrained)
         prepare_assets(
-            source, out, device, prompts, side=resolution, val_size=val_size, skip=skip_unreadable, threads=threads
+            source, out, device, prompts, side=resolution, val_size=val_size, skip=skip_unreadable, threads=num_workers
         )

@@ -11,11 +11,12 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from lightning_diffusion.data.pretrained import load_pretrained, read_first
+from lightning_diffusion.config.build import TimeShift
+from lightning_diffusion.data.pretrained import load_pretrained, only_measuring, read_first
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.flow import flow_pair, flow_times, integrate, shifted
 from lightning_diffusion.diffusion.guidance import combine
-from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
+from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.recipes.ultratex import lora_files, texturing
 from lightning_diffusion.recipes.ultratex.attention import PrefixCache
@@ -30,7 +31,8 @@ from lightning_diffusion.recipes.ultratex.prompts import Prompts
 from lightning_diffusion.recipes.ultratex.sampling import UltraTexSampling
 from lightning_diffusion.recipes.ultratex.stage import Stage
 from lightning_diffusion.training.adapters import add_adapters
-from lightning_diffusion.training.module import Original, SampleRequest
+from lightning_diffusion.training.module import Original
+from lightning_diffusion.training.samples import SampleRequest
 
 _TRAINING_TIMES = 1000
 
@@ -61,7 +63,7 @@ class UltraTexModule(Stage):
         attention: Literal["full", "block_causal"] | None = None,
         keep_ratio: Annotated[float, Field(gt=0, le=1)] = 0.2,
         ref_timestep_zero: bool = False,
-        mu: Annotated[float, Field(ge=-10, le=10)] | None = None,
+        mu: TimeShift | None = None,
         published_sampling: bool = False,
         half_precision_base: bool = False,
     ) -> None:
@@ -92,7 +94,6 @@ class UltraTexModule(Stage):
             )
 
     def _transformer(self, kind: type[Backbone]) -> Any:
-        """On the meta device, only the configuration is read."""
         import diffusers
 
         cls, key = getattr(diffusers, kind.transformer_class), "model.pretrained"
@@ -101,9 +102,7 @@ class UltraTexModule(Stage):
         config, _ = read_first(cls.load_config, source, key, ["transformer"])
         if config.get("_class_name") != kind.transformer_class or config.get("guidance_embeds"):
             raise UserError(f"{key}={name} is not like {kind.published}, which model.backbone={backbone} needs.")
-        if torch.get_default_device().type == "meta":
-            return cls.from_config(config)
-        if self.codec.token_width != config["in_channels"]:
+        if not only_measuring() and self.codec.token_width != config["in_channels"]:
             raise UserError(
                 f"{self.codec.key}={self.codec.name} makes tokens of {self.codec.token_width} values, "
                 f"and the transformer takes {config['in_channels']}."
@@ -162,9 +161,10 @@ class UltraTexModule(Stage):
             found = [self.velocity(Tokens(x, shape.cells), x.new_full((1,), time), *branch) for branch in branches]
             return combine(found[0], found[1], sampling.guidance) if len(found) > 1 else found[0]
 
-        random = ExampleRandom(example_keys(seed, "sample", torch.zeros(1, dtype=torch.int64)).to(self.device))
+        random = ExampleRandom.for_seeds([seed], self.device)
         noise = gather(random.normal("noise", shape.values.shape[1], 2 * self.grid, 3 * self.grid)[0], shape.cells)
-        values = integrate(velocity, noise.values, flow_times(sampling.steps, self.sampling_mu))
+        times = flow_times(sampling.steps, self.sampling_mu if sampling.mu is None else sampling.mu)
+        values = integrate(velocity, noise.values, times, sampling.solver)
         return self.codec.compose(Tokens(values, shape.cells), self.side)
 
     def decode(self, canvas: Tensor, normals: Views) -> Tensor:
@@ -181,7 +181,8 @@ class UltraTexModule(Stage):
             self.prompts.files([sampling.negative_prompt], self.device)
 
     def views_of(self, asset: Asset, framing: Framing, seed: int, sampling: UltraTexSampling) -> Tensor:
-        normals, reference = asset.views(NORMALS, self.side), asset.reference(0, self.side, framing.degrade)
+        degrade = framing.degrade if sampling.degrade is None else sampling.degrade
+        normals, reference = asset.views(NORMALS, self.side), asset.reference(0, self.side, degrade)
         sampling = sampling if sampling.prompt is not None else replace(sampling, prompt=asset.prompt)
         return self.decode(self.generate(normals, reference, seed, sampling), normals)
 
@@ -190,8 +191,8 @@ class UltraTexModule(Stage):
 
     def write_samples(self, request: SampleRequest, sampling: UltraTexSampling) -> None:
         data = self.config.get("data", {})
-        framing = Framing(self.side, data.get("target", "albedo"), data.get("degrade", False))
-        texturing.write_samples(self, request, sampling, framing)
+        degrade = data.get("degrade", False) if sampling.degrade is None else sampling.degrade
+        texturing.write_samples(self, request, sampling, Framing(self.side, data.get("target", "albedo"), degrade))
 
     def baselines(
         self,
@@ -219,12 +220,20 @@ class UltraTexModule(Stage):
 
     # Other tools' files.
 
+    def stored_config(self) -> dict[str, Any]:
+        """An export leaves `data` behind, so sampling must carry this much of it."""
+        config = super().stored_config()
+        if not config.get("data", {}).get("degrade"):
+            return config
+        return {**config, "sample": {"degrade": True, **config["sample"]}}
+
     def exporters(self) -> dict[str, Callable[[Path], None]]:
         if self.hparams["adapter"] == "none":
             return super().exporters()
         return {
             **super().exporters(),
             "original": lambda out: lora_files.write_original(self.model, self.hparams, out),
+            "diffusers_lora": lambda out: lora_files.write_diffusers(self.model, self.hparams, out),
             "diffusers": lambda out: lora_files.write_diffusers(self.model, self.hparams, out),
         }
 

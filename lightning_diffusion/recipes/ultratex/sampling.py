@@ -6,6 +6,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
+from lightning_diffusion.config.build import TimeShift
+from lightning_diffusion.diffusion.flow import Solver
+
 
 @dataclass(frozen=True)
 class UltraTexSampling:
@@ -15,11 +18,13 @@ class UltraTexSampling:
     prompt: str | None = None  # None: an asset's own, or the empty one
     negative_prompt: str = ""
     steps: PositiveInt = 25
+    solver: Solver = "euler"
+    mu: TimeShift | None = None  # None: the model's
     guidance: float = 1.0
+    degrade: bool | None = None  # passes the reference through 512 px; None: as in training
     drop_background: bool = True
     cache_prefix: bool = True
-    cached_attention: Literal["sparse", "dense"] = (
-        "sparse"  # Training is sparse; the original's cached steps are dense.
-    )
+    # Training is sparse; the original's cached steps are dense.
+    cached_attention: Literal["sparse", "dense"] = "sparse"
     texture_size: Annotated[int, Field(ge=16, le=8192)] = 2048
     unwrap: bool | None = None  # None: if the mesh's own UVs cannot hold a texture

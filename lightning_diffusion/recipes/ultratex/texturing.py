@@ -6,13 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_diffusion import ranks
 from lightning_diffusion.data.images import to_image
-from lightning_diffusion.data.pictures import png_notes, save_png
+from lightning_diffusion.data.pictures import save_png
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import atomic_file, refuse_inside
 from lightning_diffusion.recipes.ultratex.canvas import VIEW_NAMES, Views, frame_views, join
@@ -26,7 +25,7 @@ from lightning_diffusion.recipes.ultratex.meshes.reading import read_mesh
 from lightning_diffusion.recipes.ultratex.meshes.rendering import VIEWS, Renderer
 from lightning_diffusion.recipes.ultratex.sampling import UltraTexSampling
 from lightning_diffusion.recipes.ultratex.sheets import asset_sheet, contact_sheet
-from lightning_diffusion.training.module import SampleRequest
+from lightning_diffusion.training.samples import SampleRequest, finite, refuse_foreign_file, save_undecoded
 
 if TYPE_CHECKING:
     from lightning_diffusion.recipes.ultratex.module import UltraTexModule
@@ -43,8 +42,6 @@ def without_idle_guidance(sampling: UltraTexSampling, prompts: Sequence[str]) ->
 def write_samples(
     module: "UltraTexModule", request: SampleRequest, sampling: UltraTexSampling, framing: Framing
 ) -> None:
-    if request.subdirs:
-        raise UserError("subdirs applies only to recipes that make pictures.")
     if sampling.mesh and sampling.reference and not sampling.assets:
         _texture(module, request, without_idle_guidance(sampling, [""]), framing, sampling.mesh, sampling.reference)
     elif sampling.assets and not sampling.mesh:
@@ -85,18 +82,18 @@ def _texture(
     baker = Baker((renderer.look(pose, max(side, size // 2)) for pose in VIEWS), size) if request.decode else None
 
     def write(seed: int) -> None:
-        stem, notes = request.out / f"{seed:06d}", {"seed": str(seed)}
-        canvas = _finite(module.generate(normals, reference, seed, sampling))
+        notes = {"seed": str(seed)}
+        canvas = finite(module.generate(normals, reference, seed, sampling))
         if baker is None:
-            _save_latents(canvas, Path(f"{stem}.npy"))
+            save_undecoded(canvas, request.path(seed, ".npy"))
             return
         result = module.decode(canvas, normals)
         sheet = contact_sheet(reference.pixels, normals.pixels, result, positions.pixels, None)
-        save_png(sheet, Path(f"{stem}_sheet.png"), notes)
+        save_png(sheet, request.path(seed, "_sheet.png"), notes)
         views = torch.cat([result, normals.pixels[:, 3:]], 1)
         for name, view in zip(VIEW_NAMES, views, strict=True):
-            save_png(view, Path(f"{stem}_{name}.png"), notes)
-        with atomic_file(Path(f"{stem}.glb"), durable=False) as file:
+            save_png(view, request.path(seed, f"_{name}.png"), notes)
+        with atomic_file(request.path(seed, ".glb"), durable=False) as file:
             file.write(to_glb(renderer.mesh, baker.bake([to_image(view.numpy()) for view in views])))
 
     ranks.map_items(write, request.seeds, "Sampling")
@@ -117,9 +114,9 @@ def _paint_assets(
         asset, seed = job
         normals: Views = asset.views(NORMALS, module.side)
         prompted = replace(sampling, prompt=asset.prompt) if sampling.prompt is None else sampling
-        canvas = _finite(module.generate(normals, asset.reference(0, module.side, framing.degrade), seed, prompted))
+        canvas = finite(module.generate(normals, asset.reference(0, module.side, framing.degrade), seed, prompted))
         if not request.decode:
-            _save_latents(canvas, request.out / f"result_{asset.id}_{seed}.npy")
+            save_undecoded(canvas, request.out / f"result_{asset.id}_{seed}.npy")
             return
         result = module.decode(canvas, normals)
         sheet = asset_sheet(asset, result, framing.target, framing.degrade)
@@ -132,25 +129,11 @@ def _paint_assets(
 def _check_destination(request: SampleRequest, inputs: Sequence[Path]) -> None:
     """Earlier samples may be replaced. A sample's sheet is written first, and vouches for its GLB."""
     for seed in request.seeds:
-        sheet = request.out / f"{seed:06d}_sheet.png"
         for ending in (".glb", "_sheet.png", *(f"_{name}.png" for name in VIEW_NAMES)):
-            path = request.out / f"{seed:06d}{ending}"
-            is_input = path.exists() and any(other.exists() and path.samefile(other) for other in inputs)
-            if is_input or (path.exists() and "seed" not in png_notes(sheet if ending == ".glb" else path)):
-                raise UserError(
-                    f"{path} {'is an input' if is_input else 'is not an earlier sample'}. Choose another out=."
-                )
-
-
-def _finite(canvas: Tensor) -> Tensor:
-    if not canvas.isfinite().all():
-        raise UserError("The sampler diverged. Try more steps or less guidance.")
-    return canvas
-
-
-def _save_latents(canvas: Tensor, path: Path) -> None:
-    with atomic_file(path, durable=False) as file:
-        np.save(file, canvas.cpu().numpy())
+            path = request.path(seed, ending)
+            if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+                raise UserError(f"{path} is an input. Choose another out=.")
+            refuse_foreign_file(path, request.path(seed, "_sheet.png") if ending == ".glb" else None)
 
 
 def _save_webp(pixels: Tensor, path: Path, **options: Any) -> None:

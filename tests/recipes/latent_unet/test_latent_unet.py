@@ -150,7 +150,7 @@ def test_the_originals_settings():
     config = compose("train", ["experiment=latent_unet_original"])
     assert (config["seed"], config["trainer"]["max_steps"], config["save_every"]) == (42, 5_060_000, 10_120)
     assert (config["callbacks"]["ema"]["start_step"], config["data"]["caption_dropout"]) == (25_300, 0.1)
-    settings = {key: config["model"][key] for key in ("widths", "layers", "heads")}
+    settings = {key: config["model"][key] for key in ("widths", "depth", "heads")}
     with torch.device("meta"):
         unet = LatentUNetModule(4, 768, 256, 8, **settings).model
     assert unet.config.cross_attention_dim == 768

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lightning_diffusion.data.cache import digest
-from lightning_diffusion.data.folders import visible_entries
+from lightning_diffusion.data.folders import refuse_occupied
 from lightning_diffusion.data.manifest import read_versioned
 from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.data.text_files import read_json
@@ -26,6 +26,9 @@ from lightning_diffusion.recipes.osufusion.data.dataset import NOTES, SUFFIX, No
 from lightning_diffusion.recipes.osufusion.data.sets import BeatmapSet, find_sets, open_set
 
 log = logging.getLogger(__name__)
+
+# Reasons for leaving out a map that has nothing wrong with it.
+UNSUITED = ("other game mode", "no objects")
 
 _LATE_MS = 1000  # A last object may fall just after the audio.
 _MODES = {1: "taiko", 2: "catch", 3: "mania"}
@@ -44,8 +47,7 @@ def prepare_songs(source: Path, out: Path, threads: int | None = None) -> tuple[
         raise UserError(f"source={source} does not exist.")
     if not (sets := find_sets(source)):
         raise UserError(f"source={source} has no .osu or .osz files.")
-    if out.is_dir() and visible_entries(out) and not read_versioned(out / NOTES, Notes):
-        raise UserError(f"out={out} has other files in it. Choose an empty or new folder.")
+    refuse_occupied(out, bool(read_versioned(out / NOTES, Notes)))
     names = _distinct({path: _set_name(path, source) for path in sets})
     notes = Notes(complete=False, rosu_pp_py=version("rosu-pp-py"), librosa=version("librosa"))
 

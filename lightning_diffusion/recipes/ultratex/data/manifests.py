@@ -99,9 +99,11 @@ def read_ratios(path: Path) -> dict[str, float]:
     return ratios
 
 
-def reserve(items: Sequence[T], size: float | None) -> tuple[list[T], list[T]]:
+def reserve(items: Sequence[T], size: float | None, limit: int | None = None) -> tuple[list[T], list[T]]:
     """The original's split of sorted items: shuffle with seed 0, and hold out the first 32, or a fifth if fewer."""
     count = min(32, len(items) // 5) if size is None else int(size) if size >= 1 else math.ceil(size * len(items))
+    if limit and (size or 0) < 1:
+        count = min(count, limit)
     if count >= len(items):
         raise UserError(f"data.val_size={size:g} leaves none of the {len(items)} assets to train on.")
     shuffled = list(items)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from lightning_diffusion.data.cache import digest
-from lightning_diffusion.data.folders import files_under, visible_entries
+from lightning_diffusion.data.folders import files_under, refuse_occupied
 from lightning_diffusion.data.manifest import read_versioned
 from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.data.text_files import decode_text, read_json
@@ -39,8 +39,7 @@ def prepare_assets(
     threads: int | None,
 ) -> None:
     files = _sources(source)
-    if out.is_dir() and visible_entries(out) and not read_versioned(out / manifests.VERSION, manifests.Version):
-        raise UserError(f"out={out} has other files in it. Choose an empty or new folder.")
+    refuse_occupied(out, bool(read_versioned(out / manifests.VERSION, manifests.Version)))
     prompts.files([""], device)  # A text encoder that cannot be had should show before hours of rendering.
 
     def convert(path: Path) -> list[Asset] | str:

@@ -24,8 +24,9 @@ from lightning_diffusion.recipes.ultratex.decoder import files
 from lightning_diffusion.recipes.ultratex.miniature import MINIATURE
 from lightning_diffusion.recipes.ultratex.stage import Stage
 from lightning_diffusion.training.acceleration import recompute_activations
-from lightning_diffusion.training.module import Original, SampleRequest
-from lightning_diffusion.training.weights import load_model
+from lightning_diffusion.training.module import Original
+from lightning_diffusion.training.samples import SampleRequest
+from lightning_diffusion.training.weights import load_part
 
 
 @dataclass(frozen=True)
@@ -136,11 +137,7 @@ def is_decoder_file(path: Path) -> bool:
 
 def tuned_decoder(path: Path, codec: Codec) -> nn.Module:
     """The decoder of a run, checkpoint or export of this stage, checked to belong to `codec`."""
-    if not path.exists():
-        raise UserError(f"model.decoder={path} does not exist.")
-    stage = load_model(path)
-    if not isinstance(stage, UltraTexDecoderModule):
-        raise UserError(f"model.decoder={path} is not from the decoder stage (stage=decoder).")
+    stage = load_part(path, "model.decoder", UltraTexDecoderModule, "from the decoder stage (stage=decoder)")
     if (stage.codec.identity, stage.codec.background) != (codec.identity, codec.background):
         raise UserError(f"model.decoder={path} was tuned for another autoencoder or backbone than this model's.")
     return stage.model

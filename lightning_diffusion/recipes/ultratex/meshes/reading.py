@@ -17,12 +17,10 @@ from lightning_diffusion.data.folders import find_ignoring_case
 from lightning_diffusion.data.images import IMAGE_SUFFIXES, MAX_PIXELS, to_8_bits
 from lightning_diffusion.data.text_files import decode_text
 from lightning_diffusion.errors import UserError, first_line, listing
-from lightning_diffusion.recipes.ultratex.meshes import require_mesh_libraries
+from lightning_diffusion.recipes.ultratex.meshes import limits, require_mesh_libraries
 from lightning_diffusion.recipes.ultratex.meshes.mesh import Material, Mesh, face_normals, to_linear, unit
 
 MESH_SUFFIXES = (".glb", ".gltf", ".obj")
-MAX_FACES = 10_000_000
-MAX_BYTES = 2**31
 
 _SMOOTH = math.cos(math.radians(20))  # Without normals in the file, sharper corners stay flat.
 
@@ -42,8 +40,7 @@ def read_mesh(path: Path, *, colours: bool) -> Mesh:
         scene, declared = _scene(path, kind, neighbours, colours)
         placed = [(scene.geometry[name], matrix) for matrix, name in map(scene.graph.get, scene.graph.nodes_geometry)]
         placed = [(part, matrix) for part, matrix in placed if len(getattr(part, "faces", ()))]
-        if sum(len(part.faces) for part, _ in placed) > MAX_FACES:
-            raise UserError(f"{path} has more than {MAX_FACES:,} faces. Simplify it.")
+        limits.check_faces(path, sum(len(part.faces) for part, _ in placed))
         parts = [
             _part(part, matrix, kind == ".obj", _material(part.visual, declared) if colours else None)
             for part, matrix in placed
@@ -92,8 +89,7 @@ class _Neighbours:
 
 
 def _contents(path: Path) -> bytes:
-    if path.stat().st_size > MAX_BYTES:
-        raise UserError(f"{path} is larger than {MAX_BYTES >> 30} GB.")
+    limits.check_file(path)
     data = path.read_bytes()
     if path.suffix.lower() in (".obj", ".mtl", ".gltf"):
         text = decode_text(data, path, "cp1252", has_key=False)
@@ -111,6 +107,7 @@ def _scene(path: Path, kind: str, neighbours: _Neighbours, colours: bool) -> tup
             raise UserError(f"{path} is not a GLB file.")
         end = 20 + int.from_bytes(data[12:16], "little")
         header = json.loads(data[20:end] if kind == ".glb" else data)
+        limits.check_gltf(path, header)
         for number, material in enumerate(header.get("materials", ())):
             material["name"] = str(number)
             materials.append(material.get("pbrMetallicRoughness", {}))

@@ -1,0 +1,43 @@
+"""Where configuration files are: the package's own folder, and one that a command may add."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.plugins import Plugins
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+
+from lightning_diffusion.errors import UserError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries `conf` inside the package; a checkout keeps it alongside.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+_added: list[Path] = []
+
+
+class _AddedFolders(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for folder in _added:
+            search_path.append("--config-dir", f"file://{folder}")
+
+
+@contextmanager
+def searching(folder: Path) -> Iterator[None]:
+    """Within the block, recipes and experiments may also come from `folder`."""
+    if not folder.is_dir():
+        raise UserError(f"--config-dir {folder} is not a folder.")
+    for path in folder.glob("*/*.yaml"):
+        if (CONF / path.relative_to(folder)).exists() and not folder.samefile(CONF):
+            raise UserError(f"{path} has the name of a built-in file, which would be used instead. Rename it.")
+    Plugins.instance().register(_AddedFolders)
+    _added.append(folder.absolute())
+    try:
+        yield
+    finally:
+        _added.pop()
+
+
+def choices(group: str) -> list[str]:
+    return sorted({path.stem for folder in (CONF, *_added) for path in (folder / group).glob("*.yaml")})
