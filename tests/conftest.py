@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -8,6 +9,12 @@ import torch
 from PIL import Image
 
 from tests.running import train
+
+pytest_plugins = ["tests.recipes.osufusion.fixtures", "tests.recipes.ultratex.fixtures"]
+
+if os.environ.get("PYTEST_XDIST_WORKER"):  # There is a worker for each core. Commands started from it must agree.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -112,16 +119,22 @@ def tiny_repa(tiny_teacher):
     return ["model.repa_weight=0.5", f"model.repa_teacher={tiny_teacher}", "model.repa_hidden=12"]
 
 
-@pytest.fixture
-def pictures(tmp_path):
-    """Three class folders of four 16 px colour pictures."""
-    random = np.random.default_rng(0)
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Three class folders of four 16 px colour pictures. Tests must not change them."""
+    folder, random = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
     for name in ("ant", "bee", "cow"):
-        (tmp_path / "pictures" / name).mkdir(parents=True)
+        (folder / name).mkdir()
         for index in range(4):
             pixels = random.integers(256, size=(16, 16, 3), dtype=np.uint8)
-            Image.fromarray(pixels).save(tmp_path / "pictures" / name / f"{index}.png")
-    return tmp_path / "pictures"
+            Image.fromarray(pixels).save(folder / name / f"{index}.png")
+    return folder
+
+
+@pytest.fixture
+def pictures(photos, tmp_path):
+    """A copy that a test may change."""
+    return shutil.copytree(photos, tmp_path / "pictures")
 
 
 @pytest.fixture(scope="session")

@@ -3,12 +3,13 @@ import random
 import pytest
 import torch
 
-from lightning_diffusion import UserError
+from lightning_diffusion import LatentUNetModule, UserError
 from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import compose
 from lightning_diffusion.seeds import parse_seeds
 from lightning_diffusion.training.module import DiffusionModule
+from tests.running import command, refusal
 
 PUBLISHED = {
     # side, mask ratio, batch, GPUs, rate, steps, precision
@@ -41,6 +42,39 @@ def test_the_fast_imagenet_experiment_builds_without_a_download():
         module = build(config["model"], DiffusionModule, "model")
     assert (module.span, module.hparams["repa_block"], module.projector[-1].out_features) == (range(2, 25), 7, 768)
     assert sum(parameter.numel() for parameter in module.model.parameters()) == pytest.approx(675e6, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "section", "key"),
+    [
+        ("maskdit", "model", "label_dropout"),
+        ("latent_unet", "data", "caption_dropout"),
+        ("sd_finetune", "data", "caption_dropout"),
+        ("osufusion", "model", "context_dropout"),
+    ],
+)
+def test_condition_dropout_and_the_recipes_own_name_for_it_both_work(recipe, section, key):
+    for name in ("condition_dropout", f"{section}.{key}"):
+        assert compose("train", [f"recipe={recipe}", f"{name}=0.3"])[section][key] == 0.3
+
+
+@pytest.mark.parametrize("name", ["depth", "layers"])
+def test_the_latent_unets_depth_has_two_names(name):
+    assert LatentUNetModule(4, 8, 8, 1, **{name: 2}).model.config.layers_per_block == 2
+
+
+def test_a_config_dir_adds_experiments_and_cannot_shadow_ours(tmp_path, capsys):
+    (tmp_path / "experiment").mkdir()
+    (path := tmp_path / "experiment" / "mine.yaml").write_text("# @package _global_\ndefaults: [sd15_lora]\nseed: 71")
+    words = ["train", f"--config-dir={tmp_path}", "--cfg"]
+    command(*words, "experiment=mine")
+    assert {"seed: 71", "recipe: sd_finetune"} <= set(capsys.readouterr().out.splitlines())
+    assert "Did you mean mine?" in refusal(command, *words, "experiment=mien")
+    assert "no experiment named" in refusal(command, "train", "experiment=mine")
+    path.write_text("seed: [")
+    assert "not valid YAML" in refusal(command, *words, "experiment=mine")
+    path.rename(path.with_stem("sd15_lora"))
+    assert "Rename it" in refusal(command, *words)
 
 
 def test_any_text_arrives_as_typed():

@@ -1,11 +1,7 @@
-import struct
-import zlib
-
 import numpy as np
 import pytest
 from PIL import Image
 
-from lightning_diffusion import UserError
 from lightning_diffusion.data.images import centre_crop, open_image
 from lightning_diffusion.data.layouts import open_dataset
 
@@ -39,14 +35,3 @@ def test_the_crop_is_the_middle_after_box_halving():
     pixels = np.random.default_rng(0).integers(64, size=(16, 32), dtype=np.uint8) * 4
     halved = pixels.reshape(8, 2, 16, 2).mean((1, 3))
     np.testing.assert_array_equal(centre_crop(Image.fromarray(pixels), 8), halved[:, 4:12])
-
-
-@pytest.mark.parametrize("side", [13_100, 100_000])
-def test_a_huge_picture_is_refused_from_its_header(tmp_path, side):
-    Image.new("L", (1, 1)).save(tmp_path / "huge.png")
-    data = bytearray((tmp_path / "huge.png").read_bytes())
-    data[16:24] = struct.pack(">II", side, side)
-    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
-    (tmp_path / "huge.png").write_bytes(data)
-    with pytest.raises(UserError, match=r"huge\.png: it has more than 170,000,000 pixels"):
-        open_image(tmp_path / "huge.png")

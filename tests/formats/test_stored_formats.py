@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_diffusion import OsuFusionData, UltraTexData, UserError, load_model
+from lightning_diffusion import LatentUNetData, OsuFusionData, UltraTexData, UserError, load_model
 from lightning_diffusion.data.layouts import open_dataset
 from lightning_diffusion.metrics.statistics import Statistics
 from tests.formats.probes import mapped, painted
-from tests.running import checkpoint, refusal, series, train, train_text
+from tests.running import checkpoint, command, refusal, series, train, train_text
 
 V1 = Path(__file__).parent / "v1"
 RECORDED = json.loads((V1 / "recorded.json").read_text())
@@ -97,9 +97,23 @@ def test_ultratex_and_osufusion_give_what_they_gave(name, values):
 
 
 @pytest.mark.parametrize(
-    ("data", "notes"), [(UltraTexData, "assets/ultratex.json"), (OsuFusionData, "maps/osufusion.json")]
+    ("data", "notes"),
+    [
+        (UltraTexData, "assets/ultratex.json"),
+        (OsuFusionData, "maps/osufusion.json"),
+        (LatentUNetData, "captioned/encoded.json"),
+    ],
 )
-def test_newer_assets_and_maps_are_refused(tmp_path, data, notes):
+def test_newer_prepared_sets_are_refused(tmp_path, data, notes):
     (tmp_path / Path(notes).name).write_text(json.dumps({**json.loads((V1 / notes).read_text()), "format_version": 7}))
     with pytest.raises(UserError, match="format version 7"):
         data(tmp_path).summary()
+
+
+@pytest.mark.parametrize(("recipe", "recorded"), json.loads((V1 / "runs" / "recorded.json").read_text()).items())
+def test_the_other_recipes_checkpoints_resume_into_the_runs_they_began(recipe, recorded, tmp_path, monkeypatch):
+    monkeypatch.chdir(V1)
+    (tmp_path / "checkpoints").mkdir()
+    shutil.copy(V1 / "runs" / f"{recipe}.ckpt", tmp_path / "checkpoints" / "last.ckpt")
+    command("train", *recorded["overrides"], f"run_dir={tmp_path}", "trainer.max_steps=4")
+    assert series(tmp_path) == pytest.approx(dict(enumerate(recorded["next_losses"], 3)), rel=1e-3)

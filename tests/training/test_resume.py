@@ -1,7 +1,6 @@
 """A run survives being killed, stopped, extended and starved of disk."""
 
 import os
-import resource
 import shutil
 import signal
 
@@ -96,19 +95,6 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint(tmp_path):
     step = checkpoint(run)["global_step"]
     train(run, *words, f"trainer.max_steps={step + 1}", "keep_checkpoints=1")
     assert names(run) == ["last.ckpt", f"step-{step + 1:08d}.ckpt"]
-
-
-@pytest.mark.slow
-def test_a_disk_that_fills_during_a_save_leaves_the_previous_checkpoint(tmp_path):
-    run = train(tmp_path / "run", "trainer.max_steps=3")
-    half = (run / "checkpoints" / "last.ckpt").stat().st_size // 2
-    with training(run, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (half, half))) as child:
-        output = finish(child, 1)
-    assert "Cannot write" in output
-    assert "Traceback" not in output
-    assert names(run) == ["last.ckpt", "step-00000003.ckpt"]
-    assert checkpoint(run)["global_step"] == 3
-    assert_same_run(train(run), train(tmp_path / "whole"))
 
 
 def test_a_kill_between_a_save_and_its_log_line(tmp_path):

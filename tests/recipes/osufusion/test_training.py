@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import zipfile
 
 import numpy as np
@@ -14,17 +13,12 @@ from PIL import Image
 from lightning_diffusion import OsuFusionData, OsuFusionModule, load_model
 from lightning_diffusion.data.stream import Stream
 from lightning_diffusion.recipes.osufusion.beatmaps.reading import read_beatmap
-from tests.recipes.osufusion.parts import assert_opens_elsewhere, train, words_for
+from tests.recipes.osufusion.parts import assert_opens_elsewhere, train
 from tests.running import (
-    assert_same_run,
-    assert_same_weights,
     checkpoint,
     command,
-    finish,
-    process,
     refusal,
     series,
-    wait_until,
 )
 
 
@@ -42,31 +36,6 @@ def difficulties(out):
 def evaluate(run, tmp_path, *words):
     command("evaluate", f"checkpoint={run}", f"out={tmp_path / 'score.json'}", *words)
     return json.loads((tmp_path / "score.json").read_text())
-
-
-@pytest.mark.parametrize(
-    "words",
-    [
-        "model.objective=diffusion",
-        "data.mode=random_length data.rerate=true",
-        pytest.param("data.mode=full", marks=pytest.mark.slow),
-    ],
-)
-def test_resuming_accumulation_and_checkpointing_change_nothing(maps, tmp_path, words):
-    words = words.split()
-    whole = train(tmp_path / "whole", maps, *words)
-    train(tmp_path / "halves", maps, *words, "trainer.max_steps=2", "data.num_workers=1")
-    assert_same_run(train(tmp_path / "halves", maps, *words), whole)
-    other = train(
-        tmp_path / "other",
-        maps,
-        *words,
-        "data.batch_size=1",
-        "trainer.accumulate_grad_batches=4",
-        "activation_checkpointing=true",
-    )
-    assert series(other) == pytest.approx(series(whole), rel=1e-5)
-    assert_same_weights(other, whole, 1e-4)
 
 
 def test_the_loss_is_a_mean_over_all_frames_of_the_step(maps, tmp_path):
@@ -124,14 +93,6 @@ def test_timing_comes_from_a_map_or_is_estimated(mapper, songs, tmp_path):
         assert read_beatmap(text).tempos[0].beat_length == pytest.approx(truth.beat_length, rel=0.01)
 
 
-def test_a_seed_s_signal_is_the_same_in_any_company(mapper, songs, tmp_path):
-    sample(mapper, tmp_path / "a", songs, "seeds=1-2", "decode=false")
-    sample(mapper, tmp_path / "b", songs, "seeds=2", "decode=false", "batch_size=1")
-    one, two, alone = (np.load(tmp_path / name) for name in ("a/000001.npy", "a/000002.npy", "b/000002.npy"))
-    np.testing.assert_allclose(two, alone, atol=1e-5)
-    assert two.shape == (6, 564) and not np.allclose(one, two, atol=0.1)
-
-
 def test_sampling_mistakes(mapper, songs, tmp_path):
     soundfile.write(tmp_path / "hush.wav", np.zeros(30_000), 22_050)
     (tmp_path / "Unknown artist - mine.osz").write_text("a user's own set")
@@ -150,15 +111,13 @@ def test_sampling_mistakes(mapper, songs, tmp_path):
 
 
 @pytest.mark.parametrize("adapter", [pytest.param("lora", marks=pytest.mark.slow), "dora"])
-def test_adapters_train_resume_merge_and_open_in_peft(mapper, maps, tmp_path, adapter):
+def test_adapters_train_merge_and_open_in_peft(mapper, maps, tmp_path, adapter):
     from peft import PeftModel
 
     command("export", f"checkpoint={mapper}", f"out={(base := tmp_path / 'base.safetensors')}")
     words = [f"model.pretrained={base}", f"model.adapter={adapter}", "model.rank=2", "model.alpha=4"]
     words += ["model.width=null", "activation_checkpointing=true"]
     run = train(tmp_path / "run", maps, *words)
-    train(tmp_path / "halves", maps, *words, "trainer.max_steps=2")
-    assert_same_run(train(tmp_path / "halves", maps, *words), run)
     weights = checkpoint(run)["state_dict"]
     assert all("lora_" in name and tensor.any() for name, tensor in weights.items())
     assert {name.split(".lora_")[0].rpartition(".")[2] for name in weights if ".audio." in name} == {
@@ -190,42 +149,6 @@ def test_the_schedule_restarts_with_the_optimizer_s_state(mapper, maps, tmp_path
     assert [checkpoint(run)["optimizer_states"][0]["state"][0]["step"] for run in (kept, fresh)] == [5, 1]
     assert series(kept, "train/lr") == series(fresh, "train/lr") == {1: pytest.approx(3e-4)}
     assert "needs init_from" in refusal(train, tmp_path / "other", maps, "init_optimizer=true")
-
-
-@pytest.mark.slow
-def test_a_killed_run_resumes_bit_for_bit(maps, tmp_path):
-    words = ["trainer.max_steps=30", "save_every=3", "data.num_workers=1", "data.mode=random_length"]
-    with process(*words_for(tmp_path / "killed", maps, *words)) as child:
-        wait_until(lambda: len(series(tmp_path / "killed")) > 4, child)
-        child.kill()
-        assert child.wait() == -signal.SIGKILL
-    assert_same_run(train(tmp_path / "killed", maps, *words), train(tmp_path / "whole", maps, *words))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-@pytest.mark.parametrize(
-    "words",
-    [
-        "model.objective=diffusion model.context_dropout=0",
-        "data.mode=random_length activation_checkpointing=true init_from=BASE init_optimizer=true",
-        "data.mode=full model.adapter=dora model.rank=2 model.pretrained=BASE",
-    ],
-)
-def test_two_processes_match_one(mapper, maps, tmp_path, words, strategy):
-    words = [*(word.replace("BASE", str(mapper)) for word in words.split()), "eval_every=4", "data.val_size=2"]
-    one, two = train(tmp_path / "one", maps, *words), tmp_path / "two"
-    layout = [
-        "trainer.devices=2",
-        f"trainer.strategy={strategy}",
-        "data.batch_size=1",
-        "trainer.accumulate_grad_batches=2",
-    ]
-    with process(*words_for(two, maps, *words, *layout)) as child:
-        finish(child)
-    for key in ("train/loss", "train/grad_norm", "val/loss"):
-        assert series(two, key) == pytest.approx(series(one, key), rel=1e-4), key
-    assert_same_weights(two, one, 1e-4)
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 
 import numpy as np
 import pytest
@@ -16,17 +15,12 @@ from lightning_diffusion.data.stream import Plan
 from lightning_diffusion.diffusion.flow import shifted
 from lightning_diffusion.recipes.ultratex import UltraTexData, UltraTexModule
 from lightning_diffusion.recipes.ultratex.data.examples import tokens_in
-from tests.recipes.ultratex.parts import BACKBONES, module_of, real_autoencoder, train, words_for
+from tests.recipes.ultratex.parts import BACKBONES, module_of, real_autoencoder, train
 from tests.running import (
-    assert_same_run,
-    assert_same_weights,
     checkpoint,
     command,
-    finish,
-    process,
     refusal,
     series,
-    wait_until,
 )
 
 LORA = ["model.adapter=lora", "model.rank=4"]
@@ -61,14 +55,10 @@ def test_an_oracle_has_no_loss_and_times_come_from_the_shifted_grid(assets, monk
 
 
 @pytest.mark.parametrize("backbone", BACKBONES)
-def test_a_lora_run_resumes_exactly_and_checkpointing_and_accumulation_change_nothing(assets, tmp_path, backbone):
-    words = [*LORA, f"model.backbone={backbone}", "model.block_indices=[0,2]", "optimizer.eps=1e-5"]
-    whole = train(tmp_path / "whole", assets, *words)
-    train(tmp_path / "halves", assets, *words, "trainer.max_steps=2", "eval_every=1")
-    assert_same_weights(train(tmp_path / "halves", assets, *words), whole)
-    other = ["data.batch_size=1", "trainer.accumulate_grad_batches=2", "activation_checkpointing=true"]
-    assert_same_weights(train(tmp_path / "other", assets, *words, *other), whole, 1e-5)
-    weights = checkpoint(whole)["state_dict"]
+def test_a_lora_run_trains_and_stores_only_its_adapters(assets, tmp_path, backbone):
+    weights = checkpoint(train(tmp_path, assets, *LORA, f"model.backbone={backbone}", "trainer.max_steps=2"))[
+        "state_dict"
+    ]
     assert all("lora_" in name for name in weights)
     assert all(tensor.any() for name, tensor in weights.items() if "to_q" in name)
 
@@ -129,8 +119,21 @@ def test_sampling_options(painter, meshes, assets, tmp_path, monkeypatch):
     np.testing.assert_allclose(latents("cache_prefix=false"), usual, atol=1e-5)
     assert np.array_equal(latents("guidance=4"), usual) and len(passes) == 3
     assert not np.allclose(latents("guidance=4", "prompt=red"), latents("prompt=red"), atol=1e-4)
+    assert not np.allclose(latents("solver=midpoint"), usual, atol=1e-4) and len(passes) == 6
+    assert np.array_equal(latents("mu=2"), usual) and not np.allclose(latents("mu=0"), usual, atol=1e-4)
     assert not np.allclose(latents("cached_attention=dense"), usual, atol=1e-4)
     assert not np.allclose(latents("drop_background=false"), usual) and passes[0] == 96
+
+
+def test_an_export_remembers_that_references_were_degraded(assets, tmp_path):
+    run = train(tmp_path / "run", assets, "data.degrade=true", "trainer.max_steps=1")
+    command("export", f"checkpoint={run}", f"out={tmp_path / 'model.safetensors'}")
+    assert load_model(tmp_path / "model.safetensors").sampling().degrade
+
+
+def test_val_max_caps_a_fraction_but_not_a_count(assets):
+    sizes = [len(UltraTexData(assets, val_size=size, val_max=1).assets[1]) for size in (0.6, 3)]
+    assert sizes == [1, 3]
 
 
 def test_assets_need_only_normals_and_a_reference(painter, assets, tmp_path):
@@ -190,42 +193,6 @@ def test_sampling_takes_a_tuned_decoder_of_its_own_autoencoder(painter, assets, 
     other = train(tmp_path / "other", assets, "stage=decoder", "trainer.max_steps=1", "model.backbone=krea2")
     for wrong, cause in ((other, "another autoencoder"), (painter, "not from the decoder stage")):
         assert cause in refusal(sample, painter, tmp_path / "out", meshes, assets, f"model.decoder={wrong}")
-
-
-@pytest.mark.slow
-def test_a_killed_run_resumes_bit_for_bit(assets, tmp_path):
-    words = ["trainer.max_steps=30", "save_every=3", "data.num_workers=1", *LORA]
-    with process(*words_for(tmp_path / "killed", assets, *words)) as child:
-        wait_until(lambda: len(series(tmp_path / "killed")) > 4, child)
-        child.kill()
-        assert child.wait() == -signal.SIGKILL
-    assert_same_run(train(tmp_path / "killed", assets, *words), train(tmp_path / "whole", assets, *words))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-@pytest.mark.parametrize(
-    "words",
-    [
-        "model.backbone=qwen21 model.adapter=lora model.rank=4 activation_checkpointing=true sample.guidance=2",
-        "model.backbone=krea2 model.ref_timestep_zero=true",
-        "model.backbone=flux2 model.adapter=lora model.rank=4 model.block_indices=[1]",
-        "stage=decoder model.backbone=krea2",
-    ],
-)
-def test_two_processes_match_one(assets, tmp_path, words, strategy):
-    words = [*words.split(), "eval_every=4", "optimizer.eps=1e-5", "data.val_size=3"]  # One rank validates fewer.
-    if "stage=decoder" in words:
-        real_autoencoder("krea2").save_pretrained(tmp_path / "vae")
-        words += [f"model.autoencoder={tmp_path / 'vae'}", "data.resolution=16", "optimizer.lr=1e-3"]
-    one = train(tmp_path / "one", assets, *words, "data.batch_size=4")
-    with process(
-        *words_for(tmp_path / "two", assets, *words, "trainer.devices=2", f"trainer.strategy={strategy}")
-    ) as child:
-        finish(child)
-    for key in ("train/loss", "train/grad_norm", "val/loss", "val/psnr"):
-        assert series(tmp_path / "two", key) == pytest.approx(series(one, key), rel=1e-4), key
-    torch.testing.assert_close(*(checkpoint(run)["state_dict"] for run in (one, tmp_path / "two")), atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@ import pytest
 
 from lightning_diffusion.recipes.ultratex.meshes.baking import to_glb
 from lightning_diffusion.recipes.ultratex.meshes.shapes import generated_shape
-from tests.recipes.ultratex.parts import texture_of, train
+from tests.recipes.ultratex.parts import real_autoencoder, texture_of, train
 from tests.running import command
 
 
@@ -27,3 +27,9 @@ def assets(meshes, tmp_path_factory):
 @pytest.fixture(scope="session")
 def painter(assets, tmp_path_factory):
     return train(tmp_path_factory.mktemp("painter"), assets, "save_every=2", "eval_every=2")
+
+
+@pytest.fixture(scope="session")
+def video_autoencoder(tmp_path_factory):
+    real_autoencoder("krea2").save_pretrained(folder := tmp_path_factory.mktemp("vae"))
+    return folder

@@ -1,0 +1,131 @@
+"""What the suite must know about each recipe. In any text here, `{name}` stands for the fixture of that name."""
+
+from dataclasses import dataclass, field
+
+import pytest
+
+from lightning_diffusion.config.search_path import choices
+
+SHORT = (
+    "data.batch_size=4 trainer.accelerator=cpu trainer.max_steps=4 schedule.shape=constant schedule.warmup_steps=0 "
+    "log_every=1 eval_every=0 callbacks.previews.count=3 optimizer.eps=1e-4"
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    train: str
+    variants: dict[str, str]  # Further words that take other paths through training. The first is also killed.
+    sample: str
+    evaluate: str
+    score: str
+    formats: tuple[str, ...]
+    sizes: tuple[str, ...]
+    too_large: dict[str, str]  # by verb
+    indivisible: str | None = None
+    prepare: str | None = None
+    from_the_hub: str | None = None  # a key that can name a hub id
+    extra: tuple[str, ...] = ()  # the modules of the extra that has the recipe's name
+    fp8: str = ""  # to have layers that fp8 can take
+    replacing: dict[str, str] = field(default_factory=dict)  # a variant's own `train`
+
+
+_PICTURE_SCORES = "seeds=0-3 features=dinov2 dinov2_model={tiny_teacher} dinov2_size=28"
+_CAPTIONED = "data.root={captioned} data.buckets=true data.flip=true data.val_size=3 sample.steps=2"
+_LORA = "model.adapter=lora model.rank=4"
+
+RECIPES = {
+    "maskdit": Recipe(
+        train="data.root={photos} data.flip=true data.val_size=3 model.width=32 model.depth=2 model.heads=2 "
+        "model.decoder_width=16 model.decoder_depth=1 model.decoder_heads=2 sample.steps=2",
+        variants={"masked": ""},
+        sample="guidance=2",
+        evaluate=_PICTURE_SCORES,
+        score="fd_dinov2",
+        formats=("original",),
+        sizes=("data.resolution", "model.width", "model.depth", "model.heads", "model.patch"),
+        too_large={"train": "model.width=65536", "sample": "seeds=0-59999 batch_size=60000"},
+        indivisible="data.resolution=15",
+        prepare="source={photos} model.autoencoder={tiny_autoencoder} data.resolution=16",
+        from_the_hub="prepare model.autoencoder",
+    ),
+    "latent_unet": Recipe(
+        train=_CAPTIONED,
+        variants={"buckets": ""},
+        sample="prompt=red guidance=2",
+        evaluate=_PICTURE_SCORES,
+        score="fd_dinov2",
+        formats=("diffusers",),
+        sizes=("data.resolution", "model.depth", "model.heads", "model.max_tokens"),
+        too_large={"train": "model.widths=[65536,65536]", "sample": "width=8192 height=8192"},
+        indivisible="data.resolution=15",
+        prepare="source={captioned} model.autoencoder=miniature model.text_encoder=miniature data.resolution=16",
+        from_the_hub="train model.text_encoder",
+    ),
+    "sd_finetune": Recipe(
+        train=_CAPTIONED,
+        variants={
+            "sdxl_lora": f"model.pretrained=miniature-xl {_LORA} model.train_text_encoder=true model.min_snr_gamma=5 "
+            "data.class_prompt=thing data.prior_count=2",
+            "full": "data.random_crop=true data.shuffle_tags=true model.offset_noise=0.1",
+        },
+        sample="prompt=red guidance=2",
+        evaluate=_PICTURE_SCORES,
+        score="fd_dinov2",
+        formats=("diffusers",),
+        sizes=("data.resolution", "model.rank"),
+        too_large={"train": "model.adapter=lora model.rank=100000000", "sample": "width=8192 height=8192"},
+        indivisible="data.resolution=15",
+        from_the_hub="train model.pretrained",
+    ),
+    "ultratex": Recipe(
+        train="data.root={assets} data.val_size=2 data.resolution=32 model.keep_ratio=0.7 sample.steps=2 "
+        "sample.texture_size=64",
+        variants={
+            "qwen21_lora": f"{_LORA} model.block_indices=[0,2] data.resolution=64 sample.guidance=2",
+            "krea2": "model.backbone=krea2 model.ref_timestep_zero=true",
+            "flux2_lora": f"model.backbone=flux2 {_LORA} model.block_indices=[1]",
+            "decoder": "stage=decoder model.backbone=krea2 model.autoencoder={video_autoencoder} optimizer.lr=1e-3",
+        },
+        replacing={"decoder": "data.root={assets} data.val_size=3 data.resolution=16"},
+        sample="mesh={meshes}/ring004.glb reference={photos}/ant/0.png",
+        evaluate="",
+        score="psnr",
+        formats=(),
+        sizes=("data.resolution", "model.rank"),
+        too_large={"train": "model.adapter=lora model.rank=100000000", "sample": "texture_size=8192"},
+        indivisible="data.resolution=40",
+        prepare="source={meshes} data.resolution=16",
+        from_the_hub="train model.pretrained",
+        extra=("trimesh", "embreex", "xatlas"),
+    ),
+    "osufusion": Recipe(
+        train="data.root={maps} data.val_size=2 model.width=8 model.head_width=4 model.attention_from=2 sample.steps=3",
+        variants={
+            "random_length": "data.mode=random_length data.rerate=true init_from={mapper} init_optimizer=true",
+            "diffusion": "model.objective=diffusion condition_dropout=0",
+            "full_dora": "data.mode=full model.adapter=dora model.rank=2 model.pretrained={mapper}",
+        },
+        sample="audio={songs}/set\\ 3/song.wav",
+        evaluate="",
+        score="onset_f1_25ms",
+        formats=(),
+        sizes=("data.frames", "model.width", "model.depth", "model.heads"),
+        too_large={"train": "model.width=65536"},
+        prepare="source={songs}",
+        extra=("librosa", "soundfile", "soxr", "rosu_pp_py"),
+        fp8="model.width=16 model.head_width=16",
+    ),
+}
+
+# A recipe without an entry above fails here.
+ALL = {name: RECIPES[name] for name in choices("recipe")}
+VARIANTS = [f"{name}-{variant}" for name, recipe in ALL.items() for variant in recipe.variants]
+
+
+def each(names):
+    return pytest.mark.parametrize("user", list(names), indirect=True)
+
+
+def each_with(attribute):
+    return each(name for name, recipe in ALL.items() if getattr(recipe, attribute))
