@@ -68,10 +68,9 @@ def test_beatmap_size(songs, tmp_path):
 @pytest.mark.parametrize(("recipe", "name"), [("osufusion", "set.osz"), ("ultratex", "bucket.zip")])
 def test_archive_expansion(recipe, name, tmp_path):
     (source := tmp_path / "source").mkdir()
-    with zipfile.ZipFile(source / name, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        with archive.open("map.osu", "w") as member:
-            for _ in range(512):
-                member.write(bytes(2**20))
+    with zipfile.ZipFile(source / name, "w", zipfile.ZIP_DEFLATED) as archive, archive.open("map.osu", "w") as member:
+        for _ in range(512):
+            member.write(bytes(2**20))
     assert "more than 100 times its size" in capped(prepare, recipe, source, "data.skip_unreadable=false")
 
 

@@ -78,6 +78,7 @@ def provide(request, tmp_path, monkeypatch):
         path.mkdir()
         np.save(path / "latents.npy", np.random.default_rng(0).normal(size=(6, 4, 8, 8)).astype(np.float32))
         np.save(path / "embeddings.npy", np.random.default_rng(1).normal(size=(6, 3, 8)).astype(np.float32))
+        np.save(path / "null_embedding.npy", np.zeros((3, 8), np.float32))
 
     def statistics(path):
         scoring = request.getfixturevalue("tiny_dinov2")

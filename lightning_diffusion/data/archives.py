@@ -28,10 +28,10 @@ class Archive:
             if not entry.is_dir() and not any(is_hidden(part) for part in path.parts if part != "..")
         }
 
-    def read(self, path: PurePosixPath) -> bytes:
+    def read(self, path: PurePosixPath, limit: int = MAX_MEMBER_BYTES) -> bytes:
         entry = self.members[path]
-        if entry.file_size > MAX_MEMBER_BYTES:
-            raise UserError(f"{self.name}: {path} unpacks to more than {MAX_MEMBER_BYTES >> 20:,} MB.")
+        if entry.file_size > limit:
+            raise UserError(f"{self.name}: {path} unpacks to more than {limit >> 20:,} MB.")
         if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # Python unpacks others unbounded.
             raise UserError(f"{self.name}: {path} is not compressed with Deflate. Zip it again with default settings.")
         try:

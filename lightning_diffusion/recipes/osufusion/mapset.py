@@ -26,7 +26,7 @@ from lightning_diffusion.recipes.osufusion.audio import (
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Beatmap, Tempo
 from lightning_diffusion.recipes.osufusion.beatmaps.decoding import decode, onset_times
 from lightning_diffusion.recipes.osufusion.beatmaps.rating import rate
-from lightning_diffusion.recipes.osufusion.beatmaps.reading import beatmap_text, read_beatmap
+from lightning_diffusion.recipes.osufusion.beatmaps.reading import read_beatmap
 from lightning_diffusion.recipes.osufusion.beatmaps.tempo import PLACEHOLDER, estimate_bpm, tempo_for
 from lightning_diffusion.recipes.osufusion.beatmaps.writing import CREATOR, write_beatmap
 from lightning_diffusion.recipes.osufusion.data.sets import open_set
@@ -110,7 +110,7 @@ def _constant_tempo(bpm: float | None, features: np.ndarray, signals: Sequence[n
 def _tempos_of(path: Path) -> Sequence[Tempo]:
     with open_set(path) as files:
         for name in files.maps():
-            if tempos := read_beatmap(beatmap_text(files.read(name), name), name).tempos:
+            if tempos := read_beatmap(files.text(name), name).tempos:
                 return tempos
     raise UserError(f"timing={path} has no map with a timing point.")
 

@@ -21,7 +21,7 @@ from lightning_diffusion.files import WriteError, atomic_file, locked, portable_
 from lightning_diffusion.recipes.osufusion.audio import FRAME_MS, read_audio, require_osu_libraries, spectrogram
 from lightning_diffusion.recipes.osufusion.beatmaps.encoding import encode
 from lightning_diffusion.recipes.osufusion.beatmaps.rating import context_of, rate
-from lightning_diffusion.recipes.osufusion.beatmaps.reading import beatmap_text, read_beatmap
+from lightning_diffusion.recipes.osufusion.beatmaps.reading import read_beatmap
 from lightning_diffusion.recipes.osufusion.data.dataset import NOTES, SUFFIX, Notes, Skipped, read_features
 from lightning_diffusion.recipes.osufusion.data.sets import BeatmapSet, find_sets, open_set
 
@@ -158,7 +158,7 @@ class _Outputs:
 
 
 def _convert_map(files: BeatmapSet, name: PurePosixPath, outputs: _Outputs, target: str) -> None:
-    text = beatmap_text(files.read(name), name.name)
+    text = files.text(name)
     beatmap = read_beatmap(text, name.name)
     if beatmap.mode:
         raise _UnusableError("other game mode", _MODES.get(beatmap.mode, str(beatmap.mode)))

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from lightning_diffusion.data.archives import MAX_MEMBER_BYTES, Archive, open_archive
 from lightning_diffusion.data.folders import files_under, find_ignoring_case, visible_entries
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.recipes.osufusion.beatmaps.reading import MAX_BYTES, beatmap_text
 
 
 class BeatmapSet(ABC):
@@ -19,7 +20,10 @@ class BeatmapSet(ABC):
         """A file in any letter case."""
 
     @abstractmethod
-    def read(self, name: PurePosixPath) -> bytes: ...
+    def read(self, name: PurePosixPath, limit: int = MAX_MEMBER_BYTES) -> bytes: ...
+
+    def text(self, name: PurePosixPath) -> str:
+        return beatmap_text(self.read(name, MAX_BYTES), name.name)
 
 
 class _Folder(BeatmapSet):
@@ -34,10 +38,10 @@ class _Folder(BeatmapSet):
         path = find_ignoring_case(self.path, parts)
         return PurePosixPath(path.relative_to(self.path).as_posix()) if path else None
 
-    def read(self, name: PurePosixPath) -> bytes:
+    def read(self, name: PurePosixPath, limit: int = MAX_MEMBER_BYTES) -> bytes:
         try:
-            if (self.path / name).stat().st_size > MAX_MEMBER_BYTES:
-                raise UserError(f"{name} is larger than {MAX_MEMBER_BYTES >> 20:,} MB.")
+            if (self.path / name).stat().st_size > limit:
+                raise UserError(f"{name} is larger than {limit >> 20:,} MB.")
             return (self.path / name).read_bytes()
         except OSError as error:
             raise UserError(f"Cannot read {name}: {error.strerror}.") from error
@@ -54,8 +58,8 @@ class _Packed(BeatmapSet):
         wanted = "/".join(parts).casefold()
         return next((name for name in self.archive.members if str(name).casefold() == wanted), None)
 
-    def read(self, name: PurePosixPath) -> bytes:
-        return self.archive.read(name)
+    def read(self, name: PurePosixPath, limit: int = MAX_MEMBER_BYTES) -> bytes:
+        return self.archive.read(name, limit)
 
 
 def find_sets(source: Path) -> list[Path]:
