@@ -110,4 +110,4 @@ def latent_writer(folder: Path, total: int, shape: Sequence[int]) -> Iterator[La
         with lmdb.open(str(folder), map_size=address_space, lock=False, mode=0o644) as environment:
             yield LatentWriter(environment, total)
     except lmdb.Error as error:
-        raise UserError(f"Cannot write {folder}: {first_line(error)}. Check the free space, and run it again.") from error
+        raise UserError(f"Cannot write {folder}: {first_line(error)}. Check the free space and try again.") from error
