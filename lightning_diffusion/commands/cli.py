@@ -21,7 +21,7 @@ VERBS = {
     "sample": ("",),
     "prepare": ("data.", "model."),
     "evaluate": ("",),
-    "export": ("model.",),
+    "export": ("model.", "recipe_name"),
     "import": ("model.",),
 }
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_diffusion.config.compose import Config, compose
+from lightning_diffusion.config.search_path import choices
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.weights import Weights, load_model
@@ -21,7 +22,8 @@ class Loading:
     def load(self) -> DiffusionModule:
         module = load_model(self.checkpoint, self.weights, ema_length=self.ema_length, **given(self.model))
         if self.recipe_name not in (None, recipe := module.config.get("recipe", self.recipe_name)):
-            raise UserError(f"checkpoint={self.checkpoint} belongs to the recipe {recipe}, not {self.recipe_name}.")
+            hint = "" if self.recipe_name in choices("recipe") else f" {suggestion(str(self.recipe_name), [recipe])}"
+            raise UserError(f"{self.checkpoint} belongs to the recipe {recipe}, not {self.recipe_name}.{hint}")
         return module
 
 

@@ -26,6 +26,7 @@ class Recipe:
     prepare: str | None = None
     from_the_hub: str | None = None  # a key that can name a hub id
     extra: tuple[str, ...] = ()  # the modules of the extra that has the recipe's name
+    learnable: str = ""  # if the usual data is noise
     fp8: str = ""  # to have layers that fp8 can take
     replacing: dict[str, str] = field(default_factory=dict)  # a variant's own `train`
 
@@ -48,6 +49,7 @@ RECIPES = {
         indivisible="data.resolution=15",
         prepare="source={photos} model.autoencoder={tiny_autoencoder} data.resolution=16",
         from_the_hub="prepare model.autoencoder",
+        learnable="data.root=null",
     ),
     "latent_unet": Recipe(
         train=_CAPTIONED,

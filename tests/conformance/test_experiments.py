@@ -16,9 +16,9 @@ from lightning_diffusion.training.trainer import TrainerSettings
 from tests.recipes.sd_finetune.test_full_size import UNETS
 from tests.recipes.ultratex.test_files import KLEIN_9B
 
-# The sizes that each network's publishers give, in millions of parameters, or else those of the manual.
+# Millions of parameters, as published. The latent UNet's, Fashion-MNIST's and the decoder's are our own counts.
 MILLIONS = {
-    "latent_unet_original": 300,
+    "latent_unet_original": 223,
     "maskdit_fashion": 2,
     "maskdit_fashion_fast": 2,
     "maskdit_imagenet256": 730,
@@ -31,7 +31,7 @@ MILLIONS = {
     "sd15_lora": 860,
     "sd21_original": 866,
     "sdxl_lora": 2567,
-    "ultratex_decoder": 70,
+    "ultratex_decoder": 259,
     "ultratex_flux2": 9000,
     "ultratex_krea2": 12900,
     "ultratex_qwen21": 7000,

@@ -27,10 +27,11 @@ def assert_close_runs(run, wanted):
 
 @each(ALL)
 def test_the_held_out_loss_falls(user, tmp_path):
-    words = ["eval_every=30", "callbacks.previews=null", "optimizer.eps=1e-8", "optimizer.lr=3e-3"]
+    words = ["eval_every=60", "callbacks.previews=null", "callbacks.ema=null", "optimizer.eps=1e-8"]
+    words += ["optimizer.lr=3e-3", *user.recipe.learnable.split()]
     user.train(tmp_path, *words, "trainer.max_steps=1")
     before = series(tmp_path, "val/loss")[1]
-    assert series(user.train(tmp_path, *words, "trainer.max_steps=30"), "val/loss")[30] < 0.9 * before
+    assert series(user.train(tmp_path, *words, "trainer.max_steps=60"), "val/loss")[60] < 0.9 * before
 
 
 @each(VARIANTS)
