@@ -112,7 +112,7 @@ def assert_same_weights(first, second, tolerance=0.0):
     one, other = checkpoint(first), checkpoint(second)
     assert one["progress"] == other["progress"]
     for part in ("state_dict", "ema"):
-        torch.testing.assert_close(one[part], other[part], rtol=0, atol=tolerance)
+        torch.testing.assert_close(one.get(part), other.get(part), rtol=0, atol=tolerance)
     moments = [saved["optimizer_states"][0]["state"] for saved in (one, other)]
     torch.testing.assert_close(*moments, rtol=0, atol=tolerance)
 

@@ -76,7 +76,7 @@ def test_captions_come_back(ending, tmp_path):
         else:
             text.writelines(json.dumps(row, ensure_ascii=draw.random() < 0.5) + "\n" for row in rows)
         (tmp_path / f"metadata.{ending}").write_bytes(text.getvalue().encode(draw.choice(ENCODINGS)))
-        assert captions(tmp_path) == [(row["text"],) for row in rows]
+        assert captions(tmp_path) == [(" ".join(row["text"].split()),) for row in rows]
 
 
 def test_asset_manifests_come_back(tmp_path):

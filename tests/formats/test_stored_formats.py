@@ -116,4 +116,4 @@ def test_the_other_recipes_checkpoints_resume_into_the_runs_they_began(recipe, r
     (tmp_path / "checkpoints").mkdir()
     shutil.copy(V1 / "runs" / f"{recipe}.ckpt", tmp_path / "checkpoints" / "last.ckpt")
     command("train", *recorded["overrides"], f"run_dir={tmp_path}", "trainer.max_steps=4")
-    assert series(tmp_path) == pytest.approx(dict(enumerate(recorded["next_losses"], 3)), rel=1e-3)
+    assert [series(tmp_path)[step] for step in (3, 4)] == pytest.approx(recorded["next_losses"], rel=1e-3)

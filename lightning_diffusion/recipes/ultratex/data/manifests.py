@@ -86,6 +86,8 @@ def _entry(entry: Any, where: str) -> dict[str, str]:
             if not isinstance(value, str | int) or "\0" in str(value):
                 raise UserError(f"{where} has a {key} that is not text.")
             texts[key] = str(value) if key == "prompt" else str(value).replace("\\", "/")
+            if key != "prompt" and max(map(len, texts[key].split("/"))) > 255:
+                raise UserError(f"{where} has a {key} that is too long for a file's name.")
     name = texts.get("id") or Path(texts.get("image_dir", "")).name
     if not name or "/" in name or name in (".", ".."):
         raise UserError(f"{where} needs an id that is a folder's name, or an image_dir.")
