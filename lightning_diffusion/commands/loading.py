@@ -21,9 +21,9 @@ class Loading:
 
     def load(self) -> DiffusionModule:
         module = load_model(self.checkpoint, self.weights, ema_length=self.ema_length, **given(self.model))
-        if self.recipe_name not in (None, recipe := module.config.get("recipe", self.recipe_name)):
-            hint = "" if self.recipe_name in choices("recipe") else f" {suggestion(str(self.recipe_name), [recipe])}"
-            raise UserError(f"{self.checkpoint} belongs to the recipe {recipe}, not {self.recipe_name}.{hint}")
+        if (named := self.recipe_name) and named != (recipe := module.config.get("recipe", named)):
+            hint = "" if named in choices("recipe") else f" {suggestion(named, [recipe])}"
+            raise UserError(f"{self.checkpoint} belongs to the recipe {recipe}, not {named}.{hint}")
         return module
 
 
