@@ -163,6 +163,7 @@ def test_no_network(user, tmp_path):
 
 WITHOUT = """
 import json, sys
+import torchmetrics  # It goes by what pip has recorded, and would look for the hidden librosa.
 sys.modules.update(dict.fromkeys(sys.argv[1].split()))
 from lightning_diffusion.commands.cli import main
 for words in json.loads(sys.argv[2]):
