@@ -23,8 +23,8 @@ from lightning_diffusion.training.checkpoints import find_checkpoint
 
 SAMPLES = 1000
 
-# The experiment, and the seconds of training after which it is scored.
-CURVES = {"maskdit_fashion": (200, 400, 600), "maskdit_fashion_fast": (50, 100, 200)}
+# The experiment, the seconds of training after which it is scored, and whether its rate falls.
+CURVES = {"maskdit_fashion": ((200, 400, 600), False), "maskdit_fashion_fast": ((50, 100, 200), True)}
 # Each changes one thing about the fast experiment.
 ABLATIONS = {
     "Patch 4, routing half": "model.patch=4 model.route_ratio=0.5 data.batch_size=32",
@@ -50,6 +50,7 @@ class Trial:
     words: str
     seed: int
     stops: tuple[int, ...]
+    falling_rate: bool = False
 
 
 def _run(*words: object) -> str:
@@ -73,7 +74,7 @@ def measure(trial: Trial, out: Path, root: Path) -> dict[int, dict[str, Any]]:
     """At a constant rate, one run is extended from stop to stop. A falling rate needs a run for each."""
     results = {}
     for stop in trial.stops:
-        folder = out / f"{trial.name} {trial.seed} {stop if 'fashion_fast' in trial.words else trial.stops[-1]}"
+        folder = out / f"{trial.name} {trial.seed} {stop if trial.falling_rate else trial.stops[-1]}"
         path = folder / f"score-{stop}.json"
         if not path.exists():
             keys = [*trial.words.split(), f"seed={trial.seed}", f"data.root={root}", f"run_dir={folder}"]
@@ -120,9 +121,9 @@ def main() -> None:
         print(json.dumps(score(options.score, options.root)))
         return
 
-    trials = [Trial(name, f"experiment={name}", seed, stops) for name, stops in CURVES.items() for seed in (0, 1)]
+    trials = [Trial(name, f"experiment={name}", seed, *curve) for name, curve in CURVES.items() for seed in (0, 1)]
     if options.ablate:
-        trials += [Trial(name, f"{trials[-1].words} {words}", 0, (200,)) for name, words in ABLATIONS.items()]
+        trials += [Trial(name, f"{trials[-1].words} {words}", 0, (200,), True) for name, words in ABLATIONS.items()]
     if options.tune:
         trials[:0] = [Trial(name, f"{trials[0].words} {words}", 0, (600,)) for name, words in TUNINGS.items()]
     Judge(options.root)  # Trained once, before anything is timed.

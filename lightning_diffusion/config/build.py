@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib import import_module
 from typing import Annotated, Any, TypeVar
 
@@ -20,7 +21,7 @@ def checked(function: Callable[..., Any], values: Mapping[str, Any], prefix: str
 
     A dotted key fills the parameter named by its last part.
     """
-    parameters = dict(inspect.signature(function).parameters)
+    parameters = dict(_signature(function).parameters)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     arguments = {}
     for key, value in values.items():
@@ -36,7 +37,7 @@ def checked(function: Callable[..., Any], values: Mapping[str, Any], prefix: str
 
 def take(cls: type[T], config: dict[str, Any]) -> T:
     """An instance of `cls` from the keys that it has parameters for, which are removed from `config`."""
-    names = [name for name in inspect.signature(cls).parameters if name in config]
+    names = [name for name in _signature(cls).parameters if name in config]
     return cls(**checked(cls, {name: config.pop(name) for name in names}))
 
 
@@ -67,10 +68,19 @@ def build(section: Any, base: type[T], key: str, **extra: Any) -> T:
     cls = find_class(section["_target_"], base, key)
     arguments = {**checked(cls, values, f"{key}."), **extra}
     try:
-        inspect.signature(cls).bind(**arguments)
+        _signature(cls).bind(**arguments)
     except TypeError as error:
         raise UserError(f"{key} is incomplete: {error}.") from error
     return cls(**arguments)
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """A `__new__` that picks a subclass would hide the keys, which `__init__` lists."""
+    if isinstance(function, type) and inspect.isfunction(function.__new__):
+        initialise = inspect.getattr_static(function, "__init__")
+        if inspect.isfunction(initialise):
+            return inspect.signature(partial(initialise, None))
+    return inspect.signature(function)
 
 
 def _convert(annotation: Any, value: Any, key: str) -> Any:

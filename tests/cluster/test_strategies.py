@@ -134,6 +134,17 @@ def test_the_fast_options_match_one_process_across_a_change_of_layout(tiny_repa,
 
 
 @pytest.mark.slow
+def test_ranks_agree_on_a_rate_that_follows_the_clock(tmp_path):
+    words = ["schedule.shape=linear", "schedule.warmup_steps=0", "trainer.max_steps=-1", "trainer.max_time={seconds:3}"]
+    with training(
+        tmp_path, *LAYOUTS["ddp"], *words, "eval_every=0", "+callbacks.same={_target_:tests.cluster.same.SameWeights}"
+    ) as child:
+        finish(child)
+    rates = list(series(tmp_path, "train/lr").values())
+    assert rates == sorted(rates, reverse=True)
+
+
+@pytest.mark.slow
 def test_muon_shards_kernels_and_matrices_whose_rows_do_not_divide(tmp_path):
     words = ["train", "recipe=osufusion", *QUICK, "optimizer=muon", "model.width=7", "optimizer.eps=1e-5"]
     sharded = ["trainer.devices=2", "trainer.strategy=fsdp", "data.batch_size=2"]

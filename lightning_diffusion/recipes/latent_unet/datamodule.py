@@ -1,6 +1,5 @@
 """The latent UNet's data: captioned pictures, a prepared set, or arrays that the user supplies."""
 
-import inspect
 import logging
 from collections.abc import Mapping
 from functools import cached_property
@@ -39,8 +38,6 @@ DEFAULT_TEXT_ENCODER = "google/flan-t5-base"
 
 class LatentUNetData(CaptionedData):
     """Opens whichever of the three kinds `root` holds."""
-
-    __signature__ = inspect.signature(CaptionedData)  # Keys are checked against it, and `__new__` would hide it.
 
     def __new__(cls, root: str | Path | None = None, **options: Any) -> Any:
         if cls is LatentUNetData and root is not None:

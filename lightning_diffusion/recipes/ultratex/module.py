@@ -181,7 +181,7 @@ class UltraTexModule(Stage):
             self.prompts.files([sampling.negative_prompt], self.device)
 
     def views_of(self, asset: Asset, framing: Framing, seed: int, sampling: UltraTexSampling) -> Tensor:
-        degrade = framing.degrade if sampling.degrade is None else sampling.degrade
+        degrade = sampling.degrades(framing.degrade)
         normals, reference = asset.views(NORMALS, self.side), asset.reference(0, self.side, degrade)
         sampling = sampling if sampling.prompt is not None else replace(sampling, prompt=asset.prompt)
         return self.decode(self.generate(normals, reference, seed, sampling), normals)
@@ -191,7 +191,7 @@ class UltraTexModule(Stage):
 
     def write_samples(self, request: SampleRequest, sampling: UltraTexSampling) -> None:
         data = self.config.get("data", {})
-        degrade = data.get("degrade", False) if sampling.degrade is None else sampling.degrade
+        degrade = sampling.degrades(data.get("degrade", False))
         texturing.write_samples(self, request, sampling, Framing(self.side, data.get("target", "albedo"), degrade))
 
     def baselines(
@@ -233,8 +233,9 @@ class UltraTexModule(Stage):
         return {
             **super().exporters(),
             "original": lambda out: lora_files.write_original(self.model, self.hparams, out),
-            "diffusers_lora": lambda out: lora_files.write_diffusers(self.model, self.hparams, out),
-            "diffusers": lambda out: lora_files.write_diffusers(self.model, self.hparams, out),
+            **dict.fromkeys(
+                ("diffusers_lora", "diffusers"), lambda out: lora_files.write_diffusers(self.model, self.hparams, out)
+            ),
         }
 
     @classmethod

@@ -28,3 +28,6 @@ class UltraTexSampling:
     cached_attention: Literal["sparse", "dense"] = "sparse"
     texture_size: Annotated[int, Field(ge=16, le=8192)] = 2048
     unwrap: bool | None = None  # None: if the mesh's own UVs cannot hold a texture
+
+    def degrades(self, in_training: bool) -> bool:
+        return in_training if self.degrade is None else self.degrade
