@@ -19,7 +19,7 @@ dinov2_model: facebook/dinov2-small
 dinov2_size: 224
 max_reference: 50000      # a fixed random subset of larger datasets; null uses all
 save_statistics: null     # writes the reference's statistics to this .npz
-batch_size: null          # as in `sample`
+batch_size: null          # of pictures, as in `sample`
 weights: ema              # or model
 ema_length: null          # 0.01 to 0.28 of a run trained with callbacks.posthoc_ema.every
 model:

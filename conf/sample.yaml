@@ -22,7 +22,7 @@ mesh: null           # ultratex: a .glb, .gltf or .obj file
 reference: null      # ultratex: a picture of how it should look
 audio: null          # osufusion: an MP3, Ogg or WAV file
 decode: true         # false writes .npy arrays in the scale that the model trains on
-batch_size: null     # per device; null: 64, or fewer large text-to-image pictures
+batch_size: null     # pictures or osufusion's windows per device; null: up to 64 pictures. ultratex paints one seed at a time.
 subdirs: false       # a folder per 1,000 seeds
 weights: ema         # or model
 ema_length: null     # 0.01 to 0.28 of a run trained with callbacks.posthoc_ema.every

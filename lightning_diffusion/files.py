@@ -30,6 +30,8 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     A sibling, because a move between file systems is a copy that a kill can cut short.
     `durable` also waits for the disk, so that the file survives a power cut.
     """
+    if not path.name:
+        raise WriteError(f"Cannot write {path} itself. Name a file or folder inside it.")
     partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,7 @@ model:
   keep_ratio: 1.0      # of the key blocks. At 64 px there are only three or four.
   ref_timestep_zero: false
   mu: 2.0              # the shift of time; null: the backbone's own
+  published_sampling: false
   half_precision_base: false
 
 optimizer:

@@ -132,10 +132,13 @@ def _model(request: Request, scoring: Scoring, reading: Reading, config: Config,
     details = {"checkpoint": str(loading.checkpoint), "step": module.progress.step, "sampling": asdict(sampling)}
     details |= given({"ema_length": loading.ema_length})
     if not isinstance(module, ImageModule):
-        if request.save_statistics or reading != Reading():
-            raise UserError("save_statistics and data.* apply only to recipes that make pictures.")
+        if request.save_statistics or reading.resolution:
+            raise UserError("save_statistics and data.resolution apply only to recipes that make pictures.")
+        if reading.skip_unreadable:
+            module.config["data"] = {**module.config.get("data", {}), "skip_unreadable": True}
         reference = str(request.reference or "the held-out data")
         return {**module.measure(request.reference, sampling, seeds), **details, "reference": reference}
+    module.sample_settings = {**module.sample_settings, **given(config)}  # They may change the pictures' size.
     side = module.picture_side()
     if reading.resolution not in (None, side):
         raise UserError(f"data.resolution={reading.resolution}, but this model draws {side} px. Leave it out.")
@@ -151,7 +154,7 @@ def _model(request: Request, scoring: Scoring, reading: Reading, config: Config,
 
 
 def _training_data(module: ImageModule, reading: Reading) -> Dataset:
-    if "data" not in module.config:
+    if "_target_" not in module.config.get("data", {}):
         raise UserError("This checkpoint does not record its training data. Give reference=<folder or .npz>.")
     section = {**module.config["data"], **{key: value for key, value in asdict(reading).items() if value}}
     data = build(section, DiffusionData, "data")

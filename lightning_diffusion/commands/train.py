@@ -87,7 +87,7 @@ def run(config: Config) -> dict[str, Any] | None:
         data, module = _recipe(config, settings)
         global_batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
         trainer_settings.limit_epochs(trainer, lambda epochs: data.steps_for(epochs, global_batch))
-        module.identity = run_identity(module, global_batch, data.fingerprint())
+        module.identity = run_identity(module, data, global_batch)
         checkpoint = folder.resume_point()
         step = _starting_point(checkpoint, settings, trainer, module)
 
@@ -115,7 +115,7 @@ def _result(metrics: dict[str, Any], monitor: str | None) -> dict[str, Any]:
 
 def _make_paths_absolute(config: Config) -> None:
     """So that the stored configuration holds from any working directory."""
-    for section in (config, config["data"], config["model"]):
+    for section in (config, config["data"], config["model"], config["sample"]):
         for key in section.keys() & PATH_KEYS:
             # What is not on the disk may be the id of something on the hub.
             if section[key] is not None and (section is config or Path(section[key]).exists()):

@@ -57,8 +57,10 @@ def find_class(target: Any, base: type[T], key: str) -> type[T]:
 
 def settings_of(section: Any, key: str) -> dict[str, Any]:
     """A section's values without its `_target_`."""
-    if not isinstance(section, Mapping) or "_target_" not in section:
+    if not isinstance(section, Mapping):
         raise UserError(f"{key}={section} is not a setting by itself. Set the keys under it, as in {key}.<name>=...")
+    if "_target_" not in section:
+        raise UserError(f"{key} does not name its class. Add +{key}._target_=<module.Class>.")
     return {name: value for name, value in section.items() if name != "_target_"}
 
 

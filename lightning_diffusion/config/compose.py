@@ -71,10 +71,19 @@ def explain(error: Exception, verb: str, overrides: Sequence[str]) -> UserError:
         known = flatten(cast(Config, OmegaConf.to_container(hydra.compose(verb, groups))))
         if "recipe" in known and known["recipe"] is None:
             return no_recipe()
+        section, _, name = key.rpartition(".")
+        if known.get(section, "") is None and (target := _default_target(section)):
+            value = next(word.partition("=")[2] for word in overrides if word.startswith(f"{key}="))
+            return UserError(f'{section} is off. Turn it on with "{section}={{_target_:{target},{name}:{value}}}".')
         return UserError(f"Unknown key {key}. {suggestion(key, (name for name in known if '_target_' not in name))}")
     if ambiguous := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
         return UserError(f"{ambiguous[1]} has several values. Add -m to sweep over them, or write a list as [a,b].")
     return UserError(f"Cannot compose the configuration: {first_line(error)}")
+
+
+def _default_target(section: str) -> str | None:
+    callbacks = yaml.safe_load((CONF / "callbacks" / "default.yaml").read_text(encoding="utf-8"))
+    return flatten(callbacks, "callbacks.").get(f"{section}._target_")
 
 
 def missing_key(key: str) -> UserError:

@@ -15,7 +15,7 @@ from lightning_diffusion.data.folders import files_under, outside_splits, split_
 from lightning_diffusion.data.images import IMAGE_SUFFIXES, centre_crop, open_image, to_array, to_image
 from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.data.source import Dataset, Source
-from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.errors import UserError, listing, report_problems
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +29,7 @@ class ImageFiles(Source):
     def __init__(self, paths: Sequence[Path], labels: Sequence[int], side: int, skip_unreadable: bool) -> None:
         self._stamp = digest(file_stamp(paths), side)
         survey = cached("images-1", self._stamp, lambda: _survey(paths, side))
-        problems = survey["problems"].tolist()
-        if problems:
-            report = f"{len(problems)} of {len(paths):,} images cannot be read:\n  " + listing(problems, 50, "\n  ")
-            if not skip_unreadable or len(problems) == len(paths):
-                raise UserError(f"{report}\nRepair or remove them, or add data.skip_unreadable=true.")
-            log.warning("%s\nThey are skipped.", report)
+        report_problems(survey["problems"].tolist(), len(paths), "images", skip_unreadable)
         self.paths = [paths[index] for index in survey["readable"]]
         self.labels = np.asarray(labels, np.int64)[survey["readable"]]
         self.shape = (1 if survey["grey"] else 3, side, side)

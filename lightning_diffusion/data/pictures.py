@@ -1,5 +1,6 @@
 """Between a model's values and the pictures written to disk."""
 
+import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from PIL import Image
+from PIL.ExifTags import Base
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
@@ -41,10 +43,18 @@ def save_png(pixels: Tensor, path: Path, notes: Mapping[str, str] | None = None)
         to_image(pixels.cpu().numpy()).save(file, "PNG", pnginfo=info)
 
 
-def png_notes(path: Path) -> Mapping[Any, Any]:
-    """What `save_png` noted in the file; nothing if it is not a PNG file."""
+def save_webp(pixels: Tensor, path: Path, notes: Mapping[str, str], **options: Any) -> None:
+    image, exif = to_image(pixels.cpu().numpy()), Image.Exif()
+    image.thumbnail((16383, 16383))  # WebP's limit.
+    exif[Base.ImageDescription] = json.dumps(notes)
+    with atomic_file(path, durable=False) as file:
+        image.save(file, "WEBP", exif=exif, **options)
+
+
+def picture_notes(path: Path) -> Mapping[Any, Any]:
+    """What `save_png` or `save_webp` noted in the file, if anything."""
     try:
-        with Image.open(path, formats=["PNG"]) as image:
-            return image.info
-    except OSError:
+        with Image.open(path, formats=["PNG", "WEBP"]) as image:
+            return image.info if image.format == "PNG" else dict(json.loads(image.getexif()[Base.ImageDescription]))
+    except (OSError, KeyError, TypeError, ValueError):
         return {}

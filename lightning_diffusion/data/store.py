@@ -21,6 +21,7 @@ from lightning_diffusion.errors import UserError
 @dataclass(frozen=True)
 class Store:
     folder: Path
+    threads: int | None = None  # that read what is to be encoded
 
     def path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.safetensors"
@@ -50,7 +51,7 @@ class Store:
         turn = len(missing) * ranks.rank() // ranks.world_size()
         for share in (missing[ranks.rank() :: ranks.world_size()], missing[turn:] + missing[:turn]):
             keys = [key for key in share if not self.has(key)]
-            inputs = map_in_threads(read, [wanted[key] for key in keys], title)
+            inputs = map_in_threads(read, [wanted[key] for key in keys], title, self.threads)
             # One at a time: in a batch, rounding would make a result depend on its neighbours.
             for key, value in zip(keys, inputs, strict=True):
                 if not self.has(key):  # Another rank of this node may have got there since.

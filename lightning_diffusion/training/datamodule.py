@@ -46,6 +46,10 @@ class DiffusionData(LightningDataModule, ABC):
         """The sampling options, completed likewise."""
         return dict(configured)
 
+    def depends_on(self) -> Sequence[str]:
+        """Keys outside `data.*` that shape the examples, and that a resumed run must therefore keep."""
+        return ()
+
     @property
     def validation_batch_size(self) -> int:
         return self.batch_size

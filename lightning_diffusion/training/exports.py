@@ -1,7 +1,7 @@
 """Weights as a safetensors file that carries what is needed to build their model."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,13 @@ FORMAT_VERSION = 1
 _ENTRY = "lightning_diffusion"
 
 
-def write_safetensors(path: Path, weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> None:
-    # Exports get shared, so the run's folders and data paths stay behind.
+def write_safetensors(
+    path: Path, weights: Mapping[str, Tensor], config: Mapping[str, Any], data_keys: Collection[str] = ()
+) -> None:
+    # Exports get shared, so the run's own folder and its data's stay behind.
     shared = {key: config[key] for key in ("recipe", "model", "sample") if key in config}
+    if data := {key: value for key, value in config.get("data", {}).items() if key in data_keys}:
+        shared["data"] = data
     entry = json.dumps({"format_version": FORMAT_VERSION, "config": shared})
     save_tensors(path, weights, {"format": "pt", _ENTRY: entry})
 

@@ -68,8 +68,8 @@ class ImageModule(DiffusionModule):
         return {"samples": make_grid(torch.cat(list(ranks.map_batches(draw, range(count), batch_size))))}
 
     def write_samples(self, request: SampleRequest, sampling: Any) -> None:
+        _check_destination(request)
         if request.decode:
-            _check_destination(request)
             self.load_decoder()
         in_grid = request.seeds[:_GRID_LIMIT]
         tiles = {}
@@ -97,8 +97,9 @@ class ImageModule(DiffusionModule):
 
 def _check_destination(request: SampleRequest) -> None:
     """Earlier samples may be replaced, but datasets number their pictures the same way."""
-    paths = {request.out / "grid.png", *(request.path(seed, ".png") for seed in request.seeds)}
-    for path in paths:
+    ending = ".png" if request.decode else ".npy"
+    paths = {request.path(seed, ending) for seed in request.seeds}
+    for path in [*paths, *[request.out / "grid.png"] * request.decode]:
         refuse_foreign_file(path)
-    if others := len(set(request.out.glob("[0-9]" * 6 + "*.png")) - paths):
-        log.info("%s also holds %s pictures of other seeds, which stay as they are.", request.out, others)
+    if others := len(set(request.out.glob("[0-9]" * 6 + f"*{ending}")) - paths):
+        log.info("%s also holds %s samples of other seeds, which stay as they are.", request.out, others)

@@ -71,6 +71,8 @@ class DiffusionModule(LightningModule, ABC):
     free_keys: ClassVar[tuple[str, ...]] = ()
     # Prefixes of weights that only help to train the others. `init_from` does without them, or leaves them behind.
     training_only: ClassVar[tuple[str, ...]] = ()
+    # The `data.*` keys that sampling or scoring needs, and that an export therefore keeps.
+    exported_data_keys: ClassVar[tuple[str, ...]] = ()
     # Linear layers of the blocks stay out of fp8 if their name contains one of these.
     fp8_excluded: ClassVar[tuple[str, ...]] = ("lora_",)
 
@@ -150,7 +152,8 @@ class DiffusionModule(LightningModule, ABC):
 
     def exporters(self) -> dict[str, Callable[[Path], None]]:
         """Functions that write the current weights, by format name."""
-        return {"safetensors": lambda out: write_safetensors(out, self.stored_state(), self.stored_config())}
+        keys = self.exported_data_keys
+        return {"safetensors": lambda out: write_safetensors(out, self.stored_state(), self.stored_config(), keys)}
 
     # Training.
 
@@ -290,7 +293,7 @@ class DiffusionModule(LightningModule, ABC):
 
     def own_data(self, kind: type[D]) -> D:
         """The data that this model was trained on. If that has changed, what it now holds out may have been seen."""
-        if "data" not in self.config:
+        if "_target_" not in self.config.get("data", {}):
             raise UserError("This checkpoint does not record its data. Give reference=<a prepared dataset>.")
         data = build(self.config["data"], kind, "data")
         if data.fingerprint() != self.identity.get("data.root"):

@@ -10,6 +10,7 @@ from lightning_diffusion.cluster.placement import is_first_process
 from lightning_diffusion.config.compose import flatten
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.training.checkpoints import Checkpoint, numbered_checkpoints, read_checkpoint, verify
+from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.module import DiffusionModule
 
 log = logging.getLogger(__name__)
@@ -26,11 +27,13 @@ _FREE = frozenset(
 )
 
 
-def run_identity(module: DiffusionModule, global_batch: int, data_fingerprint: str) -> dict[str, Any]:
+def run_identity(module: DiffusionModule, data: DiffusionData, global_batch: int) -> dict[str, Any]:
     """What two launches of one run share. The data is known by its content, and the batch by its total size."""
-    config, free = module.config, _FREE | {f"model.{key}" for key in module.free_keys}
-    identity = {key: value for key, value in flatten(config).items() if key.startswith(_BINDING) and key not in free}
-    identity["data.root"] = data_fingerprint
+    config, settings = module.config, flatten(module.config)
+    free = _FREE | {f"model.{key}" for key in module.free_keys}
+    identity = {key: value for key, value in settings.items() if key.startswith(_BINDING) and key not in free}
+    identity.update({key: settings.get(key) for key in data.depends_on()})
+    identity["data.root"] = data.fingerprint()
     identity["data.batch_size"] = f"{global_batch} over all devices and accumulation"
     identity["callbacks.ema"] = bool(config["callbacks"].get("ema"))
     if (config["callbacks"].get("posthoc_ema") or {}).get("every"):  # It may be turned on later, but not lost.

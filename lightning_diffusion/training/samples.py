@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from lightning_diffusion.data.pictures import png_notes
+from lightning_diffusion.data.pictures import picture_notes
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import atomic_file
+
+# An .npy file has no room for notes, but its header may have any padding. Ours is known by being longer than NumPy's.
+_NPY_HEADER = 374
+_NPY_START = b"\x93NUMPY\x01\x00" + _NPY_HEADER.to_bytes(2, "little")
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,19 @@ def finite(samples: Tensor) -> Tensor:
 
 
 def save_undecoded(sample: Tensor, path: Path) -> None:
+    header = str({"descr": "<f4", "fortran_order": False, "shape": tuple(sample.shape)}).ljust(_NPY_HEADER - 1)
     with atomic_file(path, durable=False) as file:
-        np.save(file, sample.to("cpu", torch.float32).numpy())
+        file.write(_NPY_START + f"{header}\n".encode() + sample.float().numpy(force=True).astype("<f4").tobytes())
 
 
 def refuse_foreign_file(path: Path, picture: Path | None = None) -> None:
-    """Only earlier samples may be replaced. Our PNG files note their seed; `picture` vouches for another kind."""
-    if path.exists() and "seed" not in png_notes(picture or path):
+    """Only earlier samples may be replaced. `picture` vouches for a kind of file that cannot say so itself."""
+    if path.exists() and not _is_sample(picture or path):
         raise UserError(f"{path} exists and is not an earlier sample. Choose another out=.")
+
+
+def _is_sample(path: Path) -> bool:
+    if path.suffix == ".npy" and path.is_file():
+        with path.open("rb") as file:
+            return file.read(len(_NPY_START)) == _NPY_START
+    return "seed" in picture_notes(path)

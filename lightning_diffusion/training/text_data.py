@@ -40,6 +40,8 @@ _PREVIEW_PROMPTS = 16
 class CaptionedData(DiffusionData):
     """Without a `root`, captioned digits. docs/captioned-data.md describes the layouts and every argument."""
 
+    threads: int | None = None  # that check the pictures; None: one for each core
+
     def __init__(
         self,
         root: str | Path | None = None,
@@ -117,7 +119,7 @@ class CaptionedData(DiffusionData):
         if not found.train:
             raise UserError(f"data.root={self.root} has no training pictures.")
         train, val = (
-            check_records(records, self.framing, self.tolerance, digest(where, name))
+            check_records(records, self.framing, self.tolerance, digest(where, name), self.threads)
             for name, records in (("train", found.train), ("val", found.val))
         )
         return train, val

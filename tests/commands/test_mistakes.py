@@ -7,7 +7,10 @@ import sys
 import pytest
 import torch
 
+from lightning_diffusion import EMA
 from lightning_diffusion.commands.cli import VERBS
+from lightning_diffusion.config.build import build
+from lightning_diffusion.config.compose import compose
 from tests.running import command, refusal, train
 
 
@@ -148,3 +151,15 @@ def test_help_shows_an_example_without_loading_torch(verb):
     assert f"lightning-diffusion {verb} " in result.stdout
     assert "Keys" in result.stdout
     assert "torch" not in result.stderr
+
+
+def test_the_way_to_turn_a_callback_on_again_is_given_and_works():
+    words = ["experiment=sd15_lora", "data.root=x"]
+    message = refusal(command, "train", *words, "callbacks.ema.decay=0.9")
+    section = compose("train", [*words, message.split('"')[1]])["callbacks"]["ema"]
+    assert build(section, EMA, "callbacks.ema").decay == 0.9
+
+
+def test_an_export_cannot_take_the_working_directory_s_place(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "Name a file or folder inside it" in refusal(command, "export", f"checkpoint={trained}", "out=.")

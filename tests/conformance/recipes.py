@@ -19,9 +19,9 @@ class Recipe:
     sample: str
     evaluate: str
     score: str
-    formats: tuple[str, ...]
     sizes: tuple[str, ...]
     too_large: dict[str, str]  # by verb
+    lone: str  # leaves one example, asset or song to train on
     indivisible: str | None = None
     prepare: str | None = None
     from_the_hub: str | None = None  # a key that can name a hub id
@@ -43,9 +43,13 @@ RECIPES = {
         sample="guidance=2",
         evaluate=_PICTURE_SCORES,
         score="fd_dinov2",
-        formats=("original",),
         sizes=("data.resolution", "model.width", "model.depth", "model.heads", "model.patch"),
-        too_large={"train": "model.width=65536", "sample": "seeds=0-59999 batch_size=60000"},
+        too_large={
+            "train": "model.width=65536",
+            "sample": "seeds=0-59999 batch_size=60000",
+            "evaluate": "seeds=0-59999 batch_size=60000",
+        },
+        lone="data.val_size=11",
         indivisible="data.resolution=15",
         prepare="source={photos} model.autoencoder={tiny_autoencoder} data.resolution=16",
         from_the_hub="prepare model.autoencoder",
@@ -57,9 +61,9 @@ RECIPES = {
         sample="prompt=red guidance=2",
         evaluate=_PICTURE_SCORES,
         score="fd_dinov2",
-        formats=("diffusers",),
         sizes=("data.resolution", "model.depth", "model.heads", "model.max_tokens"),
         too_large={"train": "model.widths=[65536,65536]", "sample": "width=8192 height=8192"},
+        lone="data.val_size=11",
         indivisible="data.resolution=15",
         prepare="source={captioned} model.autoencoder=miniature model.text_encoder=miniature data.resolution=16",
         from_the_hub="train model.text_encoder",
@@ -74,9 +78,9 @@ RECIPES = {
         sample="prompt=red guidance=2",
         evaluate=_PICTURE_SCORES,
         score="fd_dinov2",
-        formats=("diffusers",),
         sizes=("data.resolution", "model.rank"),
         too_large={"train": "model.adapter=lora model.rank=100000000", "sample": "width=8192 height=8192"},
+        lone="data.val_size=11",
         indivisible="data.resolution=15",
         from_the_hub="train model.pretrained",
     ),
@@ -93,9 +97,9 @@ RECIPES = {
         sample="mesh={meshes}/ring004.glb reference={photos}/ant/0.png",
         evaluate="",
         score="psnr",
-        formats=(),
         sizes=("data.resolution", "model.rank"),
         too_large={"train": "model.adapter=lora model.rank=100000000", "sample": "texture_size=8192"},
+        lone="data.val_size=4",
         indivisible="data.resolution=40",
         prepare="source={meshes} data.resolution=16",
         from_the_hub="train model.pretrained",
@@ -111,9 +115,9 @@ RECIPES = {
         sample="audio={songs}/set\\ 3/song.wav",
         evaluate="",
         score="onset_f1_25ms",
-        formats=(),
         sizes=("data.frames", "model.width", "model.depth", "model.heads"),
         too_large={"train": "model.width=65536"},
+        lone="data.val_size=3",
         prepare="source={songs}",
         extra=("librosa", "soundfile", "soxr", "rosu_pp_py"),
         fp8="model.width=16 model.head_width=16",
@@ -127,6 +131,14 @@ VARIANTS = [f"{name}-{variant}" for name, recipe in ALL.items() for variant in r
 
 def each(names):
     return pytest.mark.parametrize("user", list(names), indirect=True)
+
+
+def each_and_slowly_its_variants():
+    """A variant without words of its own is the recipe itself."""
+    further = [
+        f"{name}-{variant}" for name, recipe in ALL.items() for variant, words in recipe.variants.items() if words
+    ]
+    return each([*ALL, *(pytest.param(name, marks=pytest.mark.slow) for name in further)])
 
 
 def each_with(attribute):

@@ -69,6 +69,16 @@ def test_fewer_examples_than_a_batch_are_repeated_with_a_warning(user, tmp_path,
     assert "so it repeats them" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+@each(ALL)
+def test_fewer_examples_than_ranks_are_repeated_with_a_warning(user, tmp_path):
+    words = [user.recipe.lone, "trainer.max_steps=2"]
+    with process(*user.words("train", tmp_path / "two", *words, "trainer.devices=2")) as child:
+        assert finish(child).count("so it repeats them") == 1
+    one = user.train(tmp_path / "one", *words, "data.batch_size=8")
+    assert series(tmp_path / "two") == pytest.approx(series(one), rel=1e-4)
+
+
 @each_verb("train", *LOADING)
 def test_a_truncated_or_foreign_checkpoint(user, verb, tmp_path):
     whole = (user.finished / "checkpoints" / "last.ckpt").read_bytes()

@@ -4,11 +4,13 @@ import json
 import math
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.conformance.recipes import ALL, each, each_with
-from tests.running import checkpoint, command, files_of, series
+from lightning_diffusion import load_model
+from tests.conformance.recipes import ALL, each, each_and_slowly_its_variants, each_with
+from tests.running import checkpoint, command, files_of, finish, process, refusal, series
 
 
 def undecoded(user, out, *words):
@@ -39,8 +41,44 @@ def test_an_export_holds_the_average_and_gives_the_same_sample(user, tmp_path):
     torch.testing.assert_close(load_file(export), {**saved["state_dict"], **saved["ema"]}, rtol=0, atol=0)
     theirs = undecoded(user, tmp_path / "theirs", "seeds=5", f"checkpoint={export}")
     np.testing.assert_array_equal(theirs[5], undecoded(user, tmp_path / "ours", "seeds=5")[5])
-    for name in user.recipe.formats:  # tests/recipes opens these with the other library.
-        assert user.run("export", tmp_path / name, f"format={name}").exists()
+
+
+@each_and_slowly_its_variants()
+def test_every_format_is_written_and_never_written_over(user, tmp_path):
+    """tests/recipes opens them with the other libraries."""
+    for name in load_model(user.finished).exporters():
+        out = tmp_path / name / ("out" if name in ("diffusers", "peft") else "out.safetensors")
+        written = files_of(user.run("export", out, f"format={name}").parent)
+        assert written and all(written.values())
+        assert "Choose another out=" in refusal(user.run, "export", out, f"format={name}")
+
+
+@pytest.mark.slow
+@each(ALL)
+def test_two_processes_sample_and_score_as_one_does(user, tmp_path):
+    two, sampling = ["trainer.devices=2", "trainer.accelerator=cpu"], ["seeds=0-4", "batch_size=2", "decode=false"]
+    with process(*user.words("sample", tmp_path / "two", *sampling, *two)) as child:
+        assert finish(child).count("Wrote 5 samples") == 1
+    for seed, sample in undecoded(user, tmp_path / "one", *sampling).items():
+        np.testing.assert_allclose(np.load(tmp_path / "two" / f"{seed:06d}.npy"), sample, atol=1e-4, rtol=1e-4)
+    with process(*user.words("evaluate", tmp_path / "two.json", *two)) as child:
+        finish(child)
+    scores = [
+        json.loads(path.read_text()) for path in (tmp_path / "two.json", user.run("evaluate", tmp_path / "one.json"))
+    ]
+    for key in (user.recipe.score, "count"):
+        assert scores[0][key] == pytest.approx(scores[1][key], rel=1e-3)
+
+
+@each(ALL)
+def test_sample_replaces_its_own_files_and_no_others(user, tmp_path):
+    words = ["seeds=0", "decode=false"]
+    ours = files_of(user.run("sample", tmp_path, *words))
+    assert files_of(user.run("sample", tmp_path, *words)) == ours
+    np.save(tmp_path / "000000.npy", np.load(tmp_path / "000000.npy", mmap_mode="r") + 1)
+    theirs = files_of(tmp_path)
+    assert "000000.npy exists and is not an earlier sample" in refusal(user.run, "sample", tmp_path, *words)
+    assert files_of(tmp_path) == theirs
 
 
 @each_with("prepare")

@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 
-from tests.conformance.recipes import ALL, VARIANTS, each
+from tests.conformance.recipes import ALL, VARIANTS, each, each_and_slowly_its_variants
 from tests.running import (
     assert_same_run,
     assert_same_weights,
@@ -76,12 +76,19 @@ def test_two_processes_match_one(user, strategy, tmp_path):
     assert_close_runs(tmp_path / "two", user.train(tmp_path / "one", *words))
 
 
-@pytest.mark.parametrize(
-    "precision",
-    ["bf16-mixed", *(pytest.param(name, marks=pytest.mark.slow) for name in ("bf16-true", "16-mixed", "fp8"))],
-)
+@each_and_slowly_its_variants()
+def test_mixed_precision_tracks_fp32(user, tmp_path):
+    assert_tracks_fp32(user, "bf16-mixed", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16-true", "16-mixed", "fp8"])
 @each(ALL)
-def test_each_precision_tracks_fp32(user, precision, tmp_path):
+def test_each_other_precision_tracks_fp32(user, precision, tmp_path):
+    assert_tracks_fp32(user, precision, tmp_path)
+
+
+def assert_tracks_fp32(user, precision, tmp_path):
     words = ["trainer.max_steps=3", "callbacks.previews.count=1", *user.recipe.fp8.split() * (precision == "fp8")]
     full = series(user.train(tmp_path / "full", *words))
     low = user.train(tmp_path / "low", *words, f"trainer.precision={precision}", "fp16_loss_scale=64", "eval_every=3")
@@ -91,7 +98,7 @@ def test_each_precision_tracks_fp32(user, precision, tmp_path):
 
 
 @pytest.mark.slow
-@each(ALL)
+@each_and_slowly_its_variants()
 def test_compilation_changes_neither_losses_nor_names(user, tmp_path):
     from torch._dynamo.utils import counters
 

@@ -38,7 +38,9 @@ class Tolerance:
     skip_uncaptioned: bool = False
 
 
-def check_records(records: Sequence[Record], framing: Framing, tolerance: Tolerance, cache_key: str) -> list[Item]:
+def check_records(
+    records: Sequence[Record], framing: Framing, tolerance: Tolerance, cache_key: str, threads: int | None = None
+) -> list[Item]:
     """Decode each new or changed picture once, and report every problem together."""
     saved = read_cached(_CACHE, cache_key)
     known = {} if saved is None else dict(zip(saved["stamps"].tolist(), saved["facts"].tolist(), strict=True))
@@ -54,7 +56,8 @@ def check_records(records: Sequence[Record], framing: Framing, tolerance: Tolera
         return stamp, f"{image.width} {image.height} {digest(image.size, image.tobytes())}"
 
     items, unreadable, uncaptioned, facts = [], [], [], {}
-    for record, (stamp, result) in zip(records, map_in_threads(inspect, records, "Checking images"), strict=True):
+    inspected = map_in_threads(inspect, records, "Checking images", threads)
+    for record, (stamp, result) in zip(records, inspected, strict=True):
         captions = record.captions or ((tolerance.default_caption,) if tolerance.default_caption is not None else ())
         if isinstance(result, UserError):
             unreadable.append(str(result))

@@ -9,23 +9,20 @@ from typing import Any, cast
 import torch
 from pydantic import PositiveInt
 
-from lightning_diffusion.config.build import checked
 from lightning_diffusion.data.autoencoder import DEFAULT_AUTOENCODER, Autoencoder, LatentSpace
 from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.captioned.framing import Framing
 from lightning_diffusion.data.captioned.items import Item
 from lightning_diffusion.data.examples import Examples
-from lightning_diffusion.data.folders import refuse_occupied, visible_entries
 from lightning_diffusion.data.manifest import read_versioned
-from lightning_diffusion.data.pretrained import lasting_name
 from lightning_diffusion.data.source import Dataset
 from lightning_diffusion.data.store import Store
 from lightning_diffusion.data.stream import Order
 from lightning_diffusion.data.text_encoder import AnyTextEncoder
 from lightning_diffusion.errors import UserError, listing
-from lightning_diffusion.files import locked, write_text
 from lightning_diffusion.recipes.latent_unet import prepared
 from lightning_diffusion.recipes.latent_unet.module import LatentUNetModule
+from lightning_diffusion.recipes.latent_unet.prepare import prepare_captioned, refuse_frozen
 from lightning_diffusion.recipes.latent_unet.supplied import SuppliedArrays, SuppliedExamples, find_array
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.text_data import CaptionedData
@@ -69,35 +66,7 @@ class LatentUNetData(CaptionedData):
         max_tokens: PositiveInt = 77,
         **options: Any,
     ) -> None:
-        """Encode what `out` lacks, then list the examples. Run again after an edit, it encodes only what changed."""
-        names = {path.name for path in visible_entries(out)} if out.is_dir() else set()
-        refuse_occupied(out, names <= {prepared.NAME, prepared.STORE})
-        read_versioned(out / prepared.NAME, prepared.Prepared)  # A newer release's set must not be written over.
-        data = CaptionedData(source, **checked(CaptionedData, {"resolution": 256, **options}, "data."))
-        _refuse_frozen(data)
-        train, val = data.items
-        log.info(data.summary())
-        pictures, text = Autoencoder(autoencoder), AnyTextEncoder(text_encoder, max_tokens)
-        channels, factor = pictures.geometry
-        data.check_buckets(factor)
-        data.report_long_captions(text)
-        data.encoding.store = Store(out / prepared.STORE)
-        with locked(out, "out"):
-            data.encode([*train, *val], pictures, text, device)
-            index = prepared.Prepared(
-                framing=data.framing,
-                latent_space=pictures.latent_space(),
-                channels=channels,
-                factor=factor,
-                text_encoder=lasting_name(text_encoder),
-                text_width=text.config.hidden_size,
-                max_tokens=text.tokenize.length,
-                empty_caption=data.encoding.empty_caption,
-                train=[prepared.Entry.of(item, source) for item in train],
-                val=[prepared.Entry.of(item, source) for item in val],
-            )
-            write_text(out / prepared.NAME, index.model_dump_json() + "\n")
-        log.info("Prepared %s examples. Train on them with data.root=%s", f"{len(train) + len(val):,}", out)
+        prepare_captioned(source, out, device, autoencoder, text_encoder, max_tokens, options)
 
 
 class PreparedData(LatentUNetData):
@@ -107,7 +76,7 @@ class PreparedData(LatentUNetData):
         index = read_versioned(root / prepared.NAME, prepared.Prepared)
         if index is None:
             raise UserError(f"{root} is unfinished. Run `prepare` again to finish it.")
-        _refuse_frozen(self)
+        refuse_frozen(self)
         if self.resolution not in (None, index.framing.resolution):
             raise UserError(
                 f"data.resolution={self.resolution}, but {root} was prepared at {index.framing.resolution}."
@@ -151,7 +120,7 @@ class PreparedData(LatentUNetData):
 class SuppliedData(LatentUNetData):
     @cached_property
     def arrays(self) -> SuppliedArrays:
-        _refuse_frozen(self)
+        refuse_frozen(self)
         if self.augmentation.flip or self._framing.buckets:
             raise UserError("data.flip and data.buckets need pictures, and data.root holds latents.")
         return SuppliedArrays(cast(Path, self.root))
@@ -200,11 +169,3 @@ class SuppliedData(LatentUNetData):
 
 def _scale(space: LatentSpace) -> dict[str, Any]:
     return {"latent_scale": list(space.scale), "latent_shift": list(space.shift)}
-
-
-def _refuse_frozen(data: CaptionedData) -> None:
-    if data.augmentation.random_crop or data.augmentation.rewrites_captions:
-        raise UserError(
-            "data.random_crop, data.shuffle_tags and data.tag_dropout cannot act on encoded examples. "
-            "Train on the pictures themselves."
-        )

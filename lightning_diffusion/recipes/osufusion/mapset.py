@@ -61,6 +61,8 @@ def write_mapset(
     path, picture = request.out / f"{stem}.osz", request.out / f"{stem}.png"
     song = audio_bytes(sampling.audio)
     files = _earlier_files(path, picture, song) if request.decode else {}
+    for seed in () if request.decode else request.seeds:
+        refuse_foreign_file(request.path(seed, ".npy"))
     given = _tempos_of(sampling.timing) if sampling.timing else None
     features = spectrogram(read_audio(song, sampling.audio))
     audio = f"{portable_name(sampling.audio.stem)}.{playable_ending(song, sampling.audio)}"

@@ -175,7 +175,8 @@ class OsuFusionModule(DiffusionModule):
 
     def measure(self, reference: Path | None, sampling: OsuFusionSampling, seeds: Sequence[int]) -> dict[str, Any]:
         require_osu_libraries()
-        entries = find_entries(reference, False, "reference") if reference else self.own_data(OsuFusionData).entries[1]
+        skip = self.config.get("data", {}).get("skip_unreadable", False)
+        entries = find_entries(reference, skip, "reference") if reference else self.own_data(OsuFusionData).entries[1]
         if not entries:
             raise UserError("This checkpoint has no held-out songs. Give reference=<folder from `prepare`>.")
         return judging.judge_songs(partial(self.generate, sampling=sampling), entries, seeds)

@@ -1,7 +1,7 @@
 """Captioned pictures at the model's resolution, with class pictures for prior preservation (Ruiz et al., 2023)."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -80,6 +80,11 @@ class SDFinetuneData(CaptionedData):
     def fingerprint(self) -> str:
         given = [(item.content, item.captions, item.repeats) for item in self._given_prior]
         return super().fingerprint() + (f" and {len(given):,} class pictures {digest(given)[:12]}" if given else "")
+
+    def depends_on(self) -> Sequence[str]:
+        draws = self.class_prompt and self.prior_count > len(self._given_prior)
+        keys = ("steps", "guidance", "guidance_rescale", "spacing", "negative_prompt")
+        return [f"sample.{key}" for key in keys] if draws else ()
 
     def connect(self, module: TextToImageModule, device: torch.device) -> None:
         if self.prior_root or self.class_prompt:

@@ -220,13 +220,6 @@ class UltraTexModule(Stage):
 
     # Other tools' files.
 
-    def stored_config(self) -> dict[str, Any]:
-        """An export leaves `data` behind, so sampling must carry this much of it."""
-        config = super().stored_config()
-        if not config.get("data", {}).get("degrade"):
-            return config
-        return {**config, "sample": {"degrade": True, **config["sample"]}}
-
     def exporters(self) -> dict[str, Callable[[Path], None]]:
         if self.hparams["adapter"] == "none":
             return super().exporters()

@@ -27,6 +27,8 @@ _PREVIEW_SIDE = 256  # of a view, at most
 
 
 class Stage(DiffusionModule):
+    exported_data_keys = ("target", "degrade")
+
     prompts: Prompts | None = None
 
     def __init__(self, backbone: str, pretrained: str, autoencoder: str | None, resolution: int) -> None:

@@ -4,14 +4,13 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from lightning_diffusion import ranks
 from lightning_diffusion.data.images import to_image
-from lightning_diffusion.data.pictures import save_png
+from lightning_diffusion.data.pictures import save_png, save_webp
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import atomic_file, refuse_inside
 from lightning_diffusion.recipes.ultratex.canvas import VIEW_NAMES, Views, frame_views, join
@@ -107,37 +106,39 @@ def _paint_assets(
     assets = [replace(asset, picture=sampling.reference or asset.references()[0]) for asset in held_out or every]
     assets = check_assets(assets, [NORMALS], module.side, True, False, None)
     sampling = without_idle_guidance(sampling, [asset.prompt for asset in assets])
+    jobs = [(asset, seed) for asset in assets for seed in request.seeds]
+
+    def paths(asset: Asset, seed: int) -> list[Path]:
+        names = ("result_{}_{}.webp", "eval_{}_{}.webp") if request.decode else ("result_{}_{}.npy",)
+        return [request.out / name.format(asset.id, seed) for name in names]
+
+    for job in jobs:
+        for path in paths(*job):
+            refuse_foreign_file(path)
     module.load_decoder()
     log.info("Painting %s %sassets.", f"{len(assets):,}", "held-out " * bool(held_out))
 
     def write(job: tuple[Asset, int]) -> None:
-        asset, seed = job
+        (asset, seed), files = job, paths(*job)
         normals: Views = asset.views(NORMALS, module.side)
         prompted = replace(sampling, prompt=asset.prompt) if sampling.prompt is None else sampling
         canvas = finite(module.generate(normals, asset.reference(0, module.side, framing.degrade), seed, prompted))
         if not request.decode:
-            save_undecoded(canvas, request.out / f"result_{asset.id}_{seed}.npy")
+            save_undecoded(canvas, files[0])
             return
         result = module.decode(canvas, normals)
         sheet = asset_sheet(asset, result, framing.target, framing.degrade)
-        _save_webp(join(result), request.out / f"result_{asset.id}_{seed}.webp", lossless=True)
-        _save_webp(sheet, request.out / f"eval_{asset.id}_{seed}.webp", quality=92)
+        save_webp(join(result), files[0], {"seed": str(seed)}, lossless=True)
+        save_webp(sheet, files[1], {"seed": str(seed)}, quality=92)
 
-    ranks.map_items(write, [(asset, seed) for asset in assets for seed in request.seeds], "Sampling")
+    ranks.map_items(write, jobs, "Sampling")
 
 
 def _check_destination(request: SampleRequest, inputs: Sequence[Path]) -> None:
     """Earlier samples may be replaced. A sample's sheet is written first, and vouches for its GLB."""
     for seed in request.seeds:
-        for ending in (".glb", "_sheet.png", *(f"_{name}.png" for name in VIEW_NAMES)):
+        for ending in (".glb", "_sheet.png", *(f"_{name}.png" for name in VIEW_NAMES)) if request.decode else [".npy"]:
             path = request.path(seed, ending)
             if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
                 raise UserError(f"{path} is an input. Choose another out=.")
             refuse_foreign_file(path, request.path(seed, "_sheet.png") if ending == ".glb" else None)
-
-
-def _save_webp(pixels: Tensor, path: Path, **options: Any) -> None:
-    image = to_image(pixels.numpy())
-    image.thumbnail((16383, 16383))  # WebP's limit, which sheets pass from 2,352 px views.
-    with atomic_file(path, durable=False) as file:
-        image.save(file, "WEBP", **options)

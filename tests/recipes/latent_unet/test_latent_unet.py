@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 
@@ -38,6 +39,24 @@ def test_a_prepared_set_gives_the_run_of_its_pictures_without_them(captioned, tm
     assert_same_run(train(tmp_path / "prepared", out, *words), train(tmp_path / "raw", captioned, *words))
     assert "cannot act on encoded" in refusal(train, tmp_path / "no", out, "data.shuffle_tags=true")
     assert "prepared at 16" in refusal(train, tmp_path / "no", out, "data.resolution=32")
+
+
+def test_prepare_takes_in_edits_but_does_not_replace_another_set(captioned, photos, tmp_path, capsys):
+    source = shutil.copytree(captioned, tmp_path / "source")
+    out = prepare(source, tmp_path / "out", "data.val_size=2")
+    said = capsys.readouterr().err
+    assert "data.val_size does nothing here" in said and "12 training and 0 validation" in said
+    (source / "00.png").unlink()
+    before = (prepare(source, out) / "encoded.json").read_text()
+    assert "has changed" in capsys.readouterr().err
+    assert "none of the pictures" in refusal(prepare, photos, out, "data.default_caption=an animal")
+    assert (out / "encoded.json").read_text() == before
+
+
+def test_evaluate_crops_the_reference_to_the_size_asked_for(captioned, tiny_dinov2, tmp_path):
+    run, out = train(tmp_path / "run", captioned), tmp_path / "score.json"
+    command("evaluate", f"checkpoint={run}", "seeds=0-1", "width=32", "height=32", f"out={out}", *tiny_dinov2)
+    assert json.loads(out.read_text())["resolution"] == 32
 
 
 def test_an_unfinished_set_is_refused_and_then_finished(captioned, tmp_path, capsys):

@@ -156,3 +156,20 @@ def test_the_recipe_alone_learns_to_follow_the_audio(tmp_path):
     command("train", "recipe=osufusion", f"run_dir={tmp_path / 'run'}", "eval_every=0")
     score = evaluate(tmp_path / "run", tmp_path)
     assert score["onset_f1_25ms"] > 0.7 and score["onset_f1_25ms_wrong_audio"] < 0.4
+
+
+def test_evaluate_can_go_on_without_a_faulty_map(mapper, maps, tmp_path):
+    reference = shutil.copytree(maps / "set 0", tmp_path / "maps")
+    (reference / "easy.map.npz").write_bytes(b"PK")
+    words = ["evaluate", f"checkpoint={mapper}", f"reference={reference}", f"out={tmp_path / 'score.json'}"]
+    assert "data.skip_unreadable=true" in refusal(command, *words)
+    command(*words, "data.skip_unreadable=true")
+    assert json.loads((tmp_path / "score.json").read_text())["count"] == 1
+
+
+def test_the_preview_song_is_found_from_another_folder(songs, maps, tmp_path, monkeypatch):
+    monkeypatch.chdir(songs)
+    run = train(tmp_path / "run", maps, "sample.audio=set 0/song.wav", "trainer.max_steps=1")
+    monkeypatch.chdir(tmp_path)
+    command("sample", f"checkpoint={run}", "decode=false")
+    assert (tmp_path / "samples" / "000000.npy").exists()

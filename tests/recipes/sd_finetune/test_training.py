@@ -60,6 +60,8 @@ def test_prior_preservation_adds_a_weighted_term_and_draws_what_is_missing(capti
     instance, prior = series(run, "train/instance"), series(run, "train/prior")
     assert series(run) == pytest.approx({step: instance[step] + 0.5 * prior[step] for step in instance})
     assert instance[1] == pytest.approx(series(train(tmp_path / "plain", captioned, "data.buckets=true"))[1])
+    words += ["model.prior_loss_weight=0.5", "sample.steps=3"]  # It would draw other class pictures.
+    assert "sample.steps: 2 there, 3 now" in refusal(train, run, captioned, *words)
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,23 @@ def test_prepare_continues_and_names_what_it_cannot_use(meshes, assets, copy, tm
     assert "multiple of 16" in refusal(prepare, meshes, tmp_path / "odd", "data.resolution=100")
 
 
+def test_an_edited_mesh_is_replaced_but_a_namesake_from_another_folder_is_added(meshes, tmp_path):
+    def listed(folder, mesh):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        shutil.copy(meshes / mesh, tmp_path / folder / "model.glb")
+        prepare(tmp_path / folder, tmp_path / "out", "data.resolution=16")
+        return [(entry["id"], entry["prompt"]) for entry in json.loads((tmp_path / "out" / "train.json").read_text())]
+
+    (tmp_path / "first").mkdir()
+    (tmp_path / "first" / "model.txt").write_text("a box")
+    (box,) = listed("first", "box000.glb")
+    kept, ball = listed("second", "ball001.glb")
+    assert (kept, ball[1]) == (box, "")
+    assert listed("first", "box000.glb") == listed("second", "ball001.glb") == [box, ball]
+    kept, ring = listed("second", "ring004.glb")
+    assert kept == box and ring not in (box, ball)
+
+
 def test_preparing_again_keeps_the_split_and_the_user_s_edits(meshes, copy, tmp_path):
     dropped, edited, *others = json.loads((copy / "train.json").read_text())
     edited = next(entry for entry in [edited, *others] if not entry["prompt"])

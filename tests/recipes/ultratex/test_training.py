@@ -125,10 +125,26 @@ def test_sampling_options(painter, meshes, assets, tmp_path, monkeypatch):
     assert not np.allclose(latents("drop_background=false"), usual) and passes[0] == 96
 
 
-def test_an_export_remembers_that_references_were_degraded(assets, tmp_path):
-    run = train(tmp_path / "run", assets, "data.degrade=true", "trainer.max_steps=1")
-    command("export", f"checkpoint={run}", f"out={tmp_path / 'model.safetensors'}")
-    assert load_model(tmp_path / "model.safetensors").sampling().degrade
+def test_an_export_remembers_its_target_and_that_references_were_degraded(assets, tmp_path):
+    other = shutil.copytree(assets, tmp_path / "assets")
+    for folder in other.glob("*_64"):
+        shutil.copytree(folder / "position", folder / "roughness_metallic")
+    words = ["data.degrade=true", "data.target=roughness_metallic", "trainer.max_steps=1"]
+    run, export = train(tmp_path / "run", other, *words), tmp_path / "model.safetensors"
+    command("export", f"checkpoint={run}", f"out={export}")
+    assert load_model(export).config["data"] == {"target": "roughness_metallic", "degrade": True}
+    scores = [model.measure(other, model.sampling(), [0]) for model in map(load_model, (run, export))]
+    assert scores[0] == scores[1]
+    assert "Give reference=" in refusal(command, "evaluate", f"checkpoint={export}")
+
+
+def test_painting_assets_leaves_another_tool_s_results_alone(painter, assets, tmp_path):
+    words = ["sample", f"checkpoint={painter}", f"assets={assets}", f"out={tmp_path}"]
+    command(*words)
+    command(*words)
+    Image.new("RGB", (8, 8)).save(theirs := next(tmp_path.glob("result_*.webp")))
+    assert f"{theirs} exists and is not an earlier sample" in refusal(command, *words)
+    assert Image.open(theirs).size == (8, 8)
 
 
 def test_val_max_caps_a_fraction_but_not_a_count(assets):

@@ -80,16 +80,31 @@ def prepare_assets(
 def _merged(assets: Sequence[Asset], out: Path, listed_before: Collection[str]) -> tuple[list[Asset], list[Asset]]:
     """The manifests as the user left them. An edited mesh takes its old place, and new ones are trained on."""
 
-    def origin(asset: Asset) -> str:
-        notes = asset.folder / "meta.json"
-        return str(read_json(notes)["mesh"]) if notes.is_file() else asset.id
+    def source_of(asset: Asset) -> tuple[str, str | None]:
+        notes = read_json(path) if (path := asset.folder / "meta.json").is_file() else {}
+        return str(notes.get("mesh", asset.id)), notes.get("origin")
 
-    fresh, splits = {origin(asset): asset for asset in assets}, []
-    for name in (manifests.TRAIN, manifests.EVAL):
-        earlier = [asset for asset in manifests.read_manifest(out / name, out) if asset.folder.is_dir()]
-        pairs = ((old, fresh.pop(origin(old), old)) for old in earlier)
-        splits.append([replace(new, prompt=new.prompt or old.prompt, picture=old.picture) for old, new in pairs])
-    return splits[0] + [asset for asset in fresh.values() if asset.id not in listed_before], splits[1]
+    fresh = {source_of(asset)[0]: asset for asset in assets}
+    earlier = [
+        [asset for asset in manifests.read_manifest(out / name, out) if asset.folder.is_dir()]
+        for name in (manifests.TRAIN, manifests.EVAL)
+    ]
+    ids = {asset.id for split in earlier for asset in split}
+
+    def successor(old: Asset) -> Asset:
+        name, origin = source_of(old)
+        if (new := fresh.get(name)) is None or (new.id != old.id and new.id in ids):
+            return old
+        if new.id != old.id and origin not in (None, source_of(new)[1]):
+            log.info("%s is also the name of a mesh from another folder, %s. Both are kept.", name, old.id)
+            return old
+        if new.id != old.id:
+            log.info("%s has changed, so %s takes the place of %s.", name, new.id, old.id)
+        del fresh[name]
+        return replace(new, prompt=new.prompt or old.prompt, picture=old.picture)
+
+    train, held_out = ([successor(old) for old in split] for split in earlier)
+    return train + [asset for asset in fresh.values() if asset.id not in listed_before], held_out
 
 
 def _sources(source: Path) -> list[Path]:
@@ -109,7 +124,7 @@ def _from_mesh(path: Path, source: Path, out: Path, side: int) -> Asset:
     stem = re.sub(r"[^A-Za-z0-9_]+", "-", path.stem)[:60].strip("-") or "mesh"
     folder = out / f"{stem}-{digest(name, mesh.fingerprint())[:8]}_{side}"
     if not folder.is_dir():
-        render_asset(mesh, name, folder, side)
+        render_asset(mesh, name, folder, side, digest(str(path.resolve()))[:16])
     caption = next((other for ending in (".txt", ".TXT") if (other := path.with_suffix(ending)).is_file()), None)
     prompt = decode_text(caption.read_bytes(), caption, has_key=False) if caption else ""
     return Asset(folder.name, folder, " ".join(prompt.split()))

@@ -37,7 +37,7 @@ def built_in_assets(side: int) -> Path:
     return shared_folder(cache_folder() / "ultratex-shapes-1" / str(side), fill)
 
 
-def render_asset(mesh: Mesh, name: str, path: Path, side: int) -> None:
+def render_asset(mesh: Mesh, name: str, path: Path, side: int, origin: str | None = None) -> None:
     renderer = Renderer(mesh)
     with atomic_folder(path) as folder:
 
@@ -62,7 +62,11 @@ def render_asset(mesh: Mesh, name: str, path: Path, side: int) -> None:
                 save(f"render_ref_{lighting}", index, surface.lit_picture(lighting))
         scale = LONGEST_SIDE / mesh.longest_side
         notes = {
-            **{"mesh": name, "res": side, "distance": renderer.distance, "fx_over_width": FOCAL_LENGTH},
+            "mesh": name,
+            "origin": origin,
+            "res": side,
+            "distance": renderer.distance,
+            "fx_over_width": FOCAL_LENGTH,
             "longest_side": LONGEST_SIDE,
             "rig": [{"direction": _z_up(pose.direction), "up": _z_up(pose.up)} for pose in VIEWS],
             "normalize": {"centre": mesh.centre.tolist(), "source_longest_side": mesh.longest_side, "scale": scale},

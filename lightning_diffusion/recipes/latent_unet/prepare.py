@@ -1,0 +1,90 @@
+"""Captioned pictures to latents and embeddings."""
+
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_diffusion.config.build import checked
+from lightning_diffusion.data.autoencoder import Autoencoder
+from lightning_diffusion.data.captioned.items import Item
+from lightning_diffusion.data.folders import refuse_occupied, visible_entries
+from lightning_diffusion.data.manifest import read_versioned
+from lightning_diffusion.data.pretrained import lasting_name
+from lightning_diffusion.data.store import Store
+from lightning_diffusion.data.text_encoder import AnyTextEncoder
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files import locked, write_text
+from lightning_diffusion.recipes.latent_unet import prepared
+from lightning_diffusion.training.text_data import CaptionedData
+
+log = logging.getLogger(__name__)
+
+_FOR_TRAINING = {"batch_size", "caption_dropout", "cache_latents", "cache_text", "val_size", "val_max", "seed"}
+
+
+def prepare_captioned(
+    source: Path,
+    out: Path,
+    device: torch.device,
+    autoencoder: str,
+    text_encoder: str,
+    max_tokens: int,
+    options: Mapping[str, Any],
+) -> None:
+    """Encode what `out` lacks, then list the examples. Run again after an edit, it encodes only what changed."""
+    names = {path.name for path in visible_entries(out)} if out.is_dir() else set()
+    refuse_occupied(out, names <= {prepared.NAME, prepared.STORE})
+    earlier = read_versioned(out / prepared.NAME, prepared.Prepared)
+    options = checked(CaptionedData, {"resolution": 256, **options}, "data.")
+    for key in sorted(options.keys() & _FOR_TRAINING):
+        log.warning("data.%s does nothing here. Give it to `train`.", key)
+    data = CaptionedData(source, **{**options, "val_size": 0, "val_max": sys.maxsize})
+    data.threads = options.get("num_workers")
+    refuse_frozen(data)
+    train, val = data.items
+    if earlier:
+        _refuse_another_set(earlier, [*train, *val], source, out)
+    log.info(data.summary())
+    pictures, text = Autoencoder(autoencoder), AnyTextEncoder(text_encoder, max_tokens)
+    channels, factor = pictures.geometry
+    data.check_buckets(factor)
+    data.report_long_captions(text)
+    data.encoding.store = Store(out / prepared.STORE, data.threads)
+    with locked(out, "out"):
+        data.encode([*train, *val], pictures, text, device)
+        index = prepared.Prepared(
+            framing=data.framing,
+            latent_space=pictures.latent_space(),
+            channels=channels,
+            factor=factor,
+            text_encoder=lasting_name(text_encoder),
+            text_width=text.config.hidden_size,
+            max_tokens=text.tokenize.length,
+            empty_caption=data.encoding.empty_caption,
+            train=[prepared.Entry.of(item, source) for item in train],
+            val=[prepared.Entry.of(item, source) for item in val],
+        )
+        write_text(out / prepared.NAME, index.model_dump_json() + "\n")
+    if earlier and earlier.model_dump_json() != index.model_dump_json():
+        log.info("The set in %s has changed, so a run on it resumes only with allow_changes.", out)
+    log.info("Prepared %s examples. Train on them with data.root=%s", f"{len(train) + len(val):,}", out)
+
+
+def _refuse_another_set(earlier: prepared.Prepared, items: Sequence[Item], source: Path, out: Path) -> None:
+    if {entry.content for entry in [*earlier.train, *earlier.val]}.isdisjoint(item.content for item in items):
+        raise UserError(
+            f"out={out} holds a set with none of the pictures of {source}. "
+            f"Choose another out=, or delete {out / prepared.NAME} to replace it."
+        )
+
+
+def refuse_frozen(data: CaptionedData) -> None:
+    if data.augmentation.random_crop or data.augmentation.rewrites_captions:
+        raise UserError(
+            "data.random_crop, data.shuffle_tags and data.tag_dropout cannot act on encoded examples. "
+            "Train on the pictures themselves."
+        )
