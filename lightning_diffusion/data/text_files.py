@@ -22,7 +22,8 @@ def decode_text(data: bytes, name: object, fallback: str | None = None, *, has_k
     `has_key` says that the user can name one, with `data.encoding`.
     """
     encodings = [encoding for mark, encoding in _MARKS if data.startswith(mark)][:1]
-    if not encodings and b"\0" in data:  # UTF-16 without a mark: ASCII's zero bytes show its order.
+    # UTF-16 without a mark is known by ASCII's zero bytes. A stray one is not enough: any text would pass as Chinese.
+    if not encodings and 3 * data.count(0) > len(data):
         encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
     for encoding in encodings or ["utf-8", *filter(None, [fallback])]:
         try:
@@ -34,7 +35,8 @@ def decode_text(data: bytes, name: object, fallback: str | None = None, *, has_k
         if "\0" not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").removesuffix("\x1a")
     other_way = ", or name it, as in data.encoding=cp1252" if has_key else ""
-    raise UserError(f"Cannot tell the encoding of {name}. Save it as UTF-8{other_way}.")
+    cause = ", which has NUL characters" if b"\0" in data else ""
+    raise UserError(f"Cannot tell the encoding of {name}{cause}. Save it as UTF-8{other_way}.")
 
 
 def read_json(path: Path) -> Any:
