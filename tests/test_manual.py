@@ -135,7 +135,8 @@ def test_the_commands_run(page, provide):
 
 @pytest.fixture
 def sixth_recipe(provide, tmp_path, monkeypatch):
-    files = dict(re.findall(r"(?s)```(?:python|yaml)\n# (\S+)\n(.*?)```", PAGES["extending"]))
+    blocks = re.findall(r"(?s)```(?:python|yaml)\n(.*?)```", PAGES["extending"])
+    files = {re.search(r"(?m)^# (\S+)$", block)[1]: block for block in blocks}
     assert sum(text.count("\n") for text in files.values()) < 100
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
