@@ -18,8 +18,9 @@ class UserError(Exception):
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence offering the nearest choice, or all of them when none is near."""
     options = sorted(choices)
-    near = get_close_matches(word, options, n=1, cutoff=0.7)
-    return f"Did you mean {near[0]}?" if near else f"Choose from: {listing(options, 40)}."
+    elsewhere = [option for option in options if option.endswith(f".{word.rpartition('.')[2]}")]  # in another section
+    near = get_close_matches(word, elsewhere, cutoff=0) or get_close_matches(word, options, n=1, cutoff=0.7)
+    return f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {listing(options, 40)}."
 
 
 def listing(items: Sequence[str], limit: int = 10, separator: str = ", ") -> str:

@@ -65,6 +65,8 @@ def run(config: Config) -> None:
     for key, path in (("out", request.out), ("save_statistics", request.save_statistics)):
         if path and path.exists() and not _is_replaceable(path, key):
             raise UserError(f"{key}={path} exists and is not an earlier result. Choose another file name.")
+        if path and path.exists():
+            log.info("Replacing the earlier result in %s.", path)
     if request.reference and not request.reference.exists():
         raise UserError(f"reference={request.reference} does not exist.")
 

@@ -29,8 +29,9 @@ def run(config: Config) -> None:
         raise UserError(f"out={request.out} would be a safetensors file. Change its ending, or format=.")
     if request.format in ("kohya", "single_file") and request.out.suffix != ".safetensors":
         log.warning("Other tools look for the ending .safetensors, which %s lacks.", request.out)
-    exporters = loading.load().exporters()
-    if request.format not in exporters:
-        raise UserError(f"This model has no format {request.format!r}. {suggestion(request.format, exporters)}")
+    module = loading.load()
+    if request.format not in (exporters := module.exporters()):
+        hint = " The adapter formats need a run with model.adapter=lora." * (module.hparams.get("adapter") == "none")
+        raise UserError(f"This model has no format {request.format!r}. {suggestion(request.format, exporters)}{hint}")
     exporters[request.format](request.out)
     log.info("Wrote %s", request.out)

@@ -35,6 +35,8 @@ def given(section: Config) -> Config:
 def sampling_options(module: DiffusionModule, leftover: Config, verb: str) -> Any:
     """The keys that the verb itself did not take are the recipe's sampling options."""
     options, known = given(leftover), [field.name for field in fields(module.sampling_type)]
-    for key in options.keys() - known:
-        raise UserError(f"Unknown key {key}. {suggestion(key, {*known, *compose(verb, allow_missing=True)})}")
+    for key in sorted(options.keys() - known):
+        if key in (listed := compose(verb, allow_missing=True)):
+            raise UserError(f"{key} does not apply to this model. Its sampling keys are: {', '.join(known)}.")
+        raise UserError(f"Unknown key {key}. {suggestion(key, {*known, *listed})}")
     return module.sampling(**options)

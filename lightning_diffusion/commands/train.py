@@ -18,6 +18,7 @@ from lightning_diffusion.callbacks.progress import ProgressBar
 from lightning_diffusion.callbacks.reporter import Reporter
 from lightning_diffusion.callbacks.validation import Validation
 from lightning_diffusion.cluster.signals import TIME_LIMIT_SIGNALS, handling
+from lightning_diffusion.commands.recipes import refuse_other_recipes_data
 from lightning_diffusion.config.arguments import PATH_KEYS
 from lightning_diffusion.config.build import Fraction, build, checked, settings_of, take
 from lightning_diffusion.config.compose import Config, flatten, missing_key, no_recipe
@@ -70,6 +71,7 @@ def run(config: Config) -> dict[str, Any] | None:
     _make_paths_absolute(config)
     settings = take(Run, dict(config))
     folder = RunFolder(settings.run_dir)
+    folder.refuse_part_of_a_run()
     trainer_settings = TrainerSettings.parse(config["trainer"])
     preemption = Preemption(settings.requeue)
     callbacks = [*_callbacks(config, settings, trainer_settings, folder), preemption]
@@ -126,6 +128,7 @@ def _recipe(config: Config, settings: Run) -> tuple[DiffusionData, DiffusionModu
     """Build the data and the model, and complete `config` with what they worked out."""
     make_optimizer = optimizer_factory(config["optimizer"])
     schedule = Schedule(**checked(Schedule, config["schedule"], "schedule."))
+    refuse_other_recipes_data(config["data"])
     data = build(config["data"], DiffusionData, "data", seed=settings.seed)
     if data.root is not None:
         refuse_inside(settings.run_dir, "run_dir", data.root, "data.root")

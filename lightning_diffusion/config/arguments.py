@@ -1,8 +1,10 @@
 """Turn command-line words into Hydra overrides without letting Hydra's grammar touch the user's text."""
 
+import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from omegaconf import OmegaConf
@@ -63,6 +65,19 @@ def _protect(key: str, value: str) -> str:
     if key.rpartition(".")[2] in PATH_KEYS and value.startswith("~/"):
         value = str(Path(value).expanduser())  # Shells leave `data.root=~/x` unexpanded.
     return as_text(value)
+
+
+def as_argument(key: str, value: object) -> str:
+    """The word to type in a shell to give `key` this value."""
+    return shlex.quote(f"{key}={_spelled(value)}")
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, Mapping):
+        return f"{{{','.join(f'{key}:{_spelled(item)}' for key, item in value.items())}}}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_spelled, value))}]"
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
 
 
 def as_text(value: str) -> str:

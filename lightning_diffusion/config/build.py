@@ -49,7 +49,8 @@ def find_class(target: Any, base: type[T], key: str) -> type[T]:
             raise ImportError("not a public module")
         found = getattr(import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"{key}._target_={target} cannot be imported: {first_line(error)}.") from error
+        hint = " Install it, or put its folder on PYTHONPATH." * isinstance(error, ModuleNotFoundError)
+        raise UserError(f"{key}._target_={target} cannot be imported: {first_line(error)}.{hint}") from error
     if not (isinstance(found, type) and issubclass(found, base)):
         raise UserError(f"{key}._target_={target} is not a {base.__name__}.")
     return found

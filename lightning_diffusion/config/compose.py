@@ -64,7 +64,9 @@ def explain(error: Exception, verb: str, overrides: Sequence[str]) -> UserError:
         return UserError(f"A configuration file is not valid YAML: {' '.join(str(error).split())}")
     if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
         group, _, name = str(error.missing_cfg_file).partition("/")
-        return UserError(f"There is no {group} named {name!r}. {suggestion(name, choices(group))}")
+        other = next((other for other in ("recipe", "experiment") if name in choices(other)), None)
+        hint = f"Did you mean {other}={name}?" if other else suggestion(name, choices(group))
+        return UserError(f"There is no {group} named {name!r}. {hint}")
     if unknown := re.match(r"Could not override '([^']+)'\.\s+To append", str(error)):
         key = unknown[1]
         groups = [word for word in overrides if (CONF / word.partition("=")[0]).is_dir()]

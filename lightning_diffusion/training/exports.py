@@ -39,7 +39,9 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         with safe_open(path, "pt") as file:
             entry = (file.metadata() or {}).get(_ENTRY)
             if entry is None:
-                raise UserError(f"{path} does not describe its model, as an export with format=safetensors does.")
+                raise UserError(
+                    f"{path} does not describe its model. Give the run's folder, or an export with format=safetensors."
+                )
             header = json.loads(entry)
             check_version(path, header["format_version"], FORMAT_VERSION)
             return {name: file.get_tensor(name) for name in file.keys()}, header["config"]  # noqa: SIM118

@@ -12,7 +12,7 @@ from lightning_diffusion import ranks
 from lightning_diffusion.data.pictures import make_grid, save_png
 from lightning_diffusion.progress import progress_bar
 from lightning_diffusion.training.module import DiffusionModule
-from lightning_diffusion.training.samples import SampleRequest, finite, refuse_foreign_file, save_undecoded
+from lightning_diffusion.training.samples import SampleRequest, check_replaceable, finite, save_undecoded
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,6 @@ def _check_destination(request: SampleRequest) -> None:
     """Earlier samples may be replaced, but datasets number their pictures the same way."""
     ending = ".png" if request.decode else ".npy"
     paths = {request.path(seed, ending) for seed in request.seeds}
-    for path in [*paths, *[request.out / "grid.png"] * request.decode]:
-        refuse_foreign_file(path)
+    check_replaceable([*paths, *[request.out / "grid.png"] * request.decode])
     if others := len(set(request.out.glob("[0-9]" * 6 + f"*{ending}")) - paths):
         log.info("%s also holds %s samples of other seeds, which stay as they are.", request.out, others)

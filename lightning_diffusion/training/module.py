@@ -295,8 +295,12 @@ class DiffusionModule(LightningModule, ABC):
         """The data that this model was trained on. If that has changed, what it now holds out may have been seen."""
         if "_target_" not in self.config.get("data", {}):
             raise UserError("This checkpoint does not record its data. Give reference=<a prepared dataset>.")
-        data = build(self.config["data"], kind, "data")
-        if data.fingerprint() != self.identity.get("data.root"):
+        try:
+            data = build(self.config["data"], kind, "data")
+            fingerprint = data.fingerprint()
+        except UserError as error:
+            raise UserError(f"The run's data cannot be read, so give reference=<held-out data>. {error}") from error
+        if fingerprint != self.identity.get("data.root"):
             raise UserError(f"{data.root} has changed since training, so give reference=<held-out data>.")
         return data
 

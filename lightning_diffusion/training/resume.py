@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_diffusion.cluster.placement import is_first_process
+from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.compose import flatten
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.training.checkpoints import Checkpoint, numbered_checkpoints, read_checkpoint, verify
@@ -73,17 +74,19 @@ def _implied(saved: Checkpoint, module: DiffusionModule) -> dict[str, Any]:
 def _compare(path: Path, saved: Mapping[str, Any], module: DiffusionModule, allowed: Collection[str]) -> None:
     """Keys that the checkpoint lacks pass: it was imported, or written before they existed."""
     current = module.identity
+    if (recipe := saved.get("recipe")) not in (None, current.get("recipe")):
+        raise UserError(f"{path} belongs to the recipe {recipe}, not {current.get('recipe')}. Choose another run_dir.")
     # An optimizer's arguments are the exception, since any of them may change what its state holds.
     added = [key for key in current.keys() - saved.keys() if key.startswith("optimizer.") and "optimizer.lr" in saved]
     differing = [key for key in [*saved, *sorted(added)] if current.get(key) != saved.get(key)]
     if current.get("init_from") is None and "init_from" in differing:
         differing.remove("init_from")  # It has done its work, so it may be left out.
-    fixed = {"recipe", "optimizer._target_", *added, *(f"model.{key}" for key in module.architecture_keys)}
+    fixed = {"optimizer._target_", *added, *(f"model.{key}" for key in module.architecture_keys)}
     refused = [key for key in differing if key in fixed or key not in allowed]
     if not refused:
         return
     lines = "".join(f"  {key}: {saved.get(key)} there, {current.get(key)} now\n" for key in refused)
-    if restore := [f"{key}={saved[key]}" if key in saved else f"no {key}" for key in refused if key in fixed]:
+    if restore := [as_argument(key, saved[key]) if key in saved else f"no {key}" for key in refused if key in fixed]:
         onward = f"To continue it, give {' '.join(restore)}."
     else:
         onward = f'To continue it with these changes, add "allow_changes=[{",".join(differing)}]".'

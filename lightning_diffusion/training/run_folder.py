@@ -29,6 +29,16 @@ class RunFolder:
         self.metrics = MetricsFile(path / "metrics.jsonl")
         self._id = path / ".run-id"
 
+    def refuse_part_of_a_run(self) -> None:
+        """Whoever names a run's checkpoints means to resume it, not to start another among them."""
+        whole = self.path.absolute()
+        for outer in map(RunFolder, whole.parents):
+            if outer._id.exists() and whole.is_relative_to(outer.checkpoints):
+                raise UserError(
+                    f"run_dir={self.path} is part of a run. Give run_dir={outer.path} to resume it, "
+                    "or init_from= to start from its weights."
+                )
+
     def resume_point(self) -> Path | None:
         return newest_checkpoint(self.checkpoints)
 

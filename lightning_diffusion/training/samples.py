@@ -1,15 +1,19 @@
 """What every recipe's `sample` has in common."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import PositiveInt
 from torch import Tensor
 
+from lightning_diffusion import ranks
 from lightning_diffusion.data.pictures import picture_notes
-from lightning_diffusion.errors import UserError
+from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files import atomic_file
+
+log = logging.getLogger(__name__)
 
 # An .npy file has no room for notes, but its header may have any padding. Ours is known by being longer than NumPy's.
 _NPY_HEADER = 374
@@ -41,10 +45,14 @@ def save_undecoded(sample: Tensor, path: Path) -> None:
         file.write(_NPY_START + f"{header}\n".encode() + sample.float().numpy(force=True).astype("<f4").tobytes())
 
 
-def refuse_foreign_file(path: Path, picture: Path | None = None) -> None:
-    """Only earlier samples may be replaced. `picture` vouches for a kind of file that cannot say so itself."""
-    if path.exists() and not _is_sample(picture or path):
-        raise UserError(f"{path} exists and is not an earlier sample. Choose another out=.")
+def check_replaceable(paths: Iterable[Path], pictures: Mapping[Path, Path] | None = None) -> None:
+    """Only earlier samples may be replaced. `pictures` vouch for kinds of file that cannot say so themselves."""
+    present = sorted(path for path in paths if path.exists())
+    for path in present:
+        if not _is_sample((pictures or {}).get(path, path)):
+            raise UserError(f"{path} exists and is not an earlier sample. Choose another out=.")
+    if ranks.highest(len(present)):  # Asking also keeps each rank from writing until all have looked.
+        log.info("Replacing earlier samples: %s.", listing([path.name for path in present], 3))
 
 
 def _is_sample(path: Path) -> bool:

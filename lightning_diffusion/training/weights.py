@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
+from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.build import build
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.training.checkpoints import find_checkpoint, read_checkpoint, verify
@@ -97,8 +98,8 @@ def initialize_from(module: DiffusionModule, path: Path, optimizer: bool = False
     theirs = {**module.defaults_beyond(theirs), **theirs}
     differing = [key for key in module.architecture_keys if key in theirs and theirs[key] != module.hparams[key]]
     if differing:
-        found = " ".join(f"model.{key}={theirs[key]}" for key in differing)
-        ours = " ".join(f"model.{key}={module.hparams[key]}" for key in differing)
+        found = " ".join(as_argument(f"model.{key}", theirs[key]) for key in differing)
+        ours = " ".join(as_argument(f"model.{key}", module.hparams[key]) for key in differing)
         raise UserError(f"init_from={path} has {found}, but this run has {ours}. Make them agree.")
     own = module.stored_state()
     fresh = {name: own[name] for name in own.keys() - stored.weights.keys() if name.startswith(module.training_only)}

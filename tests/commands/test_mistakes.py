@@ -1,6 +1,9 @@
 """Each mistake ends with a short message that names its key, before anything is written."""
 
+import json
 import os
+import shlex
+import shutil
 import subprocess
 import sys
 
@@ -9,9 +12,10 @@ import torch
 
 from lightning_diffusion import EMA
 from lightning_diffusion.commands.cli import VERBS
+from lightning_diffusion.config.arguments import as_argument, to_overrides
 from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import compose
-from tests.running import command, refusal, train
+from tests.running import command, refusal, series, train, train_text
 
 
 @pytest.mark.parametrize(
@@ -19,6 +23,11 @@ from tests.running import command, refusal, train
     [
         ("recipe=maskdt", "Did you mean maskdit?"),
         ("experiment=maskdit_imagenet265", "Did you mean maskdit_imagenet256?"),
+        ("recipe=sd15_lora", "Did you mean experiment=sd15_lora?"),
+        ("experiment=ultratex", "Did you mean recipe=ultratex?"),
+        ("max_steps=3", "Did you mean trainer.max_steps?"),
+        ("lr=1e-3", "Did you mean optimizer.lr?"),
+        ("model._target_=elsewhere.Module", "PYTHONPATH"),
         ("data.batchsize=4", "Did you mean data.batch_size?"),
         ("+model.widht=4", "Did you mean width?"),
         ("trainer.max_step=4", "Did you mean max_steps?"),
@@ -65,6 +74,7 @@ def test_training(tmp_path, word, message):
     ("word", "message"),
     [
         ("class_idx=10", "from 0 to 9"),
+        ("prompt=cat", "prompt does not apply to this model. Its sampling keys are: "),
         ("step=3", "Did you mean steps?"),
         ("batchsize=3", "Did you mean batch_size?"),
         ("solver=rk4", "solver=rk4"),
@@ -109,6 +119,30 @@ def test_folders(pictures, tmp_path):
     assert "has no images" in refusal(train, tmp_path / "run", f"data.root={tmp_path / 'empty'}")
     assert "lies inside" in refusal(train, pictures / "run", f"data.root={pictures}")
     assert "Cannot write to run_dir" in refusal(train, pictures / "ant" / "0.png" / "run")
+
+
+@pytest.mark.parametrize("part", ["checkpoints", "checkpoints/last.ckpt"])
+def test_a_part_of_a_run_as_run_dir(trained, part):
+    assert f"Give run_dir={trained} to resume" in refusal(train, trained / part)
+
+
+def test_a_dataset_json_of_the_users_own_is_no_prepared_set(captioned, tmp_path):
+    root = shutil.copytree(captioned, tmp_path / "captioned")
+    (root / "dataset.json").write_text('{"format": "mine"}')
+    assert list(series(train_text("sd_finetune", tmp_path / "run", root, "trainer.max_steps=1"))) == [1]
+
+
+@pytest.mark.parametrize("value", [None, True, 3, 1e-8, "DiT-S/2", (0.9, 0.99), [], [[1, None]], {"a": [False]}])
+def test_an_advised_word_gives_its_value(value):
+    words = shlex.split(as_argument("+model.extra", value))
+    assert compose("train", ["recipe=maskdit", *to_overrides(words)])["model"]["extra"] == json.loads(json.dumps(value))
+
+
+def test_an_ending_that_belies_the_format(trained, tmp_path):
+    for name, ending in (("original", "safetensors"), ("safetensors", "pt")):
+        words = [f"checkpoint={trained}", f"format={name}", f"out={tmp_path}/model.{ending}"]
+        assert "ending" in refusal(command, "export", *words)
+    assert not list(tmp_path.iterdir())
 
 
 def test_weights_of_another_shape(trained, tmp_path):

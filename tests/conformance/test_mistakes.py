@@ -12,7 +12,7 @@ import torch
 
 from tests.conformance.recipes import ALL, each, each_with
 from tests.limits import disk_with_room_for, memory_cap
-from tests.running import assert_same_run, command, files_of, finish, process, refusal, series
+from tests.running import assert_same_run, checkpoint, command, files_of, finish, process, refusal, series
 
 LOADING = ("sample", "evaluate", "export")
 
@@ -112,8 +112,25 @@ def test_another_recipes_checkpoint(user, trained, mapper, tmp_path):
         message = refused(user, verb, tmp_path / "out", f"checkpoint={other}", f"recipe={user.name}")
         assert f"belongs to the recipe {name}" in message
     copy = shutil.copytree(other, tmp_path / "copy")
-    assert f"recipe: {name} there" in refusal(user.train, copy)
+    assert f"belongs to the recipe {name}" in refusal(user.train, copy)
     assert files_of(copy) == files_of(other)
+
+
+@each_with("prepare")
+def test_data_prepared_for_another_recipe(user, tmp_path):
+    prepared = user.run("prepare", tmp_path / "prepared")
+    for other in ALL.keys() - {user.name}:
+        message = refusal(command, "train", f"recipe={other}", f"data.root={prepared}", f"run_dir={tmp_path / 'run'}")
+        assert f"prepared for recipe={user.name}" in message
+
+
+@each(ALL)
+def test_evaluating_after_the_data_has_moved(user, tmp_path):
+    saved = checkpoint(user.finished)
+    saved["config"]["data"]["root"] = str(tmp_path / "gone")
+    torch.save(saved, tmp_path / "moved.ckpt")
+    message = refused(user, "evaluate", tmp_path / "out", f"checkpoint={tmp_path / 'moved.ckpt'}")
+    assert "give reference=" in message and "gone" in message
 
 
 @each_verb("train", "prepare", *LOADING)

@@ -33,6 +33,7 @@ def test_evaluate_writes_what_it_prints_and_repeats_itself(user, tmp_path, capsy
     assert json.loads(capsys.readouterr().out) == first
     assert math.isfinite(first[user.recipe.score]) and first["count"] > 1 and first["step"] == 4
     assert json.loads(user.run("evaluate", tmp_path / "score.json").read_text()) == first
+    assert "Replacing the earlier result" in capsys.readouterr().err
 
 
 @each(ALL)
@@ -47,7 +48,7 @@ def test_an_export_holds_the_average_and_gives_the_same_sample(user, tmp_path):
 def test_every_format_is_written_and_never_written_over(user, tmp_path):
     """tests/recipes opens them with the other libraries."""
     for name in load_model(user.finished).exporters():
-        out = tmp_path / name / ("out" if name in ("diffusers", "peft") else "out.safetensors")
+        out = tmp_path / name / {"diffusers": "out", "peft": "out", "original": "out.pt"}.get(name, "out.safetensors")
         written = files_of(user.run("export", out, f"format={name}").parent)
         assert written and all(written.values())
         assert "Choose another out=" in refusal(user.run, "export", out, f"format={name}")
@@ -71,10 +72,12 @@ def test_two_processes_sample_and_score_as_one_does(user, tmp_path):
 
 
 @each(ALL)
-def test_sample_replaces_its_own_files_and_no_others(user, tmp_path):
+def test_sample_replaces_its_own_files_and_no_others(user, tmp_path, capsys):
     words = ["seeds=0", "decode=false"]
     ours = files_of(user.run("sample", tmp_path, *words))
+    assert "Replacing" not in capsys.readouterr().err
     assert files_of(user.run("sample", tmp_path, *words)) == ours
+    assert "Replacing earlier samples: 000000.npy." in capsys.readouterr().err
     np.save(tmp_path / "000000.npy", np.load(tmp_path / "000000.npy", mmap_mode="r") + 1)
     theirs = files_of(tmp_path)
     assert "000000.npy exists and is not an earlier sample" in refusal(user.run, "sample", tmp_path, *words)

@@ -130,6 +130,7 @@ class LatentUNetModule(TextToImageModule):
             if fits and isinstance(text, AnyTextEncoder) and text.is_clip:
                 tokenizer = text.tokenize.tokenizers[0]
                 tokenizer.model_max_length = text.tokenize.length
+                parts["scheduler"].register_to_config(steps_offset=1)  # The pipeline insists; trailing ignores it.
                 parts.update(vae=vae, text_encoder=text.networks[0], tokenizer=tokenizer)
                 unused = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
                 StableDiffusionPipeline(**parts, **unused).save_pretrained(folder)

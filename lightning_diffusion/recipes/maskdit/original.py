@@ -51,6 +51,8 @@ def write(weights: State, settings: Mapping[str, Any], out: Path) -> None:
     foreign = [f"model.{key}=true" for key in MODERN if settings[key]]
     if foreign := foreign + ["model.objective=flow"] * (settings["objective"] == "flow"):
         raise UserError(f"The original's code cannot run a model with {' '.join(foreign)}. Use format=safetensors.")
+    if out.suffix == ".safetensors":
+        raise UserError(f"out={out} would be a PyTorch file, as the original's are. Give it the ending .pt.")
     write_torch_file(out, {"model": weights, "ema": weights})
 
 

@@ -32,7 +32,7 @@ from lightning_diffusion.recipes.osufusion.beatmaps.writing import CREATOR, writ
 from lightning_diffusion.recipes.osufusion.data.sets import open_set
 from lightning_diffusion.recipes.osufusion.plots import plot
 from lightning_diffusion.recipes.osufusion.sampling import OsuFusionSampling
-from lightning_diffusion.training.samples import SampleRequest, finite, refuse_foreign_file, save_undecoded
+from lightning_diffusion.training.samples import SampleRequest, check_replaceable, finite, save_undecoded
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +60,8 @@ def write_mapset(
     stem = portable_name(f"{sampling.artist} - {title}", 120)
     path, picture = request.out / f"{stem}.osz", request.out / f"{stem}.png"
     song = audio_bytes(sampling.audio)
-    files = _earlier_files(path, picture, song) if request.decode else {}
-    for seed in () if request.decode else request.seeds:
-        refuse_foreign_file(request.path(seed, ".npy"))
+    files = _earlier_files(path, song) if request.decode else {}
+    check_replaceable([picture] if request.decode else [request.path(seed, ".npy") for seed in request.seeds])
     given = _tempos_of(sampling.timing) if sampling.timing else None
     features = spectrogram(read_audio(song, sampling.audio))
     audio = f"{portable_name(sampling.audio.stem)}.{playable_ending(song, sampling.audio)}"
@@ -117,9 +116,8 @@ def _tempos_of(path: Path) -> Sequence[Tempo]:
     raise UserError(f"timing={path} has no map with a timing point.")
 
 
-def _earlier_files(path: Path, picture: Path, song: bytes) -> dict[str, bytes]:
+def _earlier_files(path: Path, song: bytes) -> dict[str, bytes]:
     """An earlier sample of the same song keeps its other difficulties. Anything else of that name is left alone."""
-    refuse_foreign_file(picture)
     if not path.exists():
         return {}
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:

@@ -24,7 +24,7 @@ from lightning_diffusion.recipes.ultratex.meshes.reading import read_mesh
 from lightning_diffusion.recipes.ultratex.meshes.rendering import VIEWS, Renderer
 from lightning_diffusion.recipes.ultratex.sampling import UltraTexSampling
 from lightning_diffusion.recipes.ultratex.sheets import asset_sheet, contact_sheet
-from lightning_diffusion.training.samples import SampleRequest, finite, refuse_foreign_file, save_undecoded
+from lightning_diffusion.training.samples import SampleRequest, check_replaceable, finite, save_undecoded
 
 if TYPE_CHECKING:
     from lightning_diffusion.recipes.ultratex.module import UltraTexModule
@@ -112,9 +112,7 @@ def _paint_assets(
         names = ("result_{}_{}.webp", "eval_{}_{}.webp") if request.decode else ("result_{}_{}.npy",)
         return [request.out / name.format(asset.id, seed) for name in names]
 
-    for job in jobs:
-        for path in paths(*job):
-            refuse_foreign_file(path)
+    check_replaceable(path for job in jobs for path in paths(*job))
     module.load_decoder()
     log.info("Painting %s %sassets.", f"{len(assets):,}", "held-out " * bool(held_out))
 
@@ -136,9 +134,9 @@ def _paint_assets(
 
 def _check_destination(request: SampleRequest, inputs: Sequence[Path]) -> None:
     """Earlier samples may be replaced. A sample's sheet is written first, and vouches for its GLB."""
-    for seed in request.seeds:
-        for ending in (".glb", "_sheet.png", *(f"_{name}.png" for name in VIEW_NAMES)) if request.decode else [".npy"]:
-            path = request.path(seed, ending)
-            if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
-                raise UserError(f"{path} is an input. Choose another out=.")
-            refuse_foreign_file(path, request.path(seed, "_sheet.png") if ending == ".glb" else None)
+    endings = (".glb", "_sheet.png", *(f"_{name}.png" for name in VIEW_NAMES)) if request.decode else (".npy",)
+    paths = [request.path(seed, ending) for seed in request.seeds for ending in endings]
+    for path in paths:
+        if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+            raise UserError(f"{path} is an input. Choose another out=.")
+    check_replaceable(paths, {request.path(seed, ".glb"): request.path(seed, "_sheet.png") for seed in request.seeds})

@@ -113,6 +113,7 @@ def test_the_average_copies_the_weights_until_it_starts(captioned, tmp_path):
     torch.testing.assert_close(after["ema"][name], 0.99 * during["ema"][name] + 0.01 * after["state_dict"][name])
 
 
+@pytest.mark.filterwarnings("error:.*steps_offset")
 def test_with_clip_the_export_is_a_pipeline_that_draws_our_picture(captioned, tmp_path):
     run = train(tmp_path / "run", captioned)
     command("export", f"checkpoint={run}", "format=diffusers", f"out={tmp_path / 'pipeline'}")

@@ -66,7 +66,7 @@ def test_kohya_files_have_the_true_alpha_and_no_dora(runs, tmp_path):
     assert "DoRA" in refusal(
         command, "export", f"checkpoint={runs('miniature', 'dora')}", "format=kohya", f"out={tmp_path / 'b'}"
     )
-    assert "no format" in refusal(
+    assert "need a run with model.adapter=lora" in refusal(
         command, "export", f"checkpoint={runs('miniature', 'none')}", "format=kohya", f"out={tmp_path / 'b'}"
     )
 

@@ -57,9 +57,11 @@ def test_prepare_continues_and_names_what_it_cannot_use(meshes, assets, copy, tm
     (source / "hollow.obj").write_text("# nothing\n")
     kept, lost = sorted(copy.glob("*_64"))[:2]
     before = (kept / "meta.json").stat().st_mtime_ns
+    for out in (copy, tmp_path / "new"):
+        assert "hollow.obj is empty" in refusal(prepare, source, out)
+    assert "partly prepared" in refusal(train, tmp_path / "run", tmp_path / "new")
+    assert UltraTexData(copy).fingerprint() == UltraTexData(assets).fingerprint()  # The earlier set still opens.
     shutil.rmtree(lost)
-    assert "hollow.obj is empty" in refusal(prepare, source, copy)
-    assert "partly prepared" in refusal(train, tmp_path / "run", copy)
     prepare(source, copy, "data.skip_unreadable=true")
     assert (kept / "meta.json").stat().st_mtime_ns == before
     assert UltraTexData(copy).fingerprint() == UltraTexData(assets).fingerprint()

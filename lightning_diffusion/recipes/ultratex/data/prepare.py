@@ -39,7 +39,8 @@ def prepare_assets(
     threads: int | None,
 ) -> None:
     files = _sources(source)
-    refuse_occupied(out, bool(read_versioned(out / manifests.VERSION, manifests.Version)))
+    earlier = read_versioned(out / manifests.VERSION, manifests.Version)
+    refuse_occupied(out, bool(earlier))
     prompts.files([""], device)  # A text encoder that cannot be had should show before hours of rendering.
 
     def convert(path: Path) -> list[Asset] | str:
@@ -54,7 +55,8 @@ def prepare_assets(
 
     with locked(out, "out"):
         remove_partial_files(out)
-        write_text(out / manifests.VERSION, manifests.Version(complete=False).model_dump_json())
+        if not earlier:  # An earlier set stays whole, and usable, until its lists change.
+            _mark(out, complete=False)
         results = list(map_in_threads(convert, files, "Preparing", threads))
         report_problems([result for result in results if isinstance(result, str)], len(files), "files", skip)
         found = {asset.id: asset for result in results if not isinstance(result, str) for asset in result}
@@ -65,6 +67,7 @@ def prepare_assets(
         train, held_out = manifests.reserve(assets, val_size) if ratios is None else _merged(assets, out, ratios)
         if ratios is not None and val_size is not None:
             train, held_out = manifests.reserve(sorted(train + held_out, key=lambda asset: asset.id), val_size)
+        _mark(out, complete=False)
         prompts.write(out / prompts.file_name, ["", *(asset.prompt for asset in train + held_out)], device)
         measured = {**(ratios or {}), **{asset.id: asset.ratio for asset in assets}}
         # The ratios also record which assets have been listed. So they come last, unless there is no list yet.
@@ -73,8 +76,12 @@ def prepare_assets(
         _write_manifest(out / manifests.EVAL, held_out)
         _write_manifest(out / manifests.TRAIN, train)
         write_text(out / manifests.RATIOS, json.dumps(measured, indent=2) + "\n")
-        write_text(out / manifests.VERSION, manifests.Version(complete=True).model_dump_json())
+        _mark(out, complete=True)
     log.info("Prepared %s training and %s held-out assets in %s", f"{len(train):,}", len(held_out), out)
+
+
+def _mark(out: Path, *, complete: bool) -> None:
+    write_text(out / manifests.VERSION, manifests.Version(complete=complete).model_dump_json())
 
 
 def _merged(assets: Sequence[Asset], out: Path, listed_before: Collection[str]) -> tuple[list[Asset], list[Asset]]:
