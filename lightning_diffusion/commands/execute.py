@@ -1,6 +1,9 @@
 """Running a verb on a composed configuration, here or in as many processes as it needs."""
 
+import atexit
+import gc
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -33,10 +36,26 @@ def execute(verb: str, config: Config, *, fresh_process: bool = False) -> Any:
             raise UserError("A sweep starts its own processes. Run it as one task, or use hydra/launcher=slurm.")
         if fresh_process or placement.needs_launching:
             return launch(verb, config, placement)
-    configure_console()
     with explained(verb):
-        # Imported late, because torch and Lightning take seconds to load.
-        return import_module(f"lightning_diffusion.commands.{'import_' if verb == 'import' else verb}").run(config)
+        with _loading_libraries():  # Late, because torch and Lightning take seconds to load.
+            configure_console()
+            command = import_module(f"lightning_diffusion.commands.{'import_' if verb == 'import' else verb}")
+        return command.run(config)
+
+
+@contextmanager
+def _loading_libraries() -> Iterator[None]:
+    """Their objects last as long as the process, so the garbage collector need never search them, even at exit."""
+    if "lightning" in sys.modules or not gc.isenabled():  # The process is another program's.
+        yield
+        return
+    atexit.register(gc.freeze)
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

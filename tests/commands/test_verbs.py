@@ -154,3 +154,10 @@ def test_evaluate_notices_changed_training_data(pictures, tiny_dinov2, tmp_path,
     output = capsys.readouterr()
     assert "has changed" in output.err
     assert '"reference_count": 13' in output.out
+
+
+def test_a_command_spares_the_libraries_from_garbage_collection_and_turns_it_on_again(trained, tmp_path):
+    code = "import gc, lightning_diffusion.commands.cli as c; c.main(); print(gc.isenabled(), gc.get_freeze_count())"
+    words = ["export", f"checkpoint={trained}", f"out={tmp_path / 'model.safetensors'}"]
+    enabled, frozen = subprocess.check_output([sys.executable, "-c", code, *words], text=True).split()
+    assert enabled == "True" and int(frozen) > 100_000
