@@ -98,7 +98,7 @@ def test_nodes_materials_and_gamma(tmp_path):
     assert np.asarray(front.normal_picture())[32, [12, 52], 1].max() < 60
 
 
-@pytest.mark.parametrize("change", ["crlf", "bom", "utf-16", "tabs", "case", "path"])
+@pytest.mark.parametrize("change", ["crlf", "bom", "utf-16", "tabs", "case", "path", "texture alone"])
 def test_an_obj_as_other_tools_save_it(square, change):
     wanted = read_mesh(square, colours=True).fingerprint()
     for path in (square, square.with_suffix(".mtl")):
@@ -108,9 +108,16 @@ def test_an_obj_as_other_tools_save_it(square, change):
             "tabs": text.replace("v ", "\tv\t").replace("f ", "f  ").replace("map_Kd ", "  map_Kd\t"),
             "case": text.replace("my texture.png", "My Texture.PNG").replace("square.mtl", "SQUARE.MTL"),
             "path": text.replace("my texture", "C:\\art\\my texture"),
+            "texture alone": text.replace("Kd 0.8 0.8 0.8\n", ""),
         }.get(change, text)
         path.write_bytes(text.encode({"bom": "utf-8-sig", "utf-16": "utf-16"}.get(change, "utf-8")))
     assert read_mesh(square.rename(square.with_name("Square.OBJ")), colours=True).fingerprint() == wanted
+
+
+@pytest.mark.parametrize("lines", ["Kd 0.2", "Kd 0,2 0,2 0,2", "kd .2 .2 .2 # grey", "Ks 0.5\nKd 0.2 0.2 0.2\nKa 1 1"])
+def test_a_colour_as_other_tools_write_it(square, lines):
+    square.with_suffix(".mtl").write_text(f"newmtl skin\n{lines}\n")
+    assert albedo_views(read_mesh(square, colours=True))[0].getpixel((32, 32)) == (51, 51, 51, 255)
 
 
 @pytest.mark.parametrize(

@@ -90,11 +90,21 @@ class _Neighbours:
 
 def _contents(path: Path) -> bytes:
     limits.check_file(path)
-    data = path.read_bytes()
-    if path.suffix.lower() in (".obj", ".mtl", ".gltf"):
-        text = decode_text(data, path, "cp1252", has_key=False)
-        return (text if path.suffix.lower() == ".gltf" else re.sub(r"[ \t]+", " ", text).replace("\n ", "\n")).encode()
-    return data
+    data, kind = path.read_bytes(), path.suffix.lower()
+    if kind not in (".obj", ".mtl", ".gltf"):
+        return data
+    text = decode_text(data, path, "cp1252", has_key=False)
+    if kind != ".gltf":
+        text = re.sub(r"[ \t]+", " ", text).replace("\n ", "\n")
+    if kind == ".mtl":
+        text = re.sub(r"(?im)^K([ads]) ([^#\n]*).*", _plain_colour, text)
+    return text.encode()
+
+
+def _plain_colour(line: re.Match[str]) -> str:
+    """trimesh drops every material for a colour that is not three bare numbers. Only the diffuse one is used here."""
+    numbers = re.sub(r"(?<=\d),(?=\d)", ".", line[2]).split()
+    return f"Kd {' '.join(numbers * 3 if len(numbers) == 1 else numbers)}" if line[1] in "dD" else ""
 
 
 def _scene(path: Path, kind: str, neighbours: _Neighbours, colours: bool) -> tuple[Any, list[dict[str, Any]]]:
@@ -158,9 +168,11 @@ def _material(visual: Any, declared: list[dict[str, Any]]) -> Material | None:
     """glTF's factor is linear and multiplies the texture. OBJ's colour is as displayed, and a texture replaces it."""
     material = getattr(visual, "material", None)
     is_obj = hasattr(material, "image")
-    if material is None or (is_obj and not material.kwargs):  # trimesh's placeholder, for UVs without a material
+    if material is None:
         return None
     image = material.image if is_obj else material.baseColorTexture
+    if is_obj and not material.kwargs and "file_path" not in getattr(image, "info", ()):
+        return None  # trimesh's placeholder, for UVs without a material
     if image is not None and image.width * image.height > MAX_PIXELS:
         raise ValueError(f"a texture has more than {MAX_PIXELS:,} pixels")
     texture = None if image is None else np.asarray(to_8_bits(image).convert("RGB"))
