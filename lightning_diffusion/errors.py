@@ -64,6 +64,13 @@ def failed_allocation(error: BaseException | None) -> BaseException | None:
     return None
 
 
+def as_problem(error: UserError) -> str:
+    """The line for a list of faulty examples. A lack of memory is no fault of the example, so that is raised."""
+    if failed_allocation(error):
+        raise error
+    return str(error)
+
+
 def report_problems(problems: Sequence[str], total: int, noun: str, skip: bool) -> None:
     """Refuse a dataset with faulty examples, or with `skip` only list them."""
     if not problems:

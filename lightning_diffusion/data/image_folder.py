@@ -15,7 +15,7 @@ from lightning_diffusion.data.folders import files_under, outside_splits, split_
 from lightning_diffusion.data.images import IMAGE_SUFFIXES, centre_crop, open_image, to_array, to_image
 from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.data.source import Dataset, Source
-from lightning_diffusion.errors import UserError, listing, report_problems
+from lightning_diffusion.errors import UserError, as_problem, listing, report_problems
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def _survey(paths: Sequence[Path], side: int) -> Arrays:
         try:
             return _read(path, side)
         except UserError as error:
-            return str(error)
+            return as_problem(error)
 
     keep = len(paths) * 3 * side**2 <= _KEPT_BYTES
     readable, checksums, problems, kept, grey = [], [], [], [], True

@@ -62,7 +62,11 @@ RECIPES = {
         evaluate=_PICTURE_SCORES,
         score="fd_dinov2",
         sizes=("data.resolution", "model.depth", "model.heads", "model.max_tokens"),
-        too_large={"train": "model.widths=[65536,65536]", "sample": "width=8192 height=8192"},
+        too_large={
+            "train": "model.widths=[65536,65536]",
+            "sample": "width=8192 height=8192",
+            "evaluate": "width=8192 height=8192",
+        },
         lone="data.val_size=11",
         indivisible="data.resolution=15",
         prepare="source={captioned} model.autoencoder=miniature model.text_encoder=miniature data.resolution=16",

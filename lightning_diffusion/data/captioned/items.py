@@ -10,7 +10,7 @@ from lightning_diffusion.data.cache import digest, read_cached, write_cached
 from lightning_diffusion.data.captioned.framing import Framing, Size
 from lightning_diffusion.data.captioned.records import Picture, Record
 from lightning_diffusion.data.parallel import map_in_threads
-from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.errors import UserError, as_problem, listing
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def check_records(
     for record, (stamp, result) in zip(records, inspected, strict=True):
         captions = record.captions or ((tolerance.default_caption,) if tolerance.default_caption is not None else ())
         if isinstance(result, UserError):
-            unreadable.append(str(result))
+            unreadable.append(as_problem(result))
             continue
         facts[stamp] = result
         if not captions:

@@ -15,7 +15,7 @@ from lightning_diffusion.data.cache import cached, digest, file_stamp
 from lightning_diffusion.data.folders import files_under
 from lightning_diffusion.data.manifest import read_versioned
 from lightning_diffusion.data.parallel import map_in_threads
-from lightning_diffusion.errors import UserError, first_line, report_problems
+from lightning_diffusion.errors import UserError, as_problem, first_line, report_problems
 from lightning_diffusion.recipes.osufusion.audio import BINS
 
 SUFFIX, NOTES = ".map.npz", "osufusion.json"
@@ -108,7 +108,8 @@ def _index(paths: Sequence[Path]) -> np.ndarray:
             signal, context, song_path = read_map(path)
             frames, song = song_facts(song_path)
         except UserError as error:
-            return str(error) if str(path) in str(error) else f"{path}: {error}", "", "", "", ""
+            problem = as_problem(error)
+            return problem if str(path) in problem else f"{path}: {problem}", "", "", "", ""
         if frames != signal.shape[1]:
             return f"{path} has {signal.shape[1]:,} frames, and its spectrogram has {frames:,}.", "", "", "", ""
         relative = song_path.relative_to(path.parent) if song_path.is_relative_to(path.parent) else song_path

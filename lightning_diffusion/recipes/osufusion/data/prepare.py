@@ -16,7 +16,7 @@ from lightning_diffusion.data.folders import refuse_occupied
 from lightning_diffusion.data.manifest import read_versioned
 from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.data.text_files import read_json
-from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.errors import UserError, as_problem, listing
 from lightning_diffusion.files import WriteError, atomic_file, locked, portable_name, remove_partial_files, write_text
 from lightning_diffusion.recipes.osufusion.audio import FRAME_MS, read_audio, require_osu_libraries, spectrogram
 from lightning_diffusion.recipes.osufusion.beatmaps.encoding import encode
@@ -104,12 +104,14 @@ def _convert_set(path: Path, folder: Path) -> Iterator[Skipped | None]:
                     raise
                 except UserError as error:
                     reason = getattr(error, "reason", "unreadable map")
-                    yield Skipped(file=_printable(path / name.name), reason=reason, detail=_printable(error))
+                    yield Skipped(
+                        file=_printable(path / name.name), reason=reason, detail=_printable(as_problem(error))
+                    )
             outputs.remove_others()
     except WriteError:
         raise
     except UserError as error:
-        yield Skipped(file=_printable(path), reason="unreadable set", detail=_printable(error))
+        yield Skipped(file=_printable(path), reason="unreadable set", detail=_printable(as_problem(error)))
 
 
 def _printable(value: object) -> str:
@@ -151,7 +153,7 @@ class _Outputs:
             except WriteError:
                 raise
             except UserError as error:
-                self._songs[audio] = _UnusableError("unusable audio", str(error))
+                self._songs[audio] = _UnusableError("unusable audio", as_problem(error))
         if isinstance(result := self._songs[audio], UserError):
             raise result
         return result

@@ -15,7 +15,7 @@ from lightning_diffusion.data.folders import visible_entries
 from lightning_diffusion.data.manifest import read_versioned
 from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.data.text_files import read_json
-from lightning_diffusion.errors import UserError, listing, report_problems
+from lightning_diffusion.errors import UserError, as_problem, listing, report_problems
 from lightning_diffusion.recipes.ultratex.data.assets import FRONT_NAMES, NORMALS, Asset, foreground_ratio
 
 TRAIN, EVAL, RATIOS, VERSION = "train.json", "eval.json", "foreground_ratios.json", "ultratex.json"
@@ -137,7 +137,7 @@ def check_assets(
                 asset.reference(number, side)
             return "", foreground_ratio(asset, kinds[0]) if decode else 1.0
         except UserError as error:
-            return str(error), 0
+            return as_problem(error), 0
 
     def inspect_all() -> dict[str, np.ndarray]:
         found = list(map_in_threads(inspect, assets, "Checking assets"))

@@ -14,7 +14,7 @@ from lightning_diffusion.data.folders import files_under, refuse_occupied
 from lightning_diffusion.data.manifest import read_versioned
 from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.data.text_files import decode_text, read_json
-from lightning_diffusion.errors import UserError, report_problems
+from lightning_diffusion.errors import UserError, as_problem, report_problems
 from lightning_diffusion.files import WriteError, locked, remove_partial_files, write_text
 from lightning_diffusion.recipes.ultratex.data import manifests
 from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, Asset
@@ -51,7 +51,7 @@ def prepare_assets(
         except WriteError:
             raise
         except UserError as error:
-            return str(error)
+            return as_problem(error)
 
     with locked(out, "out"):
         remove_partial_files(out)
