@@ -188,6 +188,22 @@ def test_no_network(user, tmp_path):
     assert not files_of(tmp_path / "out")
 
 
+@each_verb("sample", "evaluate")
+def test_no_network_after_training_names_a_key_that_helps(user, verb, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    saved, start = checkpoint(user.finished), f"checkpoint={tmp_path / 'hub.ckpt'}"
+    parts = {key: saved["config"]["model"].get(key) for key in ("pretrained", "autoencoder", "text_encoder")}
+    parts = {key: name for key, name in parts.items() if name}
+    for settings in (saved["config"]["model"], saved["hyper_parameters"]):
+        settings.update(dict.fromkeys(parts, "some/model"))
+    torch.save(saved, tmp_path / "hub.ckpt")
+    remedies = {key: f"model.{key}={name}" for key, name in parts.items()}
+    for key in parts:
+        others = [word for other, word in remedies.items() if other != key]
+        assert f"Set model.{key}" in refused(user, verb, tmp_path / "out", start, *others)
+    assert user.run(verb, tmp_path / "out", start, *remedies.values()).exists()
+
+
 WITHOUT = """
 import json, sys
 import torchmetrics  # It goes by what pip has recorded, and would look for the hidden librosa.
