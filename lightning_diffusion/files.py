@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from lightning_diffusion.cache_location import VARIABLE, cache_permissions, in_cache
 from lightning_diffusion.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -33,25 +34,54 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     if not path.name:
         raise WriteError(f"Cannot write {path} itself. Name a file or folder inside it.")
     partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with _writing(path), _removed_afterwards(partial):
+        _make_folder(path.parent)
         yield partial
+        if shared := cache_permissions(path):
+            _allow(partial, shared)
         if durable:
-            with partial.open("rb+") as file:
+            # The file may be read-only. Only Windows, where we never make it so, needs write access to sync it.
+            with partial.open("rb+" if os.name == "nt" else "rb") as file:
                 os.fsync(file.fileno())
         partial.replace(path)
         if durable:
             _sync_folder(path.parent)
+
+
+@contextmanager
+def _removed_afterwards(partial: Path) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         if (cause := _system_error(error)) is None:
             raise
         raise WriteError(
             f"Cannot write {path}: {cause.strerror or cause}. Check the path, its permissions and the free space; "
-            "files written earlier are intact."
+            "files written earlier are intact." + f" {VARIABLE} moves the cache." * in_cache(path)
         ) from error
-    finally:
+
+
+def _make_folder(path: Path) -> None:
+    if not path.is_dir():
+        _make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        _allow(path, cache_permissions(path))
+
+
+def _allow(path: Path, permissions: int) -> None:
+    """Add to the permissions of `path` and of all that it holds, as far as a file system has any."""
+    for entry in [path, *path.rglob("*")] if permissions else []:
         with suppress(OSError):
-            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+            entry.chmod(entry.stat().st_mode | permissions & (0o777 if entry.is_dir() else 0o666))
 
 
 def _system_error(error: Exception) -> OSError | None:
@@ -76,6 +106,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     with replacing(path, durable=False) as partial:
         partial.mkdir()
         yield partial
+        _allow(partial, partial.stat().st_mode & 0o077)  # safetensors makes its files readable by their owner alone.
 
 
 def shared_folder(path: Path, fill: Callable[[Path], object]) -> Path:
@@ -83,11 +114,16 @@ def shared_folder(path: Path, fill: Callable[[Path], object]) -> Path:
     from filelock import FileLock
 
     if not path.is_dir():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{path.name}.lock")):
+        with _writing(path):
+            _make_folder(path.parent)
+            lock = FileLock(path.with_name(f".{path.name}.lock"), mode=0o644 | cache_permissions(path) & 0o666)
+            lock.acquire()
+        try:
             if not path.is_dir():
                 with atomic_folder(path) as partial:
                     fill(partial)
+        finally:
+            lock.release()
     return path
 
 
@@ -97,12 +133,19 @@ def write_text(path: Path, text: str) -> None:
 
 
 def link_or_copy(source: Path, path: Path) -> None:
-    """Give `source` a second name, without using space where the file system has hard links."""
+    """Give `source` a second name, without using space where the file system has hard links.
+
+    A linked file becomes read-only, since copying something over one name would destroy the other.
+    """
     with replacing(path) as partial:
         try:
             partial.hardlink_to(source)
         except OSError:
             shutil.copyfile(source, partial)
+        else:
+            if os.name == "posix":  # Windows could not delete it.
+                with suppress(OSError):
+                    source.chmod(source.stat().st_mode & ~0o222)
 
 
 def remove_partial_files(folder: Path) -> None:

@@ -7,12 +7,13 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 import torch
 
 from lightning_diffusion.commands.cli import main
+from tests.forks import first_to_end, forked
 
 TINY = [
     *("recipe=maskdit", "model.width=16", "model.depth=1", "model.heads=2"),
@@ -68,6 +69,23 @@ def process(*words, module="lightning_diffusion", **options):
 
 def training(folder, *words, **options):
     return process("train", *TINY, f"run_dir={folder}", *words, **options)
+
+
+def forked_training(folder, *words):
+    """Like `training`, for one process and without the seconds that its imports take."""
+    return forked(command, "train", *TINY, f"run_dir={folder}", *words)
+
+
+def on_two_ranks(*words):
+    """The output of a command with `trainer.devices=2`, whose ranks are forks and not our launcher's."""
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "NODE_RANK": "0", "WORLD_SIZE": "2"}
+    with ExitStack() as stack:
+        ranks = [
+            stack.enter_context(forked(command, *words, **meeting, RANK=rank, LOCAL_RANK=rank, OMP_NUM_THREADS="1"))
+            for rank in "01"
+        ]
+        finish(first_to_end(ranks))  # If it failed, the other would wait for it.
+        return "".join(map(finish, ranks))
 
 
 def finish(child, status=0):

@@ -12,7 +12,7 @@ import soundfile
 
 from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.compose import compose
-from tests.running import TINY, assert_same_run, command, finish, process, series
+from tests.running import TINY, assert_same_run, command, finish, on_two_ranks, process, series
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -159,8 +159,7 @@ def test_a_sixth_recipe_runs_learns_and_resumes_exactly(sixth_recipe, provide):
 @pytest.mark.slow
 def test_a_sixth_recipe_shards_and_sweeps(sixth_recipe):
     words = [*sixth_recipe, "trainer.max_steps=4", "eval_every=4", "trainer.accelerator=cpu"]
-    with process(*words, "run_dir=two", "trainer.devices=2", "trainer.strategy=fsdp", "data.batch_size=16") as child:
-        finish(child)
+    on_two_ranks(*words, "run_dir=two", "trainer.devices=2", "trainer.strategy=fsdp", "data.batch_size=16")
     with process(*words, "-m", "run_dir=sweep", "seed=0,1") as child:
         finish(child)
     first, second = (series(path.parent) for path in sorted(Path("sweep").glob("*/metrics.jsonl")))

@@ -1,7 +1,5 @@
 """Periodic and final checkpoints."""
 
-import os
-from contextlib import suppress
 from pathlib import Path
 
 from lightning import LightningModule, Trainer
@@ -57,8 +55,4 @@ class Checkpointer(StepCallback):
                 old.unlink(missing_ok=True)
 
     def _link_last(self) -> None:
-        if os.name == "posix":
-            # The two names share one file, so copying another checkpoint over `last.ckpt` would destroy this one.
-            with suppress(OSError):
-                self.path.chmod(self.path.stat().st_mode & ~0o222)
         link_or_copy(self.path, self.folder.checkpoints / LAST)

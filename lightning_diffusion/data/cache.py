@@ -9,18 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_diffusion.cache_location import cache_folder
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files import atomic_file
 
 log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("LIGHTNING_DIFFUSION_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_diffusion"
 
 
 def digest(*parts: object) -> str:
@@ -67,4 +62,4 @@ def write_cached(kind: str, key: str, arrays: Arrays) -> None:
         with atomic_file(cache_folder() / kind / f"{key}.npz", durable=False) as file:
             np.savez(file, allow_pickle=False, **arrays)
     except UserError as error:
-        log.warning("Going on without a cache (LIGHTNING_DIFFUSION_CACHE moves it). %s", error)
+        log.warning("Going on without a cache. %s", error)

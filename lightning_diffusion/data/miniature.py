@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lightning_diffusion.data.cache import cache_folder
+from lightning_diffusion.cache_location import cache_folder
 from lightning_diffusion.data.digits import DIGIT_NAMES
 from lightning_diffusion.data.fixed_weights import averaging_autoencoder, filled
 from lightning_diffusion.files import shared_folder

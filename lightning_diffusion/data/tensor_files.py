@@ -1,6 +1,7 @@
 """Reading safetensors files, and writing them whole or not at all."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -18,7 +19,8 @@ def save_tensors(
         partial.touch()
         mode = partial.stat().st_mode
         save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, partial, dict(metadata))
-        partial.chmod(mode)  # safetensors makes its files readable by their owner alone.
+        with suppress(OSError):  # Some file systems have no permissions.
+            partial.chmod(mode)  # safetensors makes its files readable by their owner alone.
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

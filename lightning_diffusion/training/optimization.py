@@ -82,8 +82,11 @@ def parameter_groups(
 def keep_configured_settings(optimizer: Optimizer) -> None:
     """Make loading a checkpoint restore the moments only; rates and betas remain those of the configuration."""
 
-    def restore_moments_only(target: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-        pairs = zip(target.param_groups, state["param_groups"], strict=True)
-        return {**state, "param_groups": [{**group, "params": saved["params"]} for group, saved in pairs]}
+    load = optimizer.load_state_dict
 
-    optimizer.register_load_state_dict_pre_hook(restore_moments_only)
+    def load_moments_only(state: dict[str, Any]) -> None:
+        pairs = zip(optimizer.param_groups, state["param_groups"], strict=True)
+        load({**state, "param_groups": [{**group, "params": saved["params"]} for group, saved in pairs]})
+
+    # Not a hook, which bitsandbytes' own `load_state_dict` would pass over.
+    optimizer.load_state_dict = load_moments_only  # type: ignore[method-assign, assignment]

@@ -11,9 +11,10 @@ from typing import Any, Literal, cast
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from lightning_diffusion.cache_location import cache_folder
 from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.data.autoencoder import Autoencoder
-from lightning_diffusion.data.cache import cache_folder, digest
+from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.captioned.examples import Augmentation, CaptionedExamples, Encoding
 from lightning_diffusion.data.captioned.framing import Framing, Interpolation, Size
 from lightning_diffusion.data.captioned.items import Item, Tolerance, check_records

@@ -22,6 +22,7 @@ from tests.running import (
     finish,
     free_port,
     metrics,
+    on_two_ranks,
     process,
     series,
     train,
@@ -41,13 +42,15 @@ COMMON = ["trainer.gradient_clip_val=0.5", "save_every=3", "eval_every=3", "opti
 def run(folder, *words):
     if "trainer.devices=2" not in words:
         return train(folder, *COMMON, *words)
-    with training(folder, *COMMON, *words) as child:
-        output = finish(child)
+    assert_quiet(on_two_ranks("train", *TINY, f"run_dir={folder}", *COMMON, *words))
+    return folder
+
+
+def assert_quiet(output):
     assert all(
         line.startswith(("Using", "Training", "Resuming", "Finished", "Scoring", "Reference"))
         for line in output.splitlines()
     ), output
-    return folder
 
 
 def assert_matches(folder, wanted, keys=("train/loss", "train/grad_norm", "val/loss", "val/loss_ema")):
@@ -118,8 +121,7 @@ def test_fsdp_options_change_nothing(runs, tmp_path, words):
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_the_unmasked_stage_starts_from_an_earlier_run(runs, tmp_path, strategy):
     words = ["model.mask_ratio=0", f"init_from={runs['single']}", "data.num_workers=1"]
-    with training(tmp_path / "two", *COMMON, *LAYOUTS[strategy], *words) as child:
-        finish(child)
+    on_two_ranks("train", *TINY, f"run_dir={tmp_path / 'two'}", *COMMON, *LAYOUTS[strategy], *words)
     assert_matches(tmp_path / "two", run(tmp_path / "one", *words))
 
 
@@ -136,10 +138,8 @@ def test_the_fast_options_match_one_process_across_a_change_of_layout(tiny_repa,
 @pytest.mark.slow
 def test_ranks_agree_on_a_rate_that_follows_the_clock(tmp_path):
     words = ["schedule.shape=linear", "schedule.warmup_steps=0", "trainer.max_steps=-1", "trainer.max_time={seconds:3}"]
-    with training(
-        tmp_path, *LAYOUTS["ddp"], *words, "eval_every=0", "+callbacks.same={_target_:tests.cluster.same.SameWeights}"
-    ) as child:
-        finish(child)
+    words += ["eval_every=0", "+callbacks.same={_target_:tests.cluster.same.SameWeights}"]
+    on_two_ranks("train", *TINY, f"run_dir={tmp_path}", *LAYOUTS["ddp"], *words)
     rates = list(series(tmp_path, "train/lr").values())
     assert rates == sorted(rates, reverse=True)
 
@@ -148,8 +148,7 @@ def test_ranks_agree_on_a_rate_that_follows_the_clock(tmp_path):
 def test_muon_shards_kernels_and_matrices_whose_rows_do_not_divide(tmp_path):
     words = ["train", "recipe=osufusion", *QUICK, "optimizer=muon", "model.width=7", "optimizer.eps=1e-5"]
     sharded = ["trainer.devices=2", "trainer.strategy=fsdp", "data.batch_size=2"]
-    with process(*words, *sharded, f"run_dir={tmp_path / 'two'}") as child:
-        finish(child)
+    on_two_ranks(*words, *sharded, f"run_dir={tmp_path / 'two'}")
     command(*words, f"run_dir={tmp_path / 'one'}")
     assert_matches(tmp_path / "two", tmp_path / "one", ("train/loss", "train/grad_norm"))
 
@@ -191,7 +190,9 @@ def test_torchrun_gives_the_same_run_as_our_launcher(tmp_path):
     ours = ["-m", "lightning_diffusion", "train", *TINY, f"run_dir={tmp_path / 'torchrun'}", *words]
     with process(*torchrun, *ours, module="torch.distributed.run") as child:
         finish(child)
-    assert_same_run(tmp_path / "torchrun", run(tmp_path / "ours", *words))
+    with training(tmp_path / "ours", *words) as child:
+        assert_quiet(finish(child))
+    assert_same_run(tmp_path / "torchrun", tmp_path / "ours")
 
 
 @pytest.mark.slow
@@ -209,8 +210,8 @@ def test_sample_shares_its_seeds_between_processes(trained, tmp_path):
 @pytest.mark.slow
 def test_evaluate_gives_one_score_on_any_device_count(trained, tiny_dinov2, tmp_path):
     words = ["evaluate", f"checkpoint={trained}", "seeds=0-8", "batch_size=2", "max_reference=33", *tiny_dinov2]
-    with process(*words, f"out={tmp_path / 'two.json'}", "trainer.devices=2", "trainer.accelerator=cpu") as child:
-        assert finish(child).count('"fd_dinov2"') == 1
+    output = on_two_ranks(*words, f"out={tmp_path / 'two.json'}", "trainer.devices=2", "trainer.accelerator=cpu")
+    assert output.count('"fd_dinov2"') == 1
     command(*words, f"out={tmp_path / 'one.json'}")
     one, two = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("one", "two"))
     for key in ("fd_dinov2", "kd_dinov2", "count", "reference_count"):

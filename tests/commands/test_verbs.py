@@ -94,7 +94,7 @@ def test_the_originals_checkpoint_continues_training_and_exports_back(shared, tm
     assert checkpoint(run)["optimizer_states"][0]["state"][0]["step"] == 6
 
 
-@pytest.mark.slow
+@pytest.mark.quality
 def test_the_demo_draws_the_digits_it_is_asked_for(tmp_path):
     shutil.copy(ROOT / "Makefile", tmp_path)
     for name in ("train.py", "sample.py"):

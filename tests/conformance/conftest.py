@@ -39,10 +39,13 @@ class User:
 
     @property
     def finished(self):
-        """A run with no further words. Tests must not change it."""
-        key = self.name, self._training.strip()
+        return self.finished_with()
+
+    def finished_with(self, *further):
+        """A run that tests share, and must not change."""
+        key = self.name, self._training.strip(), further
         if key not in _finished:
-            _finished[key] = self.train(self._fixture("tmp_path_factory").mktemp(self.name))
+            _finished[key] = self.train(self._fixture("tmp_path_factory").mktemp(self.name), *further)
         return _finished[key]
 
 

@@ -12,7 +12,7 @@ import torch
 
 from tests.conformance.recipes import ALL, each, each_with
 from tests.limits import disk_with_room_for, memory_cap
-from tests.running import assert_same_run, checkpoint, command, files_of, finish, process, refusal, series
+from tests.running import assert_same_run, checkpoint, command, files_of, finish, on_two_ranks, process, refusal, series
 
 LOADING = ("sample", "evaluate", "export")
 
@@ -73,8 +73,8 @@ def test_fewer_examples_than_a_batch_are_repeated_with_a_warning(user, tmp_path,
 @each(ALL)
 def test_fewer_examples_than_ranks_are_repeated_with_a_warning(user, tmp_path):
     words = [user.recipe.lone, "trainer.max_steps=2"]
-    with process(*user.words("train", tmp_path / "two", *words, "trainer.devices=2")) as child:
-        assert finish(child).count("so it repeats them") == 1
+    output = on_two_ranks(*user.words("train", tmp_path / "two", *words, "trainer.devices=2"))
+    assert output.count("so it repeats them") == 1
     one = user.train(tmp_path / "one", *words, "data.batch_size=8")
     assert series(tmp_path / "two") == pytest.approx(series(one), rel=1e-4)
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from lightning_diffusion import load_model
 from tests.conformance.recipes import ALL, each, each_and_slowly_its_variants, each_with
-from tests.running import checkpoint, command, files_of, finish, process, refusal, series
+from tests.running import checkpoint, command, files_of, on_two_ranks, refusal, series
 
 
 def undecoded(user, out, *words):
@@ -58,12 +58,10 @@ def test_every_format_is_written_and_never_written_over(user, tmp_path):
 @each(ALL)
 def test_two_processes_sample_and_score_as_one_does(user, tmp_path):
     two, sampling = ["trainer.devices=2", "trainer.accelerator=cpu"], ["seeds=0-4", "batch_size=2", "decode=false"]
-    with process(*user.words("sample", tmp_path / "two", *sampling, *two)) as child:
-        assert finish(child).count("Wrote 5 samples") == 1
+    assert on_two_ranks(*user.words("sample", tmp_path / "two", *sampling, *two)).count("Wrote 5 samples") == 1
     for seed, sample in undecoded(user, tmp_path / "one", *sampling).items():
         np.testing.assert_allclose(np.load(tmp_path / "two" / f"{seed:06d}.npy"), sample, atol=1e-4, rtol=1e-4)
-    with process(*user.words("evaluate", tmp_path / "two.json", *two)) as child:
-        finish(child)
+    on_two_ranks(*user.words("evaluate", tmp_path / "two.json", *two))
     scores = [
         json.loads(path.read_text()) for path in (tmp_path / "two.json", user.run("evaluate", tmp_path / "one.json"))
     ]

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from tests.conformance.recipes import ALL, VARIANTS, each, each_and_slowly_its_variants
+from tests.forks import forked
 from tests.running import (
     assert_same_run,
     assert_same_weights,
     checkpoint,
-    finish,
+    command,
     metrics,
-    process,
+    on_two_ranks,
     series,
     wait_until,
 )
@@ -52,7 +53,7 @@ def test_accumulation_checkpointing_and_evaluation_change_nothing(user, tmp_path
 def test_a_killed_run_resumes_bit_for_bit(user, tmp_path):
     words = ["data.num_workers=2", "data.batch_size=2", "trainer.accumulate_grad_batches=2", "save_every=3"]
     killed = tmp_path / "killed"
-    with process(*user.words("train", killed, *words, "trainer.max_steps=9999")) as child:
+    with forked(command, *user.words("train", killed, *words, "trainer.max_steps=9999")) as child:
         wait_until(lambda: 5 in series(killed), child)
         child.kill()
         assert child.wait() == -signal.SIGKILL
@@ -71,9 +72,8 @@ def test_two_processes_match_one(user, strategy, tmp_path):
         "data.batch_size=1",
         "trainer.accumulate_grad_batches=2",
     ]
-    with process(*user.words("train", tmp_path / "two", *words, *two)) as child:
-        finish(child)
-    assert_close_runs(tmp_path / "two", user.train(tmp_path / "one", *words))
+    on_two_ranks(*user.words("train", tmp_path / "two", *words, *two))
+    assert_close_runs(tmp_path / "two", user.finished_with(*words))
 
 
 @each_and_slowly_its_variants()
@@ -90,7 +90,7 @@ def test_each_other_precision_tracks_fp32(user, precision, tmp_path):
 
 def assert_tracks_fp32(user, precision, tmp_path):
     words = ["trainer.max_steps=3", "callbacks.previews.count=1", *user.recipe.fp8.split() * (precision == "fp8")]
-    full = series(user.train(tmp_path / "full", *words))
+    full = series(user.finished_with(*words))
     low = user.train(tmp_path / "low", *words, f"trainer.precision={precision}", "fp16_loss_scale=64", "eval_every=3")
     assert series(low) != full
     assert series(low) == pytest.approx(full, rel=0.03)

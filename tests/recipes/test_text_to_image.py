@@ -92,7 +92,7 @@ def test_timesteps_offset_noise_and_min_snr_reach_the_loss():
     torch.testing.assert_close(loss, noise.square().mean((1, 2, 3)) * (5 * (1 - alpha_bar) / alpha_bar).clamp(max=1))
 
 
-@pytest.mark.slow
+@pytest.mark.quality
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_recipe_alone_learns_to_follow_its_prompt(tmp_path, recipe):
     command("train", f"recipe={recipe}", f"run_dir={tmp_path}")

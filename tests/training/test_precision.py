@@ -5,7 +5,7 @@ import torch
 from lightning_diffusion import MaskDiTData, MaskDiTModule
 from lightning_diffusion.data.stream import Plan
 from lightning_diffusion.training.precision import precision_plugin
-from tests.running import assert_same_run, checkpoint, command, finish, refusal, series, train, training
+from tests.running import TINY, assert_same_run, checkpoint, command, on_two_ranks, refusal, series, train
 
 WORDS = ["model.width=32", "model.decoder_width=16", "trainer.max_steps=40", "log_every=5", "eval_every=40"]
 # Too large for fp16's gradients, so the first steps overflow while the scale halves.
@@ -107,10 +107,8 @@ def test_sampling_in_each_precision(full, tmp_path, precision):
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "16-mixed", "fp8"])
 def test_every_precision_under_every_strategy(full, tmp_path, strategy, precision):
     words = [*WORDS, *(OVERFLOWING if precision == "16-mixed" else [f"trainer.precision={precision}"])]
-    with training(
-        tmp_path / "two", *words, "trainer.devices=2", f"trainer.strategy={strategy}", "data.batch_size=4"
-    ) as child:
-        finish(child)
+    two = ["trainer.devices=2", f"trainer.strategy={strategy}", "data.batch_size=4"]
+    on_two_ranks("train", *TINY, f"run_dir={tmp_path / 'two'}", *words, *two)
     if precision == "16-mixed":
         # Half the batch doubles each example's share of the gradient, as a doubled scale does.
         full = train(tmp_path / "one", *words, "fp16_loss_scale=2e8")

@@ -13,11 +13,11 @@ from tests.running import (
     assert_same_weights,
     checkpoint,
     finish,
+    forked_training,
     metrics,
     refusal,
     series,
     train,
-    training,
     wait_until,
 )
 
@@ -32,7 +32,7 @@ def test_sigkill_with_workers_and_accumulation(pictures, tmp_path, capsys):
     words = [f"data.root={pictures}", "data.flip=true", "data.num_workers=2", "trainer.accumulate_grad_batches=3"]
     words += ["save_every=7", "log_every=3", "eval_every=5"]
     killed = tmp_path / "killed"
-    with training(killed, *words, ENDLESS) as child:
+    with forked_training(killed, *words, ENDLESS) as child:
         wait_until(lambda: 18 in series(killed), child)
         assert "in use by another process" in refusal(train, killed, *words)
         child.kill()  # The workers live on for a while, and must not keep the folder locked.
@@ -49,7 +49,7 @@ def test_sigkill_with_workers_and_accumulation(pictures, tmp_path, capsys):
 def test_a_signal_to_the_whole_group_saves_at_a_step_boundary(tmp_path, number):
     words = ["data.num_workers=2", "trainer.accumulate_grad_batches=3", "save_every=0", "log_every=4"]
     stopped = tmp_path / "stopped"
-    with training(stopped, *words, ENDLESS) as child:
+    with forked_training(stopped, *words, ENDLESS) as child:
         wait_until(lambda: metrics(stopped), child)
         os.killpg(child.pid, number)
         output = finish(child, 128 + number)
@@ -65,7 +65,7 @@ def test_a_signal_to_the_whole_group_saves_at_a_step_boundary(tmp_path, number):
 def test_a_signal_during_a_long_evaluation_saves_without_finishing_it(tiny_dinov2, tmp_path):
     words = ["callbacks.fid.every=3", *(f"callbacks.fid.{word}" for word in tiny_dinov2), "save_every=0"]
     stopped = tmp_path / "stopped"
-    with training(stopped, *words, "callbacks.fid.seeds=0-999999", "callbacks.fid.batch_size=1") as child:
+    with forked_training(stopped, *words, "callbacks.fid.seeds=0-999999", "callbacks.fid.batch_size=1") as child:
         wait_until(lambda: 2 in series(stopped), child)
         child.terminate()
         finish(child, 143)
@@ -90,7 +90,7 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint(tmp_path):
         child.send_signal(signal.SIGCONT)
         return False
 
-    with training(run, *words, ENDLESS) as child:
+    with forked_training(run, *words, ENDLESS) as child:
         wait_until(caught_writing, child, 0.001)
     step = checkpoint(run)["global_step"]
     train(run, *words, f"trainer.max_steps={step + 1}", "keep_checkpoints=1")

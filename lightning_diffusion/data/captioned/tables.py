@@ -9,7 +9,8 @@ from typing import Any
 
 from PIL import Image
 
-from lightning_diffusion.data.cache import cache_folder, digest, file_stamp
+from lightning_diffusion.cache_location import private_cache
+from lightning_diffusion.data.cache import digest, file_stamp
 from lightning_diffusion.data.captioned.records import Found, Reading, Record, as_captions, find_column
 from lightning_diffusion.data.folders import VALIDATION_NAMES
 from lightning_diffusion.data.images import open_image
@@ -58,7 +59,7 @@ def read_parquet(train: Sequence[Path], val: Sequence[Path], reading: Reading) -
         for path in paths:
             library = _library(path)
             try:
-                table = library.Dataset.from_parquet(glob.escape(str(path)), cache_dir=str(cache_folder() / "parquet"))
+                table = library.Dataset.from_parquet(glob.escape(str(path)), cache_dir=str(private_cache("parquet")))
             except Exception as error:  # datasets wraps pyarrow's errors in several of its own.
                 raise UserError(f"Cannot read {path}: {first_line(error.__cause__ or error)}") from error
             found += _records(table, str(path), path.parent, reading)

@@ -12,8 +12,9 @@ import torch
 from pydantic import PositiveInt
 
 from lightning_diffusion import ranks
+from lightning_diffusion.cache_location import cache_folder
 from lightning_diffusion.config.build import checked
-from lightning_diffusion.data.cache import cache_folder, digest
+from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.captioned.examples import CaptionedExamples
 from lightning_diffusion.data.captioned.items import Item, check_records
 from lightning_diffusion.data.captioned.layouts import find_records

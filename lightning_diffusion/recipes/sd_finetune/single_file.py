@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from lightning_diffusion.cache_location import cache_folder
 from lightning_diffusion.data.autoencoder_names import ldm_state
-from lightning_diffusion.data.cache import cache_folder, digest, file_stamp
+from lightning_diffusion.data.cache import digest, file_stamp
 from lightning_diffusion.data.pretrained import locate
 from lightning_diffusion.data.tensor_files import save_tensors
 from lightning_diffusion.errors import UserError, first_line

@@ -10,7 +10,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from lightning_diffusion.data.cache import cache_folder, digest, file_stamp
+from lightning_diffusion.cache_location import cache_folder
+from lightning_diffusion.data.cache import digest, file_stamp
 from lightning_diffusion.data.pretrained import lasting_name, load_pretrained, read_first
 from lightning_diffusion.data.tensor_files import save_tensors
 from lightning_diffusion.data.text_files import read_json

@@ -7,8 +7,8 @@ import pytest
 import torch
 from PIL import Image
 
+from lightning_diffusion.cache_location import cache_folder
 from lightning_diffusion.data.autoencoder import Autoencoder
-from lightning_diffusion.data.cache import cache_folder
 from lightning_diffusion.data.captioned.examples import Augmentation
 from lightning_diffusion.data.captioned.framing import Framing
 from lightning_diffusion.data.captioned.order import BucketOrder

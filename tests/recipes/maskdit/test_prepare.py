@@ -11,7 +11,8 @@ from PIL import Image
 from lightning_diffusion import MaskDiTData, load_model
 from lightning_diffusion.data.fixed_weights import averaging_autoencoder
 from lightning_diffusion.data.layouts import open_dataset
-from tests.running import command, finish, process, refusal, train, wait_until
+from tests.forks import forked
+from tests.running import command, finish, refusal, train, wait_until
 
 
 def prepare(source, out, autoencoder, *words):
@@ -68,7 +69,7 @@ def test_a_killed_preparation_continues(tiny_autoencoder, tmp_path, capsys):
         Image.fromarray(pixels).save(tmp_path / "source" / f"{index}.png")
     out, database = tmp_path / "out", tmp_path / "out" / "train" / "data.mdb"
     keys = [f"source={tmp_path / 'source'}", f"model.autoencoder={tiny_autoencoder}", "data.resolution=16"]
-    with process("prepare", "recipe=maskdit", f"out={out}", "data.batch_size=1", *keys) as child:
+    with forked(command, "prepare", "recipe=maskdit", f"out={out}", "data.batch_size=1", *keys) as child:
         wait_until(lambda: database.exists() and database.stat().st_size > 60_000, child, 0.001)
         child.kill()
         finish(child, -signal.SIGKILL)

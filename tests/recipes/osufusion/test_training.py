@@ -151,7 +151,7 @@ def test_the_schedule_restarts_with_the_optimizer_s_state(mapper, maps, tmp_path
     assert "needs init_from" in refusal(train, tmp_path / "other", maps, "init_optimizer=true")
 
 
-@pytest.mark.slow
+@pytest.mark.quality
 def test_the_recipe_alone_learns_to_follow_the_audio(tmp_path):
     command("train", "recipe=osufusion", f"run_dir={tmp_path / 'run'}", "eval_every=0")
     score = evaluate(tmp_path / "run", tmp_path)

@@ -97,6 +97,11 @@ def test_the_8_bit_optimizer_learns_and_resumes(captioned, tmp_path):
     assert_same_run(train(tmp_path / "parts", captioned, "optimizer=adamw8bit"), whole)
     sizes = [(tmp_path / name / "checkpoints" / "last.ckpt").stat().st_size for name in ("whole", "full")]
     assert sizes[0] < 0.85 * sizes[1]
+    changed = ["optimizer.betas=[0.5,0.6]", "allow_changes=[optimizer.betas]", "trainer.max_steps=5"]
+    (group,) = checkpoint(train(whole, captioned, "optimizer=adamw8bit", *changed))["optimizer_states"][0][
+        "param_groups"
+    ]
+    assert tuple(group["betas"]) == (0.5, 0.6)
 
 
 @pytest.mark.parametrize("name", ["sd21_original", "sd15_lora", "sdxl_lora"])

@@ -211,7 +211,7 @@ def test_sampling_takes_a_tuned_decoder_of_its_own_autoencoder(painter, assets, 
         assert cause in refusal(sample, painter, tmp_path / "out", meshes, assets, f"model.decoder={wrong}")
 
 
-@pytest.mark.slow
+@pytest.mark.quality
 def test_the_miniature_learns_to_use_the_reference_on_real_meshes(shared, tmp_path):
     source, assets = shared / "data" / "meshes" / "restaurant", tmp_path / "assets"
     command("prepare", "recipe=ultratex", f"source={source}", f"out={assets}", "data.resolution=64")

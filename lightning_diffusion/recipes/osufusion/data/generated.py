@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lightning_diffusion.data.cache import cache_folder
+from lightning_diffusion.cache_location import cache_folder
 from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
 from lightning_diffusion.files import shared_folder
 from lightning_diffusion.recipes.osufusion.audio import RATE, require_osu_libraries

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_diffusion.data.cache import cache_folder, digest, file_stamp
+from lightning_diffusion.cache_location import cache_folder
+from lightning_diffusion.data.cache import digest, file_stamp
 from lightning_diffusion.data.examples import Examples
 from lightning_diffusion.data.store import Store
 from lightning_diffusion.data.stream import Batch

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lightning_diffusion.data.cache import cache_folder
+from lightning_diffusion.cache_location import cache_folder
 from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.files import atomic_folder, shared_folder
 from lightning_diffusion.recipes.ultratex.data.assets import LIGHTINGS, NORMALS

@@ -1,0 +1,65 @@
+"""Where the cache is, and who may use what we put there."""
+
+import logging
+import os
+import stat
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from lightning_diffusion.errors import UserError
+
+log = logging.getLogger(__name__)
+
+VARIABLE = "LIGHTNING_DIFFUSION_CACHE"
+
+
+def cache_folder() -> Path:
+    return (
+        _wanted() if os.environ.get(VARIABLE) or home_cache_is_writable() else _temporary_cache(tempfile.gettempdir())
+    )
+
+
+def private_cache(name: str) -> Path:
+    """For a library that writes a cache of its own, which it does not expect to share."""
+    return cache_folder() / f"{name}-{_user()}"
+
+
+def cache_permissions(path: Path) -> int:
+    """The permissions to add to `path`: whoever may write to the cache folder may use and extend all of it."""
+    mode = _wanted().stat().st_mode if in_cache(path) and _wanted().is_dir() else 0
+    return (0o070 if mode & stat.S_IWGRP else 0) | (0o007 if mode & stat.S_IWOTH else 0)
+
+
+def in_cache(path: Path) -> bool:
+    return path.is_relative_to(_wanted())
+
+
+def _wanted() -> Path:
+    return Path(os.environ.get(VARIABLE) or _home_cache())
+
+
+def home_cache_is_writable() -> bool:
+    """It is not on many clusters' compute nodes, or in a container run under a user id of the host's."""
+    folder = _home_cache()
+    nearest = next((place for place in (folder, *folder.parents) if os.access(place, os.F_OK)), folder)
+    return folder.is_absolute() and os.access(nearest, os.W_OK | os.X_OK)
+
+
+def _home_cache() -> Path:
+    # Unlike Path.home, this does not raise for a user who has no home.
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lightning_diffusion")  # noqa: PTH111
+
+
+def _user() -> int:
+    return os.getuid() if hasattr(os, "getuid") else 0
+
+
+@cache
+def _temporary_cache(parent: str) -> Path:
+    folder = Path(parent, f"lightning_diffusion-{_user()}")
+    folder.mkdir(0o700, exist_ok=True)
+    if folder.lstat().st_uid != _user():
+        raise UserError(f"{_home_cache()} is read-only, and {folder} is another user's. Set {VARIABLE} to a folder.")
+    log.warning("%s is read-only, so the cache is in %s. %s moves it.", _home_cache(), folder, VARIABLE)
+    return folder
