@@ -32,4 +32,4 @@ model:
 trainer:
   accelerator: auto
   devices: 1         # each takes a share of the seeds
-  precision: auto    # 32 when sampling; bf16-mixed is faster on a GPU
+  precision: auto    # 16 bits on a GPU, else 32

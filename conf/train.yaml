@@ -34,6 +34,10 @@ fp16_loss_scale: 65536           # where the dynamic scale of 16-mixed starts
 tf32: true                       # on GPUs that have it
 required: []                     # keys that an experiment cannot do without
 published_batch_size: null       # experiments warn when the global batch is another
+assumed:                         # by `plan`, for an experiment that lacks its data or base
+  root: null                     # the data.root that stands for the published data
+  data: null                     # its shapes
+  base: null                     # model.* keys, in the place of model.pretrained
 monitor: null                    # the metric that sweepers optimise; null: val/loss, or else train/loss
 requeue: true                    # under SLURM, after saving on a signal
 fsdp:                            # with trainer.strategy=fsdp

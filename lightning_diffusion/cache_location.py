@@ -15,9 +15,9 @@ VARIABLE = "LIGHTNING_DIFFUSION_CACHE"
 
 
 def cache_folder() -> Path:
-    return (
-        _wanted() if os.environ.get(VARIABLE) or home_cache_is_writable() else _temporary_cache(tempfile.gettempdir())
-    )
+    if os.environ.get(VARIABLE) or home_cache_is_writable():
+        return _wanted()
+    return _temporary_cache(tempfile.gettempdir())
 
 
 def private_cache(name: str) -> Path:

@@ -10,6 +10,9 @@ log_every: 2530
 eval_every: 5060
 save_every: 10120
 
+assumed:
+  data: {resolution: 256, autoencoder: stabilityai/sd-vae-ft-mse, text_encoder: google/flan-t5-base}
+
 model:
   widths: [192, 384, 768]
   depth: 2

@@ -7,6 +7,10 @@ run_dir: runs/maskdit_fashion
 eval_every: 0
 save_every: 2000
 
+assumed:
+  root: /usr/share/datasets/fashion-mnist
+  data: {shape: [1, 28, 28], classes: 10}
+
 model:
   patch: 4
   width: 128

@@ -11,6 +11,9 @@ save_every: 50000
 eval_every: 10000
 keep_checkpoints: null
 
+assumed:
+  data: {shape: [8, 32, 32], classes: 1000, latents: true}
+
 model:
   preset: DiT-XL/2
   channels: 4

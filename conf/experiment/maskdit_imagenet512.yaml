@@ -7,6 +7,9 @@ run_dir: runs/maskdit_imagenet512
 log_every: 100
 save_every: 25000
 
+assumed:
+  data: {shape: [8, 64, 64]}
+
 model:
   resolution: 64
 data:

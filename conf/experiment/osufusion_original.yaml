@@ -9,6 +9,9 @@ save_every: 1000
 eval_every: 1000
 keep_checkpoints: 5
 
+assumed:
+  data: {}
+
 model:
   width: 512
   depth: 3

@@ -7,6 +7,9 @@ run_dir: runs/sd15_lora
 required: [data.root]
 condition_dropout: 0.0  # The base already knows the empty prompt.
 
+assumed:
+  data: {}
+
 model:
   pretrained: stable-diffusion-v1-5/stable-diffusion-v1-5
   adapter: lora

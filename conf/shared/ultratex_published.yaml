@@ -6,6 +6,9 @@ save_every: 1000
 eval_every: 2000
 activation_checkpointing: true
 
+assumed:
+  data: {coverage: [0.085, 1.0]}  # the least and the greatest share of the tokens that an asset keeps
+
 data:
   batch_size: 1
   num_workers: 8

@@ -14,6 +14,7 @@ model:
   mu: 2.0              # the shift of time; null: the backbone's own
   published_sampling: false
   half_precision_base: false
+  long_asset_tokens: 49152  # longer assets run in pieces, and keep their blocks' inputs on the host
 
 optimizer:
   lr: 2.0e-3

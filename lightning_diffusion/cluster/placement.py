@@ -29,12 +29,7 @@ class Placement:
     @classmethod
     def of(cls, trainer: Mapping[str, Any]) -> "Placement":
         """From the `trainer.*` keys and the environment, which must agree."""
-        devices = trainer.get("devices", 1)
-        gpus = tuple(devices) if isinstance(devices, list) else None
-        if gpus is not None and (len(set(gpus)) < len(gpus) or not all(isinstance(i, int) and i >= 0 for i in gpus)):
-            raise UserError(f"trainer.devices={devices} must list different GPU numbers, as in [0,2].")
-        count = _count("devices", devices if gpus is None else len(gpus))
-        nodes = _count("num_nodes", trainer.get("num_nodes", "auto"))
+        gpus, count, nodes = _requested(trainer)
         env = os.environ
 
         if "TORCHELASTIC_RUN_ID" in env:
@@ -52,6 +47,12 @@ class Placement:
             )
         return cls("local", count or _gpu_count(trainer) or 1, nodes, gpus)
 
+    @classmethod
+    def asked_for(cls, trainer: Mapping[str, Any]) -> "Placement":
+        """From the keys alone, for a run that may take place elsewhere."""
+        gpus, count, nodes = _requested(trainer)
+        return cls("local", count or _gpu_count(trainer) or 1, nodes or 1, gpus)
+
     def _agreeing(self, devices: int | None, nodes: int | None, who: str, per_node: str, node_flag: str) -> "Placement":
         if devices not in (None, self.devices):
             raise UserError(
@@ -64,6 +65,16 @@ class Placement:
                 f"Set trainer.num_nodes=auto, or {node_flag}={nodes}."
             )
         return self
+
+
+def _requested(trainer: Mapping[str, Any]) -> tuple[tuple[int, ...] | None, int | None, int | None]:
+    """The listed GPUs, the devices on each node, and the nodes."""
+    devices = trainer.get("devices", 1)
+    gpus = tuple(devices) if isinstance(devices, list) else None
+    if gpus is not None and (len(set(gpus)) < len(gpus) or not all(isinstance(i, int) and i >= 0 for i in gpus)):
+        raise UserError(f"trainer.devices={devices} must list different GPU numbers, as in [0,2].")
+    count = _count("devices", devices if gpus is None else len(gpus))
+    return gpus, count, _count("num_nodes", trainer.get("num_nodes", "auto"))
 
 
 def _slurm_placement(gpus: tuple[int, ...] | None) -> Placement:

@@ -11,13 +11,14 @@ from lightning_diffusion import __version__
 from lightning_diffusion.cluster.launch import LaunchedJob
 from lightning_diffusion.commands.execute import LostRankError, execute, explained
 from lightning_diffusion.config.arguments import to_overrides
-from lightning_diffusion.config.compose import compose, to_yaml
+from lightning_diffusion.config.compose import TRAINING_VERBS, compose, to_yaml
 from lightning_diffusion.config.search_path import CONF, choices, searching
 from lightning_diffusion.errors import UserError, suggestion
 
 # Each verb's keys that its YAML file need not list, because a recipe or Lightning defines them.
 VERBS = {
     "train": ("trainer.", "sample."),
+    "plan": ("trainer.", "sample."),
     "sample": ("",),
     "prepare": ("data.", "model."),
     "evaluate": ("",),
@@ -35,7 +36,7 @@ def main(verb: str | None = None, words: Sequence[str] | None = None) -> None:
         if job is None:
             folder = _take_option(words, "--config-dir")
             with searching(Path(folder).expanduser()) if folder else nullcontext():
-                _dispatch(verb, words)
+                _dispatch(verb, words, [f"--config-dir={folder}"] if folder else [])
         elif (result := execute(str(verb), job.config)) is not None:
             job.report_result(result)
     except KeyboardInterrupt:
@@ -49,7 +50,7 @@ def main(verb: str | None = None, words: Sequence[str] | None = None) -> None:
         sys.exit(1)
 
 
-def _dispatch(verb: str | None, words: list[str]) -> None:
+def _dispatch(verb: str | None, words: list[str], searched: list[str]) -> None:
     if verb is None:
         print(__version__ if "--version" in words else _overview())
         return
@@ -62,7 +63,9 @@ def _dispatch(verb: str | None, words: list[str]) -> None:
     if show and "job" in words:  # Hydra's spelling is `--cfg job`.
         words.remove("job")
     _take_flag(words, "--resolve")
-    if verb != "train":  # Elsewhere `recipe` is a plain value, which Hydra would take for the group of that name.
+    if (
+        verb not in TRAINING_VERBS
+    ):  # Elsewhere `recipe` is a plain value, which Hydra would take for the group of that name.
         words = [f"recipe_name={word[7:]}" if word.startswith("recipe=") else word for word in words]
     sweeping = _take_flag(words, "-m", "--multirun") or any(word.startswith("hydra/launcher=") for word in words)
     if sweeping and not show:
@@ -77,7 +80,7 @@ def _dispatch(verb: str | None, words: list[str]) -> None:
     if show:
         print(to_yaml(config), end="")
     else:
-        execute(verb, config)
+        execute(verb, {**config, "words": [*searched, *words]} if verb == "plan" else config)
 
 
 def _take_flag(words: list[str], *spellings: str) -> bool:
@@ -103,7 +106,7 @@ def _help(verb: str) -> str:
     opening, _, keys = (CONF / f"{verb}.yaml").read_text(encoding="utf-8").partition("\n\n")
     keys = re.sub(r"(?m)^defaults:\n(  .*\n)+\n", "", keys).replace("recipe_name:", "recipe:     ")
     text = re.sub(r"(?m)^# ?", "", opening) + f"\n\nKeys, with their defaults (??? is required):\n\n{keys.rstrip()}"
-    if verb == "train":
+    if verb in TRAINING_VERBS:
         text += "".join(f"\n\n{group}: {', '.join(choices(group))}" for group in ("recipe", "experiment"))
     return text
 

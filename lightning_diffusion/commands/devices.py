@@ -12,9 +12,10 @@ from lightning.pytorch.plugins import Precision
 
 from lightning_diffusion.cluster.placement import Placement
 from lightning_diffusion.config.build import checked
+from lightning_diffusion.data.frozen import frozen_in_bf16
 from lightning_diffusion.training.hardware import allow_tf32, device_type, share_cores
 from lightning_diffusion.training.module import DiffusionModule
-from lightning_diffusion.training.precision import precision_plugin, resolve_precision
+from lightning_diffusion.training.precision import precision_plugin, resolve_precision, round_matrices
 from lightning_diffusion.training.strategies import StrategyName, cluster_environment
 
 
@@ -35,6 +36,8 @@ class Runtime:
 
     def place(self, module: DiffusionModule) -> DiffusionModule:
         self.precision.convert_module(module)
+        if self.device.type == "cuda" and module.always_autocast and self.precision.precision.endswith("-mixed"):
+            round_matrices(module, torch.get_autocast_dtype("cuda"))
         return module.to(self.device)
 
 
@@ -43,10 +46,7 @@ def inference(trainer: Mapping[str, Any]) -> Iterator[Runtime]:
     """Run the block without gradients, in the configured precision, in step with the other ranks."""
     settings, placement = _Settings(**checked(_Settings, trainer, "trainer.")), Placement.of(trainer)
     kind = device_type(settings.accelerator, placement)
-    # Full precision by default: with less, rounding makes a seed's picture depend on the batch around it.
-    precision = precision_plugin(
-        resolve_precision(32 if settings.precision == "auto" else settings.precision, kind), kind
-    )
+    precision = precision_plugin(resolve_precision(settings.precision, kind), kind)
     allow_tf32(precision.precision != "32-true")
     share_cores(placement)
 
@@ -60,7 +60,7 @@ def inference(trainer: Mapping[str, Any]) -> Iterator[Runtime]:
         os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
         rank = cluster.node_rank() * placement.devices + local_rank
         dist.init_process_group("gloo", rank=rank, world_size=placement.world_size)
-    with torch.no_grad(), precision.forward_context():
+    with torch.no_grad(), precision.forward_context(), frozen_in_bf16(precision.precision.startswith("bf16")):
         yield Runtime(device, precision)
     if placement.world_size > 1:
         dist.barrier()

@@ -2,13 +2,10 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning import Callback, Trainer
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from lightning_diffusion.callbacks.checkpointer import Checkpointer
 from lightning_diffusion.callbacks.ema import EMA, find_ema
@@ -18,17 +15,21 @@ from lightning_diffusion.callbacks.progress import ProgressBar
 from lightning_diffusion.callbacks.reporter import Reporter
 from lightning_diffusion.callbacks.validation import Validation
 from lightning_diffusion.cluster.signals import TIME_LIMIT_SIGNALS, handling
-from lightning_diffusion.commands.recipes import refuse_other_recipes_data
-from lightning_diffusion.config.arguments import PATH_KEYS
-from lightning_diffusion.config.build import Fraction, build, checked, settings_of, take
-from lightning_diffusion.config.compose import Config, flatten, missing_key, no_recipe
+from lightning_diffusion.commands.assembly import (
+    Run,
+    build_data,
+    build_module,
+    complete_from,
+    configured_callbacks,
+    read_settings,
+)
+from lightning_diffusion.config.build import checked
+from lightning_diffusion.config.compose import Config, flatten, missing_key
 from lightning_diffusion.errors import UserError, suggestion
-from lightning_diffusion.files import locked, refuse_inside
-from lightning_diffusion.training.datamodule import DiffusionData
+from lightning_diffusion.files import locked
 from lightning_diffusion.training.hardware import allow_tf32
 from lightning_diffusion.training.loggers import build_loggers
 from lightning_diffusion.training.module import DiffusionModule
-from lightning_diffusion.training.optimization import Schedule, optimizer_factory
 from lightning_diffusion.training.resume import run_identity, vet_checkpoint
 from lightning_diffusion.training.run_folder import RunFolder
 from lightning_diffusion.training.strategies import Sharding
@@ -38,38 +39,12 @@ from lightning_diffusion.training.weights import initialize_from
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Run:
-    """The top-level keys of conf/train.yaml."""
-
-    run_dir: Path
-    seed: NonNegativeInt
-    init_from: Path | None
-    init_optimizer: bool
-    save_every: NonNegativeInt
-    keep_checkpoints: PositiveInt | None
-    log_every: NonNegativeInt
-    eval_every: NonNegativeInt
-    compile: bool | str
-    activation_checkpointing: bool
-    fp16_loss_scale: PositiveFloat
-    tf32: bool
-    monitor: str | None
-    requeue: bool
-    published_batch_size: PositiveInt | None
-    allow_changes: list[str]
-    condition_dropout: Fraction | None = None  # A recipe that has one passes it on in its YAML file.
-
-
 def run(config: Config) -> dict[str, Any] | None:
     """On rank 0, the final `metrics`, and the name (`monitor`) and `value` of the one that sweepers optimise."""
-    if config["recipe"] is None:
-        raise no_recipe()
+    settings = read_settings(config)
     for key in config["required"]:
         if flatten(config).get(key) is None:
             raise missing_key(key)
-    _make_paths_absolute(config)
-    settings = take(Run, dict(config))
     folder = RunFolder(settings.run_dir)
     folder.refuse_part_of_a_run()
     trainer_settings = TrainerSettings.parse(config["trainer"])
@@ -86,9 +61,12 @@ def run(config: Config) -> dict[str, Any] | None:
         lock_now = trainer.is_global_zero and (folder.path / ".lock").exists()
         if lock_now:
             stack.enter_context(locked(folder.path, "run_dir"))
-        data, module = _recipe(config, settings)
+        data = build_data(config, settings)
+        complete_from(data, config)
+        log.info(data.summary())
+        module = build_module(config, settings)
         global_batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
-        trainer_settings.limit_epochs(trainer, lambda epochs: data.steps_for(epochs, global_batch))
+        trainer.fit_loop.epoch_loop.max_steps = trainer_settings.step_limit(lambda n: data.steps_for(n, global_batch))
         module.identity = run_identity(module, data, global_batch)
         checkpoint = folder.resume_point()
         step = _starting_point(checkpoint, settings, trainer, module)
@@ -115,41 +93,9 @@ def _result(metrics: dict[str, Any], monitor: str | None) -> dict[str, Any]:
     return {"monitor": monitor, "value": metrics.get(monitor), "metrics": metrics}
 
 
-def _make_paths_absolute(config: Config) -> None:
-    """So that the stored configuration holds from any working directory."""
-    for section in (config, config["data"], config["model"], config["sample"]):
-        for key in section.keys() & PATH_KEYS:
-            # What is not on the disk may be the id of something on the hub.
-            if section[key] is not None and (section is config or Path(section[key]).exists()):
-                section[key] = str(Path(section[key]).absolute())
-
-
-def _recipe(config: Config, settings: Run) -> tuple[DiffusionData, DiffusionModule]:
-    """Build the data and the model, and complete `config` with what they worked out."""
-    make_optimizer = optimizer_factory(config["optimizer"])
-    schedule = Schedule(**checked(Schedule, config["schedule"], "schedule."))
-    refuse_other_recipes_data(config["data"])
-    data = build(config["data"], DiffusionData, "data", seed=settings.seed)
-    if data.root is not None:
-        refuse_inside(settings.run_dir, "run_dir", data.root, "data.root")
-    config["model"].update(data.model_settings(settings_of(config["model"], "model")))
-    config["sample"] = data.sample_settings(config["sample"])
-    log.info(data.summary())
-
-    torch.manual_seed(settings.seed)  # The same on every rank, so that all start from the same weights.
-    module = build(config["model"], DiffusionModule, "model")
-    config["model"].update(module.hparams)
-    module.config, module.make_optimizer, module.schedule = config, make_optimizer, schedule
-    module.sample_settings = config["sample"]
-    checked(module.sampling_type, config["sample"], "sample.")
-    module.sampling()
-    return data, module.accelerate(compile=settings.compile, activation_checkpointing=settings.activation_checkpointing)
-
-
 def _callbacks(config: Config, settings: Run, trainer: TrainerSettings, folder: RunFolder) -> list[Callback]:
     """In the order that a step needs: average, save, report. Stopping comes after all of them."""
-    sections = {name: section for name, section in config["callbacks"].items() if section}
-    configured = [build(section, Callback, f"callbacks.{name}") for name, section in sections.items()]
+    configured = configured_callbacks(config)
     for callback in configured:
         if isinstance(callback, Validation):
             callback.limit = trainer.limit_val_batches

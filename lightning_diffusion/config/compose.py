@@ -15,6 +15,7 @@ from lightning_diffusion.errors import UserError, first_line, suggestion
 
 Config = dict[str, Any]
 
+TRAINING_VERBS = ("train", "plan")
 # Each with a key that its error message can offer.
 _SECTIONS = {"data": "root", "model": "preset", "schedule": "shape", "sample": "steps", "fsdp": "hybrid"}
 
@@ -26,7 +27,7 @@ def compose(verb: str, overrides: Sequence[str] = (), *, allow_missing: bool = F
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             raise explain(error, verb, overrides) from error
     # In other verbs, `schedule` is a sampler's option.
-    for key in _SECTIONS if verb == "train" else ("data", "model"):
+    for key in _SECTIONS if verb in TRAINING_VERBS else ("data", "model"):
         if not isinstance(config.get(key, {}), dict):
             raise UserError(
                 f"{key} is a section, not a setting. Set the keys under it, as in {key}.{_SECTIONS[key]}=..."

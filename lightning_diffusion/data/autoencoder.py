@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_diffusion.data.frozen import placed, weight_of, without_autocast
 from lightning_diffusion.data.pictures import from_pixels, to_pixels
 from lightning_diffusion.data.pretrained import lasting_name, load_pretrained, read_first, weights_digest
 from lightning_diffusion.errors import UserError
@@ -35,7 +36,7 @@ def sample_moments(moments: Tensor, noise: Tensor) -> Tensor:
 
 
 class Autoencoder:
-    """Loaded on first use and run in float32. Not a Module, so it stays out of checkpoints, optimizers and casts."""
+    """Loaded on first use and never run under autocast. Not a Module, so it stays out of checkpoints and optimizers."""
 
     def __init__(self, name: str, subfolder: str | None = None, key: str = "model.autoencoder") -> None:
         self.name, self.subfolder, self.key = name, subfolder, key
@@ -59,6 +60,8 @@ class Autoencoder:
 
     @cached_property
     def identity(self) -> str:
+        if weight_of(self.network).dtype != torch.float32:  # It must not depend on the device.
+            self.unload()
         return weights_digest(self.network)
 
     def latent_space(self) -> LatentSpace:
@@ -73,7 +76,7 @@ class Autoencoder:
     @cached_property
     def geometry(self) -> tuple[int, int]:
         """The latents' channels, and how many pixels lie along a latent's side. Configurations name neither alike."""
-        moments = self.encode(torch.zeros(1, 1, 64, 64, dtype=torch.uint8))
+        moments = self.encode(torch.zeros(1, 1, 64, 64, dtype=torch.uint8, device=weight_of(self.network).device))
         return moments.shape[1] // 2, 64 // moments.shape[-1]
 
     def require_channels(self, channels: int) -> None:
@@ -86,23 +89,19 @@ class Autoencoder:
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:
         """Unscaled moments of uint8 pictures. An autoencoder without a posterior gets the smallest variance."""
-        network = self.network.to(pixels.device)
+        network = placed(self.network, pixels.device)
         x = from_pixels(pixels).expand(-1, max(pixels.shape[1], network.config.get("in_channels", 3)), -1, -1)
-        with torch.autocast(x.device.type, enabled=False):
-            output = network.encode(x, return_dict=False)[0]
+        with without_autocast(x.device):
+            output = network.encode(x.to(weight_of(network).dtype), return_dict=False)[0]
         if isinstance(output, Tensor):
-            return torch.cat([output, torch.full_like(output, _MIN_LOG_VARIANCE)], dim=1)
-        return output.parameters
+            return torch.cat([output, torch.full_like(output, _MIN_LOG_VARIANCE)], dim=1).float()
+        return output.parameters.float()
 
     @torch.no_grad()
     def decode(self, latents: Tensor, rounded: bool = False) -> Tensor:
         """uint8 pictures of unscaled latents, a few at a time: a decoder's activations dwarf a denoiser's."""
-        network = self.network.to(latents.device)
+        network = placed(self.network, latents.device)
         at_once = max(1, _PIXELS_PER_PASS // (64 * latents.shape[-1] * latents.shape[-2]))
-        with torch.autocast(latents.device.type, enabled=False):
-            return torch.cat(
-                [
-                    to_pixels(network.decode(part.float(), return_dict=False)[0], rounded)
-                    for part in latents.split(at_once)
-                ]
-            )
+        parts = latents.to(weight_of(network).dtype).split(at_once)
+        with without_autocast(latents.device):
+            return torch.cat([to_pixels(network.decode(part, return_dict=False)[0].float(), rounded) for part in parts])

@@ -16,7 +16,8 @@ _TOKENS, _WIDTH, _SECOND_WIDTH = 16, 32, 48
 
 def miniature_folder(xl: bool) -> Path:
     folder = cache_folder() / "miniature-1" / ("sdxl" if xl else "sd")
-    with torch.random.fork_rng(devices=[]):  # Making it must not change what a seeded run draws next.
+    # Making it must not change what a seeded run draws next.
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         return shared_folder(folder, lambda partial: _pipeline(xl).save_pretrained(partial))
 
 
@@ -24,7 +25,7 @@ def _pipeline(xl: bool) -> Any:
     import diffusers
     from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
-    tokenizer = _tokenizer()
+    tokenizer = miniature_tokenizer(_TOKENS)
 
     def text(width: int) -> Any:
         return CLIPTextConfig(
@@ -77,7 +78,7 @@ def _pipeline(xl: bool) -> Any:
     )
 
 
-def _tokenizer() -> Any:
+def miniature_tokenizer(length: int) -> Any:
     """Every byte, and the words of the built-in captions."""
     from tokenizers.pre_tokenizers import ByteLevel
     from transformers import CLIPTokenizer
@@ -90,4 +91,4 @@ def _tokenizer() -> Any:
     merges = list(dict.fromkeys(merges))
     symbols = sorted(ByteLevel.alphabet())
     tokens = [*symbols, *(f"{s}</w>" for s in symbols), *map("".join, merges), "<|startoftext|>", "<|endoftext|>"]
-    return CLIPTokenizer({token: index for index, token in enumerate(tokens)}, merges, model_max_length=_TOKENS)
+    return CLIPTokenizer({token: index for index, token in enumerate(tokens)}, merges, model_max_length=length)

@@ -2,25 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from lightning_diffusion.data.architectures import build_architecture, known_architecture, only_measuring
 from lightning_diffusion.data.cache import digest
-from lightning_diffusion.errors import UserError, first_line, listing
+from lightning_diffusion.data.hub import MOVED, current_name, hub_failure
+from lightning_diffusion.errors import UserError, listing
 
 MINIATURES = ("miniature", "miniature-xl")
 
 
 def locate(name: str) -> str:
-    """The miniatures' names stand for folders, which are made when first needed."""
+    """The hub id or folder to read. The miniatures' names stand for folders, which are made when first needed."""
     if name in MINIATURES:
         from lightning_diffusion.data.miniature import miniature_folder
 
         return str(miniature_folder(xl=name.endswith("xl")))
-    return name
+    return str(known_architecture(MOVED.get(name, name)) or current_name(name))
 
 
 def lasting_name(name: str) -> str:
@@ -38,18 +41,17 @@ def read_first(
             return read(source, **({"subfolder": subfolder} if subfolder else {})), subfolder
         except Exception as error:  # The hub, its HTTP client and the model libraries share no exception type.
             failures.append(error)
-    raise _unavailable(name, key, failures[0]) from failures[0]
-
-
-def only_measuring() -> bool:
-    """Whether networks are being built on the meta device, where their configuration is all that is needed."""
-    return torch.get_default_device().type == "meta"
+    remedy = f"Set {key} to a hub id that this machine can reach, or to a folder."
+    raise UserError(hub_failure(name, failures[0], remedy)) from failures[0]
 
 
 def load_pretrained(cls: Any, name: str, key: str, subfolder: str | None = None, **loading: Any) -> Any:
     """A model with all of its weights. Half-precision files serve where there are no others."""
-    if only_measuring() and hasattr(cls, "load_config"):
-        return cls.from_config(read_first(cls.load_config, name, key, [subfolder])[0])
+    if only_measuring():
+        return _architecture(cls, name, key, subfolder, loading.get("dtype"))
+    if not hasattr(cls, "load_config"):
+        # On CUDA, transformers would fetch kernels from the hub at each change of mode, and so alter a run midway.
+        loading["use_kernels"] = False
 
     def read(source: str, **options: Any) -> Any:
         try:
@@ -73,10 +75,19 @@ def load_tokenizer(cls: Any, name: str, key: str, subfolder: str | None) -> Any:
     return tokenizer
 
 
-def _unavailable(name: str, key: str, error: Exception) -> UserError:
-    return UserError(
-        f"Cannot load {name}: {first_line(error)}\nSet {key} to a hub id that this machine can reach, or to a folder."
-    )
+def _architecture(cls: Any, name: str, key: str, subfolder: str | None, dtype: Any) -> Any:
+    if hasattr(cls, "load_config"):
+        build = partial(cls.from_config, read_first(cls.load_config, name, key, [subfolder])[0])
+    else:
+        from transformers import AutoConfig
+
+        read = (getattr(cls, "config_class", None) or AutoConfig).from_pretrained
+        build = partial(getattr(cls, "from_config", cls), read_first(read, name, key, [subfolder])[0])
+    network = build_architecture(build)
+    if isinstance(dtype, torch.dtype):
+        for parameter in network.parameters():
+            parameter.data = parameter.data.to(dtype)
+    return network
 
 
 def weights_digest(*networks: nn.Module) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_diffusion.data.cache import digest
+from lightning_diffusion.data.frozen import placed, weight_of, without_autocast
 from lightning_diffusion.data.pretrained import load_pretrained, load_tokenizer, read_first, weights_digest
 from lightning_diffusion.errors import UserError
 
@@ -58,21 +59,28 @@ class TextEncoder(ABC):
 
     @cached_property
     def identity(self) -> str:
+        if weight_of(self.networks[0]).dtype != torch.float32:  # It must not depend on the device.
+            self.unload()
         return digest(type(self).__name__, weights_digest(*self.networks))
 
     def unload(self) -> None:
         if not self.trained:
             self.__dict__.pop("networks", None)
 
+    def leave_device(self) -> None:
+        """Wait on the host, which unlike `unload` costs the next prompt no reading."""
+        for network in [] if self.trained else self.__dict__.get("networks", []):
+            network.cpu()
+
     def __call__(self, batch: Mapping[str, Tensor]) -> Condition:
         tokens, mask = batch["tokens"], batch["token_mask"]
         if self.trained:
             return self.run(tokens, mask)
         for network in self.networks:
-            network.to(tokens.device)
-        # In float32 even under autocast, so that cached and live embeddings agree.
-        with torch.no_grad(), torch.autocast(tokens.device.type, enabled=False):
-            return self.run(tokens, mask)
+            placed(network, tokens.device)
+        # Not under autocast, so that cached and live embeddings agree.
+        with torch.no_grad(), without_autocast(tokens.device):
+            return {name: tensor.float() for name, tensor in self.run(tokens, mask).items()}
 
     def embed(self, texts: Sequence[str], device: torch.device) -> Condition:
         return self({name: tensor.to(device) for name, tensor in self.tokenize(texts).items()})

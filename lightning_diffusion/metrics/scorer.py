@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_diffusion import ranks
 from lightning_diffusion.data.autoencoder import Autoencoder
 from lightning_diffusion.data.cache import digest, read_cached, write_cached
+from lightning_diffusion.data.frozen import frozen_in_bf16
 from lightning_diffusion.data.layouts import open_dataset
 from lightning_diffusion.data.source import Dataset
 from lightning_diffusion.diffusion.randomness import shuffled
@@ -111,7 +112,8 @@ class Scorer:
             records = torch.from_numpy(source.read_many(batch)).to(self.device)
             return autoencoder.decode(records.chunk(2, dim=1)[0]) if autoencoder else records
 
-        statistics = self._statistics(draw, indices, "Reference features")
+        with frozen_in_bf16(False):  # These statistics are cached, for runs on any device.
+            statistics = self._statistics(draw, indices, "Reference features")
         if ranks.rank() == 0:
             write_cached(_CACHE, key, statistics.to_arrays())
         return statistics

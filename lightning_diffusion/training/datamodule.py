@@ -4,12 +4,14 @@ import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import torch
 from lightning import LightningDataModule
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_diffusion.cluster.signals import STOP_SIGNALS
@@ -63,6 +65,15 @@ class DiffusionData(LightningDataModule, ABC):
         """Turn raw files into a training set, for the `prepare` verb."""
         raise UserError("This recipe needs no preparation: train with data.root set to the raw files.")
 
+    def extreme_batches(self, module: Any) -> list[Mapping[str, Tensor]]:
+        """For the `plan` verb: the largest batch, and any others that bound a step's cost. Only their shapes matter."""
+        indices = list(islice(cycle(self.splits[0].indices), self.batch_size))
+        return [self.splits[0].batch(Plan(indices, [0] * len(indices))).tensors]
+
+    def assume(self, **shapes: Any) -> None:
+        """For the `plan` verb: read no files, and stand for data of the `assumed.data` shapes."""
+        raise UserError(f"{type(self).__name__} cannot be planned without its data. Give data.root.")
+
     @cached_property
     def splits(self) -> tuple[Examples, Examples | None]:
         return self.open()
@@ -109,6 +120,11 @@ class DiffusionData(LightningDataModule, ABC):
         examples = cast(Examples, self.splits[1])
         keys = example_keys(self.seed, "validation", torch.tensor(positions)).tolist()
         return examples.batch(Plan([int(examples.indices[position]) for position in positions], keys))
+
+
+def shaped(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A tensor for `extreme_batches`, which takes no memory."""
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def hold_out(count: int, size: float, limit: int) -> tuple[np.ndarray, np.ndarray]:

@@ -3,6 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from lightning_diffusion import ranks
 from lightning_diffusion.data.pictures import make_grid, save_png
+from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.progress import progress_bar
 from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.samples import SampleRequest, check_replaceable, finite, save_undecoded
@@ -66,6 +68,10 @@ class ImageModule(DiffusionModule):
             return self.decode(self.generate(seeds, sampling))
 
         return {"samples": make_grid(torch.cat(list(ranks.map_batches(draw, range(count), batch_size))))}
+
+    def rehearse_preview(self, count: int, largest: Batch) -> None:
+        sampling = self.preview_sampling()
+        self.decode(self.generate(range(count), replace(sampling, steps=2) if hasattr(sampling, "steps") else sampling))
 
     def write_samples(self, request: SampleRequest, sampling: Any) -> None:
         _check_destination(request)

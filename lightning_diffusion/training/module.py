@@ -75,6 +75,11 @@ class DiffusionModule(LightningModule, ABC):
     exported_data_keys: ClassVar[tuple[str, ...]] = ()
     # Linear layers of the blocks stay out of fp8 if their name contains one of these.
     fp8_excluded: ClassVar[tuple[str, ...]] = ("lora_",)
+    # Whether sampling runs every layer under autocast, so that a GPU may hold the weights in 16 bits to begin with.
+    always_autocast: ClassVar[bool] = False
+    # Arguments that `plan fit=true` may set to save memory: at no cost, and at some cost in time.
+    free_savings: ClassVar[Mapping[str, Any]] = {}
+    slow_savings: ClassVar[Mapping[str, Any]] = {}
 
     model: nn.Module
 
@@ -111,6 +116,9 @@ class DiffusionModule(LightningModule, ABC):
     @abstractmethod
     def preview(self, count: int, batch_size: int) -> Mapping[str, Tensor | float]:
         """uint8 pictures by name, from fixed seeds, and any scores to log as `val/<name>`. Every rank calls this."""
+
+    def rehearse_preview(self, count: int, largest: Batch) -> None:
+        """For the `plan` verb: take as much memory as sampling `count` at once does, in as few steps as will do."""
 
     def measure(self, reference: Path | None, sampling: Any, seeds: Sequence[int]) -> dict[str, Any]:
         """For the `evaluate` verb: scores on held-out examples, or on the dataset `reference`."""

@@ -16,7 +16,7 @@ _SPELLINGS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "fp32": "
 _PRECISIONS = ("auto", "32-true", "bf16-mixed", "bf16-true", "16-mixed", "fp8")
 
 
-def resolve_precision(precision: Any, device: str) -> str:
+def resolve_precision(precision: Any, device: str, has_bf16: bool | None = None) -> str:
     """`auto` is bf16 on GPUs that have it, scaled fp16 on older ones, and fp32 elsewhere."""
     name = _SPELLINGS.get(str(precision), str(precision))
     if name not in _PRECISIONS:
@@ -25,7 +25,9 @@ def resolve_precision(precision: Any, device: str) -> str:
         return name
     if device != "cuda":
         return "32-true"
-    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+    if has_bf16 is None:
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bf16-mixed" if has_bf16 else "16-mixed"
 
 
 def precision_plugin(precision: str, device: str, loss_scale: float = 2.0**16) -> Precision:
@@ -36,6 +38,15 @@ def precision_plugin(precision: str, device: str, loss_scale: float = 2.0**16) -
     if precision == "bf16-true":
         return BF16Weights(device)
     return FP8(device) if precision == "fp8" else Precision()
+
+
+def round_matrices(module: nn.Module, dtype: torch.dtype) -> None:
+    """Round once the weights that autocast would round at every use. The results stay the same."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
+            for parameter in layer.parameters():
+                if parameter.dtype == torch.float32:
+                    parameter.data = parameter.data.to(dtype)
 
 
 class BF16Weights(MixedPrecision):

@@ -9,6 +9,7 @@ from typing import Any
 from lightning_diffusion.cluster.placement import is_first_process
 from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.compose import flatten
+from lightning_diffusion.data.hub import MOVED
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.training.checkpoints import Checkpoint, numbered_checkpoints, read_checkpoint, verify
 from lightning_diffusion.training.datamodule import DiffusionData
@@ -71,6 +72,11 @@ def _implied(saved: Checkpoint, module: DiffusionModule) -> dict[str, Any]:
     }
 
 
+def _same(now: Any, before: Any) -> bool:
+    """A repository that has moved is still the same model."""
+    return now == before or (now, before) in MOVED.items() or (before, now) in MOVED.items()
+
+
 def _compare(path: Path, saved: Mapping[str, Any], module: DiffusionModule, allowed: Collection[str]) -> None:
     """Keys that the checkpoint lacks pass: it was imported, or written before they existed."""
     current = module.identity
@@ -78,7 +84,7 @@ def _compare(path: Path, saved: Mapping[str, Any], module: DiffusionModule, allo
         raise UserError(f"{path} belongs to the recipe {recipe}, not {current.get('recipe')}. Choose another run_dir.")
     # An optimizer's arguments are the exception, since any of them may change what its state holds.
     added = [key for key in current.keys() - saved.keys() if key.startswith("optimizer.") and "optimizer.lr" in saved]
-    differing = [key for key in [*saved, *sorted(added)] if current.get(key) != saved.get(key)]
+    differing = [key for key in [*saved, *sorted(added)] if not _same(current.get(key), saved.get(key))]
     if current.get("init_from") is None and "init_from" in differing:
         differing.remove("init_from")  # It has done its work, so it may be left out.
     fixed = {"optimizer._target_", *added, *(f"model.{key}" for key in module.architecture_keys)}

@@ -36,6 +36,10 @@ class Sharding:
     hybrid: bool = True
     cpu_offload: bool = False
 
+    def check(self, strategy: StrategyName) -> None:
+        if self.cpu_offload and strategy != "fsdp":
+            raise UserError("fsdp.cpu_offload=true needs trainer.strategy=fsdp.")
+
 
 def cluster_environment(placement: Placement) -> ClusterEnvironment:
     if placement.launcher == "torchrun":
@@ -49,8 +53,7 @@ def cluster_environment(placement: Placement) -> ClusterEnvironment:
 def build_strategy(name: StrategyName, sharding: Sharding, placement: Placement, device: str) -> Strategy | str:
     if name == "fsdp":
         return FSDP(sharding, "cpu:gloo,cuda:nccl" if sharding.cpu_offload and device == "cuda" else None)
-    if sharding.cpu_offload:
-        raise UserError("fsdp.cpu_offload=true needs trainer.strategy=fsdp.")
+    sharding.check(name)
     if name == "auto" and placement.world_size == 1:
         return "auto"
     # Buffers are constants here. Newer versions of torch have renamed the argument that says so.

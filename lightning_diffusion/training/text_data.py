@@ -1,6 +1,7 @@
 """The data module of the text-to-image recipes."""
 
 import logging
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any, Literal, cast
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor
 
 from lightning_diffusion.cache_location import cache_folder
 from lightning_diffusion.config.build import Fraction
@@ -30,7 +32,7 @@ from lightning_diffusion.data.stream import Order
 from lightning_diffusion.data.text_encoder import TextEncoder
 from lightning_diffusion.diffusion.randomness import shuffled
 from lightning_diffusion.errors import UserError, listing
-from lightning_diffusion.training.datamodule import DiffusionData, hold_out
+from lightning_diffusion.training.datamodule import DiffusionData, hold_out, shaped
 from lightning_diffusion.training.text_module import TextToImageModule
 
 log = logging.getLogger(__name__)
@@ -42,6 +44,7 @@ class CaptionedData(DiffusionData):
     """Without a `root`, captioned digits. docs/captioned-data.md describes the layouts and every argument."""
 
     threads: int | None = None  # that check the pictures; None: one for each core
+    assumed = False  # whether it stands for pictures of every bucket, and reads none
 
     def __init__(
         self,
@@ -172,7 +175,7 @@ class CaptionedData(DiffusionData):
         return f"{len(items):,} examples at {self.framing.resolution} px with fingerprint {content[:12]}"
 
     def sample_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
-        if configured.get("prompts"):
+        if configured.get("prompts") or self.assumed:
             return dict(configured)
         captions = list(dict.fromkeys(item.captions[0] for item in self.training_items))
         return {**configured, "prompts": captions[:_PREVIEW_PROMPTS]}
@@ -189,14 +192,48 @@ class CaptionedData(DiffusionData):
     def all_items(self) -> list[Item]:
         return [item for split in self.splits if split for item in cast(CaptionedExamples, split).items]
 
-    def connect(self, module: TextToImageModule, device: torch.device) -> None:
-        """Fill the caches with the module's encoders, or arrange to run those on every batch."""
+    def assume(self) -> None:  # type: ignore[override]
+        self.assumed = True
+
+    def extreme_batches(self, module: TextToImageModule) -> list[Mapping[str, Tensor]]:
+        self.choose_sources(module)
+        if self.assumed:
+            sizes = self.framing.sizes if self.framing.buckets else [self.framing.bucket((1, 1))]
+        else:
+            sizes = [item.bucket for item in self.training_items]
+        extremes = dict.fromkeys(pick(sizes, key=math.prod) for pick in (max, min))
+        return [self.batch_of(size, module) for size in extremes]
+
+    def batch_of(self, size: Size, module: TextToImageModule) -> dict[str, Tensor]:
+        """The shapes of a batch from one bucket."""
+        (width, height), count, config = size, self.batch_size, module.model.config
+        tensors = {"sizes": shaped(count, 6, dtype=torch.int64)}
+        if module.live_pictures:
+            tensors["pixels"] = shaped(count, 3, height, width, dtype=torch.uint8)
+        else:
+            tensors["moments"] = shaped(count, 2 * config.in_channels, height // module.factor, width // module.factor)
+        tokenize = cast(TextEncoder, module.text).tokenize
+        if module.live_text:
+            return {**tensors, **tokenize([""] * count)}
+        tensors["hidden"] = shaped(count, tokenize.length, config.cross_attention_dim)
+        if config.addition_embed_type == "text_time":
+            added = config.projection_class_embeddings_input_dim
+            tensors["pooled"] = shaped(count, added - 6 * config.addition_time_embed_dim)
+        return tensors
+
+    def choose_sources(self, module: TextToImageModule) -> None:
+        """Tell the module which of its encoders must run on every batch."""
         text = cast(TextEncoder, module.text)
         if self.cache_text and text.trained:
             raise UserError("A cache would freeze the text encoder being trained. Set data.cache_text=false.")
         module.live_pictures = self.cache_latents is False or self.augmentation.random_crop
         module.live_text = self.cache_text is False or self.augmentation.rewrites_captions or text.trained
         self.check_buckets(module.factor)
+
+    def connect(self, module: TextToImageModule, device: torch.device) -> None:
+        """Fill the caches with the module's encoders, or arrange to run those on every batch."""
+        text = cast(TextEncoder, module.text)
+        self.choose_sources(module)
         self.encode(
             self.all_items(),
             None if module.live_pictures else module.autoencoder,

@@ -51,6 +51,7 @@ class TextToImageModule(ImageModule):
 
     sampling_type = TextSampling
     fp8_excluded = ("lora_", "time_emb_proj")
+    always_autocast = True
 
     model: Any
     alpha_bars: Tensor
@@ -201,6 +202,8 @@ class TextToImageModule(ImageModule):
         noise = torch.stack([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
         guided = sampling.guidance != 1
         condition = _joined([wanted, *([self.unwanted(sampling)] * len(seeds) if guided else [])], self.device)
+        if self.text is not None and not self.live_text:
+            self.text.leave_device()
         condition["sizes"] = torch.tensor(
             [[height, width, 0, 0, height, width]] * len(condition["hidden"]), device=self.device
         )

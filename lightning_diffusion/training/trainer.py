@@ -62,11 +62,12 @@ class TrainerSettings:
         rest = {key: value for key, value in section.items() if key not in ours and key not in _INSTEAD}
         return cls(**checked(cls, ours, "trainer."), passed_on=checked(Trainer, rest, "trainer."))
 
-    def limit_epochs(self, trainer: Trainer, steps_for: Callable[[int], int]) -> None:
-        """Turn `max_epochs` into steps. As in Lightning, the earlier of the two limits ends the run."""
-        if self.max_epochs is not None and self.max_epochs >= 0:
-            steps = steps_for(self.max_epochs)
-            trainer.fit_loop.epoch_loop.max_steps = steps if self.max_steps < 0 else min(steps, self.max_steps)
+    def step_limit(self, steps_for: Callable[[int], int]) -> int:
+        """With `max_epochs` turned into steps, or −1. As in Lightning, the earlier of the two limits ends the run."""
+        if self.max_epochs is None or self.max_epochs < 0:
+            return self.max_steps
+        steps = steps_for(self.max_epochs)
+        return steps if self.max_steps < 0 else min(steps, self.max_steps)
 
 
 def build_trainer(

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 from pydantic import PositiveInt
+from torch import Tensor
 
 from lightning_diffusion.data.autoencoder import DEFAULT_AUTOENCODER, Autoencoder, LatentSpace
 from lightning_diffusion.data.cache import digest
@@ -36,6 +37,8 @@ DEFAULT_TEXT_ENCODER = "google/flan-t5-base"
 class LatentUNetData(CaptionedData):
     """Opens whichever of the three kinds `root` holds."""
 
+    _encoders: Mapping[str, str] = dict.fromkeys(("autoencoder", "text_encoder"), "miniature")
+
     def __new__(cls, root: str | Path | None = None, **options: Any) -> Any:
         if cls is LatentUNetData and root is not None:
             if find_array(Path(root), "latents"):
@@ -44,8 +47,13 @@ class LatentUNetData(CaptionedData):
                 return super().__new__(PreparedData)
         return super().__new__(cls)
 
+    def assume(self, resolution: PositiveInt, autoencoder: str, text_encoder: str) -> None:  # type: ignore[override]
+        super().assume()
+        self.resolution = self.resolution or resolution
+        self._encoders = {"autoencoder": autoencoder, "text_encoder": text_encoder}
+
     def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
-        names = {key: configured.get(key) or "miniature" for key in ("autoencoder", "text_encoder")}
+        names = {key: configured.get(key) or usual for key, usual in self._encoders.items()}
         if self.root is not None and (stand_ins := [f"model.{key}" for key in names if not configured.get(key)]):
             log.warning("A miniature stands in for %s. Name real ones for real results.", " and ".join(stand_ins))
         autoencoder = Autoencoder(names["autoencoder"])
@@ -114,6 +122,9 @@ class PreparedData(LatentUNetData):
     def connect(self, module: TextToImageModule, device: torch.device) -> None:
         """Everything is encoded already."""
 
+    def choose_sources(self, module: TextToImageModule) -> None:
+        """Likewise."""
+
     reference = DiffusionData.reference
 
 
@@ -129,6 +140,10 @@ class SuppliedData(LatentUNetData):
         train, val = self.held_out(len(self.arrays.latents))
         training = SuppliedExamples(self.arrays, train, self.augmentation.caption_dropout)
         return training, SuppliedExamples(self.arrays, val) if val else None
+
+    def extreme_batches(self, module: TextToImageModule) -> list[Mapping[str, Tensor]]:
+        cast(LatentUNetModule, module).preview_embeddings = torch.tensor(self.arrays.embeddings[:1].tolist())
+        return DiffusionData.extreme_batches(self, module)
 
     def order(self, global_batch: int, start: int) -> Order:
         return DiffusionData.order(self, global_batch, start)

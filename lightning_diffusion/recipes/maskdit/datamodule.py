@@ -11,10 +11,11 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from lightning_diffusion.data.autoencoder import LatentSpace
 from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.examples import Examples
 from lightning_diffusion.data.layouts import open_dataset
-from lightning_diffusion.data.source import Dataset, Source
+from lightning_diffusion.data.source import ArraySource, Dataset, Source
 from lightning_diffusion.diffusion.randomness import ExampleRandom, shuffled
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.recipes.maskdit.prepare import encode_dataset, open_source, pictures_of
@@ -75,6 +76,15 @@ class MaskDiTData(DiffusionData):
             skip_unreadable=self.skip_unreadable,
             latent_channels=self.latent_channels,
         )
+
+    def assume(self, shape: tuple[int, int, int], classes: int, latents: bool = False) -> None:  # type: ignore[override]
+        """`shape` is that of a picture, or of its latent's moments."""
+        if self.resolution or self.pictures:
+            raise UserError("data.resolution and data.pictures cannot be planned without data.root.")
+        records = np.broadcast_to(np.zeros(shape, np.float32 if latents else np.uint8), (max(2, classes), *shape))
+        source = ArraySource(records, np.arange(len(records)) % max(1, classes), "assumed")
+        names = None if classes and self.conditional else []
+        self.dataset = Dataset("assumed", source, source, names, LatentSpace() if latents else None)
 
     def open(self) -> tuple[Examples, Examples | None]:
         source, val = self.dataset.train, self.dataset.val

@@ -47,6 +47,7 @@ class MaskDiTModule(ImageModule):
     architecture_keys = (*_SHAPE_KEYS, "objective")
     training_only = ("projector.",)
     free_keys = ("preset", "autoencoder", "class_names")
+    always_autocast = True
     fp8_excluded = ("adaLN",)  # One row per example: nothing to gain, and the noise level to lose.
 
     model: MaskDiT

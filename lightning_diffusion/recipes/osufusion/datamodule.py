@@ -7,17 +7,18 @@ from typing import Annotated, Any, cast
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor
 
 from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.examples import Examples
 from lightning_diffusion.data.stream import Plan
 from lightning_diffusion.errors import UserError, report_problems
-from lightning_diffusion.recipes.osufusion.audio import require_osu_libraries
+from lightning_diffusion.recipes.osufusion.audio import BINS, require_osu_libraries
 from lightning_diffusion.recipes.osufusion.data.dataset import Entry, find_entries
 from lightning_diffusion.recipes.osufusion.data.examples import Cropping, MapExamples, Mode
 from lightning_diffusion.recipes.osufusion.data.generated import built_in_songs
 from lightning_diffusion.recipes.osufusion.data.prepare import UNSUITED, prepare_songs, report
-from lightning_diffusion.training.datamodule import DiffusionData, hold_out
+from lightning_diffusion.training.datamodule import DiffusionData, hold_out, shaped
 
 
 class OsuFusionData(DiffusionData):
@@ -40,12 +41,12 @@ class OsuFusionData(DiffusionData):
         seed: int = 0,
     ) -> None:
         super().__init__(root, batch_size, num_workers, seed)
-        require_osu_libraries()
         self.cropping, self.max_length, self.flip, self.rerate = Cropping(mode, frames), max_length, flip, rerate
         self.skip_unreadable, self.val_size, self.val_max = skip_unreadable, val_size, val_max
 
     @cached_property
     def found(self) -> list[Entry]:
+        require_osu_libraries()
         return find_entries(self.root or built_in_songs(), self.skip_unreadable)
 
     @cached_property
@@ -66,6 +67,25 @@ class OsuFusionData(DiffusionData):
         train, held_out = self.entries
         validation = MapExamples(held_out, self.cropping, rerate=self.rerate) if held_out else None
         return MapExamples(train, self.cropping, self.flip, self.rerate), validation
+
+    def assume(self) -> None:  # type: ignore[override]
+        usable = self.cropping.usable
+        ends = (usable.start, min(usable[-1], self.max_length or usable[-1]))
+        self.entries = [Entry(Path(), Path(), frames, "", "") for frames in ends], []
+
+    def extreme_batches(self, module: Any) -> list[Mapping[str, Tensor]]:
+        frames, count = [entry.frames for entry in self.entries[0]], self.batch_size
+        groups, size = (1, count) if self.cropping.mode == "subsequence" else (count, 1)
+        return [
+            {
+                f"{group}/{name}": shaped(size, *shape)
+                for group in range(groups)
+                for name, shape in (("signal", (6, length)), ("audio", (BINS, length)), ("context", (5,)))
+            }
+            for length in dict.fromkeys(
+                [self.cropping.length(max(frames), 1 - 1e-9), self.cropping.length(min(frames), 0)]
+            )
+        ]
 
     def example_sizes(self) -> Callable[[Plan], Sequence[int]] | None:
         return None if self.cropping.mode == "subsequence" else cast(MapExamples, self.splits[0]).sizes

@@ -13,13 +13,14 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from lightning_diffusion.config.build import Fraction
+from lightning_diffusion.data.architectures import only_measuring
 from lightning_diffusion.data.pretrained import weights_digest
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.guidance import combine
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.recipes.osufusion import judging
-from lightning_diffusion.recipes.osufusion.audio import read_audio, require_osu_libraries, spectrogram
+from lightning_diffusion.recipes.osufusion.audio import BINS, read_audio, require_osu_libraries, spectrogram
 from lightning_diffusion.recipes.osufusion.data.dataset import find_entries
 from lightning_diffusion.recipes.osufusion.datamodule import OsuFusionData
 from lightning_diffusion.recipes.osufusion.mapset import write_mapset
@@ -47,6 +48,7 @@ class OsuFusionModule(DiffusionModule):
     sampling_type = OsuFusionSampling
     architecture_keys = (*SMALL, "adapter", "rank", "alpha", "pretrained_digest")
     free_keys = ("pretrained", "fixed_length")
+    always_autocast = True
 
     model: UNet1D
 
@@ -69,7 +71,7 @@ class OsuFusionModule(DiffusionModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
-        if (adapter == "none") != (pretrained is None):
+        if (adapter == "none") != (pretrained is None) and not (only_measuring() and width and not pretrained):
             raise UserError(
                 "model.adapter and model.pretrained go together: an adapter needs a trained base. "
                 "To train all of a model's weights further, use init_from."
@@ -85,7 +87,7 @@ class OsuFusionModule(DiffusionModule):
         self.hparams.update(alpha=alpha or float(rank), pretrained_digest=base and weights_digest(base.model))
         self.objective = Diffusion() if self.hparams["objective"] == "diffusion" else Flow()
         self.model = base.model.train() if base else UNet1D(*(self.hparams[key] for key in list(SMALL)[:-1]))
-        if base:
+        if adapter != "none":
             add_adapters(self.model, _ADAPTED, rank, self.hparams["alpha"], adapter == "dora", "model.adapter")
 
     def blocks(self) -> Iterable[nn.Module]:
@@ -172,6 +174,11 @@ class OsuFusionModule(DiffusionModule):
             signal = self.generate(excerpt, sampling.context, 0, sampling)
             results["song"] = plot("Seed 0", excerpt, [signal], start)
         return results
+
+    def rehearse_preview(self, count: int, largest: Batch) -> None:
+        sampling = replace(self.sampling(), guidance=1.0, steps=1, solver="euler")
+        silence = np.zeros((BINS, max(judging.EXCERPT_FRAMES, sampling.window)), np.float32)
+        self.generate(silence, sampling.context, 0, sampling)
 
     def measure(self, reference: Path | None, sampling: OsuFusionSampling, seeds: Sequence[int]) -> dict[str, Any]:
         require_osu_libraries()

@@ -10,12 +10,14 @@ from typing import Any, cast
 
 import torch
 from pydantic import PositiveInt
+from torch import Tensor
 
 from lightning_diffusion import ranks
 from lightning_diffusion.cache_location import cache_folder
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.captioned.examples import CaptionedExamples
+from lightning_diffusion.data.captioned.framing import Size
 from lightning_diffusion.data.captioned.items import Item, check_records
 from lightning_diffusion.data.captioned.layouts import find_records
 from lightning_diffusion.data.captioned.records import PictureFile, Record
@@ -86,6 +88,13 @@ class SDFinetuneData(CaptionedData):
         draws = self.class_prompt and self.prior_count > len(self._given_prior)
         keys = ("steps", "guidance", "guidance_rescale", "spacing", "negative_prompt")
         return [f"sample.{key}" for key in keys] if draws else ()
+
+    def batch_of(self, size: Size, module: TextToImageModule) -> dict[str, Tensor]:
+        tensors = super().batch_of(size, module)
+        if self.prior_root or self.class_prompt:
+            prior = super().batch_of((self.framing.resolution,) * 2, module)
+            tensors.update({f"prior.{name}": tensor for name, tensor in prior.items()})
+        return tensors
 
     def connect(self, module: TextToImageModule, device: torch.device) -> None:
         if self.prior_root or self.class_prompt:

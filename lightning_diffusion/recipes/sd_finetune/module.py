@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -30,6 +30,7 @@ class SDFinetuneModule(TextToImageModule):
 
     architecture_keys = ("adapter", "rank", "alpha", "targets", "text_targets", "train_text_encoder")
     free_keys = ("single_file_config", "half_precision_base")
+    free_savings: ClassVar = {"half_precision_base": True}
 
     text: PipelineText
     autoencoder: Autoencoder

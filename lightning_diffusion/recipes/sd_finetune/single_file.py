@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from lightning_diffusion.cache_location import cache_folder
 from lightning_diffusion.data.autoencoder_names import ldm_state
 from lightning_diffusion.data.cache import digest, file_stamp
+from lightning_diffusion.data.hub import SD21, hub_failure
 from lightning_diffusion.data.pretrained import locate
 from lightning_diffusion.data.tensor_files import save_tensors
 from lightning_diffusion.errors import UserError, first_line
@@ -34,14 +35,17 @@ def _read(path: Path, config: str | None) -> Any:
     if not any(name.startswith("model.diffusion_model.") for name in names):
         raise UserError(f"model.pretrained={path} is not a whole Stable Diffusion model: it has no UNet.")
     xl = any(name.startswith("conditioner.embedders.1.") for name in names)
+    if not config and any(name.startswith("cond_stage_model.model.") for name in names):
+        config = SD21  # diffusers would ask for a repository that was deleted.
     options = {**({"config": locate(config)} if config else {}), **({} if xl else {"safety_checker": None})}
     try:
         pipeline = (StableDiffusionXLPipeline if xl else StableDiffusionPipeline).from_single_file(str(path), **options)
     except Exception as error:  # The hub, its HTTP client and diffusers share no exception type.
-        raise UserError(
-            f"Cannot load {path}: {first_line(error)}\nA single file has no configuration. Without the hub, set "
-            "model.single_file_config to a diffusers folder of the same architecture; it needs no weights."
-        ) from error
+        remedy = (
+            "A single file has no configuration. Without the hub, set model.single_file_config to a diffusers folder "
+            "of the same architecture; it needs no weights."
+        )
+        raise UserError(hub_failure(path, error, remedy)) from error
     for part, network in pipeline.components.items():
         if isinstance(network, torch.nn.Module) and any(parameter.is_meta for parameter in network.parameters()):
             raise UserError(f"model.pretrained={path} lacks some of the weights of its {part}.")

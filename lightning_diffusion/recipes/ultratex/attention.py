@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_diffusion.recipes.ultratex.sparse import QUERY_BLOCK, sparse_attention
+from lightning_diffusion.training.offloading import Parked, fetched
 
 
 @dataclass
@@ -18,7 +19,8 @@ class PrefixCache:
     """
 
     keep_ratio: float  # of the steps that use the cache
-    layers: dict[int, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
+    layers: dict[int, list[Tensor | Parked]] = field(default_factory=dict)
+    on_host: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,13 @@ class Attention:
     cache: PrefixCache | None = None
     layer: int = 0
 
-    @torch.compiler.disable
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """(1, tokens, heads, width) to (1, tokens, heads·width)."""
         query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
         if not self.prefix:
             output = sparse_attention(query, key, value, self.keep_ratio)
         elif self.cache and self.layer in self.cache.layers:
-            pairs = zip(self.cache.layers[self.layer], (query, key, value), strict=True)
+            pairs = zip(map(fetched, self.cache.layers[self.layer]), (query, key, value), strict=True)
             queries, keys, values = (torch.cat(pair, 1) for pair in pairs)
             output = sparse_attention(queries, keys, values, self.cache.keep_ratio)[:, -query.shape[1] :]
         else:
@@ -55,6 +56,7 @@ class Attention:
         end = self.prefix[-1]
         start = end - end % QUERY_BLOCK
         if self.cache:
-            self.cache.layers[self.layer] = query[:, start:end].clone(), key[:, :end].clone(), value[:, :end].clone()
+            parts = query[:, start:end], key[:, :end], value[:, :end]
+            self.cache.layers[self.layer] = [Parked(part) if self.cache.on_host else part.clone() for part in parts]
         target = sparse_attention(query[:, start:], key, value, self.keep_ratio)[:, end - start :]
         return torch.cat([*rows, target], 1)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_diffusion.data.autoencoder import Autoencoder
+from lightning_diffusion.data.frozen import placed, weight_of, without_autocast
 from lightning_diffusion.data.pictures import from_pixels, to_pixels
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
@@ -42,6 +43,7 @@ class Codec(Autoencoder):
             super().__init__(source_of(pretrained, backbone), "vae", "model.pretrained")
         self.background = BACKBONES[backbone].background
         self._backgrounds: dict[int, Tensor] = {}
+        self._placed_statistics: dict[torch.device, tuple[Tensor, ...]] = {}
 
     @cached_property
     def patch(self) -> int:
@@ -56,25 +58,27 @@ class Codec(Autoencoder):
     def token_width(self) -> int:
         return self.patch**2 * (self.network.config.get("z_dim") or self.network.config.latent_channels)
 
-    @cached_property
-    def _statistics(self) -> tuple[Tensor, Tensor]:
-        """The mean and deviation of each of a token's values."""
-        network, space = self.network, self.latent_space()
-        if hasattr(network, "bn"):
-            mean, deviation = network.bn.running_mean, (network.bn.running_var + network.config.batch_norm_eps).sqrt()
-        else:
-            mean, deviation = torch.tensor(space.shift), 1 / torch.tensor(space.scale)
-        mean, deviation = (x.repeat_interleave(self.token_width // len(x))[:, None, None] for x in (mean, deviation))
-        return mean, deviation
+    def _statistics(self, device: torch.device) -> tuple[Tensor, ...]:
+        """The mean and deviation of each of a token's values. They stay on the device, since a copy makes it wait."""
+        if device not in self._placed_statistics:
+            network, space = self.network, self.latent_space()
+            if hasattr(network, "bn"):
+                both = network.bn.running_mean, (network.bn.running_var + network.config.batch_norm_eps).sqrt()
+            else:
+                both = torch.tensor(space.shift), 1 / torch.tensor(space.scale)
+            self._placed_statistics[device] = tuple(
+                x.repeat_interleave(self.token_width // len(x))[:, None, None].to(device) for x in both
+            )
+        return self._placed_statistics[device]
 
     @torch.no_grad()
     def _encode(self, x: Tensor) -> Tensor:
         """One view, (4, R, R) in [−1, 1], to (token width, g, g)."""
-        network = self.network.to(x.device)
-        x = x[None, : network.config.get("in_channels", 3)]
-        with torch.autocast(x.device.type, enabled=False):
-            latents = network.encode(x[:, :, None] if _takes_frames(network) else x).latent_dist.mode()[0]
-        mean, deviation = (part.to(x.device) for part in self._statistics)
+        network = placed(self.network, x.device)
+        x = x[None, : network.config.get("in_channels", 3)].to(weight_of(network).dtype)
+        with without_autocast(x.device):
+            latents = network.encode(x[:, :, None] if _takes_frames(network) else x).latent_dist.mode()[0].float()
+        mean, deviation = self._statistics(x.device)
         return (functional.pixel_unshuffle(latents.flatten(0, -3), self.patch) - mean) / deviation
 
     def tokens(self, views: Views, cells: Tensor, *, condition: bool) -> Tokens:
@@ -96,15 +100,16 @@ class Codec(Autoencoder):
 
     def latents(self, canvas: Tensor) -> Tensor:
         """The six views as the decoder takes them."""
-        mean, deviation = (part.to(canvas.device) for part in self._statistics)
+        mean, deviation = self._statistics(canvas.device)
         return functional.pixel_shuffle(split(canvas) * deviation + mean, self.patch)
 
     @torch.no_grad()
     def pixels(self, canvas: Tensor, foreground: Tensor, decoder: nn.Module | None = None) -> Tensor:
         """uint8 (6, 3, R, R) on the CPU, white outside `foreground`."""
-        decoder = (decoder or Decoder(self.network)).to(canvas.device)
-        with torch.autocast(canvas.device.type, enabled=False):
-            return whitened(torch.cat([decoder(view[None]).cpu() for view in self.latents(canvas)]), foreground)
+        decoder = placed(decoder, canvas.device) if decoder else Decoder(placed(self.network, canvas.device))
+        views = self.latents(canvas).to(weight_of(decoder).dtype)
+        with without_autocast(canvas.device):
+            return whitened(torch.cat([decoder(view[None]).float().cpu() for view in views]), foreground)
 
 
 def whitened(decoded: Tensor, foreground: Tensor) -> Tensor:

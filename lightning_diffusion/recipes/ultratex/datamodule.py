@@ -8,7 +8,9 @@ from typing import Any, Literal, cast
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor
 
+from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.examples import Examples
 from lightning_diffusion.data.images import open_rgba
@@ -23,6 +25,7 @@ from lightning_diffusion.recipes.ultratex.data.examples import AssetExamples, Fr
 from lightning_diffusion.recipes.ultratex.data.order import LengthOrder
 from lightning_diffusion.recipes.ultratex.data.prepare import prepare_assets
 from lightning_diffusion.recipes.ultratex.data.rendered import built_in_assets
+from lightning_diffusion.recipes.ultratex.data.token_counts import counted, covering, shaped_batch
 from lightning_diffusion.recipes.ultratex.miniature import MINIATURE
 from lightning_diffusion.recipes.ultratex.prompts import Prompts
 from lightning_diffusion.training.datamodule import DiffusionData
@@ -59,6 +62,7 @@ class UltraTexData(DiffusionData):
         self.framing = Framing(resolution, target, degrade)
         self.length_aware, self.cache_latents, self.val_size = length_aware, cache_latents, val_size
         self.check_pictures, self.skip_unreadable, self.val_max = check_pictures, skip_unreadable, val_max
+        self._coverage: tuple[float, float] | None = None
 
     @cached_property
     def assets(self) -> tuple[list[Asset], list[Asset]]:
@@ -140,6 +144,25 @@ class UltraTexData(DiffusionData):
 
     def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
         return {**configured, "resolution": self.framing.side}
+
+    def assume(self, coverage: tuple[Fraction, Fraction]) -> None:  # type: ignore[override]
+        self._coverage = coverage
+
+    def extreme_batches(self, module: Any) -> list[Mapping[str, Tensor]]:
+        self.framing.conditions = module.prompts is not None
+        if self._coverage:
+            least, most = (covering(share, self.framing.side) for share in self._coverage)
+        else:
+            least, most = (counted(pick(self.assets[0], key=lambda a: a.ratio), self.framing) for pick in (min, max))
+            if self._ratios is None and not self.check_pictures:
+                log.warning("The assets' sizes are unknown, so this is for one that fills its views.")
+                most = covering(1, self.framing.side)
+        counts = [most, *[least] * (least != most)]
+        if sum(least.values()) < (whole := module.longest_whole_asset() or 0) < sum(most.values()):
+            counts.append({role: count * whole // sum(most.values()) for role, count in most.items()})
+        text = module.prompts and module.prompts.embed("", torch.device("cpu"))
+        width = module.codec.token_width if self.cache_latents else None
+        return [shaped_batch(tokens, self.framing, self.batch_size, width, text) for tokens in counts]
 
     def setup(self, stage: str) -> None:
         trainer = cast(Any, self.trainer)

@@ -5,14 +5,15 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from lightning_diffusion.config.build import TimeShift
-from lightning_diffusion.data.pretrained import load_pretrained, only_measuring, read_first
+from lightning_diffusion.data.architectures import only_measuring
+from lightning_diffusion.data.pretrained import load_pretrained, read_first
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.flow import flow_pair, flow_times, integrate, shifted
 from lightning_diffusion.diffusion.guidance import combine
@@ -42,7 +43,10 @@ class UltraTexModule(Stage):
 
     sampling_type = UltraTexSampling
     architecture_keys = ("backbone", "adapter", "rank", "alpha", "block_indices")
-    free_keys = ("decoder", "half_precision_base")
+    free_keys = ("decoder", "half_precision_base", "long_asset_tokens")
+    always_autocast = True
+    free_savings: ClassVar = {"half_precision_base": True}
+    slow_savings: ClassVar = {"long_asset_tokens": 8192}
 
     model: Backbone
     prompts: Prompts
@@ -66,6 +70,7 @@ class UltraTexModule(Stage):
         mu: TimeShift | None = None,
         published_sampling: bool = False,
         half_precision_base: bool = False,
+        long_asset_tokens: PositiveInt = 49_152,
     ) -> None:
         super().__init__(backbone, pretrained, autoencoder, resolution)
         self.save_hyperparameters(logger=False)
@@ -83,7 +88,7 @@ class UltraTexModule(Stage):
         self.mu = kind.mu(self.grid) if mu is None else mu
         self.sampling_mu = kind.published_sampling_mu(self.grid) if published_sampling and mu is None else self.mu
         self.half_base = half_precision_base and adapter != "none"
-        self.model = kind(self._transformer(kind), pattern, keep_ratio, ref_timestep_zero).train()
+        self.model = kind(self._transformer(kind), pattern, keep_ratio, ref_timestep_zero, long_asset_tokens).train()
         self.prompts = Prompts(backbone, pretrained, text_cache, self.model.text_width)
         if indices and indices[-1] >= (count := len(self.model.blocks())):
             raise UserError(f"model.block_indices names block {indices[-1]}, but the model's are 0 to {count - 1}.")
@@ -185,6 +190,19 @@ class UltraTexModule(Stage):
         normals, reference = asset.views(NORMALS, self.side), asset.reference(0, self.side, degrade)
         sampling = sampling if sampling.prompt is not None else replace(sampling, prompt=asset.prompt)
         return self.decode(self.generate(normals, reference, seed, sampling), normals)
+
+    def rehearse_preview(self, count: int, largest: Batch) -> None:
+        def views(role: str, number: int) -> Views:
+            mask = torch.arange(number * self.grid**2) < len(largest[f"0/{role}/cells"])
+            pixels = torch.zeros((), dtype=torch.uint8).expand(number, 4, self.side, self.side)
+            return Views(pixels, mask.view(number, self.grid, self.grid))
+
+        normals, sampling = views("normals", 6), replace(self.sampling(), steps=2, solver="euler", prompt="")
+        sampling = texturing.without_idle_guidance(sampling, [""])
+        self.decode(self.generate(normals, views("reference", 1), 0, sampling), normals)
+
+    def longest_whole_asset(self) -> int | None:
+        return self.model.long_tokens - len(self.prompts.embed("", torch.device("cpu")))
 
     def sampling_for(self, assets: Sequence[Asset]) -> UltraTexSampling:
         return texturing.without_idle_guidance(self.sampling(), [asset.prompt for asset in assets])

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from lightning_diffusion.cache_location import cache_folder
+from lightning_diffusion.data.architectures import scratch_folder
 from lightning_diffusion.data.cache import digest, file_stamp
 from lightning_diffusion.data.pretrained import lasting_name, load_pretrained, read_first
 from lightning_diffusion.data.tensor_files import save_tensors
@@ -18,7 +20,7 @@ from lightning_diffusion.data.text_files import read_json
 from lightning_diffusion.errors import UserError, first_line, listing
 from lightning_diffusion.files import write_text
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
-from lightning_diffusion.recipes.ultratex.miniature import source_of
+from lightning_diffusion.recipes.ultratex.miniature import MINIATURE, source_of
 
 
 def prompt_key(prompt: str) -> str:
@@ -86,7 +88,12 @@ class Prompts:
                 raise UserError(f"The text cache {path} holds shape {shape}, but the model takes {self.width} values.")
         self._files.update(dict.fromkeys(shapes, path))
 
-    def _encode(self, prompts: Iterable[str], device: torch.device) -> None:
+    def _encode(self, prompts: Sequence[str], device: torch.device) -> None:
+        if scratch := scratch_folder():  # A stand-in of the greatest length, which must stay out of the cache.
+            stand_in = torch.randn(16 if self.pretrained == MINIATURE else 512, self.width or 1)
+            _save(path := scratch / f"{uuid.uuid4().hex}.safetensors", dict.fromkeys(prompts, stand_in))
+            self._files.update(dict.fromkeys(map(prompt_key, prompts), path))
+            return
         source = source_of(self.pretrained, self.backbone)
         stamp = file_stamp(sorted(Path(source, "text_encoder").glob("*")))
         folder = cache_folder() / "ultratex-text-1" / digest(self.backbone, lasting_name(source), stamp)

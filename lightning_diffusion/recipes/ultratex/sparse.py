@@ -6,13 +6,14 @@ Tensors are (heads, tokens, width). Only the table of block pairs, 1/8,192 of th
 import math
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.torch_version import TorchVersion
+from torch.utils.flop_counter import register_flop_formula
 
 QUERY_BLOCK, KEY_BLOCK = 128, 64
 
@@ -23,7 +24,7 @@ _FLEX_TILE = KEY_BLOCK if TorchVersion(torch.__version__) >= "2.14" else 2 * KEY
 
 def sparse_attention(query: Tensor, key: Tensor, value: Tensor, keep_ratio: float) -> Tensor:
     """Softmax attention of each block of queries over its best `keep_ratio` of the key blocks, and at least one."""
-    blocks = math.ceil(key.shape[1] / KEY_BLOCK)
+    blocks = (key.shape[1] + KEY_BLOCK - 1) // KEY_BLOCK
     kept = max(1, int(keep_ratio * blocks))
     if kept == blocks:
         return functional.scaled_dot_product_attention(query[None], key[None], value[None])[0]
@@ -60,34 +61,55 @@ def gathered_blocks(query: Tensor, key: Tensor, value: Tensor, chosen: Tensor) -
     places = torch.arange(per_head * KEY_BLOCK, device=key.device).view(-1, KEY_BLOCK)
     bias = torch.where(places < key.shape[1], 0, -math.inf).to(key.dtype).repeat(heads, 1)
     rows = chosen + per_head * torch.arange(heads, device=key.device)[:, None, None]
-    return _Gathered.apply(*blocks, bias, rows.flatten(0, 1)).view(heads, -1, width)[:, :count]
+    return _gathered(*blocks, bias, rows.flatten(0, 1)).view(heads, -1, width)[:, :count]
 
 
-class _Gathered(torch.autograd.Function):
-    """Keeps no gathered copy for the backward pass, which gathers again: all copies together would be quadratic."""
+def attend_gathered(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rows: Tensor) -> Tensor:
+    output = query.new_empty(query.shape)
+    for chunk, _, (q, k, v, mask) in _chunks(query, key, value, bias, rows):
+        output[chunk] = functional.scaled_dot_product_attention(q[None], k[None], v[None], mask[None])[0]
+    return output
 
-    @staticmethod
-    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rows: Tensor) -> Tensor:
-        output = torch.empty_like(query)
-        for chunk, _, (q, k, v, mask) in _chunks(query, key, value, bias, rows):
-            output[chunk] = functional.scaled_dot_product_attention(q[None], k[None], v[None], mask[None])[0]
-        context.save_for_backward(query, key, value, bias, rows, output)
-        return output
 
-    @staticmethod
-    def backward(context: Any, incoming: Any) -> Any:
-        """With weights P = softmax(S): dV = Pᵀ·dO, and dS = P ∘ (dO·Vᵀ − rowsum(dO ∘ O))."""
-        *saved, output = context.saved_tensors
-        to_query, to_key, to_value = (torch.zeros_like(x, dtype=torch.float32) for x in saved[:3])
-        scale, block = output.shape[2] ** -0.5, to_key.shape[1:]
-        for chunk, rows, inputs in _chunks(*saved):
-            query, key, value, bias, to_output = (x.float() for x in (*inputs, incoming[chunk]))
-            weights = torch.baddbmm(bias, query, key.mT, alpha=scale).softmax(2)
-            to_scores = (to_output @ value.mT).sub_((to_output * output[chunk]).sum(2, keepdim=True)).mul_(weights)
-            to_query[chunk] = to_scores @ key
-            to_key.index_add_(0, rows, (to_scores.mT @ query).view(-1, *block))
-            to_value.index_add_(0, rows, (weights.mT @ to_output).view(-1, *block))
-        return to_query.mul_(scale), to_key.mul_(scale), to_value, None, None
+def gathered_gradients(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rows: Tensor, output: Tensor, incoming: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With weights P = softmax(S): dV = Pᵀ·dO, and dS = P ∘ (dO·Vᵀ − rowsum(dO ∘ O)).
+
+    It gathers again, since all of the forward pass's copies together would be quadratic.
+    """
+    to_query, to_key, to_value = (x.new_zeros(x.shape, dtype=torch.float32) for x in (query, key, value))
+    scale, block = output.shape[2] ** -0.5, to_key.shape[1:]
+    for chunk, wanted, inputs in _chunks(query, key, value, bias, rows):
+        q, k, v, mask, to_output = (x.float() for x in (*inputs, incoming[chunk]))
+        weights = torch.baddbmm(mask, q, k.mT, alpha=scale).softmax(2)
+        to_scores = (to_output @ v.mT).sub_((to_output * output[chunk]).sum(2, keepdim=True)).mul_(weights)
+        to_query[chunk] = to_scores @ k
+        to_key.index_add_(0, wanted, (to_scores.mT @ q).view(-1, *block))
+        to_value.index_add_(0, wanted, (weights.mT @ to_output).view(-1, *block))
+    return to_query.mul_(scale).to(query.dtype), to_key.mul_(scale).to(key.dtype), to_value.to(value.dtype)
+
+
+# As operators, their loops are closed to the compiler, which would unroll them anew for each length.
+_gathered = torch.library.custom_op("lightning_diffusion::gathered", attend_gathered, mutates_args=())
+_gradients = torch.library.custom_op("lightning_diffusion::gathered_gradients", gathered_gradients, mutates_args=())
+_gathered.register_fake(lambda query, *_: query.new_empty(query.shape))
+_gradients.register_fake(lambda *inputs: tuple(x.new_empty(x.shape) for x in inputs[:3]))
+_gathered.register_autograd(
+    lambda context, incoming: (*_gradients(*context.saved_tensors, incoming), None, None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, output),
+)
+
+
+def _count_products(operator: Any, products: int) -> None:
+    def flops(query: torch.Size, key: torch.Size, value: torch.Size, bias: Any, rows: Any, *_: Any, **__: Any) -> int:
+        return 2 * products * query.numel() * rows[1] * KEY_BLOCK
+
+    register_flop_formula(operator)(flops)
+
+
+_count_products(torch.ops.lightning_diffusion.gathered, 2)
+_count_products(torch.ops.lightning_diffusion.gathered_gradients, 5)
 
 
 def _chunks(
@@ -113,11 +135,15 @@ def flex_blocks(query: Tensor, key: Tensor, value: Tensor, chosen: Tensor, tile:
     partial = table.unflatten(2, (-1, tile // KEY_BLOCK)).any(3) & ~whole
 
     def allowed(batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        if tile == KEY_BLOCK:  # The tiles say it all, and the table would overfill a consumer card's shared memory.
+            return real[column]
         return table[head, row // QUERY_BLOCK, column // KEY_BLOCK] & real[column]
 
     mask = BlockMask.from_kv_blocks(
         *_listed(partial), *_listed(whole), BLOCK_SIZE=(QUERY_BLOCK, tile), mask_mod=allowed
     )
+    if torch.compiler.is_compiling():  # It is part of a block's graph.
+        return cast(Tensor, flex_attention(query, key, value, block_mask=mask))[0, :, :count]
     # Evaluation turns compilation off, and without it this function would build the whole matrix.
     with torch.compiler.set_stance("default"):
         return _compiled_flex()(query, key, value, block_mask=mask)[0, :, :count]

@@ -50,6 +50,10 @@ class Stage(DiffusionModule):
         """The previews' options. Sharded ranks must all make the same number of passes."""
         return self.sampling()
 
+    def longest_whole_asset(self) -> int | None:
+        """The most image tokens that run in one piece, which may take more memory than any longer asset."""
+        return None
+
     def sample_batch_size(self, sampling: Any) -> int:
         return 1
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_diffusion.recipes.ultratex import sparse
@@ -53,17 +54,26 @@ def test_block_causal_attention_is_sparse_only_in_the_target_rows():
     assert_same_with_gradients(ours[0].unflatten(1, (2, -1)).transpose(0, 1), masked(*leaves, mask), leaves)
 
 
-def test_the_work_is_skipped_in_both_passes():
-    def work(ratio):
-        with (
-            torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
-            FlopCounterMode(display=False) as count,
-        ):
-            sparse.sparse_attention(*inputs(1280), ratio).sum().backward()
+def test_the_work_is_skipped_in_both_passes_and_counted_as_done(monkeypatch):
+    def work(function):
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as count:
+            function()
         return count.get_total_flops()
 
+    def both_passes(ratio):
+        return work(lambda: sparse.sparse_attention(*inputs(1280), ratio).sum().backward())
+
     # The backward pass works the scores out again: 7 products against 6.
-    assert work(0.2) / work(1) == pytest.approx(0.2 * 7 / 6, rel=0.01)
+    counted = both_passes(0.2)
+    assert counted / both_passes(1) == pytest.approx(0.2 * 7 / 6, rel=0.01)
+
+    def unwrapped(*parts):  # The counter cannot see into an operator.
+        output = sparse.attend_gathered(*parts)
+        sparse.gathered_gradients(*parts, output, output)
+        return output
+
+    monkeypatch.setattr(sparse, "_gathered", unwrapped)
+    assert work(lambda: sparse.sparse_attention(*(x.detach() for x in inputs(1280)), 0.2)) == counted
 
 
 def test_what_is_kept_for_the_backward_pass_grows_linearly():

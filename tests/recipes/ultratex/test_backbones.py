@@ -5,12 +5,13 @@ import pytest
 import torch
 from torch.nn import functional
 
+from benchmarks.turns import extra_memory_mb
 from lightning_diffusion.recipes.ultratex.attention import Attention, PrefixCache
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES as KINDS
 from lightning_diffusion.recipes.ultratex.backbones.qwen21 import position_ids
 from lightning_diffusion.recipes.ultratex.canvas import Tokens
 from lightning_diffusion.recipes.ultratex.miniature import source_of
-from tests.recipes.ultratex.parts import BACKBONES, example, module_of
+from tests.recipes.ultratex.parts import BACKBONES, example, module_of, with_random_adapters
 
 TIME = torch.tensor([0.7])
 
@@ -31,8 +32,8 @@ def grid_of(frame, rows, columns, *rest):
     return [(frame, row, column, *rest) for row in range(rows) for column in range(columns)]
 
 
-def stock_velocity(backbone, target, given):
-    network, g, length = stock(backbone), given.grid, len(given.text)
+def stock_velocity(backbone, target, given, network=None):
+    network, g, length = network or stock(backbone), given.grid, len(given.text)
     if backbone == "qwen21":
         # Its text has a slot for every four tokens of a condition.
         slots = torch.arange(length + 13 * g**2 // 4) >= length
@@ -85,6 +86,15 @@ def test_qwen_positions():
     assert (odd[10].tolist(), odd[64].tolist()) == ([10, -3, -5], [19, -1.5, -2])
 
 
+def test_a_long_assets_cached_steps_equal_a_short_ones():
+    results = []
+    for module in (module_of("qwen21"), module_of("qwen21", long_asset_tokens=100)):
+        (target, given), cache = example(module, grid=8, share=0.8), PrefixCache(0.3)
+        results.append([module.velocity(target, time, given, cache) for time in (torch.ones(1), TIME)])
+    assert cache.on_host
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("ratio", [1, 0.3])
 def test_cached_steps_equal_uncached_ones(ratio):
     module = module_of("qwen21", keep_ratio=ratio)
@@ -99,6 +109,24 @@ def test_cached_steps_equal_uncached_ones(ratio):
     dense = module_of("qwen21").velocity(other, TIME, given)
     torch.testing.assert_close(module.velocity(other, TIME, given, caches[1]), dense)
     assert torch.allclose(module.velocity(other, TIME, given), dense, atol=1e-5) == (ratio == 1)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_a_long_asset_gives_the_same_gradients_from_less_memory(backbone, checkpointing):
+    def step(**settings):
+        module = module_of(backbone, adapter="lora", rank=4, keep_ratio=0.4, **settings)
+        with_random_adapters(module).accelerate(activation_checkpointing=checkpointing)
+        target, given = example(module, grid=8, share=0.8)
+        with torch.enable_grad():
+            velocity = module.velocity(target, TIME, given)
+            peak = extra_memory_mb(velocity.square().mean().backward)
+        return velocity.detach(), {name: weight.grad for name, weight in module.trainable().items()}, peak
+
+    timed = {"ref_timestep_zero": True} if backbone == "krea2" else {}
+    (*whole, large), (*pieces, small) = step(**timed), step(long_asset_tokens=100, **timed)
+    torch.testing.assert_close(pieces, whole, atol=2e-6, rtol=1e-4)
+    assert not checkpointing or small < large
 
 
 @pytest.mark.parametrize("backbone", BACKBONES)
@@ -118,21 +146,19 @@ def test_ref_timestep_zero_equals_per_token_modulation_and_changes_nothing_at_ze
     torch.testing.assert_close(*(m.velocity(target, torch.zeros(1), given) for m in (plain, zeroed)))
     assert not torch.allclose(*(m.velocity(target, TIME, given) for m in (plain, zeroed)), atol=1e-4)
 
-    network = plain.model.transformer
+    network = stock("krea2")
     times = torch.cat([TIME.expand(10 + 24), torch.zeros(28)])
     by_token = network.time_mod_proj(functional.gelu(network.time_embed(times, times.dtype), approximate="tanh"))
     for block in network.transformer_blocks:
         block.register_forward_pre_hook(lambda _, args: (args[0], by_token.transpose(0, 1), *args[2:]))
-    torch.testing.assert_close(*(m.velocity(target, TIME, given) for m in (plain, zeroed)))
+    torch.testing.assert_close(zeroed.velocity(target, TIME, given), stock_velocity("krea2", target, given, network))
 
 
 @pytest.mark.parametrize("backbone", BACKBONES)
-def test_positions_past_256_survive_bf16(backbone, monkeypatch):
-    from diffusers.models import embeddings
-
-    module, seen, rotate = module_of(backbone), [], embeddings.apply_rotary_emb
+def test_positions_past_256_survive_bf16(backbone):
+    module, seen = module_of(backbone), []
     target, given = example(module, grid=128, share=1e-3)
-    monkeypatch.setattr(embeddings, "apply_rotary_emb", lambda x, r, **k: seen.append(r) or rotate(x, r, **k))
+    next(iter(module.blocks())).register_forward_pre_hook(lambda _, arguments: seen.append(arguments[2]))
     module.velocity(target, TIME, given)
     with torch.autocast("cpu", torch.bfloat16):
         module.velocity(target, TIME, given)

@@ -2,16 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_diffusion.recipes.ultratex.attention import PrefixCache
+from lightning_diffusion.recipes.ultratex.attention import Attention, PrefixCache
+from lightning_diffusion.recipes.ultratex.backbones.block import Block, Places
 from lightning_diffusion.recipes.ultratex.canvas import Tokens
+from lightning_diffusion.training.offloading import parking
 
-# Cosines and sines, each (tokens, head width) in float32.
-Rotation = tuple[Tensor, Tensor]
 # For a block: the original's name for each adapted module, and the diffusers modules that it is fused from.
 Targets = Mapping[str, Sequence[str]]
 
@@ -26,7 +27,7 @@ class Conditions(NamedTuple):
 class Backbone(nn.Module, ABC):
     """A diffusers transformer that takes any subset of an example's tokens, one example at a time.
 
-    Its attention processors receive an `Attention` in the place of a mask.
+    An example of more than `long_tokens` runs in pieces, and its blocks' inputs wait on the host for the backward pass.
     """
 
     transformer_class: ClassVar[str]
@@ -36,20 +37,29 @@ class Backbone(nn.Module, ABC):
     attentions: ClassVar[tuple[str, ...]] = ("full",)
     # By the name of a list of blocks: the original's name for the list, and its targets.
     lora_targets: ClassVar[Mapping[str, tuple[str, Targets]]]
+    # Likewise: what runs in the place of diffusers' blocks.
+    block_classes: ClassVar[Mapping[str, type[Block]]]
 
-    def __init__(self, transformer: Any, attention: str, keep_ratio: float, ref_timestep_zero: bool) -> None:
+    def __init__(
+        self, transformer: Any, attention: str, keep_ratio: float, ref_timestep_zero: bool, long_tokens: int
+    ) -> None:
         super().__init__()
         self.transformer: Any = transformer
         self.attention, self.keep_ratio, self.ref_timestep_zero = attention, keep_ratio, ref_timestep_zero
-        for block in self.blocks().values():
-            block.attn.set_processor(self.processor(block))
+        self.long_tokens = long_tokens
+        for name, kind in self.block_classes.items():
+            setattr(transformer, name, nn.ModuleList(map(kind, getattr(transformer, name))))
 
     @abstractmethod
     def forward(self, target: Tokens, time: Tensor, given: Conditions, cache: PrefixCache | None = None) -> Tensor:
         """The velocity of each target token. `time` has shape (1,)."""
 
-    @abstractmethod
-    def processor(self, block: nn.Module) -> Callable[..., Any]: ...
+    def through(
+        self, block: Block, x: Tensor, modulation: Tensor, places: Places, attention: Attention, text: int = 0
+    ) -> Tensor:
+        long = x.shape[1] > self.long_tokens
+        with parking(x.shape) if long else nullcontext():
+            return block(x, modulation, places, attention, long, text)
 
     @property
     @abstractmethod
@@ -101,15 +111,9 @@ def images_after_text(target: Tokens, given: Conditions, frame_step: int) -> tup
     return torch.cat([image.values for image, _ in images])[None], torch.cat(ids)
 
 
-def heads_of(x: Tensor, norm: nn.Module | None, width: int) -> Tensor:
-    x = x.unflatten(-1, (-1, width))
-    return x if norm is None else norm(x)
-
-
-def rotated(x: Tensor, rotation: Rotation) -> Tensor:
-    from diffusers.models.embeddings import apply_rotary_emb
-
-    return apply_rotary_emb(x, rotation, sequence_dim=1)
+def places_of(cos: Tensor, sin: Tensor, timed: range) -> Places:
+    index = torch.arange(len(cos), device=cos.device)
+    return Places(cos, sin, (index >= timed.start) & (index < timed.stop))
 
 
 def text_limit(tokenizer: Any) -> int:

@@ -1,23 +1,22 @@
-"""FLUX.2 Klein, through its stock forward."""
+"""FLUX.2 Klein. The text and the images are one sequence throughout."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from lightning_diffusion.recipes.ultratex.attention import Attention, PrefixCache
 from lightning_diffusion.recipes.ultratex.backbones.base import (
     Backbone,
     Conditions,
-    Rotation,
-    heads_of,
     images_after_text,
     linear_mu,
-    rotated,
+    places_of,
     text_limit,
 )
+from lightning_diffusion.recipes.ultratex.backbones.block import Block, Places, heads_of, turned
 from lightning_diffusion.recipes.ultratex.canvas import Tokens
 
 _DOUBLE = {
@@ -29,6 +28,50 @@ _DOUBLE = {
 _SINGLE = {"linear1": ["attn.to_qkv_mlp_proj"], "linear2": ["attn.to_out"]}
 
 
+class DoubleBlock(Block):
+    """The text has layers of its own, and the second row of the modulation."""
+
+    norm1: Any
+    norm2: Any
+    attn: Any
+    ff: Any
+    ff_context: Any
+
+    def before(self, x: Tensor, modulation: Tensor, places: Places, is_text: bool) -> tuple[Tensor, ...]:
+        attn, (shift, scale, *_) = self.attn, modulation[int(is_text)].chunk(6)
+        x = (1 + scale) * self.norm1(x) + shift  # These normalisations have no weights, so the streams can share them.
+        if is_text:
+            return _heads(attn.add_q_proj(x), attn.add_k_proj(x), attn.add_v_proj(x), attn, "norm_added_", places)
+        return _heads(attn.to_q(x), attn.to_k(x), attn.to_v(x), attn, "norm_", places)
+
+    def after(self, x: Tensor, modulation: Tensor, places: Places, is_text: bool, *attended: Tensor) -> Tensor:
+        _, _, first_gate, shift, scale, second_gate = modulation[int(is_text)].chunk(6)
+        project, feed_forward = (self.attn.to_add_out, self.ff_context) if is_text else (self.attn.to_out[0], self.ff)
+        x = x + first_gate * project(attended[0])
+        return x + second_gate * feed_forward(self.norm2(x) * (1 + scale) + shift)
+
+
+class SingleBlock(Block):
+    norm: Any
+    attn: Any
+
+    def before(self, x: Tensor, modulation: Tensor, places: Places, is_text: bool) -> tuple[Tensor, ...]:
+        attn, (shift, scale, _) = self.attn, modulation.chunk(3, 1)
+        fused = attn.to_qkv_mlp_proj((1 + scale) * self.norm(x) + shift)
+        query, key, value, hidden = fused.split([*[attn.inner_dim] * 3, fused.shape[2] - 3 * attn.inner_dim], 2)
+        # A copy of the values, since a view would keep all of `fused`.
+        return *_heads(query, key, value.contiguous(), attn, "norm_", places), attn.mlp_act_fn(hidden)
+
+    def after(self, x: Tensor, modulation: Tensor, places: Places, is_text: bool, *attended: Tensor) -> Tensor:
+        return x + modulation.chunk(3, 1)[2] * self.attn.to_out(torch.cat(attended, 2))
+
+
+def _heads(query: Tensor, key: Tensor, value: Tensor, attn: Any, norms: str, places: Places) -> tuple[Tensor, ...]:
+    width = attn.head_dim
+    query = turned(query, getattr(attn, f"{norms}q"), width, places)
+    return query, turned(key, getattr(attn, f"{norms}k"), width, places), heads_of(value, width)
+
+
 class Flux2(Backbone):
     transformer_class = "Flux2Transformer2DModel"
     published = "black-forest-labs/FLUX.2-klein-base-9B"
@@ -36,21 +79,23 @@ class Flux2(Backbone):
         "transformer_blocks": ("double_blocks", _DOUBLE),
         "single_transformer_blocks": ("single_blocks", _SINGLE),
     }
+    block_classes: ClassVar = {"transformer_blocks": DoubleBlock, "single_transformer_blocks": SingleBlock}
 
     def forward(self, target: Tokens, time: Tensor, given: Conditions, cache: PrefixCache | None = None) -> Tensor:
+        network, start, attention = self.transformer, len(given.text), Attention(self.keep_ratio)
         images, ids = images_after_text(target, given, frame_step=10)
-        places = torch.arange(len(given.text), device=ids.device).float()
-        return self.transformer(
-            images.float(),  # The stock forward rounds the time to this tensor's type.
-            given.text[None],
-            time,
-            img_ids=functional.pad(ids, (0, 1)),
-            txt_ids=functional.pad(places[:, None], (3, 0)),
-            joint_attention_kwargs={"attention_mask": Attention(self.keep_ratio)},
-        ).sample[0, : len(target.cells)]
-
-    def processor(self, block: nn.Module) -> Callable[..., Any]:
-        return _attend_double if block in self.transformer.transformer_blocks else _attend_single
+        x = torch.cat([network.context_embedder(given.text[None]), network.x_embedder(images.float())], 1)
+        text_ids = functional.pad(torch.arange(start, device=ids.device).float()[:, None], (3, 0))
+        cos, sin = network.pos_embed(torch.cat([text_ids, functional.pad(ids, (0, 1))]))
+        places, embedded = places_of(cos, sin, range(len(cos))), network.time_guidance_embed(1000 * time.float(), None)
+        double = [network.double_stream_modulation_img(embedded), network.double_stream_modulation_txt(embedded)]
+        modulation = torch.cat(double)
+        for block in network.transformer_blocks:
+            x = self.through(block, x, modulation, places, attention, start)
+        modulation = network.single_stream_modulation(embedded)
+        for block in network.single_transformer_blocks:
+            x = self.through(block, x, modulation, places, attention)
+        return network.proj_out(network.norm_out(x[:, start : start + len(target.cells)], embedded))[0]
 
     @property
     def text_width(self) -> int:
@@ -72,22 +117,3 @@ class Flux2(Backbone):
         tokenizer, network = load(AutoTokenizer, "tokenizer"), load(Qwen3ForCausalLM, "text_encoder")
         pipeline, limit = Flux2KleinPipeline(None, None, network, tokenizer, None), text_limit(tokenizer)
         return lambda prompt: pipeline.encode_prompt(prompt, network.device, max_sequence_length=limit)[0][0]
-
-
-def _attend_double(attn: Any, image: Tensor, text: Tensor, attention: Attention, rotation: Rotation) -> Any:
-    def joined(of_text: Any, of_image: Any, text_norm: Any = None, image_norm: Any = None) -> Tensor:
-        width = attn.head_dim
-        return torch.cat([heads_of(of_text(text), text_norm, width), heads_of(of_image(image), image_norm, width)], 1)
-
-    query = rotated(joined(attn.add_q_proj, attn.to_q, attn.norm_added_q, attn.norm_q), rotation)
-    key = rotated(joined(attn.add_k_proj, attn.to_k, attn.norm_added_k, attn.norm_k), rotation)
-    output, length = attention(query, key, joined(attn.add_v_proj, attn.to_v)), text.shape[1]
-    return attn.to_out[0](output[:, length:]), attn.to_add_out(output[:, :length])
-
-
-def _attend_single(attn: Any, x: Tensor, attention: Attention, rotation: Rotation) -> Tensor:
-    query, key, value, hidden = attn.to_qkv_mlp_proj(x).tensor_split([attn.inner_dim * n for n in (1, 2, 3)], -1)
-    query = rotated(heads_of(query, attn.norm_q, attn.head_dim), rotation)
-    key = rotated(heads_of(key, attn.norm_k, attn.head_dim), rotation)
-    output = attention(query, key, heads_of(value, None, attn.head_dim))
-    return attn.to_out(torch.cat([output, attn.mlp_act_fn(hidden)], -1))

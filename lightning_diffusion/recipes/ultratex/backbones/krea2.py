@@ -4,19 +4,18 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from lightning_diffusion.recipes.ultratex.attention import Attention, PrefixCache
 from lightning_diffusion.recipes.ultratex.backbones.base import (
     Backbone,
     Conditions,
-    Rotation,
-    heads_of,
     images_after_text,
-    rotated,
+    places_of,
     text_limit,
 )
+from lightning_diffusion.recipes.ultratex.backbones.block import Block, Places, by_token, heads_of, turned
 from lightning_diffusion.recipes.ultratex.canvas import Tokens
 
 _TARGETS = {
@@ -27,10 +26,37 @@ _TARGETS = {
 }
 
 
+class Krea2Block(Block):
+    scale_shift_table: Tensor
+    norm1: Any
+    norm2: Any
+    attn: Any
+    ff: Any
+
+    def _modulation(self, modulation: Tensor, places: Places, half: int) -> list[Tensor]:
+        """The scale, shift and gate of attention (0) or of the feed-forward layer (1)."""
+        rows = (modulation.unflatten(1, (6, -1)) + self.scale_shift_table).unbind(1)
+        return [by_token(row, places) for row in rows[3 * half : 3 * half + 3]]
+
+    def before(self, x: Tensor, modulation: Tensor, places: Places, is_text: bool) -> tuple[Tensor, ...]:
+        attn, (scale, shift, _) = self.attn, self._modulation(modulation, places, 0)
+        x, width = (1 + scale) * self.norm1(x) + shift, attn.head_dim
+        query = turned(attn.to_q(x), attn.norm_q, width, places)
+        shared = turned(attn.to_k(x), attn.norm_k, width, places), heads_of(attn.to_v(x), width)
+        key, value = (part.repeat_interleave(attn.num_heads // attn.num_kv_heads, 2) for part in shared)
+        return query, key, value, attn.to_gate(x).sigmoid()
+
+    def after(self, x: Tensor, modulation: Tensor, places: Places, is_text: bool, *attended: Tensor) -> Tensor:
+        x = x + self._modulation(modulation, places, 0)[2] * self.attn.to_out[0](attended[0] * attended[1])
+        scale, shift, gate = self._modulation(modulation, places, 1)
+        return x + gate * self.ff((1 + scale) * self.norm2(x) + shift)
+
+
 class Krea2(Backbone):
     transformer_class = "Krea2Transformer2DModel"
     published = "krea/Krea-2-Raw"
     lora_targets: ClassVar = {"transformer_blocks": ("blocks", _TARGETS)}
+    block_classes: ClassVar = {"transformer_blocks": Krea2Block}
 
     def forward(self, target: Tokens, time: Tensor, given: Conditions, cache: PrefixCache | None = None) -> Tensor:
         network, start = self.transformer, len(given.text)
@@ -38,18 +64,16 @@ class Krea2(Backbone):
         images, ids = images_after_text(target, given, frame_step=1)
         text = network.text_fusion(given.text.unflatten(1, (network.config.num_text_layers, -1))[None])
         x = torch.cat([network.txt_in(text), network.img_in(images)], 1)
-        rotation = network.rotary_emb(functional.pad(ids, (0, 0, start, 0)))
+        cos, sin = network.rotary_emb(functional.pad(ids, (0, 0, start, 0)))
+        places = places_of(cos, sin, range(end))
 
         embedded = network.time_embed(torch.cat([time, torch.zeros_like(time)]), x.dtype)
-        modulation, at_zero = network.time_mod_proj(functional.gelu(embedded, approximate="tanh")).chunk(2)
-        if self.ref_timestep_zero:
-            modulation = torch.cat([modulation.expand(-1, end, -1), at_zero.expand(-1, x.shape[1] - end, -1)], 1)
+        modulation = network.time_mod_proj(functional.gelu(embedded, approximate="tanh"))[
+            : 1 + self.ref_timestep_zero, 0
+        ]
         for block in network.transformer_blocks:
-            x = block(x, modulation, rotation, Attention(self.keep_ratio))
+            x = self.through(block, x, modulation, places, Attention(self.keep_ratio))
         return network.final_layer(x[:, start:end], embedded[:1])[0]
-
-    def processor(self, block: nn.Module) -> Callable[..., Any]:
-        return _attend
 
     @property
     def text_width(self) -> int:
@@ -72,11 +96,3 @@ class Krea2(Backbone):
             return layers[real].flatten(1)
 
         return encode
-
-
-def _attend(attn: Any, x: Tensor, attention: Attention, rotation: Rotation) -> Tensor:
-    query = rotated(heads_of(attn.to_q(x), attn.norm_q, attn.head_dim), rotation)
-    key = rotated(heads_of(attn.to_k(x), attn.norm_k, attn.head_dim), rotation)
-    shared = (key, heads_of(attn.to_v(x), None, attn.head_dim))
-    key, value = (part.repeat_interleave(attn.num_heads // attn.num_kv_heads, 2) for part in shared)
-    return attn.to_out[0](attention(query, key, value) * attn.to_gate(x).sigmoid())

@@ -6,18 +6,11 @@ from itertools import accumulate
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_diffusion.recipes.ultratex.attention import Attention, PrefixCache
-from lightning_diffusion.recipes.ultratex.backbones.base import (
-    Backbone,
-    Conditions,
-    Rotation,
-    grid_ids,
-    heads_of,
-    linear_mu,
-    rotated,
-)
+from lightning_diffusion.recipes.ultratex.backbones.base import Backbone, Conditions, grid_ids, linear_mu, places_of
+from lightning_diffusion.recipes.ultratex.backbones.block import Block, Places, by_token, heads_of, turned
 from lightning_diffusion.recipes.ultratex.canvas import Tokens
 
 _TARGETS = {
@@ -26,12 +19,33 @@ _TARGETS = {
 }
 
 
+class Qwen21Block(Block):
+    """Its modulation is a scale and a gate for attention, and the same for the feed-forward layer."""
+
+    img_norm1: Any
+    img_norm2: Any
+    attn: Any
+    img_mlp: Any
+
+    def before(self, x: Tensor, modulation: Tensor, places: Places, is_text: bool) -> tuple[Tensor, ...]:
+        attn, width = self.attn, self.attn.inner_dim // self.attn.heads
+        x = self.img_norm1(x) * by_token(1 + modulation.chunk(4, 1)[0], places)
+        query, key = turned(attn.to_q(x), attn.norm_q, width, places), turned(attn.to_k(x), attn.norm_k, width, places)
+        return query, key, heads_of(attn.to_v(x), width)
+
+    def after(self, x: Tensor, modulation: Tensor, places: Places, is_text: bool, *attended: Tensor) -> Tensor:
+        _, first_gate, scale, second_gate = modulation.chunk(4, 1)
+        x = x + by_token(first_gate.tanh(), places) * self.attn.to_out[0](attended[0])
+        return x + by_token(second_gate.tanh(), places) * self.img_mlp(self.img_norm2(x) * by_token(1 + scale, places))
+
+
 class Qwen21(Backbone):
     transformer_class = "QwenImage21Transformer2DModel"
     published = "Qwen/Qwen-Image-2.1"
     background = "white"
     attentions = ("block_causal", "full")
     lora_targets: ClassVar = {"transformer_blocks": ("transformer_blocks", _TARGETS)}
+    block_classes: ClassVar = {"transformer_blocks": Qwen21Block}
 
     def forward(self, target: Tokens, time: Tensor, given: Conditions, cache: PrefixCache | None = None) -> Tensor:
         network, count = self.transformer, len(target.cells)
@@ -46,13 +60,15 @@ class Qwen21(Backbone):
 
         # The second row, for time 0, modulates everything but the target.
         embedded = network.time_text_embed(torch.cat([time, torch.zeros_like(time)]), x)
-        modulation, rotation = network.modulation(embedded), self._rotation(ids)
-        is_target = torch.arange(len(ids), device=ids.device) >= len(ids) - count
+        modulation = network.modulation(embedded)
+        places = places_of(*self._rotation(ids), range(len(ids) - count, len(ids)))
+        if cache and not cache.layers:
+            cache.on_host = len(ids) > self.long_tokens
         for layer, block in enumerate(network.transformer_blocks):
-            x = block(x, modulation, rotation, Attention(self.keep_ratio, prefix, cache, layer), is_target)
+            x = self.through(block, x, modulation, places, Attention(self.keep_ratio, prefix, cache, layer))
         return network.proj_out(network.norm_out(x[:, -count:], embedded[:1]))[0]
 
-    def _rotation(self, ids: Tensor) -> Rotation:
+    def _rotation(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         from diffusers.models.embeddings import get_1d_rotary_pos_embed
 
         rope = self.transformer.pos_embed
@@ -61,9 +77,6 @@ class Qwen21(Backbone):
             for axis, width in enumerate(rope.axes_dim)
         ]
         return torch.cat([cos for cos, _ in axes], 1), torch.cat([sin for _, sin in axes], 1)
-
-    def processor(self, block: nn.Module) -> Callable[..., Any]:
-        return _attend
 
     @property
     def text_width(self) -> int:
@@ -97,10 +110,3 @@ def position_ids(target: Tokens, given: Conditions) -> Tensor:
         placed[:, 2] -= math.ceil(columns / 2) - (columns % 2 - g % 2) / 2
         ids.append(placed)
     return torch.cat(ids)
-
-
-def _attend(attn: Any, hidden_states: Tensor, attention_mask: Attention, rotary_emb: Rotation, **_: Any) -> Tensor:
-    width = attn.inner_dim // attn.heads
-    query = rotated(heads_of(attn.to_q(hidden_states), attn.norm_q, width), rotary_emb)
-    key = rotated(heads_of(attn.to_k(hidden_states), attn.norm_k, width), rotary_emb)
-    return attn.to_out[0](attention_mask(query, key, heads_of(attn.to_v(hidden_states), None, width)))

@@ -1,0 +1,86 @@
+"""From `train`'s configuration to its data, module and callbacks, which `plan` builds too."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from lightning import Callback
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from lightning_diffusion.commands.recipes import refuse_other_recipes_data
+from lightning_diffusion.config.arguments import PATH_KEYS
+from lightning_diffusion.config.build import Fraction, build, checked, settings_of, take
+from lightning_diffusion.config.compose import Config, no_recipe
+from lightning_diffusion.files import refuse_inside
+from lightning_diffusion.training.datamodule import DiffusionData
+from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.optimization import Schedule, optimizer_factory
+
+
+@dataclass(frozen=True)
+class Run:
+    """The top-level keys of conf/train.yaml."""
+
+    run_dir: Path
+    seed: NonNegativeInt
+    init_from: Path | None
+    init_optimizer: bool
+    save_every: NonNegativeInt
+    keep_checkpoints: PositiveInt | None
+    log_every: NonNegativeInt
+    eval_every: NonNegativeInt
+    compile: bool | str
+    activation_checkpointing: bool
+    fp16_loss_scale: PositiveFloat
+    tf32: bool
+    monitor: str | None
+    requeue: bool
+    published_batch_size: PositiveInt | None
+    allow_changes: list[str]
+    condition_dropout: Fraction | None = None  # A recipe that has one passes it on in its YAML file.
+
+
+def read_settings(config: Config) -> Run:
+    """Also makes the paths in `config` absolute, so that it holds from any working directory once it is stored."""
+    if config["recipe"] is None:
+        raise no_recipe()
+    for section in (config, config["data"], config["model"], config["sample"]):
+        for key in section.keys() & PATH_KEYS:
+            # What is not on the disk may be the id of something on the hub.
+            if section[key] is not None and (section is config or Path(section[key]).exists()):
+                section[key] = str(Path(section[key]).absolute())
+    return take(Run, dict(config))
+
+
+def build_data(config: Config, settings: Run) -> DiffusionData:
+    """It reads nothing yet. The optimizer's keys are checked first, since reading can take long."""
+    optimizer_factory(config["optimizer"])
+    checked(Schedule, config["schedule"], "schedule.")
+    refuse_other_recipes_data(config["data"])
+    data = build(config["data"], DiffusionData, "data", seed=settings.seed)
+    if data.root is not None:
+        refuse_inside(settings.run_dir, "run_dir", data.root, "data.root")
+    return data
+
+
+def complete_from(data: DiffusionData, config: Config) -> None:
+    config["model"].update(data.model_settings(settings_of(config["model"], "model")))
+    config["sample"] = data.sample_settings(config["sample"])
+
+
+def build_module(config: Config, settings: Run) -> DiffusionModule:
+    """Completes `config` with the settings that the module worked out."""
+    torch.manual_seed(settings.seed)  # The same on every rank, so that all start from the same weights.
+    module = build(config["model"], DiffusionModule, "model")
+    config["model"].update(module.hparams)
+    module.config, module.sample_settings = config, config["sample"]
+    module.make_optimizer = optimizer_factory(config["optimizer"])
+    module.schedule = Schedule(**checked(Schedule, config["schedule"], "schedule."))
+    checked(module.sampling_type, config["sample"], "sample.")
+    module.sampling()
+    return module.accelerate(compile=settings.compile, activation_checkpointing=settings.activation_checkpointing)
+
+
+def configured_callbacks(config: Config) -> list[Callback]:
+    sections = {name: section for name, section in config["callbacks"].items() if section}
+    return [build(section, Callback, f"callbacks.{name}") for name, section in sections.items()]

@@ -1,0 +1,116 @@
+"""From a rehearsal to what each device and each node will hold, and how long the run must take."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from lightning_diffusion.planning.cards import GIB, Card
+from lightning_diffusion.planning.rehearsal import Pass, Rehearsal
+
+_PREFETCHED = 2  # batches for each loader worker
+_WORKER_BYTES, _CUDA_HOST_BYTES = 0.1 * GIB, 1.5 * GIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How the run is divided, and what it keeps beside the model."""
+
+    batch_size: int
+    accumulation: int
+    devices: int
+    nodes: int
+    shards: int | None  # with FSDP
+    offloaded: bool
+    averages: int  # copies of the trainable weights
+    swaps_average: bool  # whether evaluating sets the live weights aside
+    preview_batch: int  # 0 if nothing is sampled
+    workers: int
+    tf32: bool
+    fp8: bool
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.nodes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """In bytes. `parts` are of one device, and `host` is of one node."""
+
+    parts: dict[str, float]
+    host: float
+    checkpoint: float
+    flops: tuple[float, float]  # of an optimizer step on all devices, with the smallest and the largest batches
+    least_step_seconds: float
+    room: float
+
+    def peak_with(self, part: str) -> float:
+        return sum(size for name, size in self.parts.items() if name == part or name not in ("activations", "previews"))
+
+    @property
+    def peak(self) -> float:
+        """Previews come between steps, so they never meet a step's activations."""
+        return max(self.peak_with("activations"), self.peak_with("previews"))
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.room
+
+
+def estimate(rehearsal: Rehearsal, layout: Layout, card: Card, libraries: float) -> Estimate:
+    """`libraries` is what a process holds before it builds the model."""
+    shards = layout.shards or 1
+    # First, since what a preview loads may stay for the steps that follow.
+    preview = rehearsal.preview(layout.preview_batch) if layout.preview_batch else None
+    passes = rehearsal.step(layout.batch_size, layout.accumulation * layout.world_size > 1 or bool(layout.shards))
+    state = {
+        "weights": rehearsal.weights / shards,
+        "gradients": rehearsal.gradients / shards,
+        "optimizer": rehearsal.optimizer / shards,
+        "ema": layout.averages * rehearsal.average / shards,
+    }
+    set_aside = layout.swaps_average * rehearsal.gradients / shards
+    offloaded = sum(state.values()) + set_aside if layout.offloaded and card.is_gpu else 0
+    if offloaded:
+        state, set_aside = dict.fromkeys(state, 0.0), 0
+    gathered = _gathered(rehearsal) if layout.shards else 0
+    parts = {
+        **state,
+        "activations": max(max(one.card for one in passes) + gathered, rehearsal.optimizer_scratch / shards),
+        "previews": set_aside + (preview.card + gathered if preview else 0),
+    }
+    checkpoint = rehearsal.stored + rehearsal.optimizer + layout.averages * rehearsal.average
+    loader = layout.workers * (_WORKER_BYTES + _PREFETCHED * max(one.batch for one in passes))
+    running = offloaded + loader + max(one.host for one in [*passes, *filter(None, [preview])])
+    saving = checkpoint if layout.shards else 0  # Rank 0 gathers it. Otherwise tensors are written one at a time.
+    if card.is_gpu:
+        starting = rehearsal.weights + rehearsal.optimizer  # Every rank restores a checkpoint on the host.
+        host = layout.devices * (libraries + _CUDA_HOST_BYTES + max(starting, running)) + saving
+        room = card.usable_gib * GIB
+    else:
+        room = (card.usable_gib * GIB - saving) / layout.devices - libraries - loader
+        host = card.usable_gib * GIB - layout.devices * (room - max(parts["activations"], parts["previews"]))
+        host += layout.devices * sum(state.values())
+    totals = [sum(one.flops.values()) * layout.accumulation * layout.world_size for one in passes]
+    return Estimate(
+        parts=parts,
+        host=host,
+        checkpoint=checkpoint,
+        flops=(min(totals), max(totals)),
+        least_step_seconds=layout.accumulation * min(_seconds(one, layout, card) for one in passes),
+        room=room,
+    )
+
+
+def _seconds(one: Pass, layout: Layout, card: Card) -> float:
+    return sum(count / card.flops_per_second(dtype, layout.tf32, layout.fp8) for dtype, count in one.flops.items())
+
+
+def _gathered(rehearsal: Rehearsal) -> float:
+    """FSDP holds whole whatever is in no block, the running block and the next, and their float32 gradients."""
+
+    def size(weights: list[nn.Parameter]) -> int:
+        return sum(weight.numel() * (weight.itemsize + 4 * weight.requires_grad) for weight in weights)
+
+    blocks = [size(list(block.parameters())) for block in rehearsal.module.blocks()]
+    return size(list(rehearsal.module.parameters())) - sum(blocks) + 2 * max(blocks)

@@ -1,0 +1,71 @@
+"""The cheapest settings under which a run fits its card, with the same global batch."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from lightning_diffusion.planning.estimate import Estimate
+from lightning_diffusion.training.module import DiffusionModule
+
+Overrides = dict[str, Any]  # by dotted key
+
+_SAMPLING_BATCHES = ("callbacks.previews.batch_size", "callbacks.fid.batch_size")
+
+
+def cheapest_fit(
+    estimate: Callable[[Overrides], Estimate], settings: Mapping[str, Any], module: DiffusionModule, world_size: int
+) -> Overrides | None:
+    """`settings` are the run's, by dotted key. Smaller batches add no arithmetic, so each rung tries them first."""
+    if estimate({}).fits:
+        return {}
+
+    def new(overrides: Overrides) -> Overrides:
+        return {key: value for key, value in overrides.items() if settings.get(key) != value}
+
+    free = new({f"model.{key}": value for key, value in module.free_savings.items()})
+    if free and estimate(free).peak >= estimate({}).peak:
+        free = {}
+    tried = []
+    for rung in map(new, _ladder(module, world_size)):
+        if rung not in tried:
+            tried.append(rung)
+            if (found := _with_smaller_batches(estimate, settings, {**free, **rung})) is not None:
+                return found
+    return None
+
+
+def _ladder(module: DiffusionModule, world_size: int) -> Iterator[Overrides]:
+    recomputed, sharded = {"activation_checkpointing": True}, {"trainer.strategy": "fsdp"}
+    slow = {**recomputed, **{f"model.{key}": value for key, value in module.slow_savings.items()}}
+    yield from ({}, recomputed, slow)
+    if world_size > 1:
+        yield from (sharded, {**recomputed, **sharded}, {**slow, **sharded})
+    yield {**slow, **sharded, "fsdp.cpu_offload": True}
+
+
+def _with_smaller_batches(
+    estimate: Callable[[Overrides], Estimate], settings: Mapping[str, Any], rung: Overrides
+) -> Overrides | None:
+    batch, accumulation = settings["data.batch_size"], settings["trainer.accumulate_grad_batches"]
+    steps = [
+        {"data.batch_size": size, "trainer.accumulate_grad_batches": accumulation * batch // size}
+        for size in range(batch - 1, 0, -1)
+        if batch % size == 0
+    ]
+    sizes = {key: settings[key] for key in _SAMPLING_BATCHES if settings.get(key)}
+    if not settings.get("callbacks.fid.every", 1):
+        sizes.pop("callbacks.fid.batch_size", None)
+    limits = [2**power for power in reversed(range((max(sizes.values(), default=1) - 1).bit_length()))]
+    previews = [{key: limit for key, size in sizes.items() if size > limit} for limit in limits]
+    found = dict(rung)
+    for part, options in (("activations", [{}, *steps]), ("previews", [{}, *previews])):
+
+        def fits(option: Overrides, part: str = part) -> bool:
+            result = estimate({**found, **option})
+            return result.peak_with(part) <= result.room
+
+        if not fits(options[0]):
+            if not fits(options[-1]):
+                return None
+            found.update(options[bisect_left(options, True, 1, len(options) - 1, key=fits)])
+    return found

@@ -1,0 +1,70 @@
+"""An estimate as the values of `plan`'s JSON file, and those as text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_diffusion.planning.cards import GIB, Card
+from lightning_diffusion.planning.estimate import Estimate, Layout
+
+FORMAT_VERSION = 1
+
+
+def as_values(result: Estimate, layout: Layout, card: Card, precision: str, steps: int | None) -> dict[str, Any]:
+    def gib(size: float) -> float:
+        return round(size / GIB, 4)
+
+    return {
+        "format_version": FORMAT_VERSION,
+        "card": card.name,
+        "devices": layout.world_size,
+        "precision": precision,
+        "global_batch_size": layout.batch_size * layout.accumulation * layout.world_size,
+        "parts_gib": {name: gib(size) for name, size in result.parts.items()},
+        "peak_memory_gib": gib(result.peak),
+        "usable_memory_gib": gib(result.room),
+        "fits": result.fits,
+        "host_memory_gib": gib(result.host),
+        "checkpoint_gib": gib(result.checkpoint),
+        "flops_per_step": result.flops[1],
+        "least_flops_per_step": result.flops[0],
+        "steps": steps,
+        "least_step_seconds": result.least_step_seconds,
+        "least_run_seconds": None if steps is None else steps * result.least_step_seconds,
+    }
+
+
+def as_text(values: Mapping[str, Any], searched: bool) -> str:
+    def row(name: str, size: float, note: str = "") -> str:
+        return f"  {name:<13}{size:8.2f} GiB  {note}".rstrip()
+
+    notes = {"activations": "during a step", "previews": "between steps"}
+    least, most = (f"{values[key] / 1e12:,.4g}" for key in ("least_flops_per_step", "flops_per_step"))
+    time = f"at least {_duration(values['least_step_seconds'])} a step"
+    if values["steps"] is not None:
+        time += f", and {_duration(values['least_run_seconds'])} for {values['steps']:,} steps"
+    lines = [
+        f"On {values['devices']} × {values['card']} in {values['precision']}, with "
+        f"{values['global_batch_size']:,} examples a step, each device holds:",
+        *(row(name.replace("ema", "EMA"), size, notes.get(name, "")) for name, size in values["parts_gib"].items()),
+        row("peak", values["peak_memory_gib"], f"of {values['usable_memory_gib']:.1f} usable"),
+        f"Host memory: {values['host_memory_gib']:.1f} GiB on each node",
+        f"Checkpoint:  {values['checkpoint_gib']:.3g} GiB",
+        f"Arithmetic:  {most if least == most else f'{least} to {most}'} TFLOP a step",
+        f"Time:        {time}, at the card's peak rate",
+    ]
+    if values["overrides"]:
+        lines += [f"It fits with {' '.join(values['overrides'])}:", f"  {values['command']}"]
+    elif values["fits"]:
+        lines.append("It fits.")
+    elif searched:
+        lines.append("No setting that keeps this run's results makes it fit. Use more devices or a smaller resolution.")
+    else:
+        lines.append("It does not fit. Add fit=true to look for settings that do.")
+    return "\n".join(lines)
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60), ("s", 0.5)):
+        if seconds >= 2 * size:
+            return f"{seconds / max(size, 1):,.1f} {unit}"
+    return f"{1000 * seconds:.3g} ms"

@@ -1,0 +1,39 @@
+"""How many tokens an example has, and the shapes of its batch, for `plan`."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from lightning_diffusion.recipes.ultratex.canvas import TOKEN_SIDE
+from lightning_diffusion.recipes.ultratex.data.assets import Asset
+from lightning_diffusion.recipes.ultratex.data.examples import Framing, Part
+from lightning_diffusion.training.datamodule import shaped
+
+_VIEWS = {"target": 6, "normals": 6, "reference": 1}
+
+
+def covering(share: float, side: int) -> dict[str, int]:
+    """By role, for an object that covers this share of every view."""
+    return {role: max(1, round(share * views * (side // TOKEN_SIDE) ** 2)) for role, views in _VIEWS.items()}
+
+
+def counted(asset: Asset, framing: Framing) -> dict[str, int]:
+    """By role, with the largest of the asset's reference pictures."""
+    numbers = {"target": [0], "normals": [0], "reference": range(len(asset.references()))}
+    return {role: max(len(framing.views(Part(asset, role, n)).cells) for n in numbers[role]) for role in _VIEWS}
+
+
+def shaped_batch(
+    counts: Mapping[str, int], framing: Framing, size: int, cached_width: int | None, text: Tensor | None
+) -> dict[str, Tensor]:
+    """As `AssetExamples.load` makes it. `cached_width` is that of a token, if tokens come from the cache."""
+    side, example = framing.side, {} if text is None else {"text": text}
+    for role in _VIEWS if framing.conditions else ["target"]:
+        example[f"{role}/cells"] = shaped(counts[role], dtype=torch.int64)
+        if cached_width:
+            example[f"{role}/values"] = shaped(counts[role], cached_width)
+        if not (cached_width and framing.conditions):
+            example[f"{role}/pixels"] = shaped(_VIEWS[role], 4, side, side, dtype=torch.uint8)
+            example[f"{role}/mask"] = shaped(_VIEWS[role], side // TOKEN_SIDE, side // TOKEN_SIDE, dtype=torch.bool)
+    return {f"{place}/{name}": tensor for place in range(size) for name, tensor in example.items()}

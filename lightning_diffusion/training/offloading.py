@@ -1,0 +1,35 @@
+"""Keeping activations in the host's memory until they are needed again."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# torch rounds pinned memory up to a power of two, and reuses it only for requests of the same size.
+_PIECE_BYTES = 2**28
+
+
+class Parked:
+    """A tensor's values on the host. The copies queue behind the device's other work, so the host never waits."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self.device, self.queued = tensor.shape, tensor.device, tensor.is_cuda
+        pieces = tensor.detach().reshape(-1).split(_PIECE_BYTES // tensor.itemsize)
+        self.pieces = [piece.to("cpu", non_blocking=self.queued) for piece in pieces]
+
+    def fetch(self) -> Tensor:
+        return torch.cat([piece.to(self.device, non_blocking=self.queued) for piece in self.pieces]).view(self.shape)
+
+
+def fetched(kept: Tensor | Parked) -> Tensor:
+    return kept.fetch() if isinstance(kept, Parked) else kept
+
+
+def parking(shape: torch.Size) -> AbstractContextManager[Any]:
+    """Within the block, what autograd saves of this shape waits on the host for the backward pass."""
+
+    def keep(tensor: Tensor) -> Tensor | Parked:
+        return Parked(tensor) if tensor.shape == shape and tensor.is_contiguous() else tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(keep, fetched)
