@@ -1,38 +1,68 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+# Root may write to any file, which would hide what users meet. Tests therefore run without its privileges.
+AS_USER := $(if $(filter 0,$(shell id -u)),setpriv --bounding-set=-all --inh-caps=-all)
+PYTEST := $(AS_USER) $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 SLURM := slurmctld slurmd slurm-client munge
+# The GPU targets never use the network. They take .venv if it was installed, else the node's Python and .wheels.
+GPU_PYTHON := $(AS_USER) $(if $(wildcard .venv/installed),$(BIN)/python,env PYTHONPATH="$(CURDIR):$(CURDIR)/.wheels/site$(if $(PYTHONPATH),:$(PYTHONPATH))" $(PYTHON))
+GPU_NEEDS := $(if $(wildcard .venv/installed),,$(if $(wildcard .wheels/*.whl),.wheels/site))
 
-.PHONY: install demo test test-slow test-all test-slurm test-gpu lint bench
+.PHONY: install demo test test-slow test-simulated test-all test-quality install-slurm test-slurm test-gpu
+.PHONY: gpu-wheels gpu-report lint bench
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -e ".[dev]"
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e .
 	touch $@
 
-demo: install
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[dev]"
+	touch $@ .venv/installed-core
+
+demo: .venv/installed-core
 	$(BIN)/python train.py recipe=maskdit run_dir=runs/demo
 	$(BIN)/python sample.py checkpoint=runs/demo out=samples/demo seeds=0-99 class_idx=all guidance=2
 	@echo "Open samples/demo/grid.png: a column for each digit."
 
 test: install
-	$(PYTEST) -m "not slow and not slurm and not gpu"
+	$(PYTEST) -m "not (slow or quality or slurm or gpu)"
 
 test-slow: install
-	$(PYTEST) -m "slow and not slurm and not gpu"
+	$(PYTEST) -m "slow and not gpu"
 
-test-all: test test-slow
+test-simulated: install
+	SIMULATED_GPU=values PYTHONPATH="$(CURDIR)/tests/simulated/startup" $(PYTEST) tests/gpu
+
+test-all: test test-slow test-simulated
+
+test-quality: install
+	$(PYTEST) -m quality
 
 # Debian, as root. The tests start their own daemons on loopback, and stop them.
-test-slurm: install
+install-slurm:
 	dpkg -s $(SLURM) >/dev/null 2>&1 || { apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(SLURM); }
-	$(BIN)/python -m pytest -m slurm
 
-test-gpu: install
-	$(BIN)/python -m pytest -m gpu
+test-slurm: install install-slurm
+	$(BIN)/python -m pytest tests/cluster/test_slurm.py
+
+test-gpu: $(GPU_NEEDS)
+	CI=true $(GPU_PYTHON) -m pytest -n auto --maxprocesses 8 tests/gpu
+
+gpu-wheels: install
+	$(BIN)/python -m benchmarks.wheels $(OPTIONS)
+
+.wheels/site: $(wildcard .wheels/*.whl)
+	rm -rf $@
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $@ $^
+
+gpu-report: $(GPU_NEEDS)
+	$(GPU_PYTHON) -m benchmarks.gpu_report $(OPTIONS)
 
 lint: install
 	$(BIN)/ruff check .

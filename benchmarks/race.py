@@ -17,8 +17,7 @@ from typing import IO, Any, cast
 
 import torch
 
-# Dense bf16, from NVIDIA's data sheets. The first match counts.
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
+from lightning_diffusion.planning.cards import listed_card
 
 
 @dataclass
@@ -85,7 +84,8 @@ def hardware() -> str:
 
 
 def known_peak_tflops() -> float | None:
-    return next((peak for name, peak in _PEAK_TFLOPS.items() if name in hardware()), None)
+    card = listed_card(torch.cuda.get_device_name()) if torch.cuda.is_available() else None
+    return card.half_tflops if card else None
 
 
 def table(results: Mapping[str, Result], peak_tflops: float | None) -> str:

@@ -10,13 +10,20 @@ from PIL import Image
 
 from tests.running import train
 
-pytest_plugins = ["tests.recipes.osufusion.fixtures", "tests.recipes.ultratex.fixtures"]
+pytest_plugins = ["tests.conformance.user", "tests.recipes.osufusion.fixtures", "tests.recipes.ultratex.fixtures"]
 
 if os.environ.get("PYTEST_XDIST_WORKER"):  # There is a worker for each core. Commands started from it must agree.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "gpu":
+            item.add_marker("gpu")
 
 
 def unavailable(reason):

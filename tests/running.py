@@ -40,6 +40,13 @@ def train_text(recipe, folder, data, *words):
     return folder
 
 
+def planned(folder, *words):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        command("plan", *words, f"out={folder / 'plan.json'}")
+    return json.loads((folder / "plan.json").read_text())
+
+
 def refusal(function, *words):
     """The message of a command that must end as a user's mistake does."""
     with pytest.raises(SystemExit) as stop:

@@ -20,6 +20,7 @@ PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted((R
 ONLY_COMPOSED = ("clusters", "performance")
 
 SHORT = "trainer.max_steps=2 data.batch_size=2 data.num_workers=0 trainer.precision=32 trainer.devices=1 eval_every=0"
+PLANNED = "experiment=maskdit_fashion"
 SMALLER = {
     "train maskdit": " ".join(TINY[1:7])
     + " model.classes=null model.channels=null model.resolution=null sample.steps=2",
@@ -51,6 +52,8 @@ def commands_of(page):
 
 def shrunk(words):
     verb, keys = words[0], dict(word.split("=", 1) for word in words if "=" in word)
+    if verb == "plan":  # tests/simulated plans at full size.
+        return [*words, *PLANNED.split()]
     if "--cfg" in words or "--config-dir" in words:
         return words + SHORT.split()
     recipe = compose(verb, to_overrides(words[1:], ("trainer.",)))["recipe"] if verb == "train" else keys.get("recipe")

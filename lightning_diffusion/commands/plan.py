@@ -39,6 +39,7 @@ from lightning_diffusion.planning.fitting import Overrides, cheapest_fit
 from lightning_diffusion.planning.rehearsal import Rehearsal
 from lightning_diffusion.planning.summary import as_text, as_values
 from lightning_diffusion.training.hardware import resident_bytes
+from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.power_averages import LENGTHS
 from lightning_diffusion.training.precision import resolve_precision
 from lightning_diffusion.training.strategies import Sharding
@@ -69,7 +70,7 @@ def run(config: Config) -> None:
     if request.out and request.out.exists() and not _is_a_plan(request.out):
         raise UserError(f"out={request.out} exists and is not an earlier plan. Choose another file name.")
     with without_weights():
-        planner = _Planner(config, request.card)
+        planner = Planner(config, request.card)
         overrides = planner.fit() if request.fit else {}
         result = planner.estimate(overrides or {})
     words = [as_argument(key, value) for key, value in (overrides or {}).items()]
@@ -96,7 +97,7 @@ def _command(typed: Sequence[str], overrides: Overrides, added: Sequence[str]) -
     return " ".join(["lightning-diffusion train", *map(shlex.quote, kept), *added])
 
 
-class _Planner:
+class Planner:
     def __init__(self, config: Config, card: str | None) -> None:
         self.config, self.settings = config, read_settings(config)
         self.trainer = TrainerSettings.parse(config["trainer"])
@@ -157,14 +158,17 @@ class _Planner:
             fp8=self.precision == "fp8",
         )
 
+    def module(self, overrides: Overrides) -> DiffusionModule:
+        config = self._with(overrides)
+        with torch.device("meta"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+            return build_module(config, take(Run, {**config, "compile": False}))
+
     def _rehearsal(self, overrides: Overrides) -> Rehearsal:
         config = self._with(overrides)
         sharded = config["trainer"]["strategy"] == "fsdp"
         if (key := str([config["model"], config["activation_checkpointing"], sharded])) not in self._rehearsals:
-            with torch.device("meta"), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
-                module = build_module(config, take(Run, {**config, "compile": False}))
-            steps = self.steps() or -1
+            module, steps = self.module(overrides), self.steps() or -1
             self._rehearsals[key] = Rehearsal(module, self.data, self.precision, steps, self.card.is_gpu, sharded)
         return self._rehearsals[key]
 

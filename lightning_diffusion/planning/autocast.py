@@ -11,9 +11,9 @@ from torch import Tensor
 aten = torch.ops.aten
 # Of the operators that torch.amp lists as running in float32 on CUDA alone, those that diffusion networks use.
 _IN_FLOAT32 = (
-    *(aten.layer_norm.default, aten.group_norm.default, aten.softmax.int, aten.log_softmax.int),
+    *(aten.layer_norm.default, aten.group_norm.default, aten.rms_norm.default, aten.softmax.int, aten.log_softmax.int),
     *(aten.pow.Tensor_Scalar, aten.rsqrt.default, aten.exp.default, aten.log.default),
-    *(aten.upsample_nearest2d.default, aten.upsample_nearest2d.vec, aten._upsample_nearest_exact2d.vec),
+    *(aten.upsample_nearest2d.default, aten._upsample_nearest_exact2d.default),
 )
 
 

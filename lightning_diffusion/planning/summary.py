@@ -6,15 +6,12 @@ from typing import Any
 from lightning_diffusion.planning.cards import GIB, Card
 from lightning_diffusion.planning.estimate import Estimate, Layout
 
-FORMAT_VERSION = 1
-
 
 def as_values(result: Estimate, layout: Layout, card: Card, precision: str, steps: int | None) -> dict[str, Any]:
     def gib(size: float) -> float:
-        return round(size / GIB, 4)
+        return float(f"{size / GIB:.5g}")
 
     return {
-        "format_version": FORMAT_VERSION,
         "card": card.name,
         "devices": layout.world_size,
         "precision": precision,

@@ -9,6 +9,7 @@ from torch import nn
 from lightning_diffusion.data.tensor_files import save_tensors
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.files import atomic_folder
+from lightning_diffusion.training.dora import CompilableDoRA
 
 ADAPTER = "default"
 
@@ -30,6 +31,8 @@ def add_adapters(network: nn.Module, targets: Sequence[str], rank: int, alpha: f
     network.requires_grad_(False)
     config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=chosen, use_dora=dora, init_lora_weights="gaussian")
     inject_adapter_in_model(config, network, ADAPTER)
+    for layer in adapted_layers(network).values() if dora else ():
+        layer.lora_variant[ADAPTER] = CompilableDoRA(layer.lora_variant[ADAPTER])
     for parameter in network.parameters():
         if parameter.requires_grad:  # peft gives adapters their base's precision, in which small updates vanish.
             parameter.data = parameter.data.float()

@@ -57,7 +57,9 @@ def numbered_checkpoints(folder: Path) -> list[Path]:
 
 def newest_checkpoint(folder: Path) -> Path | None:
     """A kill can fall between writing a numbered file and pointing `last.ckpt` at it, so both are asked."""
-    candidates = [*numbered_checkpoints(folder)[-1:], *([folder / LAST] if (folder / LAST).exists() else [])]
+    candidates, last = numbered_checkpoints(folder)[-1:], folder / LAST
+    if last.exists() and not any(path.exists() and path.samefile(last) for path in candidates):
+        candidates.append(last)
     steps = {}
     for path in candidates:
         try:

@@ -99,7 +99,9 @@ def test_the_demo_draws_the_digits_it_is_asked_for(tmp_path):
     shutil.copy(ROOT / "Makefile", tmp_path)
     for name in ("train.py", "sample.py"):
         shutil.copy(ROOT / name, tmp_path)
-    subprocess.run(["make", "-o", "install", "demo", f"BIN={Path(sys.executable).parent}"], cwd=tmp_path, check=True)
+    subprocess.run(
+        ["make", "-o", ".venv/installed-core", "demo", f"BIN={Path(sys.executable).parent}"], cwd=tmp_path, check=True
+    )
     drawn = np.stack([np.ravel(Image.open(tmp_path / f"samples/demo/{seed:06d}.png")) for seed in range(100)])
     digits = load_digits()
     classifier = SVC(gamma=0.001).fit(digits.data, digits.target)

@@ -172,6 +172,7 @@ def test_out_of_memory_names_the_keys_that_save_it(user, verb, tmp_path):
     with memory_cap():
         message = refusal(command, *words)
     assert "Out of memory" in message and "batch_size" in message
+    assert ("lightning-diffusion plan" in message) == (verb == "train")
 
 
 @pytest.mark.slow

@@ -104,7 +104,7 @@ def test_compilation_changes_neither_losses_nor_names(user, tmp_path):
 
     torch.compiler.reset()
     counters.clear()
-    user.train(tmp_path, "compile=aot_eager")
+    user.train(tmp_path, "compile=aot_eager", *["activation_checkpointing=true"] * bool(user.variant))
     assert counters["stats"]["unique_graphs"] and not counters["graph_break"]
     assert series(tmp_path) == pytest.approx(series(user.finished), rel=1e-4)
     assert checkpoint(tmp_path)["state_dict"].keys() == checkpoint(user.finished)["state_dict"].keys()

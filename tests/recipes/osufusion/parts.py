@@ -2,9 +2,6 @@
 
 from itertools import pairwise
 
-import rosu_pp_py
-import slider
-
 from lightning_diffusion.recipes.osufusion.beatmaps.reading import read_beatmap
 from tests.running import command
 
@@ -29,6 +26,9 @@ def train(folder, maps, *words):
 
 def assert_opens_elsewhere(text):
     """Two other parsers find every object, and one agrees on when each ends."""
+    import rosu_pp_py
+    import slider
+
     ours, theirs = read_beatmap(text).objects, slider.Beatmap.parse(text).hit_objects(stacking=False)
     rosu = rosu_pp_py.Beatmap(content=text)
     kinds = [item.kind for item in ours]

@@ -95,14 +95,3 @@ def test_the_compiled_kernel_equals_masked_attention_while_evaluating(tile):
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         ours = sparse.flex_blocks(query, key, value, sparse.choose_blocks(query, key, 3), tile)
     torch.testing.assert_close(ours, masked(query, key, value, allowed_keys(query, key, 0.3)), atol=2e-5, rtol=0)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 5e-3), (torch.bfloat16, 0.1)])
-def test_the_cuda_kernel_equals_masked_attention(dtype, tolerance):
-    for length in (65, 700, 1500):
-        leaves = inputs(length, "cuda", width=128)
-        rounded = [x.to(dtype) for x in leaves]
-        wanted = masked(*(x.to(dtype).float() for x in leaves), allowed_keys(*rounded[:2], 0.3))
-        assert_same_with_gradients(sparse.sparse_attention(*rounded, 0.3).float(), wanted, leaves, tolerance)

@@ -1,4 +1,4 @@
-"""The CUDA checks, for `make test-gpu`."""
+"""CUDA gives what the CPU gives."""
 
 import numpy as np
 import pytest
@@ -9,8 +9,7 @@ from lightning_diffusion.data.stream import Plan
 from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
 from tests.recipes.maskdit.parts import EVERYTHING
 from tests.running import QUICK, assert_same_run, command, finish, series, train, train_text, training
-
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+from tests.simulated import needs_real_gpu
 
 CUDA = ["trainer.accelerator=cuda", "model.width=64", "model.decoder_width=32", "trainer.max_steps=30"]
 
@@ -34,8 +33,8 @@ def test_draws_are_the_cpus():
         ("trainer.precision=auto eval_every=15", 0.05),
         ("trainer.precision=16-mixed fp16_loss_scale=1024 trainer.gradient_clip_val=100", 0.05),
         ("trainer.precision=bf16-true", 0.05),
-        ("trainer.precision=fp8", 0.05),
-        ("compile=true activation_checkpointing=true", 0.05),
+        pytest.param("trainer.precision=fp8", 0.05, marks=needs_real_gpu),
+        pytest.param("compile=true activation_checkpointing=true", 0.05, marks=needs_real_gpu),
     ],
 )
 def test_losses_track_the_cpus(on_cpu, tmp_path, words, tolerance):
@@ -43,7 +42,14 @@ def test_losses_track_the_cpus(on_cpu, tmp_path, words, tolerance):
 
 
 @pytest.mark.parametrize(
-    "words", ["", "compile=true", "trainer.strategy=fsdp", "trainer.strategy=fsdp fsdp.cpu_offload=true"]
+    "words",
+    [
+        "",
+        *(
+            pytest.param(words, marks=needs_real_gpu)
+            for words in ("compile=true", "trainer.strategy=fsdp", "trainer.strategy=fsdp fsdp.cpu_offload=true")
+        ),
+    ],
 )
 def test_the_fast_options_track_the_cpus(tiny_repa, tmp_path, words):
     common = [*CUDA, *EVERYTHING, *tiny_repa]
@@ -75,10 +81,11 @@ def test_resume_is_exact(tmp_path):
 def test_a_seed_gives_the_cpus_sample(on_cpu, tmp_path):
     for device in ("cpu", "cuda"):
         words = [f"out={tmp_path / device}", f"trainer.accelerator={device}", "seeds=3", "decode=false", "churn=2"]
-        command("sample", f"checkpoint={on_cpu}", *words)
+        command("sample", f"checkpoint={on_cpu}", *words, "trainer.precision=32")
     np.testing.assert_allclose(*(np.load(tmp_path / device / "000003.npy") for device in ("cpu", "cuda")), atol=1e-3)
 
 
+@needs_real_gpu
 @pytest.mark.parametrize(
     "words", ["", "fsdp.cpu_offload=true", "trainer.precision=16-mixed fp16_loss_scale=1024", "trainer.strategy=ddp"]
 )
@@ -109,8 +116,15 @@ def test_an_sdxl_lora_tracks_the_cpus(captioned, tmp_path, words):
     assert series(cuda) == pytest.approx(series(cpu), rel=0.05)
 
 
-@pytest.mark.parametrize("backbone", ["qwen21", "flux2"])
-def test_a_sparse_ultratex_lora_tracks_the_cpus(tmp_path, backbone):
+@pytest.mark.parametrize(
+    ("backbone", "further"),
+    [
+        ("qwen21", "model.long_asset_tokens=64"),
+        ("flux2", "compile=false"),
+        pytest.param("krea2", "compile=true", marks=needs_real_gpu),
+    ],
+)
+def test_a_sparse_ultratex_lora_tracks_the_cpus(assets, tmp_path, backbone, further):
     words = [
         f"model.backbone={backbone}",
         "model.adapter=lora",
@@ -122,19 +136,21 @@ def test_a_sparse_ultratex_lora_tracks_the_cpus(tmp_path, backbone):
         *QUICK,
         "data.batch_size=2",
         "data.cache_latents=false",
+        f"data.root={assets}",
         "activation_checkpointing=true",
     ]
     command("train", *words, f"run_dir={tmp_path / 'cpu'}", "model.half_precision_base=false")
-    command("train", *words, f"run_dir={tmp_path / 'cuda'}", "trainer.accelerator=cuda", "eval_every=4")
+    command("train", *words, f"run_dir={tmp_path / 'cuda'}", "trainer.accelerator=cuda", "eval_every=4", further)
     assert series(tmp_path / "cuda") == pytest.approx(series(tmp_path / "cpu"), rel=0.05)
 
 
 @pytest.mark.parametrize("words", ["model.objective=diffusion", "data.mode=random_length"])
-def test_osufusion_tracks_the_cpus(tmp_path, words):
+def test_osufusion_tracks_the_cpus(maps, tmp_path, words):
     for device in ("cpu", "cuda"):
         command(
             "train",
             "recipe=osufusion",
+            f"data.root={maps}",
             *QUICK,
             words,
             f"run_dir={tmp_path / device}",

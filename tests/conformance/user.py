@@ -14,7 +14,7 @@ class User:
 
     def __init__(self, request):
         self.name, _, variant = request.param.partition("-")
-        self.recipe, self._fixture = ALL[self.name], request.getfixturevalue
+        self.recipe, self.variant, self._fixture = ALL[self.name], variant, request.getfixturevalue
         self._training = (
             f"{self.recipe.replacing.get(variant, self.recipe.train)} {self.recipe.variants.get(variant, '')}"
         )
@@ -26,7 +26,11 @@ class User:
         elif verb == "prepare":
             text, start = self.recipe.prepare, [f"recipe={self.name}", f"out={out}"]
         else:
-            text, start = getattr(self.recipe, verb, ""), [f"checkpoint={self.finished}", f"out={out}"]
+            named = any(str(word).startswith("checkpoint=") for word in further)
+            text, start = (
+                getattr(self.recipe, verb, ""),
+                [f"out={out}", *([] if named else [f"checkpoint={self.finished}"])],
+            )
         filled = [re.sub(r"\{(\w+)\}", lambda name: str(self._fixture(name[1])), word) for word in shlex.split(text)]
         return [verb, *start, *filled, *further]
 

@@ -1,0 +1,142 @@
+import json
+import shlex
+import sys
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from lightning_diffusion import MaskDiTData, load_model
+from lightning_diffusion.data.stream import Plan
+from lightning_diffusion.planning.cards import CARDS, Card, listed_card
+from lightning_diffusion.training.hardware import peak_memory_mb, resident_bytes
+from tests.conformance.recipes import VARIANTS, each
+from tests.forks import in_a_fork
+from tests.running import TINY, checkpoint, command, files_of, metrics, planned, refusal, series, train
+
+MIB = 1024  # in a GiB
+WIDE = [*TINY, "model.width=256", "model.depth=4", "data.resolution=32", "data.batch_size=48", "eval_every=6"]
+
+
+@each(VARIANTS)
+def test_the_state_and_the_checkpoint_are_a_real_runs_and_nothing_is_written(user, tmp_path):
+    plan = planned(tmp_path, *user.words("train", tmp_path / "run", "eval_every=2")[1:])
+    parts, saved = plan["parts_gib"], checkpoint(user.finished)
+    held = MIB * (parts["weights"] + parts["optimizer"] + parts["ema"])
+    assert held == pytest.approx(metrics(user.finished)[-1]["perf/state_memory_mb"], rel=0.03)
+    moments = [tensor for state in saved["optimizer_states"][0]["state"].values() for tensor in state.values()]
+    stored = sum(tensor.nbytes for tensor in [*saved["state_dict"].values(), *saved.get("ema", {}).values(), *moments])
+    assert plan["checkpoint_gib"] == pytest.approx(stored / 2**30, rel=0.03)
+    assert plan["fits"] and plan["card"] == "cpu" and parts["activations"] > 0 and plan["steps"] == 4
+    assert list(files_of(tmp_path)) == ["plan.json"]
+
+
+def test_flops_are_those_that_torch_counts_in_a_real_step_and_give_the_least_time(trained, tmp_path):
+    module, batch = load_model(trained).train(), MaskDiTData().splits[0].batch(Plan([0] * 8, [0] * 8))
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        module.loss(batch)["loss"].mean().backward()
+    plan = planned(tmp_path, *TINY, "card=a100", "trainer.devices=2", "trainer.accumulate_grad_batches=3")
+    # A fused backward pass works the attention's scores out again.
+    assert 1 <= plan["flops_per_step"] / (6 * counter.get_total_flops()) < 1.05
+    assert plan["least_run_seconds"] == pytest.approx(6 * plan["flops_per_step"] / 2 / 312e12)
+    assert (plan["precision"], planned(tmp_path, *TINY, "card=V100")["precision"]) == ("bf16-mixed", "16-mixed")
+
+
+def test_fsdp_divides_the_state_within_a_node_or_over_all(tmp_path):
+    def state(*words):
+        parts = planned(tmp_path, *WIDE, "card=h100", "trainer.devices=4", "trainer.num_nodes=2", *words)["parts_gib"]
+        return [parts[name] for name in ("weights", "gradients", "optimizer", "ema")]
+
+    whole, fsdp = torch.tensor(state()), "trainer.strategy=fsdp"
+    assert state(fsdp) == pytest.approx((whole / 4).tolist(), rel=0.01)
+    assert state(fsdp, "fsdp.hybrid=false") == pytest.approx((whole / 8).tolist(), rel=0.01)
+    assert state(fsdp, "fsdp.cpu_offload=true") == [0] * 4
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "muon"])
+def test_another_optimizers_state(tmp_path, optimizer):
+    parts = planned(tmp_path, *TINY, f"optimizer={optimizer}")["parts_gib"]
+    held = metrics(train(tmp_path / "run", f"optimizer={optimizer}"))[-1]["perf/state_memory_mb"]
+    assert MIB * (parts["weights"] + parts["optimizer"] + parts["ema"]) == pytest.approx(held, rel=0.05)
+
+
+def test_a_mask_schedule_is_planned_at_its_least_masking(tmp_path):
+    peaks = [
+        planned(tmp_path, *WIDE, word)["peak_memory_gib"]
+        for word in ("model.mask_ratio=0.5", "model.mask_schedule=cosine2", "model.mask_ratio=0")
+    ]
+    assert 1.3 * peaks[0] < peaks[1] == pytest.approx(peaks[2], rel=0.02)
+
+
+def with_room_for(gib, monkeypatch):
+    monkeypatch.setitem(CARDS, "toy", Card(0.8 + gib / 0.965, 1, 1, 1))
+    return ["card=toy", "fit=true"]
+
+
+def test_fit_takes_the_largest_batch_that_fits_and_its_command_gives_the_same_run(tmp_path, monkeypatch):
+    words = [*WIDE, "trainer.precision=32", "trainer.max_steps=2", "eval_every=0", f"run_dir={tmp_path / 'a b'}"]
+    room = planned(tmp_path, *words, "card=h100", "data.batch_size=13")["peak_memory_gib"]
+    plan = planned(tmp_path, *words, *with_room_for(room, monkeypatch))
+    assert plan["overrides"] == ["data.batch_size=12", "trainer.accumulate_grad_batches=4"] and plan["fits"]
+    command(*shlex.split(plan["command"])[1:])
+    assert series(tmp_path / "a b") == pytest.approx(series(train(tmp_path / "whole", *words[:-1])), rel=1e-4)
+
+
+def test_fit_shards_only_when_nothing_cheaper_will_do(tmp_path, monkeypatch, capsys):
+    words = [*WIDE, "trainer.devices=8", "data.batch_size=1", "eval_every=0", "model.depth=16"]
+    recomputed = planned(tmp_path, *words, "card=h100", "activation_checkpointing=true")["peak_memory_gib"]
+    for share, wanted in ((1.01, ["activation_checkpointing=true"]), (0.6, ["trainer.strategy=fsdp"])):
+        assert planned(tmp_path, *words, *with_room_for(share * recomputed, monkeypatch))["overrides"] == wanted
+    hopeless = planned(tmp_path, *words, *with_room_for(1e-4, monkeypatch))
+    assert (hopeless["fits"], hopeless["overrides"]) == (False, []) and "No setting" in capsys.readouterr().out
+
+
+def test_mistakes(tmp_path):
+    (theirs := tmp_path / "notes.json").write_text("{}")
+    for words, cause in (
+        (["card=rtx409"], "Did you mean rtx4090?"),
+        (["model.widht=8"], "model.width"),
+        (["trainer.max_stpes=8"], "max_steps"),
+        (["data.root=nowhere"], "nowhere does not exist"),
+        ([f"out={theirs}"], "not an earlier plan"),
+        (["fsdp.cpu_offload=true"], "trainer.strategy=fsdp"),
+    ):
+        assert cause in refusal(command, "plan", *TINY, *words)
+    assert "Name a recipe" in refusal(command, "plan", "card=h100")
+    assert "nowhere does not exist" in refusal(command, "plan", "experiment=maskdit_imagenet256", "data.root=nowhere")
+    assert json.loads(theirs.read_text()) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "known"),
+    [
+        *(("NVIDIA H100 80GB HBM3", "h100"), ("NVIDIA H100 PCIe", "h100-pcie"), ("NVIDIA A100-SXM4-40GB", "a100-40gb")),
+        *(("NVIDIA GeForce RTX 4090", "rtx4090"), ("NVIDIA RTX A6000", "a6000"), ("NVIDIA A10", "a10")),
+        *(("NVIDIA GeForce RTX 3060 Laptop GPU", None), ("NVIDIA L40", None)),
+    ],
+)
+def test_a_card_is_known_by_cudas_name(name, known):
+    assert listed_card(name) is CARDS.get(known)
+
+
+def growth_of_a_run(*words):
+    """In GiB, in a process that has only imported the libraries."""
+    before = resident_bytes()
+    command("train", *words)
+    return peak_memory_mb(torch.device("cpu")) / MIB - before / 2**30
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="other allocators differ")
+@pytest.mark.parametrize(
+    "words",
+    [
+        "recipe=maskdit model.preset=DiT-S/2 data.resolution=32 data.batch_size=12",
+        "recipe=latent_unet model.widths=[128,256] data.resolution=64 data.batch_size=8 data.root={captioned}",
+    ],
+)
+def test_on_a_cpu_the_peak_is_the_growth_of_resident_memory(words, captioned, tmp_path):
+    words = [*words.format(captioned=captioned).split(), "trainer.accelerator=cpu", f"run_dir={tmp_path / 'run'}"]
+    words += ["trainer.max_steps=3", "sample.steps=2", "callbacks.previews.count=2", "data.val_size=2"]
+    assert planned(tmp_path, *words)["peak_memory_gib"] == pytest.approx(in_a_fork(growth_of_a_run, *words), rel=0.25)

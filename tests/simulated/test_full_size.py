@@ -1,0 +1,74 @@
+"""Every experiment at its full size, through the real commands, on a simulated GPU that holds no values."""
+
+import pytest
+import torch
+from PIL import Image
+
+from benchmarks.full_size import briefly, save_constant_checkpoint, stand_ins
+from lightning_diffusion import DiffusionModule
+from lightning_diffusion.config.build import build
+from lightning_diffusion.config.compose import compose
+from lightning_diffusion.config.search_path import choices
+from lightning_diffusion.data.architectures import without_weights
+from tests.forks import in_a_fork
+from tests.running import command, metrics, planned
+from tests.simulated import needs_cuda_build, simulate
+
+pytestmark = [pytest.mark.slow, needs_cuda_build]
+
+
+def on_the_device(*words):
+    """The peak in GiB."""
+    from lightning_diffusion.commands import loading, train
+
+    simulate(values=False)
+    for module, name in ((train, "build_module"), (loading, "load_model")):
+        setattr(module, name, on_meta(getattr(module, name)))
+    with without_weights():
+        command(*words)
+    return torch.cuda.max_memory_allocated() / 2**30
+
+
+def on_meta(build):
+    def built(*args, **kwargs):
+        with torch.device("meta"):
+            return build(*args, **kwargs)
+
+    return built
+
+
+def trained(tmp_path, name, *further, coverage=1.0):
+    words = [*stand_ins(name, tmp_path, coverage), *briefly(name), f"run_dir={tmp_path / 'run'}", *further]
+    peak = in_a_fork(on_the_device, "train", *words, HF_HUB_OFFLINE="1", LIGHTNING_DIFFUSION_CACHE=str(tmp_path / "c"))
+    assert metrics(tmp_path / "run")[-1]["step"] == 2 and list(tmp_path.glob("run/previews/*.png"))
+    return peak
+
+
+@pytest.mark.parametrize("name", choices("experiment"))
+def test_an_experiment_fits_an_h100_as_planned(name, tmp_path):
+    plan, peak = planned(tmp_path, f"experiment={name}", "card=h100"), trained(tmp_path, name)
+    print(f"{name}: planned {plan['peak_memory_gib']:.2f} GiB, simulated {peak:.2f} GiB")
+    assert peak <= 76 and plan["fits"]
+    assert plan["peak_memory_gib"] == pytest.approx(peak, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "card", "gib"),
+    [("maskdit_imagenet256", [], "rtx4090", 24), ("sdxl_lora", ["model.half_precision_base=false"], "rtx3060", 12)],
+)
+def test_what_fit_finds_does_fit(name, words, card, gib, tmp_path):
+    plan = planned(tmp_path, f"experiment={name}", *words, f"card={card}", "fit=true")
+    assert plan["fits"] and plan["overrides"]
+    assert trained(tmp_path, name, *words, *plan["overrides"]) < gib - 1
+
+
+@pytest.mark.parametrize("adapter", ["lora", "none"])
+def test_sdxl_samples_within_10_gib(adapter, tmp_path):
+    config = compose("train", ["experiment=sdxl_lora", f"model.adapter={adapter}"])
+    with without_weights(), torch.device("meta"):
+        weights = build(config["model"], DiffusionModule, "model").stored_state()
+    save_constant_checkpoint(tmp_path / "a.ckpt", config, weights)
+    words = ["sample", f"checkpoint={tmp_path / 'a.ckpt'}", f"out={tmp_path}", "seeds=0", "steps=2", "prompt=a dog"]
+    peak = in_a_fork(on_the_device, *words, HF_HUB_OFFLINE="1")
+    print(f"{adapter}: {peak:.2f} GiB")
+    assert peak < 10 - 1 and Image.open(tmp_path / "000000.png").size == (1024, 1024)

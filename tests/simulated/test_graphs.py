@@ -1,0 +1,66 @@
+"""With `compile=true`, each kind of block of each experiment is one graph on CUDA."""
+
+from contextlib import suppress
+
+import pytest
+import torch
+
+from lightning_diffusion.config.compose import compose
+from lightning_diffusion.config.search_path import choices
+from tests.forks import in_a_fork
+from tests.simulated import needs_cuda_build
+from tests.simulated.driver import pretend
+
+pytestmark = [pytest.mark.slow, needs_cuda_build]
+
+
+class Enough(Exception):
+    pass
+
+
+def compile_one_block_of_each_kind(name, backend="eager"):
+    """The counts of kinds of block, of graphs, and of graph breaks."""
+    from torch._dynamo.utils import counters
+    from torch._subclasses import FakeTensorMode
+
+    from lightning_diffusion.commands.plan import Planner
+    from lightning_diffusion.data.architectures import without_weights
+    from lightning_diffusion.data.stream import Batch, Plan
+    from lightning_diffusion.training.acceleration import compile_blocks
+
+    pretend()
+    with without_weights():
+        planner = Planner(compose("train", [f"experiment={name}"]), "h100")
+        module, data = planner.module({}), planner.data
+        data.cache_latents = True  # The encoders are in no block.
+        shapes = [*data.extreme_batches(module)][:2]
+        kinds = {type(block): block for block in reversed(list(module.blocks()))}
+        compile_blocks(kinds.values(), backend, module.has_fixed_shapes())
+        blocks = list(module.blocks())
+        for block in blocks[max(map(blocks.index, kinds.values())) + 1 :]:
+            block.register_forward_pre_hook(stop)
+        if getattr(module, "teacher", None):
+            module.teacher = None  # Nor is it.
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            torch.__future__.set_overwrite_module_params_on_conversion(True)
+            module._apply(on_cuda)
+            keys = torch.zeros(data.batch_size, dtype=torch.int64, device="cuda")
+            for tensors in shapes:
+                batch = Batch({name: on_cuda(t) for name, t in tensors.items()}, Plan([], []), keys)
+                with suppress(Enough), torch.autocast("cuda", torch.bfloat16):
+                    module.loss(batch)
+    return len(kinds), counters["stats"]["unique_graphs"], dict(counters["graph_break"])
+
+
+def stop(*_):
+    raise Enough
+
+
+def on_cuda(tensor):
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
+
+
+@pytest.mark.parametrize("name", choices("experiment"))
+def test_no_block_breaks_its_graph(name):
+    kinds, graphs, breaks = in_a_fork(compile_one_block_of_each_kind, name, HF_HUB_OFFLINE="1")
+    assert not breaks and graphs >= kinds
