@@ -3,6 +3,7 @@ BIN := .venv/bin
 # Root may write to any file, which would hide what users meet. Tests therefore run without its privileges.
 AS_USER := $(if $(filter 0,$(shell id -u)),setpriv --bounding-set=-all --inh-caps=-all)
 PYTEST := $(AS_USER) $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+SIMULATED := SIMULATED_GPU=values PYTHONPATH="$(CURDIR)/tests/simulated/startup"
 SLURM := slurmctld slurmd slurm-client munge
 # The GPU targets never use the network. They take .venv if it was installed, else the node's Python and .wheels.
 GPU_PYTHON := $(AS_USER) $(if $(wildcard .venv/installed),$(BIN)/python,env PYTHONPATH="$(CURDIR):$(CURDIR)/.wheels/site$(if $(PYTHONPATH),:$(PYTHONPATH))" $(PYTHON))
@@ -33,15 +34,16 @@ test: install
 	$(PYTEST) -m "not (slow or quality or slurm or gpu)"
 
 test-slow: install
-	$(PYTEST) -m "slow and not gpu"
+	$(PYTEST) -m "slow and not (quality or gpu)"
 
 test-simulated: install
-	SIMULATED_GPU=values PYTHONPATH="$(CURDIR)/tests/simulated/startup" $(PYTEST) tests/gpu
+	$(SIMULATED) $(PYTEST) tests/gpu -m "not slow"
 
 test-all: test test-slow test-simulated
 
 test-quality: install
 	$(PYTEST) -m quality
+	$(SIMULATED) $(PYTEST) tests/gpu -m slow
 
 # Debian, as root. The tests start their own daemons on loopback, and stop them.
 install-slurm:

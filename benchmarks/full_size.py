@@ -79,6 +79,7 @@ def _assets(root: Path, side: int, coverage: float) -> list[str]:
 
     view = Image.new("RGBA", (side, side))
     view.paste((200, 100, 50, 255), (0, 0, side, round(side * coverage)))
+    view.putpixel((0, 0), (0, 0, 0, 0))  # An opaque reference would be taken for a photograph with a background.
     view.save(first := root.parent / "view.webp", lossless=True, method=0)
     for name in [*view_names("albedo"), *view_names(NORMALS), *REFERENCE_NAMES, *FRONT_NAMES]:
         (path := root / "asset" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -115,7 +116,10 @@ def briefly(experiment: str) -> list[str]:
     config = compose("train", [f"experiment={experiment}"])
     words = ["trainer.max_steps=2", "trainer.max_time=null", "trainer.max_epochs=null", "trainer.devices=1"]
     words += ["trainer.enable_checkpointing=false", "logger=none", "data.num_workers=0", "eval_every=2"]
-    return [*words, *["sample.steps=2"] * ("Decoder" not in config["model"]["_target_"])]
+    previews = config["callbacks"]["previews"]
+    words.append(f"callbacks.previews.count={min(previews['count'], previews['batch_size'])}")
+    steps = 2 if config["recipe"] in ("maskdit", "ultratex") else 1  # Their second step differs from their first.
+    return [*words, *[f"sample.steps={steps}"] * ("Decoder" not in config["model"]["_target_"])]
 
 
 if __name__ == "__main__":

@@ -43,6 +43,9 @@ class Fork:
     def send_signal(self, number):
         os.kill(self.pid, number)
 
+    def terminate(self):
+        self._process.terminate()
+
     def kill(self):
         self._process.kill()
 

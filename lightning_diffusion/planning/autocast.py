@@ -23,12 +23,20 @@ def _in_float32(operator: Any, *args: Any, **kwargs: Any) -> Any:
         return operator(*widened, **kwargs)
 
 
+def _promoted(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(x, Tensor) and x.dtype == torch.float32 for x in args):
+        return _in_float32(operator, *args, **kwargs)
+    with torch.autocast("cpu", enabled=False):
+        return operator(*args, **kwargs)
+
+
 @contextmanager
 def cuda_autocast_rules() -> Iterator[None]:
     library = torch.library.Library("aten", "IMPL")
     try:
         for operator in _IN_FLOAT32:
             library.impl(operator, partial(_in_float32, operator), "AutocastCPU")
+        library.impl(aten.addcmul.default, partial(_promoted, aten.addcmul.default), "AutocastCPU")
         yield
     finally:
         library._destroy()

@@ -9,6 +9,8 @@ from lightning_diffusion.planning.rehearsal import Pass, Rehearsal
 
 _PREFETCHED = 2  # batches for each loader worker
 _WORKER_BYTES, _CUDA_HOST_BYTES = 0.1 * GIB, 1.5 * GIB
+# Measured with glibc on a CPU: the kernels' code and buffers, and the allocator's gaps between activations.
+_CPU_BYTES, _CPU_GAPS = 0.13 * GIB, 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,16 +47,21 @@ class Estimate:
     room: float
 
     def peak_with(self, part: str) -> float:
-        return sum(size for name, size in self.parts.items() if name == part or name not in ("activations", "previews"))
+        return _peak_with(self.parts, part)
 
     @property
     def peak(self) -> float:
-        """Previews come between steps, so they never meet a step's activations."""
-        return max(self.peak_with("activations"), self.peak_with("previews"))
+        return _peak_with(self.parts, "activations", "previews")
 
     @property
     def fits(self) -> bool:
         return self.peak <= self.room
+
+
+def _peak_with(parts: dict[str, float], *passing: str) -> float:
+    """Previews come between steps, so they never meet a step's activations."""
+    lasting = sum(size for name, size in parts.items() if name not in ("activations", "previews"))
+    return lasting + max(parts[name] for name in passing)
 
 
 def estimate(rehearsal: Rehearsal, layout: Layout, card: Card, libraries: float) -> Estimate:
@@ -79,6 +86,8 @@ def estimate(rehearsal: Rehearsal, layout: Layout, card: Card, libraries: float)
         "activations": max(max(one.card for one in passes) + gathered, rehearsal.optimizer_scratch / shards),
         "previews": set_aside + (preview.card + gathered if preview else 0),
     }
+    if not card.is_gpu:
+        parts["overhead"] = _CPU_BYTES + _CPU_GAPS * parts["activations"] + max(one.host for one in passes)
     checkpoint = rehearsal.stored + rehearsal.optimizer + layout.averages * rehearsal.average
     loader = layout.workers * (_WORKER_BYTES + _PREFETCHED * max(one.batch for one in passes))
     running = offloaded + loader + max(one.host for one in [*passes, *filter(None, [preview])])
@@ -89,8 +98,7 @@ def estimate(rehearsal: Rehearsal, layout: Layout, card: Card, libraries: float)
         room = card.usable_gib * GIB
     else:
         room = (card.usable_gib * GIB - saving) / layout.devices - libraries - loader
-        host = card.usable_gib * GIB - layout.devices * (room - max(parts["activations"], parts["previews"]))
-        host += layout.devices * sum(state.values())
+        host = layout.devices * (libraries + loader + _peak_with(parts, "activations", "previews")) + saving
     totals = [sum(one.flops.values()) * layout.accumulation * layout.world_size for one in passes]
     return Estimate(
         parts=parts,

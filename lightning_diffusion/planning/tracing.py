@@ -79,6 +79,10 @@ class Tracer(TorchDispatchMode):
         self.card, self.host = Gauge(), Gauge()
         self.flops: Counter[torch.dtype] = Counter()
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and the guard costs as much as an operator.
+
     @contextmanager
     def active(self) -> Iterator[None]:
         """Within the block, `.to(CARD)` makes a traced tensor of a real or a meta one."""

@@ -24,6 +24,7 @@ _GRID_LIMIT = 256
 class ImageModule(DiffusionModule):
     sample_seeds, evaluation_seeds = "0-63", "0-499"
 
+    fewest_steps = 2  # that the sampler can take
     latent_scale: Tensor
     latent_shift: Tensor
 
@@ -71,7 +72,11 @@ class ImageModule(DiffusionModule):
 
     def rehearse_preview(self, count: int, largest: Batch) -> None:
         sampling = self.preview_sampling()
-        self.decode(self.generate(range(count), replace(sampling, steps=2) if hasattr(sampling, "steps") else sampling))
+        self.decode(
+            self.generate(
+                range(count), replace(sampling, steps=self.fewest_steps) if hasattr(sampling, "steps") else sampling
+            )
+        )
 
     def write_samples(self, request: SampleRequest, sampling: Any) -> None:
         _check_destination(request)

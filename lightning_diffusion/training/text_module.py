@@ -52,6 +52,7 @@ class TextToImageModule(ImageModule):
     sampling_type = TextSampling
     fp8_excluded = ("lora_", "time_emb_proj")
     always_autocast = True
+    fewest_steps = 1
 
     model: Any
     alpha_bars: Tensor

@@ -131,6 +131,8 @@ RECIPES = {
 # A recipe without an entry above fails here.
 ALL = {name: RECIPES[name] for name in choices("recipe")}
 VARIANTS = [f"{name}-{variant}" for name, recipe in ALL.items() for variant in recipe.variants]
+# A variant without words of its own is the recipe itself.
+FURTHER = [f"{name}-{variant}" for name, recipe in ALL.items() for variant, words in recipe.variants.items() if words]
 
 
 def each(names):
@@ -138,11 +140,7 @@ def each(names):
 
 
 def each_and_slowly_its_variants():
-    """A variant without words of its own is the recipe itself."""
-    further = [
-        f"{name}-{variant}" for name, recipe in ALL.items() for variant, words in recipe.variants.items() if words
-    ]
-    return each([*ALL, *(pytest.param(name, marks=pytest.mark.slow) for name in further)])
+    return each([*ALL, *(pytest.param(name, marks=pytest.mark.slow) for name in FURTHER)])
 
 
 def each_with(attribute):

@@ -5,7 +5,8 @@ import signal
 import pytest
 import torch
 
-from tests.conformance.recipes import ALL, VARIANTS, each, each_and_slowly_its_variants
+from lightning_diffusion.training.acceleration import compile_blocks
+from tests.conformance.recipes import ALL, FURTHER, VARIANTS, each, each_and_slowly_its_variants
 from tests.forks import forked
 from tests.running import (
     assert_same_run,
@@ -97,11 +98,20 @@ def assert_tracks_fp32(user, precision, tmp_path):
     assert list(low.glob("previews/*.png"))
 
 
-@pytest.mark.slow
-@each_and_slowly_its_variants()
-def test_compilation_changes_neither_losses_nor_names(user, tmp_path):
+@pytest.mark.parametrize(
+    "share", [pytest.param("some", marks=pytest.mark.slow), pytest.param("all", marks=pytest.mark.quality)]
+)
+@each([*ALL, *FURTHER])
+def test_compilation_changes_neither_losses_nor_names(user, share, tmp_path, monkeypatch):
+    """Compiling every block of every variant takes minutes, so CI compiles the second and the last."""
     from torch._dynamo.utils import counters
 
+    def compile_some(blocks, *options):
+        blocks = list(blocks)
+        compile_blocks(dict.fromkeys([*blocks[1:2], blocks[-1]]), *options)
+
+    if share == "some":
+        monkeypatch.setattr("lightning_diffusion.training.module.compile_blocks", compile_some)
     torch.compiler.reset()
     counters.clear()
     user.train(tmp_path, "compile=aot_eager", *["activation_checkpointing=true"] * bool(user.variant))

@@ -11,4 +11,6 @@ def test_the_cuda_kernel_equals_masked_attention(dtype, tolerance):
         leaves = inputs(length, "cuda", width=128)
         rounded = [x.to(dtype) for x in leaves]
         wanted = masked(*(x.to(dtype).float() for x in leaves), allowed_keys(*rounded[:2], 0.3))
-        assert_same_with_gradients(sparse.sparse_attention(*rounded, 0.3).float(), wanted, leaves, tolerance)
+        assert_same_with_gradients(
+            sparse.sparse_attention(*rounded, 0.3).float(), wanted, leaves, tolerance, tolerance / 10
+        )

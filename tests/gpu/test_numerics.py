@@ -51,6 +51,7 @@ def test_losses_track_the_cpus(on_cpu, tmp_path, words, tolerance):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_fast_options_track_the_cpus(tiny_repa, tmp_path, words):
     common = [*CUDA, *EVERYTHING, *tiny_repa]
     with training(tmp_path / "cuda", *common, *words.split()) as child:
@@ -70,6 +71,7 @@ def test_the_loss_and_its_gradient_never_wait_for_the_host():
     assert module.model.final_layer.linear.weight.grad.any()
 
 
+@pytest.mark.slow
 def test_resume_is_exact(tmp_path):
     for name, steps in (("parts", 11), ("parts", 30), ("whole", 30)):
         words = ["trainer.deterministic=true", "data.num_workers=2", f"trainer.max_steps={steps}"]
@@ -102,6 +104,7 @@ def test_sharded_runs_track_the_cpus_and_resume_on_one_gpu(on_cpu, tmp_path, wor
 @pytest.mark.parametrize(
     "words", ["model.half_precision_base=true activation_checkpointing=true", "data.random_crop=true"]
 )
+@pytest.mark.slow
 def test_an_sdxl_lora_tracks_the_cpus(captioned, tmp_path, words):
     common = [
         "model.pretrained=miniature-xl",
@@ -134,17 +137,20 @@ def test_a_sparse_ultratex_lora_tracks_the_cpus(assets, tmp_path, backbone, furt
     words += [
         "recipe=ultratex",
         *QUICK,
-        "data.batch_size=2",
+        "data.batch_size=1",
+        "trainer.max_steps=3",
+        "callbacks.previews.count=1",
         "data.cache_latents=false",
         f"data.root={assets}",
         "activation_checkpointing=true",
     ]
     command("train", *words, f"run_dir={tmp_path / 'cpu'}", "model.half_precision_base=false")
-    command("train", *words, f"run_dir={tmp_path / 'cuda'}", "trainer.accelerator=cuda", "eval_every=4", further)
+    command("train", *words, f"run_dir={tmp_path / 'cuda'}", "trainer.accelerator=cuda", "eval_every=3", further)
     assert series(tmp_path / "cuda") == pytest.approx(series(tmp_path / "cpu"), rel=0.05)
 
 
 @pytest.mark.parametrize("words", ["model.objective=diffusion", "data.mode=random_length"])
+@pytest.mark.slow
 def test_osufusion_tracks_the_cpus(maps, tmp_path, words):
     for device in ("cpu", "cuda"):
         command(

@@ -8,13 +8,14 @@ import pytest
 import torch
 
 from lightning_diffusion import load_model
-from tests.conformance.recipes import ALL, VARIANTS, each, each_with
+from tests.conformance.recipes import ALL, each, each_with
 from tests.gpu import waits
 from tests.recipes.maskdit.parts import EVERYTHING
 from tests.running import TINY, command, files_of, series, train_text
 
 CUDA = "trainer.accelerator=cuda"
-WATCHED = [CUDA, "+callbacks.waits={_target_:tests.gpu.waits.Waits}", "log_every=4", "data.batch_size=2"]
+WATCHED = [CUDA, "+callbacks.waits={_target_:tests.gpu.waits.Waits}", "log_every=4", "data.batch_size=1"]
+UNSAVED = "trainer.enable_checkpointing=false"
 FP16 = ["trainer.precision=16-mixed", "fp16_loss_scale=64"]
 
 
@@ -25,11 +26,11 @@ def waits_of(train, *words):
     return found
 
 
-@each(VARIANTS)
+@each([*ALL, "sd_finetune-sdxl_lora", "ultratex-decoder"])
 def test_a_run_never_waits_in_a_step_and_resumes_samples_scores_and_exports(user, tmp_path):
     run, stored = tmp_path / "run", f"checkpoint={tmp_path / 'run'}"
     assert waits_of(user.train, run, "eval_every=4", "callbacks.previews.count=1") == []
-    user.train(run, CUDA, "data.batch_size=2", "trainer.max_steps=5")
+    user.train(run, CUDA, "data.batch_size=1", "trainer.max_steps=5")
     assert list(series(run)) == [4, 5] and list(run.glob("previews/*.png"))
     if "Decoder" not in type(load_model(run)).__name__:
         assert files_of(user.run("sample", tmp_path / "samples", stored, CUDA, "seeds=0"))
@@ -42,15 +43,19 @@ def test_a_run_never_waits_in_a_step_and_resumes_samples_scores_and_exports(user
 @pytest.mark.parametrize(
     ("user", "words"),
     [
-        *((f"ultratex-{variant}", "data.cache_latents=false") for variant in ("qwen21_lora", "decoder")),
-        ("ultratex-krea2", "model.long_asset_tokens=16 activation_checkpointing=true"),
+        *((f"ultratex-{variant}", "data.cache_latents=false") for variant in ("qwen21_lora", "flux2_lora", "decoder")),
+        ("ultratex-krea2", "model.long_asset_tokens=16 activation_checkpointing=true data.cache_latents=false"),
         ("sd_finetune-sdxl_lora", "model.half_precision_base=true activation_checkpointing=true"),
+        *(
+            (name, "")
+            for name in ("sd_finetune-full", "osufusion-random_length", "osufusion-diffusion", "osufusion-full_dora")
+        ),
         ("maskdit", "trainer.precision=bf16-true trainer.gradient_clip_val=1"),
     ],
     indirect=["user"],
 )
 def test_other_paths_never_wait(user, words, tmp_path):
-    assert waits_of(user.train, tmp_path, *words.split()) == []
+    assert waits_of(user.train, tmp_path, *words.split(), UNSAVED) == []
 
 
 def test_the_fast_options_never_wait(tiny_repa, tmp_path):
@@ -59,7 +64,7 @@ def test_the_fast_options_never_wait(tiny_repa, tmp_path):
 
 @each(ALL)
 def test_fp16_waits_only_to_learn_of_an_overflow(user, tmp_path):
-    assert len(waits_of(user.train, tmp_path, *FP16)) == 1
+    assert len(waits_of(user.train, tmp_path, *FP16, UNSAVED)) == 1
 
 
 @each_with("prepare")

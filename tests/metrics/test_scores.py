@@ -147,7 +147,7 @@ def test_dinov2_ranks_real_above_blurred_above_noise(shared, dinov2, tmp_path):
         held_out = {"real": photo, "blurred": photo.filter(ImageFilter.GaussianBlur(3)), "noise": noise}
         for name, picture in (held_out if index % 2 else {"reference": photo}).items():
             picture.save(tmp_path / name / f"{index}.png")
-    words = [f"reference={tmp_path / 'reference'}", "features=dinov2"]
+    words = [f"reference={tmp_path / 'reference'}", "features=dinov2", "dinov2_size=112"]
     scores = [evaluate(tmp_path, f"images={tmp_path / name}", *words) for name in ("real", "blurred", "noise")]
     for key in ("fd_dinov2", "kd_dinov2"):
         assert scores[0][key] < scores[1][key] < scores[2][key]

@@ -132,7 +132,7 @@ def growth_of_a_run(*words):
 @pytest.mark.parametrize(
     "words",
     [
-        "recipe=maskdit model.preset=DiT-S/2 data.resolution=32 data.batch_size=12",
+        "recipe=maskdit model.depth=8 data.batch_size=512",
         "recipe=latent_unet model.widths=[128,256] data.resolution=64 data.batch_size=8 data.root={captioned}",
     ],
 )

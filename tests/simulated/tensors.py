@@ -3,7 +3,7 @@
 import atexit
 import sys
 import warnings
-import weakref
+from functools import cache
 from types import SimpleNamespace
 
 import torch
@@ -18,7 +18,7 @@ state = SimpleNamespace(values=True, live=0, peak=0, waits="default")
 _READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2, aten.bincount}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _NO_HOST_SCALARS = {aten._fused_adamw_, aten._fused_adam_, aten.cat, aten.stack}
-_storages = weakref.WeakSet()
+_RULED = {aten._to_copy, aten.copy_, aten.repeat_interleave, *_READS, *_INDEXING}
 
 
 class OnDevice(torch.Tensor):
@@ -28,10 +28,8 @@ class OnDevice(torch.Tensor):
         layout = inner.shape, inner.stride(), inner.storage_offset()
         self = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=inner.dtype, device=CUDA)
         self.inner = inner
-        if (storage := inner.untyped_storage()) not in _storages:
-            _storages.add(storage)
-            _hold(storage.nbytes())
-            weakref.finalize(storage, _hold, -storage.nbytes()).atexit = False
+        if not hasattr(storage := inner.untyped_storage(), "held"):
+            storage.held = _Held(storage.nbytes())
         return self
 
     @classmethod
@@ -72,23 +70,30 @@ class OnDevice(torch.Tensor):
         self.inner = value.inner
 
 
-def _hold(size):
-    state.live += size
-    state.peak = max(state.peak, state.live)
+class _Held:
+    def __init__(self, size):
+        self.size, self.state = size, state
+        state.live += size
+        state.peak = max(state.peak, state.live)
+
+    def __del__(self):
+        self.state.live -= self.size
 
 
 def _tensors(values):
     for value in values:
         if isinstance(value, torch.Tensor):
             yield value
-        elif isinstance(value, list | tuple):
+        elif type(value) in (list, tuple) and value and type(value[0]) is not int:
             yield from _tensors(value)
 
 
 def _mapped(function, value):
-    if isinstance(value, list | tuple):
-        return type(value)([_mapped(function, item) for item in value])
-    return function(value) if isinstance(value, torch.Tensor) else value
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) not in (list, tuple):
+        return value
+    return type(value)([item if type(item) is int else _mapped(function, item) for item in value])
 
 
 def _wait(reason):
@@ -124,6 +129,11 @@ def _inner(tensor):
     return tensor if _on_host(tensor) else tensor.inner
 
 
+@cache
+def _traits(func):
+    return func.overloadpacket in _RULED, func._schema.is_mutable, torch.Tag.inplace_view in func.tags
+
+
 def _dispatch(func, args, kwargs):
     tensors = list(_tensors([*args, *kwargs.values()]))
     host, wanted = list(filter(_on_host, tensors)), kwargs.get("device")
@@ -132,7 +142,9 @@ def _dispatch(func, args, kwargs):
     to_device = wanted.type == "cuda" if wanted else len(host) < len(tensors)
     if not to_device and len(host) == len(tensors):
         return func(*args, **kwargs)
-    _apply_rules(func, args, kwargs, host, to_device)
+    ruled, writes, reshapes = _traits(func)
+    if ruled or host or kwargs:
+        _apply_rules(func, args, kwargs, host, to_device)
     inner_args, inner_kwargs = _mapped(_inner, args), {name: _mapped(_inner, value) for name, value in kwargs.items()}
     if wanted and to_device:
         inner_kwargs["device"] = torch.device("cpu" if state.values else "meta")
@@ -140,21 +152,25 @@ def _dispatch(func, args, kwargs):
         result = kernels.with_values(func, inner_args, inner_kwargs)
     else:
         result = kernels.without_values(func, inner_args, inner_kwargs, to_device)
-    if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
+    if writes and not reshapes:
         return kwargs.get("out", args[0]) if func._schema.returns else None
     if not to_device:
         return result
     result = _mapped(OnDevice, result)
-    return return_and_correct_aliasing(func, args, kwargs, result) if func._schema.is_mutable else result
+    return return_and_correct_aliasing(func, args, kwargs, result) if reshapes else result
 
 
 class _Factories(TorchDispatchMode):
     """Catches the operators that make a tensor on the device from none."""
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Nothing is compiled here, and the guard costs as much as an operator.
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if not types and not kwargs:
             return func(*args)
-        if any(
+        if types != (OnDevice,) and any(
             kind is not OnDevice and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types
         ):
             return NotImplemented

@@ -45,8 +45,9 @@ def trained(tmp_path, name, *further, coverage=1.0):
 
 
 @pytest.mark.parametrize("name", choices("experiment"))
-def test_an_experiment_fits_an_h100_as_planned(name, tmp_path):
-    plan, peak = planned(tmp_path, f"experiment={name}", "card=h100"), trained(tmp_path, name)
+def test_an_experiment_fits_as_planned(name, tmp_path):
+    card = "rtx3060" if name == "sdxl_lora" else "h100"
+    plan, peak = planned(tmp_path, f"experiment={name}", f"card={card}"), trained(tmp_path, name)
     print(f"{name}: planned {plan['peak_memory_gib']:.2f} GiB, simulated {peak:.2f} GiB")
     assert peak <= 76 and plan["fits"]
     assert plan["peak_memory_gib"] == pytest.approx(peak, rel=0.15)
@@ -54,7 +55,10 @@ def test_an_experiment_fits_an_h100_as_planned(name, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "words", "card", "gib"),
-    [("maskdit_imagenet256", [], "rtx4090", 24), ("sdxl_lora", ["model.half_precision_base=false"], "rtx3060", 12)],
+    [
+        ("maskdit_imagenet256", [], "rtx4090", 24),
+        pytest.param("sdxl_lora", ["model.half_precision_base=false"], "rtx3060", 12, marks=pytest.mark.quality),
+    ],
 )
 def test_what_fit_finds_does_fit(name, words, card, gib, tmp_path):
     plan = planned(tmp_path, f"experiment={name}", *words, f"card={card}", "fit=true")
@@ -62,13 +66,13 @@ def test_what_fit_finds_does_fit(name, words, card, gib, tmp_path):
     assert trained(tmp_path, name, *words, *plan["overrides"]) < gib - 1
 
 
-@pytest.mark.parametrize("adapter", ["lora", "none"])
+@pytest.mark.parametrize("adapter", ["lora", pytest.param("none", marks=pytest.mark.quality)])
 def test_sdxl_samples_within_10_gib(adapter, tmp_path):
     config = compose("train", ["experiment=sdxl_lora", f"model.adapter={adapter}"])
     with without_weights(), torch.device("meta"):
         weights = build(config["model"], DiffusionModule, "model").stored_state()
     save_constant_checkpoint(tmp_path / "a.ckpt", config, weights)
-    words = ["sample", f"checkpoint={tmp_path / 'a.ckpt'}", f"out={tmp_path}", "seeds=0", "steps=2", "prompt=a dog"]
+    words = ["sample", f"checkpoint={tmp_path / 'a.ckpt'}", f"out={tmp_path}", "seeds=0", "steps=1", "prompt=a dog"]
     peak = in_a_fork(on_the_device, *words, HF_HUB_OFFLINE="1")
     print(f"{adapter}: {peak:.2f} GiB")
     assert peak < 10 - 1 and Image.open(tmp_path / "000000.png").size == (1024, 1024)

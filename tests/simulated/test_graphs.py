@@ -26,9 +26,11 @@ def compile_one_block_of_each_kind(name, backend="eager"):
     from lightning_diffusion.commands.plan import Planner
     from lightning_diffusion.data.architectures import without_weights
     from lightning_diffusion.data.stream import Batch, Plan
+    from lightning_diffusion.recipes.ultratex import sparse
     from lightning_diffusion.training.acceleration import compile_blocks
 
     pretend()
+    sparse._compiled_flex = lambda: lambda query, *_, **__: query  # for the blocks that are not compiled
     with without_weights():
         planner = Planner(compose("train", [f"experiment={name}"]), "h100")
         module, data = planner.module({}), planner.data
@@ -36,11 +38,18 @@ def compile_one_block_of_each_kind(name, backend="eager"):
         shapes = [*data.extreme_batches(module)][:2]
         kinds = {type(block): block for block in reversed(list(module.blocks()))}
         compile_blocks(kinds.values(), backend, module.has_fixed_shapes())
-        blocks = list(module.blocks())
-        for block in blocks[max(map(blocks.index, kinds.values())) + 1 :]:
-            block.register_forward_pre_hook(stop)
+        repeated = set()
+
+        def stop_once_every_kind_repeats(block, _):
+            repeated.add(type(block))
+            if repeated == kinds.keys():
+                repeated.clear()
+                raise Enough
+
+        for block in set(module.blocks()) - set(kinds.values()):
+            block.register_forward_pre_hook(stop_once_every_kind_repeats)
         if getattr(module, "teacher", None):
-            module.teacher = None  # Nor is it.
+            module.teacher = None  # REPA's is in no block either.
         with FakeTensorMode(allow_non_fake_inputs=True):
             torch.__future__.set_overwrite_module_params_on_conversion(True)
             module._apply(on_cuda)
@@ -50,10 +59,6 @@ def compile_one_block_of_each_kind(name, backend="eager"):
                 with suppress(Enough), torch.autocast("cuda", torch.bfloat16):
                     module.loss(batch)
     return len(kinds), counters["stats"]["unique_graphs"], dict(counters["graph_break"])
-
-
-def stop(*_):
-    raise Enough
 
 
 def on_cuda(tensor):

@@ -78,11 +78,12 @@ def test_resume_is_exact(tmp_path, precision):
     [
         "recipe=latent_unet",
         "recipe=sd_finetune model.adapter=lora",
-        "recipe=ultratex data.cache_latents=false",
-        "recipe=osufusion",
+        "recipe=ultratex data.cache_latents=false data.root={assets} data.resolution=32",
+        "recipe=osufusion data.root={maps}",
     ],
 )
-def test_it_trains_the_other_recipes(tmp_path, words):
+def test_it_trains_the_other_recipes(assets, maps, tmp_path, words):
+    words = words.format(assets=assets, maps=maps)
     words = [*words.split(), *QUICK, "optimizer=muon", "trainer.max_steps=12", "schedule.shape=constant"]
     for name, rate in (("still", 0), ("moving", 3e-3)):
         command("train", *words, f"optimizer.lr={rate}", f"run_dir={tmp_path / name}")

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 
+import psutil
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -83,7 +84,7 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint(tmp_path):
         if not list((run / "checkpoints").glob(".*.partial")):
             return False
         child.send_signal(signal.SIGSTOP)
-        os.waitpid(child.pid, os.WUNTRACED)
+        wait_until(lambda: psutil.Process(child.pid).status() == psutil.STATUS_STOPPED, child, 0.001)
         size = (run / "checkpoints" / "last.ckpt").stat().st_size
         if any(0 < path.stat().st_size < size / 2 for path in (run / "checkpoints").glob(".*.partial")):
             return True

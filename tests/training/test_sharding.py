@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -5,6 +7,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from lightning_diffusion.training import sharding
+from tests.forks import forked
+from tests.running import finish
 
 
 def wholes():
@@ -27,5 +31,7 @@ def save_shards(rank, folder):
 
 @pytest.mark.slow
 def test_uneven_and_empty_shards_come_back_whole_over_several_buckets(tmp_path):
-    torch.multiprocessing.spawn(save_shards, (tmp_path,), nprocs=3)
+    with ExitStack() as stack:
+        for child in [stack.enter_context(forked(save_shards, rank, tmp_path)) for rank in range(3)]:
+            finish(child)
     torch.testing.assert_close(torch.load(tmp_path / "0.pt"), {**wholes(), "step": 3}, rtol=0, atol=0)

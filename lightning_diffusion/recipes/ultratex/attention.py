@@ -48,9 +48,9 @@ class Attention:
     def _block_causal(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows = [
             functional.scaled_dot_product_attention(
-                query[None, :, start:end], key[None, :, :end], value[None, :, :end], is_causal=start == 0
+                query[None, :, start:end], key[None, :, :end], value[None, :, :end], is_causal=index == 0
             )[0]
-            for start, end in pairwise((0, *self.prefix))
+            for index, (start, end) in enumerate(pairwise((0, *self.prefix)))
         ]
         # Blocks are counted from the first token, so the target's first begins within the prefix.
         end = self.prefix[-1]

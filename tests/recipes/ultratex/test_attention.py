@@ -28,11 +28,11 @@ def masked(query, key, value, mask):
     return (query @ key.mT / query.shape[-1] ** 0.5).masked_fill(~mask, -torch.inf).softmax(-1) @ value
 
 
-def assert_same_with_gradients(ours, wanted, leaves, tolerance=2e-5):
+def assert_same_with_gradients(ours, wanted, leaves, tolerance=2e-5, relative=0):
     torch.testing.assert_close(ours, wanted, atol=tolerance, rtol=0)
     incoming = torch.randn_like(wanted)
     gradients = [torch.autograd.grad(output, leaves, incoming) for output in (ours, wanted)]
-    torch.testing.assert_close(*gradients, atol=tolerance, rtol=0)
+    torch.testing.assert_close(*gradients, atol=tolerance, rtol=relative)
 
 
 @pytest.mark.parametrize("ratio", [0.01, 0.2, 0.5, 1])
