@@ -118,7 +118,8 @@ def briefly(experiment: str) -> list[str]:
     words += ["trainer.enable_checkpointing=false", "logger=none", "data.num_workers=0", "eval_every=2"]
     previews = config["callbacks"]["previews"]
     words.append(f"callbacks.previews.count={min(previews['count'], previews['batch_size'])}")
-    steps = 2 if config["recipe"] in ("maskdit", "ultratex") else 1  # Their second step differs from their first.
+    # MaskDiT's sampler needs two steps, and the second of qwen21's reads a cache.
+    steps = 2 if config["recipe"] == "maskdit" or config["model"].get("backbone") == "qwen21" else 1
     return [*words, *[f"sample.steps={steps}"] * ("Decoder" not in config["model"]["_target_"])]
 
 

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
 
@@ -21,13 +21,14 @@ USUAL_IMAGE = (
 _GLIBC_MINORS = range(5, 36)
 
 
-def needed(requirements: Iterable[str], present: Collection[str] = ()) -> set[str]:
-    """The requirements and all that they depend on, apart from `present` and what only those depend on."""
+def needed(requirements: Iterable[str], present: Mapping[str, str]) -> set[str]:
+    """The requirements and all that they depend on, apart from what the `present` versions satisfy."""
     waiting, seen = [Requirement(text) for text in requirements], set()
     while waiting:
         requirement = waiting.pop()
         name = canonicalize_name(requirement.name)
-        for extra in {"", *requirement.extras} if name not in present else ():
+        satisfied = name in present and requirement.specifier.contains(present[name], prereleases=True)
+        for extra in () if satisfied else {"", *requirement.extras}:
             if (name, extra) not in seen:
                 seen.add((name, extra))
                 further = map(Requirement, requires(name) or [])
@@ -38,9 +39,11 @@ def needed(requirements: Iterable[str], present: Collection[str] = ()) -> set[st
 def missing(listing: str | None) -> list[str]:
     """`listing` is the node's `pip list` or `pip freeze`."""
     if listing is None:
-        present = needed(USUAL_IMAGE)
+        present = {name: version(name) for name in needed(USUAL_IMAGE, {})}
     else:
-        present = {canonicalize_name(name) for name in re.findall(r"(?m)^[A-Za-z0-9][\w.-]*", listing)}
+        rows = re.findall(r"(?m)^(\w[\w.-]*)(?:==| +)(\d\S*)", listing)
+        present = {canonicalize_name(name): found for name, found in rows}
+    present.pop("lightning-diffusion", None)
     return [f"{name}=={version(name)}" for name in sorted(needed(WANTED, present) - {"lightning-diffusion"})]
 
 

@@ -15,14 +15,21 @@ VARIABLE = "LIGHTNING_DIFFUSION_CACHE"
 
 
 def cache_folder() -> Path:
-    if os.environ.get(VARIABLE) or home_cache_is_writable():
+    if os.environ.get(VARIABLE) or _home_cache_is_writable():
         return _wanted()
     return _temporary_cache(tempfile.gettempdir())
 
 
 def private_cache(name: str) -> Path:
     """For a library that writes a cache of its own, which it does not expect to share."""
-    return cache_folder() / f"{name}-{_user()}"
+    folder = cache_folder() / f"{name}-{_user()}"
+    return folder if _is_writable(folder.absolute()) else _temporary_cache(tempfile.gettempdir()) / name
+
+
+def move_out_of_home(variable: str, name: str) -> None:
+    """For a library that raises if it cannot write to the home folder, unless `variable` names another place."""
+    if variable not in os.environ and not _home_cache_is_writable():
+        os.environ[variable] = str(private_cache(name))
 
 
 def cache_permissions(path: Path) -> int:
@@ -39,9 +46,12 @@ def _wanted() -> Path:
     return Path(os.environ.get(VARIABLE) or _home_cache())
 
 
-def home_cache_is_writable() -> bool:
+def _home_cache_is_writable() -> bool:
     """It is not on many clusters' compute nodes, or in a container run under a user id of the host's."""
-    folder = _home_cache()
+    return _is_writable(_home_cache())
+
+
+def _is_writable(folder: Path) -> bool:
     nearest = next((place for place in (folder, *folder.parents) if os.access(place, os.F_OK)), folder)
     return folder.is_absolute() and os.access(nearest, os.W_OK | os.X_OK)
 
@@ -60,6 +70,6 @@ def _temporary_cache(parent: str) -> Path:
     folder = Path(parent, f"lightning_diffusion-{_user()}")
     folder.mkdir(0o700, exist_ok=True)
     if folder.lstat().st_uid != _user():
-        raise UserError(f"{_home_cache()} is read-only, and {folder} is another user's. Set {VARIABLE} to a folder.")
-    log.warning("%s is read-only, so the cache is in %s. %s moves it.", _home_cache(), folder, VARIABLE)
+        raise UserError(f"{_wanted()} is read-only, and {folder} is another user's. Set {VARIABLE} to a folder.")
+    log.warning("%s is read-only, so the cache is in %s. %s moves it.", _wanted(), folder, VARIABLE)
     return folder

@@ -3,6 +3,7 @@ import torch
 
 from benchmarks.race import Result, ours, race, script, table
 from benchmarks.turns import extra_memory_mb
+from benchmarks.wheels import missing
 from tests.running import TINY
 
 
@@ -14,6 +15,17 @@ def test_extra_memory_is_the_peak_of_live_tensors():
         return kept
 
     assert extra_memory_mb(work) == 6
+
+
+def test_a_node_gets_wheels_for_what_it_lacks_or_has_too_old():
+    def names(listing):
+        return {pin.partition("==")[0] for pin in missing(listing)}
+
+    recent = names(
+        "Package Version\n------- -------\ntorch 2.11.0+cu128\ntorchvision 0.26.0\ntransformers   5.1.0\nPyYAML==6.0.2"
+    )
+    assert "diffusers" in recent and not {"torch", "transformers", "pyyaml"} & recent
+    assert "transformers" in names("torch==2.11.0\ntransformers==4.57.0")
 
 
 def test_speeds_are_paired_by_round_and_utilisation_follows_from_the_flops():

@@ -45,4 +45,5 @@ def configure_console() -> None:
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # It scolds torchao, which diffusers imports.
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It reports on 4-bit kernels, which we never use.
+    for name in ("bitsandbytes", "kernels"):  # They report on 4-bit kernels, which we never use.
+        logging.getLogger(name).setLevel(logging.ERROR)

@@ -176,7 +176,7 @@ class Planner:
         return estimate(self._rehearsal(overrides), self.layout(overrides), self.card, self.libraries)
 
     def fit(self) -> Overrides | None:
-        return cheapest_fit(self.estimate, flatten(self.config), self._rehearsal({}).module, self.placement.world_size)
+        return cheapest_fit(self.estimate, flatten(self.config), self._rehearsal({}).module, self.placement)
 
     def steps(self) -> int | None:
         """None if only the clock or an unknown count of examples ends the run."""

@@ -10,12 +10,14 @@ MOVED = {"stabilityai/stable-diffusion-2-1": SD21}
 
 
 def current_name(name: str) -> str:
-    """The name under which a moved pipeline can be had: the old one if its files are here already."""
+    """The name under which a moved pipeline can be had: the old one if its weights are here already."""
     from huggingface_hub import try_to_load_from_cache
 
+    # Not its index, which anyone has who once opened a single file.
+    weights = [f"unet/diffusion_pytorch_model.{ending}" for ending in ("safetensors", "fp16.safetensors", "bin")]
     for old, new in MOVED.items():
         if name in (old, new):
-            return old if isinstance(try_to_load_from_cache(old, "model_index.json"), str) else new
+            return old if any(isinstance(try_to_load_from_cache(old, file), str) for file in weights) else new
     return name
 
 

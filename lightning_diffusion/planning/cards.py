@@ -1,5 +1,6 @@
 """The cards that a run can be planned for. Speeds are NVIDIA's dense peaks, with 32-bit accumulation."""
 
+import math
 import os
 import re
 import time
@@ -23,6 +24,7 @@ class Card:
     tf32_tflops: float | None = None  # Cards without TF32 have no bf16 either.
     fp8_tflops: float | None = None
     name: str = ""
+    host_gib: float = math.inf  # known only for this machine's own card
 
     @property
     def is_gpu(self) -> bool:
@@ -98,7 +100,7 @@ def _own_gpu() -> Card:
     if (card := listed_card(device.name)) is None:
         single, half = (_measured_tflops("cuda", dtype) for dtype in (torch.float32, torch.float16))
         card = Card(0, single, half, half / 2 if device.major >= 8 else None)
-    return replace(card, name=device.name, memory_gib=device.total_memory / GIB)
+    return replace(card, name=device.name, memory_gib=device.total_memory / GIB, host_gib=host_memory_gib())
 
 
 def _measured_tflops(device: str, dtype: torch.dtype) -> float:

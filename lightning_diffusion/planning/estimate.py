@@ -45,6 +45,7 @@ class Estimate:
     flops: tuple[float, float]  # of an optimizer step on all devices, with the smallest and the largest batches
     least_step_seconds: float
     room: float
+    host_room: float
 
     def peak_with(self, part: str) -> float:
         return _peak_with(self.parts, part)
@@ -55,7 +56,7 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
-        return self.peak <= self.room
+        return self.peak <= self.room and self.host <= self.host_room
 
 
 def _peak_with(parts: dict[str, float], *passing: str) -> float:
@@ -107,6 +108,7 @@ def estimate(rehearsal: Rehearsal, layout: Layout, card: Card, libraries: float)
         flops=(min(totals), max(totals)),
         least_step_seconds=layout.accumulation * min(_seconds(one, layout, card) for one in passes),
         room=room,
+        host_room=card.host_gib * GIB,
     )
 
 

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from lightning_diffusion.cluster.placement import Placement
 from lightning_diffusion.planning.estimate import Estimate
 from lightning_diffusion.training.module import DiffusionModule
 
@@ -13,7 +14,10 @@ _SAMPLING_BATCHES = ("callbacks.previews.batch_size", "callbacks.fid.batch_size"
 
 
 def cheapest_fit(
-    estimate: Callable[[Overrides], Estimate], settings: Mapping[str, Any], module: DiffusionModule, world_size: int
+    estimate: Callable[[Overrides], Estimate],
+    settings: Mapping[str, Any],
+    module: DiffusionModule,
+    placement: Placement,
 ) -> Overrides | None:
     """`settings` are the run's, by dotted key. Smaller batches add no arithmetic, so each rung tries them first."""
     if estimate({}).fits:
@@ -26,19 +30,24 @@ def cheapest_fit(
     if free and estimate(free).peak >= estimate({}).peak:
         free = {}
     tried = []
-    for rung in map(new, _ladder(module, world_size)):
+    for rung in map(new, _ladder(module, placement)):
         if rung not in tried:
             tried.append(rung)
-            if (found := _with_smaller_batches(estimate, settings, {**free, **rung})) is not None:
+            found = _with_smaller_batches(estimate, settings, {**free, **rung})
+            if found is not None and estimate(found).fits:
                 return found
     return None
 
 
-def _ladder(module: DiffusionModule, world_size: int) -> Iterator[Overrides]:
-    recomputed, sharded = {"activation_checkpointing": True}, {"trainer.strategy": "fsdp"}
+def _ladder(module: DiffusionModule, placement: Placement) -> Iterator[Overrides]:
+    recomputed = {"activation_checkpointing": True}
+    sharded: Overrides = {"trainer.strategy": "fsdp"}
     slow = {**recomputed, **{f"model.{key}": value for key, value in module.slow_savings.items()}}
     yield from ({}, recomputed, slow)
-    if world_size > 1:
+    if placement.devices > 1:
+        yield from (sharded, {**recomputed, **sharded}, {**slow, **sharded})
+    if placement.nodes > 1:
+        sharded = {**sharded, "fsdp.hybrid": False}
         yield from (sharded, {**recomputed, **sharded}, {**slow, **sharded})
     yield {**slow, **sharded, "fsdp.cpu_offload": True}
 

@@ -35,13 +35,13 @@ def as_text(values: Mapping[str, Any], searched: bool) -> str:
         return f"  {name:<13}{size:8.2f} GiB  {note}".rstrip()
 
     notes = {"activations": "during a step", "previews": "between steps"}
-    least, most = (f"{values[key] / 1e12:,.4g}" for key in ("least_flops_per_step", "flops_per_step"))
+    least, most = (_digits(values[key] / 1e12) for key in ("least_flops_per_step", "flops_per_step"))
     time = f"at least {_duration(values['least_step_seconds'])} a step"
     if values["steps"] is not None:
         time += f", and {_duration(values['least_run_seconds'])} for {values['steps']:,} steps"
     lines = [
         f"On {values['devices']} × {values['card']} in {values['precision']}, with "
-        f"{values['global_batch_size']:,} examples a step, each device holds:",
+        f"a global batch of {values['global_batch_size']:,}, each device holds:",
         *(row(name.replace("ema", "EMA"), size, notes.get(name, "")) for name, size in values["parts_gib"].items()),
         row("peak", values["peak_memory_gib"], f"of {values['usable_memory_gib']:.1f} usable"),
         f"Host memory: {values['host_memory_gib']:.1f} GiB on each node",
@@ -53,11 +53,17 @@ def as_text(values: Mapping[str, Any], searched: bool) -> str:
         lines += [f"It fits with {' '.join(values['overrides'])}:", f"  {values['command']}"]
     elif values["fits"]:
         lines.append("It fits.")
+    elif values["peak_memory_gib"] <= values["usable_memory_gib"]:
+        lines.append("It fits the card, but this machine has too little host memory.")
     elif searched:
         lines.append("No setting that keeps this run's results makes it fit. Use more devices or a smaller resolution.")
     else:
         lines.append("It does not fit. Add fit=true to look for settings that do.")
     return "\n".join(lines)
+
+
+def _digits(number: float) -> str:
+    return f"{number:,.0f}" if number >= 1000 else f"{number:.3g}"
 
 
 def _duration(seconds: float) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_diffusion.cache_location import move_out_of_home
 from lightning_diffusion.errors import UserError, suggestion
 
 
@@ -30,6 +31,8 @@ def compile_blocks(blocks: Iterable[nn.Module], backend: str, fixed_shapes: bool
 
     if backend not in (known := list_backends(exclude_tags=())):
         raise UserError(f"compile={backend} is not true, false or a backend. {suggestion(backend, known)}")
+    if torch.cuda.is_available():
+        move_out_of_home("TRITON_HOME", "triton")
     # One function serves blocks of many sizes, and past this limit torch would stop compiling it.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     for block in blocks:

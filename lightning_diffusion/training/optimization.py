@@ -61,7 +61,8 @@ def optimizer_factory(section: Any) -> OptimizerFactory:
 
     create: OptimizerFactory = partial(cast(Any, cls), **arguments)
     try:
-        create([torch.nn.Parameter(torch.zeros(1, 1))])
+        with torch.device("cpu"):  # Some work out tables of their own, even while the model has no values.
+            create([torch.nn.Parameter(torch.zeros(1, 1))])
     except (ValueError, TypeError) as error:
         raise UserError(f"The optimizer.* settings are not valid: {first_line(error)}") from error
     return create

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from lightning_diffusion.cache_location import VARIABLE
+from lightning_diffusion.recipes.ultratex import sparse
 from tests.conformance.recipes import ALL, each
 from tests.conftest import unavailable
 from tests.running import assert_same_run, assert_same_weights, files_of, finish, process, refusal, train, train_text
@@ -98,6 +99,18 @@ def test_a_read_only_cache_serves_what_it_has_and_says_how_to_move(captioned, tm
         assert_same_run(train_text("sd_finetune", tmp_path / "second", captioned), first)
         for word in ("data.flip=true", "model.pretrained=miniature-xl"):
             assert f"{VARIABLE} moves the cache" in refusal(train_text, "sd_finetune", tmp_path / "x", captioned, word)
+
+
+@pytest.mark.parametrize("cache", ["", "read-only"])
+def test_triton_gets_a_folder_that_it_can_write_to(tmp_path, monkeypatch, cache):
+    (home := tmp_path / "home").mkdir()
+    environment = {"XDG_CACHE_HOME": str(home), VARIABLE: cache and str(home / cache)}
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with read_only(home):
+        sparse._compiled_flex.__wrapped__()
+        os.makedirs(environment["TRITON_HOME"])  # noqa: PTH103
+    assert environment["TRITON_HOME"].startswith(str(tmp_path / "lightning_diffusion-"))
 
 
 def test_a_file_system_without_hard_links_or_permissions(tmp_path, monkeypatch):

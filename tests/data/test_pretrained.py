@@ -54,12 +54,12 @@ def hub_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
-    def store(name):
+    def store(name, files=None):
         folder, commit = tmp_path / "hub" / f"models--{name.replace('/', '--')}", "0" * 40
         for part in ("refs", "snapshots"):
             (folder / part).mkdir(parents=True)
         (folder / "refs" / "main").write_text(commit)
-        (folder / "snapshots" / commit).symlink_to(locate("miniature"))
+        (folder / "snapshots" / commit).symlink_to(files or locate("miniature"))
 
     return store
 
@@ -73,6 +73,13 @@ def test_a_run_on_the_deleted_repository_resumes_under_either_name(hub_cache, ca
     assert checkpoint(parts)["identity"]["model.pretrained"] == DELETED
     train_text("sd_finetune", parts, captioned, f"model.pretrained={SD21}")
     assert_same_weights(parts, train_text("sd_finetune", tmp_path / "whole", captioned))
+
+
+def test_the_deleted_repositorys_configuration_alone_does_not_keep_its_name(hub_cache, tmp_path):
+    (tmp_path / "index").mkdir()
+    (tmp_path / "index" / "model_index.json").write_text("{}")
+    hub_cache(DELETED, tmp_path / "index")
+    assert locate(DELETED) == locate(SD21) == SD21
 
 
 def test_an_sd2_single_file_takes_its_configuration_from_the_copy(hub_cache, tmp_path, monkeypatch):

@@ -1,9 +1,11 @@
 import json
 import shlex
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -12,6 +14,7 @@ from lightning_diffusion.data.stream import Plan
 from lightning_diffusion.planning.cards import CARDS, Card, listed_card
 from lightning_diffusion.training.hardware import peak_memory_mb, resident_bytes
 from tests.conformance.recipes import VARIANTS, each
+from tests.conftest import unavailable
 from tests.forks import in_a_fork
 from tests.running import TINY, checkpoint, command, files_of, metrics, planned, refusal, series, train
 
@@ -54,10 +57,13 @@ def test_fsdp_divides_the_state_within_a_node_or_over_all(tmp_path):
     assert state(fsdp, "fsdp.cpu_offload=true") == [0] * 4
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "muon"])
+@pytest.mark.parametrize("optimizer", ["sgd", "muon", pytest.param("adamw8bit", marks=pytest.mark.slow)])
 def test_another_optimizers_state(tmp_path, optimizer):
-    parts = planned(tmp_path, *TINY, f"optimizer={optimizer}")["parts_gib"]
-    held = metrics(train(tmp_path / "run", f"optimizer={optimizer}"))[-1]["perf/state_memory_mb"]
+    if optimizer == "adamw8bit" and not find_spec("bitsandbytes"):
+        unavailable("the 8bit extra is not installed")
+    words = [f"optimizer={optimizer}", "model.width=128", "trainer.max_steps=1"]
+    parts = planned(tmp_path, *TINY, *words)["parts_gib"]
+    held = metrics(train(tmp_path / "run", *words))[-1]["perf/state_memory_mb"]
     assert MIB * (parts["weights"] + parts["optimizer"] + parts["ema"]) == pytest.approx(held, rel=0.05)
 
 
@@ -90,6 +96,29 @@ def test_fit_shards_only_when_nothing_cheaper_will_do(tmp_path, monkeypatch, cap
         assert planned(tmp_path, *words, *with_room_for(share * recomputed, monkeypatch))["overrides"] == wanted
     hopeless = planned(tmp_path, *words, *with_room_for(1e-4, monkeypatch))
     assert (hopeless["fits"], hopeless["overrides"]) == (False, []) and "No setting" in capsys.readouterr().out
+
+
+def test_fit_shards_across_nodes_that_have_one_card_each(tmp_path, monkeypatch):
+    words = [*WIDE, "trainer.num_nodes=8", "data.batch_size=1", "eval_every=0", "model.depth=16"]
+    room = 0.5 * planned(tmp_path, *words, "card=h100")["peak_memory_gib"]
+    overrides = planned(tmp_path, *words, *with_room_for(room, monkeypatch))["overrides"]
+    assert overrides == ["trainer.strategy=fsdp", "fsdp.hybrid=false"]
+
+
+def test_a_run_must_also_fit_the_host_if_that_is_known(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(CARDS, "toy", Card(80, 1, 1, 1, host_gib=1))
+    assert not planned(tmp_path, *TINY, "card=toy", "fit=true")["fits"]
+    assert "too little host memory" in capsys.readouterr().out
+
+
+def test_a_single_file_is_planned_from_its_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("LIGHTNING_DIFFUSION_CACHE", str(tmp_path / "cache"))
+    save_file({"model.diffusion_model.out.0.bias": torch.ones(1)}, file := tmp_path / "sd.safetensors")
+    plan = planned(
+        tmp_path, "experiment=sd15_lora", f"model.pretrained={file}", "model.adapter=none", "eval_every=0", "card=h100"
+    )
+    assert plan["parts_gib"]["weights"] == pytest.approx(4 * 859_520_964 / 2**30, rel=1e-3)
+    assert not list(tmp_path.glob("cache/single-file*"))
 
 
 def test_mistakes(tmp_path):

@@ -48,10 +48,9 @@ def without_values(func, args, kwargs, to_device):
         return None
     if not to_device:
         shape, dtype = args[0].shape, kwargs.get("dtype") or args[0].dtype
-        # Offloaded activations would fill this machine, and are never read.
-        return (
-            torch.ones((), dtype=dtype).expand(shape) if kwargs.get("non_blocking") else torch.ones(shape, dtype=dtype)
-        )
+        ones = torch.ones((), dtype=dtype).expand(shape)
+        # Offloaded activations would fill this machine, as would the model that Lightning brings back at the end.
+        return ones if shape.numel() >= 2**18 else ones.clone()
     if func.overloadpacket in _CUDA_ONLY:
         return decomposition_table[func](*args, **kwargs)
     return rebuilt(outcome(func, args, kwargs).result, Layout.on_meta)

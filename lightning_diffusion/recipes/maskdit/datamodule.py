@@ -83,7 +83,7 @@ class MaskDiTData(DiffusionData):
             raise UserError("data.resolution and data.pictures cannot be planned without data.root.")
         records = np.broadcast_to(np.zeros(shape, np.float32 if latents else np.uint8), (max(2, classes), *shape))
         source = ArraySource(records, np.arange(len(records)) % max(1, classes), "assumed")
-        names = None if classes and self.conditional else []
+        names: list[str] | None = None if classes and self.conditional else []
         self.dataset = Dataset("assumed", source, source, names, LatentSpace() if latents else None)
 
     def open(self) -> tuple[Examples, Examples | None]:

@@ -1,13 +1,12 @@
 """From an audio file to the spectrogram that the model hears."""
 
 import io
-import os
 import warnings
 from pathlib import Path
 
 import numpy as np
 
-from lightning_diffusion.cache_location import home_cache_is_writable, private_cache
+from lightning_diffusion.cache_location import move_out_of_home
 from lightning_diffusion.data.archives import MAX_MEMBER_BYTES
 from lightning_diffusion.errors import UserError, require_extra
 from lightning_diffusion.recipes.osufusion.mp3 import mended
@@ -25,8 +24,7 @@ _FRAMES_AT_ONCE, _MARGIN = 8192, 128  # The longest filter spans 9 frames.
 def require_osu_libraries() -> None:
     require_extra("OsuFusion", "osufusion", "librosa", "soundfile", "soxr", "rosu_pp_py")
     # librosa cannot be imported unless numba can keep compiled code beside it, at home, or here.
-    if not home_cache_is_writable():
-        os.environ.setdefault("NUMBA_CACHE_DIR", str(private_cache("numba")))
+    move_out_of_home("NUMBA_CACHE_DIR", "numba")
 
 
 def audio_bytes(path: Path) -> bytes:

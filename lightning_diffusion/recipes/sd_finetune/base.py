@@ -23,7 +23,7 @@ _SCHEDULE = (
 
 class Base:
     def __init__(self, name: str, single_file_config: str | None = None) -> None:
-        self.source = str(unpack(Path(name), single_file_config)) if Path(name).is_file() else locate(name)
+        self.source = unpack(Path(name), single_file_config) if Path(name).is_file() else locate(name)
         self.name = name
 
     def _config(self, cls: Any, subfolder: str | None) -> dict[str, Any]:

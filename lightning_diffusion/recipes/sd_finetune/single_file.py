@@ -7,6 +7,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from lightning_diffusion.cache_location import cache_folder
+from lightning_diffusion.data.architectures import only_measuring
 from lightning_diffusion.data.autoencoder_names import ldm_state
 from lightning_diffusion.data.cache import digest, file_stamp
 from lightning_diffusion.data.hub import SD21, hub_failure
@@ -17,25 +18,37 @@ from lightning_diffusion.files import shared_folder
 from lightning_diffusion.recipes.sd_finetune import original_names
 from lightning_diffusion.training.checkpoints import read_torch_file
 
+_SD15, _SDXL = "stable-diffusion-v1-5/stable-diffusion-v1-5", "stabilityai/stable-diffusion-xl-base-1.0"
 
-def unpack(path: Path, config: str | None) -> Path:
+
+def unpack(path: Path, config: str | None) -> str:
     """The file as a diffusers folder in the cache, so that its parts can be loaded one at a time."""
+    if only_measuring():
+        usual = _usual_config(path, _names(path))
+        return locate(config or usual)
     folder = cache_folder() / "single-file-1" / digest(file_stamp([path]), config)
-    return shared_folder(folder, lambda partial: _read(path, config).save_pretrained(partial))
+    return str(shared_folder(folder, lambda partial: _read(path, config).save_pretrained(partial)))
 
 
 def states_prediction(path: Path) -> bool:
     return "v_pred" in _names(path)
 
 
+def _usual_config(path: Path, names: set[str]) -> str:
+    if not any(name.startswith("model.diffusion_model.") for name in names):
+        raise UserError(f"model.pretrained={path} is not a whole Stable Diffusion model: it has no UNet.")
+    if any(name.startswith("conditioner.embedders.1.") for name in names):
+        return _SDXL
+    return SD21 if any(name.startswith("cond_stage_model.model.") for name in names) else _SD15
+
+
 def _read(path: Path, config: str | None) -> Any:
     from diffusers import DDIMScheduler, StableDiffusionPipeline, StableDiffusionXLPipeline
 
     names = _names(path)
-    if not any(name.startswith("model.diffusion_model.") for name in names):
-        raise UserError(f"model.pretrained={path} is not a whole Stable Diffusion model: it has no UNet.")
-    xl = any(name.startswith("conditioner.embedders.1.") for name in names)
-    if not config and any(name.startswith("cond_stage_model.model.") for name in names):
+    usual = _usual_config(path, names)
+    xl = usual == _SDXL
+    if not config and usual == SD21:
         config = SD21  # diffusers would ask for a repository that was deleted.
     options = {**({"config": locate(config)} if config else {}), **({} if xl else {"safety_checker": None})}
     try:

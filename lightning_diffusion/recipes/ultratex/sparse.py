@@ -15,6 +15,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.torch_version import TorchVersion
 from torch.utils.flop_counter import register_flop_formula
 
+from lightning_diffusion.cache_location import move_out_of_home
+
 QUERY_BLOCK, KEY_BLOCK = 128, 64
 
 _SCORES_AT_ONCE = 2**19  # enough to keep the cores busy, and few enough for their caches
@@ -156,6 +158,7 @@ def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
 
 @cache
 def _compiled_flex() -> Callable[..., Tensor]:
+    move_out_of_home("TRITON_HOME", "triton")
     # Every asset has its own length. `fullgraph` makes a failure to compile an error, not a dense fallback.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     return torch.compile(flex_attention, fullgraph=True)

@@ -51,11 +51,10 @@ class Block(nn.Module, ABC):
             )
         ]
         run = _recomputed if long else _called
-        query, key, value, *carried = zip(*(run(self.before, *piece) for piece in pieces), strict=True)
-        query, key, value = _joined(query), _joined(key), _joined(value)
-        attended = _split(attention(query, key, value), sizes)
-        del query, key, value
-        further = zip(pieces, attended, *carried, strict=True)
+        halves = list(zip(*(run(self.before, *piece) for piece in pieces), strict=True))
+        # Popped, so that each part's pieces are freed once they are joined.
+        attended = _split(attention(*[_joined(halves.pop(0)) for _ in range(3)]), sizes)
+        further = zip(pieces, attended, *halves, strict=True)
         x = _joined([run(self.after, *piece, *parts) for piece, *parts in further])
         return x.clamp(-65504, 65504) if x.dtype == torch.float16 else x
 
