@@ -71,7 +71,7 @@ def fused_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=
     return flash(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
 
 
-def flex_with_values(query, key, value, block_mask):
+def flex_with_values(query, key, value, block_mask, kernel_options):
     """Visits the listed tiles, and asks the mask's function only in the partial ones."""
 
     def listed(counts, columns):
@@ -86,7 +86,7 @@ def flex_with_values(query, key, value, block_mask):
     return fused_attention(query, key, value, whole | (partial & asked))
 
 
-def flex_without_values(query, key, value, block_mask):
+def flex_without_values(query, key, value, block_mask, kernel_options):
     output = fused_attention(query, key, value)
     return _Keeping.apply(output, *(part for part in block_mask.as_tuple() if isinstance(part, torch.Tensor)))
 

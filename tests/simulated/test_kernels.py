@@ -10,7 +10,7 @@ from tests.simulated.driver import SHARED_MEMORY
 pytestmark = [pytest.mark.slow, needs_cuda_build]
 
 
-def shared_memory_of_attention(capability):
+def shared_memory_of_attention(capability, tile):
     from torch._subclasses import FakeTensorMode
 
     from lightning_diffusion.recipes.ultratex import sparse
@@ -21,12 +21,15 @@ def shared_memory_of_attention(capability):
     sparse._compiled_flex = lambda: compiled
     with FakeTensorMode(allow_non_fake_inputs=True):
         parts = [torch.empty(32, 18_000, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in "qkv"]
-        sparse.sparse_attention(*parts, 0.2).sum().backward()
+        sparse.flex_blocks(*parts, sparse.choose_blocks(*parts[:2], 56), *tile).sum().backward()
     return shared
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY, ids=lambda pair: "sm_{}{}".format(*pair))
-def test_both_passes_fit(capability):
-    forward, backward = in_a_fork(shared_memory_of_attention, capability)
+@pytest.mark.parametrize(
+    ("capability", "tile"), [*((capability, []) for capability in SHARED_MEMORY), ((8, 9), [128])], ids=str
+)
+def test_both_passes_fit(capability, tile):
+    """Tiles of 128 are those of torch before 2.14."""
+    forward, backward = in_a_fork(shared_memory_of_attention, capability, tile)
     print(forward, backward)
     assert 0 < min(forward, backward) <= max(forward, backward) <= SHARED_MEMORY[capability]

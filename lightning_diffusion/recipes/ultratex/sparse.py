@@ -144,11 +144,13 @@ def flex_blocks(query: Tensor, key: Tensor, value: Tensor, chosen: Tensor, tile:
     mask = BlockMask.from_kv_blocks(
         *_listed(partial), *_listed(whole), BLOCK_SIZE=(QUERY_BLOCK, tile), mask_mod=allowed
     )
+    # With the table, the usual three stages of loads do not fit that memory either.
+    options: Any = None if tile == KEY_BLOCK else {"fwd_num_stages": 2}
     if torch.compiler.is_compiling():  # It is part of a block's graph.
-        return cast(Tensor, flex_attention(query, key, value, block_mask=mask))[0, :, :count]
+        return cast(Tensor, flex_attention(query, key, value, block_mask=mask, kernel_options=options))[0, :, :count]
     # Evaluation turns compilation off, and without it this function would build the whole matrix.
     with torch.compiler.set_stance("default"):
-        return _compiled_flex()(query, key, value, block_mask=mask)[0, :, :count]
+        return _compiled_flex()(query, key, value, block_mask=mask, kernel_options=options)[0, :, :count]
 
 
 def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
