@@ -168,4 +168,6 @@ def growth_of_a_run(*words):
 def test_on_a_cpu_the_peak_is_the_growth_of_resident_memory(words, captioned, tmp_path):
     words = [*words.format(captioned=captioned).split(), "trainer.accelerator=cpu", f"run_dir={tmp_path / 'run'}"]
     words += ["trainer.max_steps=3", "sample.steps=2", "callbacks.previews.count=2", "data.val_size=2"]
-    assert planned(tmp_path, *words)["peak_memory_gib"] == pytest.approx(in_a_fork(growth_of_a_run, *words), rel=0.25)
+    plan, growth = planned(tmp_path, *words)["peak_memory_gib"], in_a_fork(growth_of_a_run, *words)
+    print(f"planned {plan:.2f} GiB, resident {growth:.2f} GiB")
+    assert plan == pytest.approx(growth, rel=0.25)
