@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from lightning_diffusion import LatentUNetData, OsuFusionData, UltraTexData, UserError, load_model
+from lightning_diffusion.config.build import find_class
 from lightning_diffusion.data.layouts import open_dataset
 from lightning_diffusion.metrics.statistics import Statistics
 from tests.formats.probes import mapped, painted
@@ -117,3 +119,41 @@ def test_the_other_recipes_checkpoints_resume_into_the_runs_they_began(recipe, r
     shutil.copy(V1 / "runs" / f"{recipe}.ckpt", tmp_path / "checkpoints" / "last.ckpt")
     command("train", *recorded["overrides"], f"run_dir={tmp_path}", "trainer.max_steps=4")
     assert [series(tmp_path)[step] for step in (3, 4)] == pytest.approx(recorded["next_losses"], rel=1e-3)
+
+
+RUNS = V1.with_name("v1_runs")
+
+
+@pytest.mark.parametrize(("name", "recorded"), json.loads((RUNS / "recorded.json").read_text()).items())
+def test_muons_run_and_that_of_the_manuals_first_outside_recipe_resume(name, recorded, tmp_path, monkeypatch):
+    monkeypatch.chdir(RUNS)
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    monkeypatch.syspath_prepend(RUNS)
+    monkeypatch.delitem(sys.modules, "flatflow", raising=False)
+    (tmp_path / "checkpoints").mkdir()
+    shutil.copy(f"{name}.ckpt", tmp_path / "checkpoints" / "last.ckpt")
+    command("train", *recorded["overrides"], f"run_dir={tmp_path}", "trainer.max_steps=8", "eval_every=8")
+    assert list(series(tmp_path).values())[-4:] == pytest.approx(recorded["next_losses"], rel=1e-4)
+    command("sample", f"checkpoint={name}.ckpt", f"out={tmp_path}", "seeds=0", "steps=2")
+    assert (tmp_path / "000000.png").exists()
+    sys.modules.pop("flatflow", None)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        *(
+            f"recipes.{recipe}.{place}{name}{kind}"
+            for recipe, name in (
+                *(("maskdit", "MaskDiT"), ("latent_unet", "LatentUNet"), ("sd_finetune", "SDFinetune")),
+                *(("ultratex", "UltraTex"), ("osufusion", "OsuFusion")),
+            )
+            for place, kind in (("", "Module"), ("module.", "Module"), ("", "Data"))
+        ),
+        *("recipes.ultratex.UltraTexDecoderModule", "recipes.ultratex.decoder.module.UltraTexDecoderModule"),
+        *("callbacks.ema.EMA", "callbacks.posthoc_ema.PostHocEMA", "callbacks.validation.Validation"),
+        *("callbacks.previews.Previews", "callbacks.fid.FID", "training.muon.Muon", "EMA"),
+    ],
+)
+def test_every_class_that_a_stored_configuration_can_name_is_still_there(target):
+    assert find_class(f"lightning_diffusion.{target}", object, "model").__name__ == target.rpartition(".")[2]
