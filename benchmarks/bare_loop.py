@@ -11,7 +11,7 @@ from torch import Tensor
 from benchmarks.turns import DEVICE, Clock, mixed_precision
 from lightning_diffusion import MaskDiTData, MaskDiTModule
 from lightning_diffusion.data.stream import Stream
-from lightning_diffusion.training.hardware import keep_freed_memory
+from lightning_diffusion.runtime.hardware import keep_freed_memory
 
 
 def train(size: dict[str, Any], batch: int, root: str, classes: int) -> None:

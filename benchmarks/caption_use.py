@@ -6,11 +6,11 @@ import statistics
 import torch
 
 from lightning_diffusion.config.build import build
-from lightning_diffusion.data.stream import Batch, Plan
+from lightning_diffusion.data.stream import Batch, BatchPlan
 from lightning_diffusion.diffusion.randomness import example_keys, shuffled
-from lightning_diffusion.training.text_data import CaptionedData
-from lightning_diffusion.training.text_module import TextToImageModule
-from lightning_diffusion.training.weights import load_model
+from lightning_diffusion.tasks.captioned_data import CaptionedData
+from lightning_diffusion.tasks.text_to_image import TextToImageModule
+from lightning_diffusion.training.stored_models import load_model
 
 
 @torch.no_grad()
@@ -20,7 +20,7 @@ def caption_losses(checkpoint: str, draws: int) -> tuple[list[float], list[float
     assert isinstance(module, TextToImageModule)
     data = build(module.config["data"], CaptionedData, "data")
     data.model_settings(module.hparams)
-    data.connect(module, module.device)
+    data.encode_for(module, module.device)
     examples = data.splits[1]
     assert examples is not None, "the run holds no examples out"
     indices, right, wrong = list(examples.indices), [], []
@@ -28,8 +28,8 @@ def caption_losses(checkpoint: str, draws: int) -> tuple[list[float], list[float
         keys = example_keys(0, f"caption use {place}", torch.arange(draws)).tolist()
         others = [other for other in indices if other != index]
         order = shuffled(0, f"others {place}", len(others)).tolist()
-        own = examples.batch(Plan([index] * draws, keys))
-        lent = [examples.batch(Plan([others[order[n % len(order)]]], [key])) for n, key in enumerate(keys)]
+        own = examples.batch(BatchPlan([index] * draws, keys))
+        lent = [examples.batch(BatchPlan([others[order[n % len(order)]]], [key])) for n, key in enumerate(keys)]
         names = [name for name in own.tensors if name in ("hidden", "pooled", "tokens", "token_mask")]
         text = {name: torch.cat([batch[name] for batch in lent]) for name in names}
         right.append(module.loss(own)["loss"].mean().item())

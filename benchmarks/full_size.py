@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from lightning_diffusion.commands.cli import main
 from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import Config, compose
-from lightning_diffusion.data.architectures import without_weights
-from lightning_diffusion.data.latent_lmdb import latent_writer
+from lightning_diffusion.data.labelled.latent_lmdb import latent_writer
+from lightning_diffusion.models.architectures import without_weights
 from lightning_diffusion.training.module import DiffusionModule
 
 

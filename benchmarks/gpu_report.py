@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.race import hardware
-from lightning_diffusion.files import write_text
+from lightning_diffusion.files.atomic import write_text
 
 # In two queues. The second's largest fits on an 80 GB card beside any of the first's, and the tests.
 PEAKS = (("ultratex_qwen21", "maskdit_imagenet256"), ("sdxl_lora", "latent_unet_original", "sd15_lora"))

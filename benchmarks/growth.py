@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from benchmarks.race import hardware
+from lightning_diffusion.artifacts.checkpoints import LAST, read_checkpoint
 from lightning_diffusion.commands.cli import main as command
-from lightning_diffusion.data.latent_lmdb import latent_writer
+from lightning_diffusion.data.labelled.latent_lmdb import latent_writer
 from lightning_diffusion.recipes.osufusion.data.generated import write_generated_set
-from lightning_diffusion.training.checkpoints import LAST, read_checkpoint
 
 TINY = ["recipe=maskdit", "model.width=16", "model.depth=1", "model.decoder_width=8", "model.decoder_depth=1"]
 TINY += ["data.batch_size=8", "sample.steps=2"]

@@ -13,7 +13,7 @@ from PIL import Image
 from benchmarks.plain_sd import save_random_sd15
 from benchmarks.race import hardware, known_peak_tflops, ours, race, script, table
 from lightning_diffusion.commands.console import configure_console
-from lightning_diffusion.data.latent_lmdb import latent_writer
+from lightning_diffusion.data.labelled.latent_lmdb import latent_writer
 
 GPU = torch.cuda.is_available()
 SIDE, CLASSES = 32, 1000

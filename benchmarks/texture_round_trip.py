@@ -5,15 +5,15 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from lightning_diffusion.data.folders import files_under
-from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.folders import files_under
 from lightning_diffusion.recipes.ultratex.canvas import frame_views
 from lightning_diffusion.recipes.ultratex.meshes.baking import Baker, to_glb
 from lightning_diffusion.recipes.ultratex.meshes.reading import MESH_SUFFIXES, read_mesh
 from lightning_diffusion.recipes.ultratex.meshes.rendering import VIEWS, Renderer
 from lightning_diffusion.recipes.ultratex.sheets import foreground_psnr
 from lightning_diffusion.recipes.ultratex.texturing import bakeable
+from lightning_diffusion.runtime.threads import map_in_threads
 
 
 def round_trip_psnr(path: Path, side: int) -> float:

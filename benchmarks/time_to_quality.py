@@ -18,8 +18,8 @@ import torch
 from benchmarks.fashion_judge import DEBIAN_FOLDER, Judge
 from benchmarks.race import hardware
 from lightning_diffusion import load_model
-from lightning_diffusion.files import write_text
-from lightning_diffusion.training.checkpoints import find_checkpoint
+from lightning_diffusion.artifacts.checkpoints import find_checkpoint
+from lightning_diffusion.files.atomic import write_text
 
 SAMPLES = 1000
 

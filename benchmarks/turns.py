@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_diffusion.callbacks.base import StepCallback
-from lightning_diffusion.training.hardware import allow_tf32, peak_memory_mb
+from lightning_diffusion.runtime.hardware import allow_tf32, peak_memory_mb
 from lightning_diffusion.training.precision import resolve_precision
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -14,9 +14,8 @@ import numpy as np
 import torch
 
 from lightning_diffusion.commands.console import configure_console
-from lightning_diffusion.data.folders import files_under
-from lightning_diffusion.data.parallel import map_in_threads
-from lightning_diffusion.data.stream import Batch, Plan
+from lightning_diffusion.data.stream import Batch, BatchPlan
+from lightning_diffusion.files.folders import files_under
 from lightning_diffusion.recipes.ultratex import UltraTexModule
 from lightning_diffusion.recipes.ultratex.backbones import BackboneName
 from lightning_diffusion.recipes.ultratex.canvas import TOKEN_SIDE, frame_views
@@ -24,7 +23,8 @@ from lightning_diffusion.recipes.ultratex.meshes.mesh import Mesh
 from lightning_diffusion.recipes.ultratex.meshes.reading import MESH_SUFFIXES, read_mesh
 from lightning_diffusion.recipes.ultratex.meshes.rendering import REFERENCE_POSES, VIEWS, Renderer
 from lightning_diffusion.recipes.ultratex.meshes.shapes import generated_shape
-from lightning_diffusion.training.hardware import peak_memory_mb
+from lightning_diffusion.runtime.hardware import peak_memory_mb
+from lightning_diffusion.runtime.threads import map_in_threads
 
 # Whether each drops the background, and the share of key blocks that it keeps.
 CONTENDERS = {"dense": (False, 1.0), "sparsity": (False, 0.2), "dropping": (True, 1.0), "both": (True, 0.2)}
@@ -47,13 +47,13 @@ def time_steps(backbone: BackboneName, side: int, ratio: float, masks: list[Cell
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     module = UltraTexModule(backbone, resolution=side, rank=16, keep_ratio=ratio).to(device)
     optimizer = torch.optim.AdamW(module.trainable().values(), fused=True)
-    text = torch.randn(16, module.model.text_width)
+    text = torch.randn(16, module.prompts.width or 0)
 
     def step(canvas: np.ndarray, reference: np.ndarray) -> float:
         tensors = {"0/text": text}
         for role, cells in (("target", canvas), ("normals", canvas), ("reference", reference)):
             tensors |= {f"0/{role}/cells": torch.from_numpy(cells), f"0/{role}/values": torch.randn(len(cells), 64)}
-        batch = Batch(tensors, Plan([0], [0]), torch.zeros(1, dtype=torch.int64)).to(device)
+        batch = Batch(tensors, BatchPlan([0], [0]), torch.zeros(1, dtype=torch.int64)).to(device)
         start = time.perf_counter()
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             loss = module.loss(batch)["loss"].mean()

@@ -5,16 +5,19 @@
 #   lightning-diffusion sample checkpoint=runs/ultratex mesh=chair.glb reference=photo.png
 #   lightning-diffusion sample checkpoint=runs/osufusion audio=song.mp3 stars=5 seeds=0-2
 #
-# MaskDiT also takes solver, discretization, schedule, scaling, churn, churn_min, churn_max, churn_noise, mu and rng.
-# The text-to-image recipes also take width, height, guidance_rescale and spacing.
-# UltraTex also takes assets, solver, mu, degrade, texture_size, unwrap, drop_background, cache_prefix and cached_attention.
-# OsuFusion also takes cs, ar, od, hp, stars, bpm, timing, snap, artist, title, version, solver, mu and window.
+# MaskDiT also takes discretization, schedule, scaling, churn, churn_min, churn_max, churn_noise, mu and rng.
+# The text-to-image recipes also take width, height and spacing.
+# UltraTex also takes assets, mu, degrade, texture_size, unwrap, drop_background, cache_prefix and cached_attention.
+# OsuFusion also takes cs, ar, od, hp, stars, bpm, timing, snap, artist, title, version, spacing, mu and window.
 
 checkpoint: ???      # a run folder, a .ckpt file or an exported .safetensors
 out: samples
 seeds: null          # 7, 0-63 or 1,5,10-12, for one sample each; null: 0-63 for pictures, else 0
 steps: null          # null: as the run was configured
-guidance: null       # 1 is unguided
+solver: null         # euler or dpmpp_2m; by objective also heun, midpoint or ddim
+guidance: null       # the scale of classifier-free guidance; 1 is none
+guidance_rescale: null
+guidance_interval: null  # [low,high], from 0 (clean) to 1 (pure noise)
 prompt: null         # text-to-image; null cycles through the run's preview prompts
 negative_prompt: null
 class_idx: null      # a number, a class name or `all`; null draws one from each seed

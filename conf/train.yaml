@@ -25,6 +25,7 @@ init_from: null                  # a checkpoint, run folder or export whose weig
 init_optimizer: false            # take its optimizer state too; the step and the schedule still start again
 save_every: 1000                 # in optimizer steps; 0 saves only at the end
 keep_checkpoints: 3              # null keeps all
+keep_best: 0                     # how many of the best checkpoints, by monitor, to keep in <run_dir>/best
 log_every: 50
 eval_every: 1000                 # validation loss and previews; 0 turns them off
 allow_changes: []                # keys that may differ from the checkpoint being resumed
@@ -38,7 +39,8 @@ assumed:                         # by `plan`, for an experiment that lacks its d
   root: null                     # the data.root that stands for the published data
   data: null                     # its shapes
   base: null                     # model.* keys, in the place of model.pretrained
-monitor: null                    # the metric that sweepers optimise; null: val/loss, or else train/loss
+monitor: null                    # the metric for keep_best and sweepers; null: val/loss, or else train/loss
+monitor_mode: auto               # min or max, for keep_best; auto: max for PSNR and F1, else min
 requeue: true                    # under SLURM, after saving on a signal
 fsdp:                            # with trainer.strategy=fsdp
   hybrid: true                   # shard within each node and replicate across nodes; false shards over all
@@ -49,3 +51,10 @@ schedule:                        # of the learning rate
   total_steps: null              # null: trainer.max_steps, or if that is -1, trainer.max_time
   final_factor: 0.0
 sample: {}                       # sampling options for previews and FID, and the defaults of `sample`
+path_keys: []                    # a recipe's keys that take paths,
+text_keys: []                    # text or null,
+free_text_keys: []               # or any text, all as typed
+prepared_marker: null            # the file by which a recipe's prepared sets are known
+hydra:                           # either stands in for run_dir, unless that is given too
+  run: {dir: ""}
+  sweep: {dir: ""}               # with -m

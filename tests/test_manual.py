@@ -4,14 +4,27 @@ import re
 import shlex
 import shutil
 import sys
+from dataclasses import fields
+from inspect import signature
 from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
+import torch
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
+import lightning_diffusion
+from lightning_diffusion import DiffusionData, DiffusionModule, UserError, load_model
+from lightning_diffusion.commands.assembly import configured_callbacks
+from lightning_diffusion.commands.cli import VERBS
+from lightning_diffusion.commands.loading import given
 from lightning_diffusion.config.arguments import to_overrides
-from lightning_diffusion.config.compose import compose
+from lightning_diffusion.config.build import checked, find_class, settings_of
+from lightning_diffusion.config.compose import TRAINING_VERBS, compose, flatten
+from lightning_diffusion.tasks.captioned_data import CaptionedData
+from lightning_diffusion.training.run import Run
+from lightning_diffusion.training.trainer import TrainerSettings
 from tests.running import TINY, assert_same_run, command, finish, on_two_ranks, process, series
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -120,12 +133,51 @@ def run_page(page, provide):
             assert key not in ("out", "run_dir") or Path(value).exists()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(commands_of(page))])
-def test_the_commands_compose(page, capsys):
+def check_keys(words):
+    """Against the classes that would take them. Composing alone accepts any `trainer.*` or sampling key."""
+    verb, words = words[0], [word for word in words[1:] if "=" in word and not word.startswith("hydra")]
+    if verb not in TRAINING_VERBS:
+        words = [word.replace("recipe=", "recipe_name=") for word in words]
+    config = compose(
+        verb, [first_job(word) for word in to_overrides(words, VERBS[verb], sweep=True)], allow_missing=True
+    )
+    if verb in TRAINING_VERBS:
+        TrainerSettings.parse(config["trainer"])
+        Run.of(config)
+        configured_callbacks(config)
+        for key, base in (("data", DiffusionData), ("model", DiffusionModule)):
+            cls = find_class(config[key]["_target_"], base, key)
+            checked(cls, given(settings_of(config[key], key)), f"{key}.")
+        checked(cls.sampling_type, config["sample"], "sample.")
+        return
+    recipes = [getattr(lightning_diffusion, name) for name in lightning_diffusion.__all__ if name.endswith("Module")]
+    known = {"recipe_name", *flatten(compose(verb, allow_missing=True))}
+    for recipe in filter(lambda cls: hasattr(cls, "sampling_type"), recipes):
+        known |= {field.name for field in fields(recipe.sampling_type) if verb in ("sample", "evaluate")}
+        known |= {f"model.{name}" for name in signature(recipe).parameters}
+    known |= {f"data.{name}" for name in signature(CaptionedData).parameters if verb == "prepare"}
+    assert flatten(config).keys() <= known
+
+
+def first_job(override):
+    (parsed,) = OverridesParser.create().parse_overrides([override])
+    if not parsed.is_sweep_override():
+        return override
+    return f"{parsed.get_key_element()}={1 if parsed.is_interval_sweep() else next(parsed.sweep_string_iterator())}"
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(commands_of(page)) and page != "extending"])
+def test_the_commands_keys_exist(page):
     for words in commands_of(page):
-        if "--config-dir" not in words and "-m" not in words:
-            command(*words, "--cfg")
-            assert capsys.readouterr().out
+        check_keys(words)
+
+
+@pytest.mark.parametrize(
+    "line", ["train recipe=maskdit trainer.max_stpes=1", "train recipe=maskdit sample.step=1", "sample stpes=1"]
+)
+def test_a_mistyped_key_would_show(line):
+    with pytest.raises((UserError, AssertionError)):
+        check_keys(line.split())
 
 
 @pytest.mark.slow
@@ -140,7 +192,8 @@ def test_the_commands_run(page, provide):
 def sixth_recipe(provide, tmp_path, monkeypatch):
     blocks = re.findall(r"(?s)```(?:python|yaml)\n(.*?)```", PAGES["extending"])
     files = {re.search(r"(?m)^# (\S+)$", block)[1]: block for block in blocks}
-    assert sum(text.count("\n") for text in files.values()) < 100
+    for example in ("flatflow", "distilled"):
+        assert sum(text.count("\n") for name, text in files.items() if example in name) < 100
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
@@ -148,7 +201,8 @@ def sixth_recipe(provide, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
     provide(["data.root=photos"])
     yield ["train", "--config-dir", "my_conf", "recipe=flatflow", "data.root=photos", "log_every=1"]
-    sys.modules.pop("flatflow", None)
+    for name in files:
+        sys.modules.pop(name.removesuffix(".py"), None)
 
 
 def test_a_sixth_recipe_runs_learns_and_resumes_exactly(sixth_recipe, provide):
@@ -157,6 +211,30 @@ def test_a_sixth_recipe_runs_learns_and_resumes_exactly(sixth_recipe, provide):
         command(*sixth_recipe, f"run_dir={folder}", f"trainer.max_steps={steps}", "eval_every=20")
     assert_same_run(Path("parts"), Path("whole"))
     assert series(Path("whole"))[60] < 0.9 * series(Path("whole"))[1]
+
+
+def test_a_network_of_ones_own_learns_and_resumes_exactly(sixth_recipe):
+    words = ["train", "recipe=maskdit", "model.network={_target_:convnet.ConvNet,width:16}", "eval_every=20"]
+    for folder, steps in (("parts", 20), ("parts", 60), ("whole", 60)):
+        command(*words, f"run_dir={folder}", f"trainer.max_steps={steps}", "log_every=10", "sample.steps=2")
+    assert_same_run(Path("parts"), Path("whole"))
+    assert series(Path("whole"), "val/loss")[60] < 0.9 * series(Path("whole"), "val/loss")[20]
+
+
+def test_a_distilled_student_moves_towards_its_guided_teacher(sixth_recipe):
+    words = ["train", *TINY, "model.mask_ratio=0", "model.mae_loss_coef=0", "model.label_init=1", "callbacks.ema=null"]
+    words += ["trainer.max_steps=120", "data.batch_size=32", "log_every=0"]
+    command(*words, "run_dir=teacher", "optimizer.lr=1e-2")
+    distilling = ["model._target_=distilled.Distilled", "+model.teacher=teacher", "+model.teacher_guidance=3"]
+    command(*words, *distilling, "run_dir=student", "init_from=teacher")
+    teacher, student = load_model("teacher"), load_model("student")
+    assert student.stored_state().keys() == teacher.stored_state().keys()
+
+    def samples(module, guidance):
+        return module.generate(range(20), module.sampling(class_idx="all", steps=8, guidance=guidance))
+
+    guided = samples(teacher, 3)
+    assert torch.dist(samples(student, 1), guided) < 0.6 * torch.dist(samples(teacher, 1), guided)
 
 
 @pytest.mark.slow

@@ -15,14 +15,15 @@ import pytest
 from PIL import Image
 
 from lightning_diffusion import UserError
-from lightning_diffusion.data import manifest
-from lightning_diffusion.data.idx import read_idx
-from lightning_diffusion.recipes.latent_unet.prepared import Prepared
-from lightning_diffusion.recipes.osufusion.data.dataset import Notes
-from lightning_diffusion.recipes.ultratex.data.manifests import Version, read_manifest, read_ratios
-from lightning_diffusion.seeds import parse_seeds
+from lightning_diffusion.config.seeds import parse_seeds
+from lightning_diffusion.data.labelled.idx import read_idx
+from lightning_diffusion.data.labelled.marker import LatentsMarker
+from lightning_diffusion.data.prepared import read_versioned
+from lightning_diffusion.recipes.latent_unet.prepared import EncodedMarker
+from lightning_diffusion.recipes.osufusion.data.dataset import MapsMarker
+from lightning_diffusion.recipes.ultratex.data.manifests import AssetsMarker, read_manifest, read_ratios
 from tests.data.captioned.test_layouts import captions
-from tests.data.test_layouts import idx_bytes
+from tests.data.labelled.test_layouts import idx_bytes
 
 V1 = Path(__file__).parent / "formats" / "v1"
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16"]
@@ -109,10 +110,10 @@ def mutated(value, draw):
     [
         ("assets/train.json", read_manifest),
         ("assets/foreground_ratios.json", read_ratios),
-        ("assets/ultratex.json", lambda path: manifest.read_versioned(path, Version)),
-        ("maps/osufusion.json", lambda path: manifest.read_versioned(path, Notes)),
-        ("captioned/encoded.json", lambda path: manifest.read_versioned(path, Prepared)),
-        ("latents/dataset.json", lambda path: manifest.read_versioned(path, manifest.Manifest)),
+        ("assets/ultratex.json", lambda path: read_versioned(path, AssetsMarker)),
+        ("maps/osufusion.json", lambda path: read_versioned(path, MapsMarker)),
+        ("captioned/encoded.json", lambda path: read_versioned(path, EncodedMarker)),
+        ("latents/dataset.json", lambda path: read_versioned(path, LatentsMarker)),
     ],
 )
 def test_a_damaged_manifest_is_read_or_named(name, read, tmp_path):

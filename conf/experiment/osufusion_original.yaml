@@ -25,7 +25,7 @@ data:
   frames: 4096
   rerate: true
 sample:
-  solver: midpoint
+  solver: midpoint  # With the diffusion objective, this stands for ddim.
   mu: 0.0
 optimizer:
   lr: 1.0e-5

@@ -4,6 +4,9 @@ defaults:
   - _self_
 
 recipe: latent_unet
+path_keys: [embeddings, text_encoder]
+text_keys: [default_caption, caption_column, image_column]
+prepared_marker: encoded.json
 eval_every: 500
 save_every: 500
 condition_dropout: 0.1  # the share of examples trained without their caption, for guidance

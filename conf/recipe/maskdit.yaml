@@ -1,11 +1,15 @@
 # @package _global_
 recipe: maskdit
+path_keys: [pictures, repa_teacher]
+text_keys: [class_idx]
+prepared_marker: dataset.json
 eval_every: 500
 save_every: 500
 condition_dropout: 0.1  # the share of examples trained without their class, for guidance
 
 model:
   _target_: lightning_diffusion.recipes.maskdit.MaskDiTModule
+  network: null  # {_target_: ...}: your own, in the place of the transformer
   preset: tiny  # or DiT-S/2 ... DiT-H/8; it fills the sizes left at null
   patch: null
   width: null
@@ -17,7 +21,7 @@ model:
   use_decoder: true
   pad_cls_token: false
   direct_cls_token: false
-  mask_ratio: 0.5
+  mask_ratio: null  # 0.5, or 0 for a network that cannot mask
   mask_ratio_min: 0.0
   mask_schedule: constant
   mask_steps: null

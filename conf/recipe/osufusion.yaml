@@ -1,5 +1,8 @@
 # @package _global_
 recipe: osufusion
+path_keys: [audio, pretrained, timing]
+free_text_keys: [artist, title, version]
+prepared_marker: osufusion.json
 eval_every: 500
 save_every: 500
 condition_dropout: 0.5  # the share of examples trained without their settings and stars, for guidance

@@ -4,6 +4,8 @@ defaults:
   - _self_
 
 recipe: sd_finetune
+path_keys: [pretrained, prior_root, single_file_config]
+text_keys: [default_caption, caption_column, image_column, class_prompt]
 eval_every: 500
 save_every: 500
 condition_dropout: 0.1  # the share of examples trained without their caption, for guidance

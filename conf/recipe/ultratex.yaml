@@ -4,6 +4,8 @@ defaults:
   - /stage: transformer  # or decoder
 
 recipe: ultratex
+path_keys: [assets, decoder, foreground_ratios, manifest, mesh, pretrained, text_cache, val_manifest]
+prepared_marker: ultratex.json
 eval_every: 500
 save_every: 500
 

@@ -1,19 +1,13 @@
 """Callbacks that count in optimizer steps, not batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from lightning import Callback, LightningModule, Trainer
 
 from lightning_diffusion.training.module import DiffusionModule
-
-C = TypeVar("C", bound=Callback)
-
-
-def callbacks_of(trainer: Trainer, kind: type[C]) -> Iterable[C]:
-    return (callback for callback in cast(Any, trainer).callbacks if isinstance(callback, kind))
 
 
 class StepCallback(Callback):
@@ -31,7 +25,7 @@ class StepCallback(Callback):
         return bool(every and self.step % every == 0)
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        if self.module.stepped:
+        if self.module.stepping.stepped:
             self.on_step_end()
 
     def on_step_end(self) -> None:
@@ -41,7 +35,8 @@ class StepCallback(Callback):
 class Evaluation(StepCallback, ABC):
     """Something measured every `every` steps and at the end; 0 is never, and None follows the run's `eval_every`.
 
-    The `Reporter` calls it on every rank, in evaluation mode, and puts the results on the step's line of the log.
+    The `Reporter` calls it on every rank, in evaluation mode and precision, and
+    puts the results on the step's line of the log.
     """
 
     def __init__(self, every: int | None) -> None:
@@ -52,6 +47,10 @@ class Evaluation(StepCallback, ABC):
 
     def prepare(self) -> None:
         """Load what `evaluate` will need. Called before the first step."""
+
+    def names(self) -> Sequence[str]:
+        """What it will log, once it is prepared."""
+        return ()
 
     @abstractmethod
     def evaluate(self, previews: Path) -> dict[str, float]: ...

@@ -2,14 +2,16 @@
 
 from pathlib import Path
 
-from lightning import LightningModule, Trainer
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Timer
 
-from lightning_diffusion import ranks
+from lightning_diffusion.artifacts.checkpoints import LAST, numbered_checkpoints, step_name
+from lightning_diffusion.artifacts.run_folder import RunFolder
 from lightning_diffusion.callbacks.base import StepCallback
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files import link_or_copy
-from lightning_diffusion.training.checkpoints import LAST, numbered_checkpoints, step_name
-from lightning_diffusion.training.run_folder import RunFolder
+from lightning_diffusion.files.atomic import link_or_copy
+from lightning_diffusion.runtime import ranks
+from lightning_diffusion.training.lightning_internals import callbacks_of
 
 
 class Checkpointer(StepCallback):
@@ -53,6 +55,13 @@ class Checkpointer(StepCallback):
             self._link_last()
             for old in numbered_checkpoints(self.folder.checkpoints)[: -self.keep] if self.keep else []:
                 old.unlink(missing_ok=True)
+
+    def save_what_validation_changed(self) -> None:
+        """A step is saved before it is validated, which callbacks such as `EarlyStopping` must not forget."""
+        watchers = callbacks_of(self.trainer, Callback)
+        if self._saved_step == self.step and any(one.state_dict() for one in watchers if not isinstance(one, Timer)):
+            self._saved_step = None
+            self.save()
 
     def _link_last(self) -> None:
         link_or_copy(self.path, self.folder.checkpoints / LAST)

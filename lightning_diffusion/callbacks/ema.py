@@ -1,7 +1,7 @@
 """An exponential moving average of the trainable weights."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
 import torch
@@ -9,10 +9,12 @@ from lightning import LightningModule, Trainer
 from pydantic import NonNegativeInt
 from torch import Tensor
 
-from lightning_diffusion.callbacks.base import StepCallback, callbacks_of
+from lightning_diffusion.callbacks.base import StepCallback
 from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.training.sharding import for_saving, local, shard_like
+from lightning_diffusion.runtime.sharding import for_saving, local, shard_like
+from lightning_diffusion.training.lightning_internals import callbacks_of
+from lightning_diffusion.training.optimization import optimizers_average
 
 
 class EMA(StepCallback):
@@ -30,6 +32,8 @@ class EMA(StepCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainable = self.module.trainable()
+        if self.initial is None and trainer.global_step and self.average:  # The same Trainer is fitting again.
+            self.initial = self.average
         if self.initial is None:
             start = trainable
         elif missing := trainable.keys() - self.initial.keys():
@@ -44,7 +48,7 @@ class EMA(StepCallback):
         return [local(parameter) for parameter in self._parameters]  # Afresh, since FSDP may move its shards.
 
     def on_step_end(self) -> None:
-        if not self.module.updated:
+        if not self.module.stepping.updated:
             return
         updates = self.module.progress.updates
         decay = min(self.decay, (1 + updates) / (10 + updates)) if self.warmup else self.decay
@@ -62,7 +66,8 @@ class EMA(StepCallback):
             torch._foreach_copy_(self._weights(), live)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["ema"] = for_saving(self.average)
+        if self.average:
+            checkpoint["ema"] = for_saving(self.average)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.initial = checkpoint.get("ema")
@@ -73,6 +78,6 @@ def find_ema(trainer: Trainer) -> EMA | None:
 
 
 def best_weights(trainer: Trainer) -> AbstractContextManager[None]:
-    """The averaged weights if the run keeps them, else the live ones."""
+    """The EMA if the run keeps one, else a schedule-free optimizer's average, else the live weights."""
     ema = find_ema(trainer)
-    return ema.applied() if ema else nullcontext()
+    return ema.applied() if ema else optimizers_average(trainer.optimizers)

@@ -11,10 +11,10 @@ from lightning_diffusion.callbacks.base import Evaluation
 from lightning_diffusion.callbacks.ema import best_weights
 from lightning_diffusion.callbacks.preemption import abandon_if_stopping
 from lightning_diffusion.config.build import checked
+from lightning_diffusion.config.seeds import Seeds, parse_seeds
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.metrics.scorer import Scorer, Scoring
-from lightning_diffusion.seeds import Seeds, parse_seeds
-from lightning_diffusion.training.image_module import ImageModule
+from lightning_diffusion.tasks.images import ImageModule
 
 
 class FID(Evaluation):
@@ -42,9 +42,12 @@ class FID(Evaluation):
         module = self.module
         if not isinstance(module, ImageModule):
             raise UserError("This recipe does not make pictures, so set callbacks.fid.every=0.")
-        module.load_decoder()
-        reference = self.reference or cast(Any, self.trainer).datamodule.reference(module.hparams.get("autoencoder"))
+        module.check_sampling()
+        reference = self.reference or module.run.data.reference(module.hparams.get("autoencoder"))
         self.scorer = Scorer(self.scoring, reference, module.picture_side(), module.device, self.batch_size)
+
+    def names(self) -> Sequence[str]:
+        return [f"val/{name}" for name in self.scorer.extractor.score_names]
 
     def evaluate(self, previews: Path) -> dict[str, float]:
         def draw(seeds: Sequence[int]) -> Tensor:

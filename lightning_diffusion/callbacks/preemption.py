@@ -6,16 +6,16 @@ import signal
 import time
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any, cast
 
 from lightning import LightningModule, Trainer
 
-from lightning_diffusion import ranks
-from lightning_diffusion.callbacks.base import StepCallback, callbacks_of
+from lightning_diffusion.callbacks.base import StepCallback
 from lightning_diffusion.callbacks.checkpointer import Checkpointer
 from lightning_diffusion.cluster import slurm
 from lightning_diffusion.cluster.placement import is_first_process
 from lightning_diffusion.cluster.signals import STOP_SIGNALS, Preempted, handling
+from lightning_diffusion.runtime import ranks
+from lightning_diffusion.training.lightning_internals import callbacks_of, ignore_signals
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +30,7 @@ class Preemption(StepCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._handlers.enter_context(handling(STOP_SIGNALS, self.note))
-        # Lightning's handler hangs under DDP, and its check for one makes the host wait for the GPU at every batch.
-        cast(Any, trainer._signal_connector).register_signal_handlers = lambda: None
-        cast(Any, trainer.fit_loop.epoch_loop)._broadcast_sigterm_tensor = lambda: None
+        ignore_signals(trainer)
 
     def note(self, number: int, frame: FrameType | None) -> None:
         """The signal handler."""

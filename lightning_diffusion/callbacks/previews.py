@@ -1,5 +1,6 @@
 """Pictures of how training is going."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from lightning_diffusion.callbacks.base import Evaluation
 from lightning_diffusion.callbacks.ema import best_weights
-from lightning_diffusion.data.pictures import save_png
+from lightning_diffusion.files.images import save_png
 
 
 class Previews(Evaluation):
@@ -28,7 +29,10 @@ class Previews(Evaluation):
         return super().is_due() or self.step == self.also_at
 
     def prepare(self) -> None:
-        self.module.load_decoder()
+        self.module.check_sampling()
+
+    def names(self) -> Sequence[str]:
+        return [f"val/{name}" for name in self.module.preview_scores] if self.module.run.data.splits[1] else ()
 
     def evaluate(self, previews: Path) -> dict[str, float]:
         with best_weights(self.trainer):

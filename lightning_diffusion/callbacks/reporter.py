@@ -1,21 +1,24 @@
-"""The run's log: training means, evaluations and speed, one line per step, to `metrics.jsonl` and the loggers."""
+"""Writes losses, scores, speed and whatever `self.log` got to `metrics.jsonl` and the loggers."""
 
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
-from lightning import Callback, LightningModule, Trainer
+from lightning import LightningModule, Trainer
 
-from lightning_diffusion import ranks
-from lightning_diffusion.callbacks.base import Evaluation, StepCallback, callbacks_of
+from lightning_diffusion.artifacts.run_folder import RunFolder
+from lightning_diffusion.callbacks.base import Evaluation, StepCallback
+from lightning_diffusion.callbacks.checkpointer import Checkpointer
 from lightning_diffusion.callbacks.ema import find_ema
 from lightning_diffusion.callbacks.posthoc_ema import PostHocEMA
 from lightning_diffusion.callbacks.preemption import EvaluationAbandoned, abandon_if_stopping
 from lightning_diffusion.callbacks.validation import Validation
-from lightning_diffusion.training.hardware import peak_memory_mb
-from lightning_diffusion.training.run_folder import RunFolder
-from lightning_diffusion.training.sharding import local_bytes
+from lightning_diffusion.models.frozen import unloading
+from lightning_diffusion.runtime import ranks
+from lightning_diffusion.runtime.hardware import peak_memory_mb
+from lightning_diffusion.runtime.sharding import local_bytes
+from lightning_diffusion.training.lightning_internals import before_the_loop, callbacks_of, divert_logs, run_validation
 
 
 class Reporter(StepCallback):
@@ -23,7 +26,10 @@ class Reporter(StepCallback):
 
     def __init__(self, folder: RunFolder, log_every: int, eval_every: int) -> None:
         self.folder, self.log_every, self.eval_every = folder, log_every, eval_every
-        self._evaluations: list[Evaluation] = []
+        self.evaluations: list[Evaluation] = []
+        # Each is called on every rank with what has just been written.
+        self.listeners: list[Callable[[Mapping[str, float]], None]] = []
+        self._line: dict[str, float] | None = None  # while one is being made
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for evaluation in callbacks_of(trainer, Evaluation):
@@ -31,61 +37,83 @@ class Reporter(StepCallback):
                 evaluation.every = self.eval_every
             if evaluation.every:
                 evaluation.prepare()
-                self._evaluations.append(evaluation)
-        self.module.release()
-        self._restart_clock()
-        self._first_step = self.step
+                self.evaluations.append(evaluation)
+        self.module.stepping.logs_batches = False
+        divert_logs(trainer, self._take_logged, self.log_every)
+        before_the_loop(trainer, self._catch_up)
 
-        if trainer.is_global_zero:
+    def _catch_up(self) -> None:
+        self._restart_clock()
+        self._first_step, losses = self.step, self.module.stepping.losses
+        if self.trainer.is_global_zero:
             self.folder.metrics.rewind(self.step)
         last = ranks.gather(self.folder.metrics.last)[0]
         if last.get("step") != self.step:
-            if self.module.ledger.window:
+            if losses.window:
                 self.on_step_end()
-        elif "train/loss" in last:
-            self.module.ledger.take_window()
+            return
+        if "train/examples" in last:
+            losses.take_window()
+        for listener in self.listeners:
+            listener(last)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._restart_clock()
 
     def on_step_end(self) -> None:
         final = self.step == self.trainer.max_steps
-        due = [evaluation for evaluation in self._evaluations if final or evaluation.is_due()]
+        if final:
+            divert_logs(self.trainer, self._take_logged, 1)
+        due = [evaluation for evaluation in self.evaluations if final or evaluation.is_due()]
         self._report(final or self.due(self.log_every), due)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A time limit or a callback ended the run, at a step that nobody knew would be the last.
         if self.step not in (trainer.max_steps, self._first_step):
-            self._report(True, [evaluation for evaluation in self._evaluations if not evaluation.is_due()])
+            self._report(True, [evaluation for evaluation in self.evaluations if not evaluation.is_due()])
 
     def _report(self, training: bool, evaluations: Sequence[Evaluation]) -> None:
         if not training and not evaluations:
             return
-        self.module.settle()
-        with suppress(EvaluationAbandoned):
-            values = self._evaluate(evaluations)
-            if training and self.module.ledger.window:
-                values = {**self._training_values(), **values}
-            self._write(values)
-            if any(isinstance(evaluation, Validation) for evaluation in evaluations):
-                for callback in callbacks_of(self.trainer, Callback):
-                    callback.on_validation_end(self.trainer, self.module)
+        self.module.stepping.settle(self.trainer)
+        values: dict[str, float] = {}
+        self._line = values
+        try:
+            with unloading(self.module.frozen_networks()), self.module.evaluating():
+                self._evaluate(evaluations, values)
+        except EvaluationAbandoned:
+            return
+        finally:
+            self._line = None
+        if training and self.module.stepping.losses.window:
+            values = {**self._training_values(), **values}
+        self._write(values)
+        for checkpointer in callbacks_of(self.trainer, Checkpointer) if evaluations else ():
+            checkpointer.save_what_validation_changed()
 
-    def _evaluate(self, evaluations: Sequence[Evaluation]) -> dict[str, float]:
-        values, start = {}, time.perf_counter()
+    def _evaluate(self, evaluations: Sequence[Evaluation], values: dict[str, float]) -> None:
+        start = time.perf_counter()
         for evaluation in evaluations:
             abandon_if_stopping(self.trainer)
-            with self.module.evaluating(), self.trainer.precision_plugin.forward_context():
+            with self.trainer.precision_plugin.forward_context():
                 values.update(evaluation.evaluate(self.folder.previews))
-        if evaluations:
-            self.module.release()
+        if any(isinstance(evaluation, Validation) for evaluation in evaluations):
+            self._show(values)  # Last, since Lightning's callbacks look at the scores when it ends.
+            run_validation(self.trainer)
         self._since += time.perf_counter() - start
-        return values
+
+    def _take_logged(self, logged: Mapping[str, Any]) -> None:
+        values = {name: float(value) for name, value in logged.items() if name != "step"}
+        if self._line is not None:
+            self._line.update(values)
+        elif values:
+            self._write(values)
 
     def _training_values(self) -> dict[str, float]:
-        progress = self.module.progress
-        training = {**self.module.ledger.take_window(), **self.module.scheduled_values()}
-        training["lr"] = self.module.learning_rates(max(0, progress.updates - 1))[0]
+        progress, stepping = self.module.progress, self.module.stepping
+        training = {**stepping.losses.take_window(), **self.module.scheduled_values()}
+        if (rate := stepping.latest_rate(self.trainer)) is not None:
+            training["lr"] = float(rate)
         training["examples"] = progress.position
         if progress.updates != progress.step:
             training["skipped_steps"] = progress.step - progress.updates
@@ -107,10 +135,14 @@ class Reporter(StepCallback):
     def _restart_clock(self) -> None:
         self._since, self._position = time.perf_counter(), self.module.progress.position
 
-    def _write(self, values: dict[str, float]) -> None:
-        # Lightning's own callbacks, such as EarlyStopping, watch these.
+    def _show(self, values: Mapping[str, float]) -> None:
         self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
+
+    def _write(self, values: dict[str, float]) -> None:
+        self._show(values)
         if self.trainer.is_global_zero:
             self.folder.metrics.write({"step": self.step, **values})
             for logger in self.trainer.loggers:
                 logger.log_metrics(values, self.step)
+        for listener in self.listeners:
+            listener(values)

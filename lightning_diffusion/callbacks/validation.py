@@ -1,52 +1,65 @@
-"""The loss on held-out examples."""
+"""Lightning's validation loop, at an interval of optimizer steps."""
 
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import torch
+from lightning import LightningModule, Trainer
 from pydantic import NonNegativeInt
+from torch import Tensor
 
-from lightning_diffusion import ranks
 from lightning_diffusion.callbacks.base import Evaluation
 from lightning_diffusion.callbacks.ema import find_ema
 from lightning_diffusion.callbacks.preemption import abandon_if_stopping
-from lightning_diffusion.data.examples import Examples
 from lightning_diffusion.errors import listing
-from lightning_diffusion.training.datamodule import DiffusionData
+from lightning_diffusion.runtime import ranks
 
 log = logging.getLogger(__name__)
 
 
 class Validation(Evaluation):
-    """Logs `val/loss` and `val/loss_ema`. An example's noise and noise level never change, so only the weights do."""
+    """The `Reporter` runs the loop when this is due, and the module logs `val/loss`. This adds `val/loss_ema`."""
 
     def __init__(self, every: NonNegativeInt | None = None) -> None:
         super().__init__(every)
-        # Lightning's `limit_val_batches`: a count of batches, or a fraction of the examples.
-        self.limit: int | float = 1.0
+        self._not_finite: list[int] = []
+
+    def prepare(self) -> None:
+        self.batches = self.module.run.data.val_dataloader()
+
+    def names(self) -> Sequence[str]:
+        return ["val/loss", *["val/loss_ema"] * bool(find_ema(self.trainer))] if self.batches else ()
 
     def evaluate(self, previews: Path) -> dict[str, float]:
-        data: DiffusionData = cast(Any, self.trainer).datamodule
-        held_out = data.splits[1]
-        total = 0 if held_out is None else len(held_out.indices)
-        count = min(total, self.limit * data.batch_size) if isinstance(self.limit, int) else round(total * self.limit)
-        if not count:
+        if not self.batches or not (ema := find_ema(self.trainer)):
             return {}
-        values = {"val/loss": self._mean_loss(data, count)}
-        if ema := find_ema(self.trainer):
-            with ema.applied():
-                values["val/loss_ema"] = self._mean_loss(data, count)
-        return values
+        mine = []
+        with ema.applied():
+            for batch in self.batches:
+                abandon_if_stopping(self.trainer)
+                losses = self.module.loss(batch.to(self.module.device))["loss"]
+                mine += [] if batch.plan.weights else losses.tolist()
+        everyones = [loss for share in ranks.gather(mine) for loss in share]
+        return {"val/loss_ema": sum(everyones) / len(everyones)}
 
-    def _mean_loss(self, data: DiffusionData, count: int) -> float:
-        def losses(positions: Sequence[int]) -> torch.Tensor:
-            abandon_if_stopping(self.trainer)
-            return self.module.loss(data.validation_batch(positions).to(self.module.device))["loss"]
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if isinstance(outputs, Tensor) and outputs.ndim == 1 and self.module.run.data:
+            finite = outputs.isfinite().tolist()
+            self._not_finite += [index for index, good in zip(batch.plan.indices, finite, strict=False) if not good]
+        if self.module.run.data and not trainer.sanity_checking:
+            abandon_if_stopping(trainer)
 
-        values = torch.cat(list(ranks.map_batches(losses, range(count), data.validation_batch_size)))
-        examples = cast(Examples, data.splits[1])
-        if bad := [examples.name(examples.indices[place]) for place in (~values.isfinite()).nonzero()[:, 0].tolist()]:
-            log.warning("The validation loss is not finite for %s.", listing(bad, 3))
-        return values.double().mean().item()
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if bad := [index for share in ranks.gather(self._not_finite) for index in share]:
+            names = [self.module.run.data.splits[1].name(index) for index in bad]
+            log.warning("The validation loss is not finite for %s.", listing(names, 3))
+        self._not_finite = []

@@ -21,7 +21,7 @@ from typing import Any
 from lightning_diffusion.cluster.placement import Placement, threads_per_process
 from lightning_diffusion.cluster.signals import STOP_SIGNALS, Preempted, handling
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files import write_text
+from lightning_diffusion.files.atomic import write_text
 
 _JOB = "LIGHTNING_DIFFUSION_JOB"
 # How long the other ranks may take to follow one that has saved and left.

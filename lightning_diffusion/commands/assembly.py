@@ -7,18 +7,19 @@ import torch
 from lightning import Callback
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
+from lightning_diffusion.callbacks.monitor import Mode
 from lightning_diffusion.commands.recipes import refuse_other_recipes_data
-from lightning_diffusion.config.arguments import PATH_KEYS
+from lightning_diffusion.config.arguments import key_kinds
 from lightning_diffusion.config.build import Fraction, build, checked, settings_of, take
 from lightning_diffusion.config.compose import Config, no_recipe
-from lightning_diffusion.files import refuse_inside
+from lightning_diffusion.files.atomic import refuse_inside
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.module import DiffusionModule
-from lightning_diffusion.training.optimization import Schedule, optimizer_factory
+from lightning_diffusion.training.run import Run
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSettings:
     """The top-level keys of conf/train.yaml."""
 
     run_dir: Path
@@ -27,6 +28,7 @@ class Run:
     init_optimizer: bool
     save_every: NonNegativeInt
     keep_checkpoints: PositiveInt | None
+    keep_best: bool | NonNegativeInt
     log_every: NonNegativeInt
     eval_every: NonNegativeInt
     compile: bool | str
@@ -34,29 +36,29 @@ class Run:
     fp16_loss_scale: PositiveFloat
     tf32: bool
     monitor: str | None
+    monitor_mode: Mode
     requeue: bool
     published_batch_size: PositiveInt | None
     allow_changes: list[str]
     condition_dropout: Fraction | None = None  # A recipe that has one passes it on in its YAML file.
 
 
-def read_settings(config: Config) -> Run:
+def read_settings(config: Config) -> RunSettings:
     """Also makes the paths in `config` absolute, so that it holds from any working directory once it is stored."""
     if config["recipe"] is None:
         raise no_recipe()
     for section in (config, config["data"], config["model"], config["sample"]):
-        for key in section.keys() & PATH_KEYS:
+        for key in section.keys() & key_kinds().paths:
             # What is not on the disk may be the id of something on the hub.
             if section[key] is not None and (section is config or Path(section[key]).exists()):
                 section[key] = str(Path(section[key]).absolute())
-    return take(Run, dict(config))
+    return take(RunSettings, dict(config))
 
 
-def build_data(config: Config, settings: Run) -> DiffusionData:
+def build_data(config: Config, settings: RunSettings) -> DiffusionData:
     """It reads nothing yet. The optimizer's keys are checked first, since reading can take long."""
-    optimizer_factory(config["optimizer"])
-    checked(Schedule, config["schedule"], "schedule.")
-    refuse_other_recipes_data(config["data"])
+    Run.of(config)
+    refuse_other_recipes_data(config)
     data = build(config["data"], DiffusionData, "data", seed=settings.seed)
     if data.root is not None:
         refuse_inside(settings.run_dir, "run_dir", data.root, "data.root")
@@ -68,14 +70,12 @@ def complete_from(data: DiffusionData, config: Config) -> None:
     config["sample"] = data.sample_settings(config["sample"])
 
 
-def build_module(config: Config, settings: Run) -> DiffusionModule:
+def build_module(config: Config, settings: RunSettings, data: DiffusionData | None = None) -> DiffusionModule:
     """Completes `config` with the settings that the module worked out."""
     torch.manual_seed(settings.seed)  # The same on every rank, so that all start from the same weights.
     module = build(config["model"], DiffusionModule, "model")
     config["model"].update(module.hparams)
-    module.config, module.sample_settings = config, config["sample"]
-    module.make_optimizer = optimizer_factory(config["optimizer"])
-    module.schedule = Schedule(**checked(Schedule, config["schedule"], "schedule."))
+    module.run = Run.of(config, data)
     checked(module.sampling_type, config["sample"], "sample.")
     module.sampling()
     return module.accelerate(compile=settings.compile, activation_checkpointing=settings.activation_checkpointing)

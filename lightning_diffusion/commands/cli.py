@@ -3,6 +3,7 @@
 import re
 import sys
 import time
+from argparse import ArgumentError, ArgumentParser, Namespace
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -34,9 +35,7 @@ def main(verb: str | None = None, words: Sequence[str] | None = None) -> None:
     job = LaunchedJob.find()
     try:
         if job is None:
-            folder = _take_option(words, "--config-dir")
-            with searching(Path(folder).expanduser()) if folder else nullcontext():
-                _dispatch(verb, words, [f"--config-dir={folder}"] if folder else [])
+            _dispatch(verb, words)
         elif (result := execute(str(verb), job.config)) is not None:
             job.report_result(result)
     except KeyboardInterrupt:
@@ -50,24 +49,37 @@ def main(verb: str | None = None, words: Sequence[str] | None = None) -> None:
         sys.exit(1)
 
 
-def _dispatch(verb: str | None, words: list[str], searched: list[str]) -> None:
-    if verb is None:
-        print(__version__ if "--version" in words else _overview())
-        return
-    if verb not in VERBS:
-        raise UserError(f"There is no verb {verb!r}. {suggestion(verb, VERBS)}")
-    if {"-h", "--help"} & set(words):
-        sys.stdout.write(f"{_help(verb)}\n")
-        return
-    show = _take_flag(words, "--cfg")
-    if show and "job" in words:  # Hydra's spelling is `--cfg job`.
-        words.remove("job")
-    _take_flag(words, "--resolve")
-    if (
-        verb not in TRAINING_VERBS
-    ):  # Elsewhere `recipe` is a plain value, which Hydra would take for the group of that name.
+def _flags() -> ArgumentParser:
+    parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for spellings in (["-h", "--help"], ["--version"], ["--cfg"], ["--resolve"], ["-m", "--multirun"]):
+        parser.add_argument(*spellings, action="store_true")
+    parser.add_argument("--config-dir")
+    return parser
+
+
+def _dispatch(verb: str | None, typed: list[str]) -> None:
+    try:
+        flags, words = _flags().parse_known_args(typed)
+    except ArgumentError as error:
+        raise UserError(f"{error}.") from error
+    if flags.config_dir == "":
+        raise UserError("--config-dir needs a value.")
+    with searching(Path(flags.config_dir).expanduser()) if flags.config_dir else nullcontext():
+        if verb is None:
+            print(__version__ if flags.version else _overview())
+        elif verb not in VERBS:
+            raise UserError(f"There is no verb {verb!r}. {suggestion(verb, VERBS)}")
+        elif flags.help:
+            sys.stdout.write(f"{_help(verb)}\n")
+        else:
+            _run(verb, [word for word in words if not (flags.cfg and word == "job")], flags)  # Hydra has `--cfg job`.
+
+
+def _run(verb: str, words: list[str], flags: Namespace) -> None:
+    show, searched = flags.cfg, [f"--config-dir={flags.config_dir}"] * bool(flags.config_dir)
+    if verb not in TRAINING_VERBS:  # There `recipe` is a plain value, which Hydra would take for the group.
         words = [f"recipe_name={word[7:]}" if word.startswith("recipe=") else word for word in words]
-    sweeping = _take_flag(words, "-m", "--multirun") or any(word.startswith("hydra/launcher=") for word in words)
+    sweeping = flags.multirun or any(word.startswith("hydra/launcher=") for word in words)
     if sweeping and not show:
         if verb != "train":
             raise UserError(f"Only train takes -m. Run {verb} in a loop of your shell.")
@@ -81,24 +93,6 @@ def _dispatch(verb: str | None, words: list[str], searched: list[str]) -> None:
         print(to_yaml(config), end="")
     else:
         execute(verb, {**config, "words": [*searched, *words]} if verb == "plan" else config)
-
-
-def _take_flag(words: list[str], *spellings: str) -> bool:
-    found = [word for word in words if word in spellings]
-    for word in found:
-        words.remove(word)
-    return bool(found)
-
-
-def _take_option(words: list[str], name: str) -> str | None:
-    for place, word in enumerate(words):
-        if word.partition("=")[0] == name:
-            del words[place]
-            value = word.partition("=")[2] if word != name or place == len(words) else words.pop(place)
-            if not value:
-                raise UserError(f"{name} needs a value.")
-            return value
-    return None
 
 
 def _help(verb: str) -> str:

@@ -16,6 +16,8 @@ _NOISE = (
     r".*The `srun` command is available on your system but is not used",
     r".*GPU available but not used",
     r".*module\(s\) in eval mode at the start of training",
+    r".*Checkpoint directory .* exists and is not empty",
+    r".*Total length of `list` across ranks is zero",  # A run without a validation set.
     r".*Experiment logs directory .* exists and is not empty",
 )
 
@@ -44,6 +46,7 @@ def configure_console() -> None:
 
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("lightning.pytorch.profilers").setLevel(logging.INFO)  # Their reports are log messages.
     logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # It scolds torchao, which diffusers imports.
     for name in ("bitsandbytes", "kernels"):  # They report on 4-bit kernels, which we never use.
         logging.getLogger(name).setLevel(logging.ERROR)

@@ -11,26 +11,26 @@ import torch
 from pydantic import PositiveInt
 
 from lightning_diffusion.cluster.placement import is_first_process
-from lightning_diffusion.commands.devices import Runtime, inference
+from lightning_diffusion.commands.inference import InferenceDevice, inference
 from lightning_diffusion.commands.loading import Loading, given, sampling_options
 from lightning_diffusion.config.build import build, checked, take
 from lightning_diffusion.config.compose import Config
-from lightning_diffusion.data.image_folder import ImageFiles, common_side, image_paths
-from lightning_diffusion.data.source import Dataset
+from lightning_diffusion.config.seeds import Seeds, parse_seeds
+from lightning_diffusion.data.labelled.image_folder import ImageFiles, common_side, image_paths
+from lightning_diffusion.data.labelled.source import LabelledDataset
 from lightning_diffusion.diffusion.randomness import shuffled
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files import write_text
+from lightning_diffusion.files.atomic import write_text
 from lightning_diffusion.metrics.scorer import Draw, Scorer, Scoring
 from lightning_diffusion.metrics.statistics import Statistics
-from lightning_diffusion.seeds import Seeds, parse_seeds
+from lightning_diffusion.tasks.images import ImageModule
 from lightning_diffusion.training.datamodule import DiffusionData
-from lightning_diffusion.training.image_module import ImageModule
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Request:
+class EvaluateSettings:
     images: Path | None
     reference: Path | None
     out: Path | None
@@ -40,7 +40,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReferenceSettings:
     resolution: PositiveInt | None = None
     skip_unreadable: bool = False
 
@@ -52,14 +52,14 @@ class Subject:
     draw: Draw
     items: Sequence[int]
     side: int
-    reference: Path | Dataset
+    reference: Path | LabelledDataset
     details: dict[str, Any]
     batch_size: int = 64
 
 
 def run(config: Config) -> None:
-    request, scoring = take(Request, config), take(Scoring, config)
-    reading = Reading(**checked(Reading, config.pop("data"), "data."))
+    request, scoring = take(EvaluateSettings, config), take(Scoring, config)
+    reading = ReferenceSettings(**checked(ReferenceSettings, config.pop("data"), "data."))
     if (config["checkpoint"] is None) == (request.images is None):
         raise UserError("Give either checkpoint= (to sample from) or images= (a folder of pictures).")
     for key, path in (("out", request.out), ("save_statistics", request.save_statistics)):
@@ -83,7 +83,7 @@ def run(config: Config) -> None:
 
 
 def _distances(
-    subject: Subject, request: Request, scoring: Scoring, reading: Reading, runtime: Runtime
+    subject: Subject, request: EvaluateSettings, scoring: Scoring, reading: ReferenceSettings, runtime: InferenceDevice
 ) -> dict[str, Any]:
     if len(subject.items) < 2:
         raise UserError("A distance needs at least 2 images. Give more seeds or images.")
@@ -110,7 +110,7 @@ def _is_replaceable(path: Path, key: str) -> bool:
         return False
 
 
-def _folder(request: Request, reading: Reading, config: Config) -> Subject:
+def _folder(request: EvaluateSettings, reading: ReferenceSettings, config: Config) -> Subject:
     for key in given(config).keys() - {"weights", "model"}:
         raise UserError(f"Unknown key {key}, or one that applies only with checkpoint=. See `evaluate --help`.")
     if request.reference is None:
@@ -126,7 +126,9 @@ def _folder(request: Request, reading: Reading, config: Config) -> Subject:
     return Subject(lambda batch: torch.from_numpy(files.read_many(batch)), order, side, request.reference, details)
 
 
-def _model(request: Request, scoring: Scoring, reading: Reading, config: Config, runtime: Runtime) -> dict[str, Any]:
+def _model(
+    request: EvaluateSettings, scoring: Scoring, reading: ReferenceSettings, config: Config, runtime: InferenceDevice
+) -> dict[str, Any]:
     loading = take(Loading, config)
     module = runtime.place(loading.load())
     seeds = parse_seeds(module.evaluation_seeds if request.seeds is None else request.seeds)
@@ -140,7 +142,7 @@ def _model(request: Request, scoring: Scoring, reading: Reading, config: Config,
             module.config["data"] = {**module.config.get("data", {}), "skip_unreadable": True}
         reference = str(request.reference or "the held-out data")
         return {**module.measure(request.reference, sampling, seeds), **details, "reference": reference}
-    module.sample_settings = {**module.sample_settings, **given(config)}  # They may change the pictures' size.
+    module.config["sample"] = {**module.run.sampling, **given(config)}  # They may change the pictures' size.
     side = module.picture_side()
     if reading.resolution not in (None, side):
         raise UserError(f"data.resolution={reading.resolution}, but this model draws {side} px. Leave it out.")
@@ -155,13 +157,13 @@ def _model(request: Request, scoring: Scoring, reading: Reading, config: Config,
     return _distances(subject, request, scoring, reading, runtime)
 
 
-def _training_data(module: ImageModule, reading: Reading) -> Dataset:
+def _training_data(module: ImageModule, reading: ReferenceSettings) -> LabelledDataset:
     if "_target_" not in module.config.get("data", {}):
         raise UserError("This checkpoint does not record its training data. Give reference=<folder or .npz>.")
     section = {**module.config["data"], **{key: value for key, value in asdict(reading).items() if value}}
     data = build(section, DiffusionData, "data")
     try:
-        if data.fingerprint() != module.identity.get("data.root"):
+        if data.fingerprint() != module.run.identity.get("data.root"):
             log.warning("%s has changed since the model was trained on it.", data.root)
         return data.reference(module.hparams.get("autoencoder"))
     except UserError as error:

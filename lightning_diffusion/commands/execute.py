@@ -18,12 +18,12 @@ from lightning_diffusion.errors import UserError, failed_allocation, first_line
 _PARALLEL_VERBS = ("train", "sample", "evaluate")
 _SAVING_MEMORY = {
     "train": "Lower data.batch_size and raise trainer.accumulate_grad_batches, set activation_checkpointing=true or "
-    "trainer.strategy=fsdp, or make the examples smaller (data.resolution or data.frames). The same words after "
+    "trainer.strategy=fsdp, or make the examples smaller (as with data.resolution). The same words after "
     "`lightning-diffusion plan fit=true` find settings that fit.",
     "plan": "It holds only the data's index, so it needs a larger machine.",
     **dict.fromkeys(
         ("sample", "evaluate"),
-        "Lower batch_size, or make the samples smaller (width and height, texture_size, or window).",
+        "Lower batch_size, or make the samples smaller with the keys that `sample --help` lists.",
     ),
     "prepare": "Lower data.num_workers, or where the recipe takes them, data.batch_size or data.resolution.",
     **dict.fromkeys(("export", "import"), "This verb holds the whole model on the host, so it needs a larger machine."),

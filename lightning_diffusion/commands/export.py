@@ -4,34 +4,35 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_diffusion.artifacts.exports import is_safetensors
 from lightning_diffusion.commands.loading import Loading
 from lightning_diffusion.config.build import take
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.errors import UserError, suggestion
-from lightning_diffusion.files import refuse_overwrite
+from lightning_diffusion.files.atomic import refuse_overwrite
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportSettings:
     format: str
     out: Path
     overwrite: bool
 
 
 def run(config: Config) -> None:
-    request, loading = take(Request, config), take(Loading, config)
+    request, loading = take(ExportSettings, config), take(Loading, config)
     refuse_overwrite(request.out, request.overwrite)
     if request.out.suffix == ".ckpt":
         raise UserError(f"out={request.out} would pass for a checkpoint. Give it another ending.")
     if request.out.suffix in ((".pt", ".pth", ".bin") if request.format == "safetensors" else ()):
         raise UserError(f"out={request.out} would be a safetensors file. Change its ending, or format=.")
-    if request.format in ("kohya", "single_file") and request.out.suffix != ".safetensors":
-        log.warning("Other tools look for the ending .safetensors, which %s lacks.", request.out)
     module = loading.load()
     if request.format not in (exporters := module.exporters()):
         hint = " The adapter formats need a run with model.adapter=lora." * (module.hparams.get("adapter") == "none")
         raise UserError(f"This model has no format {request.format!r}. {suggestion(request.format, exporters)}{hint}")
     exporters[request.format](request.out)
+    if request.out.is_file() and is_safetensors(request.out) and request.out.suffix != ".safetensors":
+        log.warning("Other tools look for the ending .safetensors, which %s lacks.", request.out)
     log.info("Wrote %s", request.out)

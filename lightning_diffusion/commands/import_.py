@@ -5,21 +5,23 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_diffusion.artifacts import checkpoints
+from lightning_diffusion.artifacts.run_folder import RunFolder
 from lightning_diffusion.commands.loading import given
 from lightning_diffusion.commands.recipes import recipe_defaults
 from lightning_diffusion.config.build import find_class, take
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files import refuse_overwrite
-from lightning_diffusion.training import checkpoints
-from lightning_diffusion.training.module import DiffusionModule, Original, Progress
-from lightning_diffusion.training.run_folder import RunFolder
+from lightning_diffusion.files.atomic import refuse_overwrite
+from lightning_diffusion.files.tensors import write_torch_file
+from lightning_diffusion.training.module import DiffusionModule, ImportedModel
+from lightning_diffusion.training.stepping import Progress
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Request:
+class ImportSettings:
     recipe_name: str | None
     source: Path
     out: Path
@@ -28,7 +30,7 @@ class Request:
 
 
 def run(config: Config) -> None:
-    request = take(Request, config)
+    request = take(ImportSettings, config)
     target = recipe_defaults(request.recipe_name)["model"]["_target_"]
     path = request.out
     if path.suffix == ".ckpt":
@@ -43,7 +45,7 @@ def run(config: Config) -> None:
 
     original = find_class(target, DiffusionModule, "model").import_original(request.source, given(request.model))
     original.module.config = {"recipe": request.recipe_name}
-    checkpoints.write_torch_file(path, _checkpoint(original))
+    write_torch_file(path, _checkpoint(original))
     parts = [
         "weights",
         *(["their average"] if original.ema else []),
@@ -52,7 +54,7 @@ def run(config: Config) -> None:
     log.info("Imported step %s (%s) to %s", f"{original.step:,}", ", ".join(parts), request.out)
 
 
-def _checkpoint(original: Original) -> checkpoints.Checkpoint:
+def _checkpoint(original: ImportedModel) -> checkpoints.Checkpoint:
     module = original.module
     identity = {f"model.{key}": module.hparams[key] for key in module.architecture_keys}
     names = list(module.trainable())

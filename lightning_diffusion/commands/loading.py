@@ -8,7 +8,7 @@ from lightning_diffusion.config.compose import Config, compose
 from lightning_diffusion.config.search_path import choices
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.training.module import DiffusionModule
-from lightning_diffusion.training.weights import Weights, load_model
+from lightning_diffusion.training.stored_models import Weights, load_model
 
 
 @dataclass(frozen=True)

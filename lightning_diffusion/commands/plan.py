@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from lightning_diffusion.artifacts.ema_snapshots import LENGTHS
 from lightning_diffusion.callbacks.base import Evaluation
 from lightning_diffusion.callbacks.ema import EMA
 from lightning_diffusion.callbacks.fid import FID
@@ -20,7 +21,7 @@ from lightning_diffusion.callbacks.posthoc_ema import PostHocEMA
 from lightning_diffusion.callbacks.previews import Previews
 from lightning_diffusion.cluster.placement import Placement
 from lightning_diffusion.commands.assembly import (
-    Run,
+    RunSettings,
     build_data,
     build_module,
     complete_from,
@@ -30,26 +31,25 @@ from lightning_diffusion.commands.assembly import (
 from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.build import checked, take
 from lightning_diffusion.config.compose import Config, flatten
-from lightning_diffusion.data.architectures import without_weights
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files import write_text
+from lightning_diffusion.files.atomic import write_text
+from lightning_diffusion.models.architectures import without_weights
 from lightning_diffusion.planning.cards import Card, find_card
-from lightning_diffusion.planning.estimate import Estimate, Layout, estimate
+from lightning_diffusion.planning.estimate import Estimate, RunLayout, estimate
 from lightning_diffusion.planning.fitting import Overrides, cheapest_fit
 from lightning_diffusion.planning.rehearsal import Rehearsal
 from lightning_diffusion.planning.summary import as_text, as_values
-from lightning_diffusion.training.hardware import resident_bytes
+from lightning_diffusion.runtime.hardware import resident_bytes
 from lightning_diffusion.training.module import DiffusionModule
-from lightning_diffusion.training.power_averages import LENGTHS
 from lightning_diffusion.training.precision import resolve_precision
-from lightning_diffusion.training.strategies import Sharding
+from lightning_diffusion.training.strategies import FSDPSettings
 from lightning_diffusion.training.trainer import TrainerSettings
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanSettings:
     card: str | None
     fit: bool
     out: Path | None
@@ -66,7 +66,7 @@ class Assumed:
 
 
 def run(config: Config) -> None:
-    request = take(Request, config)
+    request = take(PlanSettings, config)
     if request.out and request.out.exists() and not _is_a_plan(request.out):
         raise UserError(f"out={request.out} exists and is not an earlier plan. Choose another file name.")
     with without_weights():
@@ -131,9 +131,9 @@ class Planner:
             reduce(dict.__getitem__, sections, config)[name] = value
         return config
 
-    def layout(self, overrides: Overrides) -> Layout:
+    def layout(self, overrides: Overrides) -> RunLayout:
         config, placement = self._with(overrides), self.placement
-        trainer, sharding = config["trainer"], Sharding(**checked(Sharding, config["fsdp"], "fsdp."))
+        trainer, sharding = config["trainer"], FSDPSettings(**checked(FSDPSettings, config["fsdp"], "fsdp."))
         sharding.check(trainer["strategy"])
         callbacks = configured_callbacks(config)
         evaluations = [c for c in callbacks if isinstance(c, Evaluation)]
@@ -143,7 +143,7 @@ class Planner:
         ema = any(isinstance(callback, EMA) for callback in callbacks)
         posthoc = any(isinstance(callback, PostHocEMA) and callback.every for callback in callbacks)
         shards = placement.devices if sharding.hybrid else placement.world_size
-        return Layout(
+        return RunLayout(
             batch_size=config["data"]["batch_size"],
             accumulation=trainer["accumulate_grad_batches"],
             devices=placement.devices,
@@ -162,7 +162,7 @@ class Planner:
         config = self._with(overrides)
         with torch.device("meta"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
-            return build_module(config, take(Run, {**config, "compile": False}))
+            return build_module(config, take(RunSettings, {**config, "compile": False}), self.data)
 
     def _rehearsal(self, overrides: Overrides) -> Rehearsal:
         config = self._with(overrides)

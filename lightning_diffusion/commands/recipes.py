@@ -1,18 +1,12 @@
 """What the commands know about recipes by name."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightning_diffusion.config.compose import Config, compose, no_recipe
+from lightning_diffusion.config.search_path import recipe_files
 from lightning_diffusion.errors import UserError
-
-# The file that each recipe's `prepare` leaves. Its first entry names a format of ours.
-_MARKERS = {
-    "maskdit": "dataset.json",
-    "latent_unet": "encoded.json",
-    "ultratex": "ultratex.json",
-    "osufusion": "osufusion.json",
-}
 
 
 def recipe_defaults(name: Any) -> Config:
@@ -22,19 +16,13 @@ def recipe_defaults(name: Any) -> Config:
     return compose("train", [f"recipe={name}"])
 
 
-def refuse_other_recipes_data(data: Config) -> None:
-    """UltraTex's assets, for one, would pass for class folders. Recipes from outside may read what they like."""
-    own = str(data.get("_target_")).removeprefix("lightning_diffusion.recipes.")
-    if data.get("root") is None or own == str(data.get("_target_")):
+def refuse_other_recipes_data(config: Config) -> None:
+    """One recipe's prepared set could pass for another's raw files. Classes from outside may read what they like."""
+    root, target = config["data"].get("root"), str(config["data"].get("_target_"))
+    if root is None or not target.startswith("lightning_diffusion."):
         return
-    for recipe, name in _MARKERS.items():
-        if not own.startswith(f"{recipe}.") and _is_ours(Path(data["root"], name)):
-            raise UserError(f"data.root={data['root']} was prepared for recipe={recipe}. Give this recipe's own data.")
-
-
-def _is_ours(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return b'"lightning_diffusion.' in file.read(100)
-    except OSError:
-        return False
+    for name, recipe in recipe_files().items():
+        if (marker := recipe.get("prepared_marker")) and f".{name}." not in target:
+            with suppress(OSError), Path(root, marker).open("rb") as file:
+                if b'"lightning_diffusion.' in file.read(100):
+                    raise UserError(f"data.root={root} was prepared for recipe={name}. Give this recipe's own data.")

@@ -4,15 +4,15 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_diffusion.commands.devices import inference
+from lightning_diffusion.artifacts.samples import SampleRequest
+from lightning_diffusion.commands.inference import inference
 from lightning_diffusion.commands.loading import Loading, sampling_options
 from lightning_diffusion.config.build import take
 from lightning_diffusion.config.compose import Config
+from lightning_diffusion.config.seeds import parse_seeds
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files import refuse_inside
-from lightning_diffusion.seeds import parse_seeds
-from lightning_diffusion.training.image_module import ImageModule
-from lightning_diffusion.training.samples import SampleRequest
+from lightning_diffusion.files.atomic import refuse_inside
+from lightning_diffusion.tasks.images import ImageModule
 
 log = logging.getLogger(__name__)
 

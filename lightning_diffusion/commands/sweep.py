@@ -24,7 +24,7 @@ from lightning_diffusion.config.arguments import as_text
 from lightning_diffusion.config.compose import compose, explain, no_recipe, resolve
 from lightning_diffusion.config.search_path import CONF
 from lightning_diffusion.errors import UserError, first_line, require_extra
-from lightning_diffusion.files import write_text
+from lightning_diffusion.files.atomic import write_text
 
 _QUIET_HYDRA = (
     "hydra/job_logging=none",
@@ -93,10 +93,10 @@ def _plan(overrides: Sequence[str]) -> tuple[set[str], Path]:
             first_job.append(f"{override.get_key_element()}={next(override.sweep_string_iterator())}")
     if "run_dir" in swept:
         raise UserError("run_dir cannot be swept or contain a comma: it is the folder that holds every job's own.")
-    config = compose("train", first_job)
+    config = compose("train", first_job, sweep=True)
     if config["recipe"] is None:
         raise no_recipe()
-    mixed = swept & {"recipe", "experiment"} and "run_dir" not in fixed
+    mixed = swept & {"recipe", "experiment"} and not fixed & {"run_dir", "hydra.sweep.dir"}
     return fixed, Path("runs/sweep" if mixed else config["run_dir"]).absolute()
 
 
@@ -107,6 +107,8 @@ def _run_job(config: DictConfig, fixed: Collection[str], folder: Path, outcomes:
     settings = [word for word in words if word.lstrip("~").partition("=")[0] not in fixed]
     name = re.sub(r"[^\w.,=+-]+", "_", ",".join(settings))[:100]
     run_dir = folder / f"{current.job.num}-{name}" if settings else folder
+    if "hydra.sweep.subdir" in fixed:
+        run_dir = folder / str(current.sweep.subdir)
     config.run_dir = as_text(str(run_dir))
     outcome = {
         "job": int(current.job.num),

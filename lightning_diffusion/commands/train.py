@@ -2,21 +2,26 @@
 
 import logging
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from lightning import Callback, Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.loggers.logger import DummyLogger
 
+from lightning_diffusion.artifacts.run_folder import RunFolder
 from lightning_diffusion.callbacks.checkpointer import Checkpointer
 from lightning_diffusion.callbacks.ema import EMA, find_ema
+from lightning_diffusion.callbacks.monitor import Monitor
 from lightning_diffusion.callbacks.posthoc_ema import PostHocEMA
 from lightning_diffusion.callbacks.preemption import Preemption
-from lightning_diffusion.callbacks.progress import ProgressBar
+from lightning_diffusion.callbacks.progress_bar import ProgressBar
 from lightning_diffusion.callbacks.reporter import Reporter
-from lightning_diffusion.callbacks.validation import Validation
 from lightning_diffusion.cluster.signals import TIME_LIMIT_SIGNALS, handling
 from lightning_diffusion.commands.assembly import (
-    Run,
+    RunSettings,
     build_data,
     build_module,
     complete_from,
@@ -25,16 +30,15 @@ from lightning_diffusion.commands.assembly import (
 )
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.config.compose import Config, flatten, missing_key
-from lightning_diffusion.errors import UserError, suggestion
-from lightning_diffusion.files import locked
-from lightning_diffusion.training.hardware import allow_tf32
-from lightning_diffusion.training.loggers import build_loggers
+from lightning_diffusion.errors import UserError, first_line, suggestion
+from lightning_diffusion.files.atomic import locked
+from lightning_diffusion.runtime.hardware import allow_tf32
+from lightning_diffusion.training.lightning_internals import set_max_steps
 from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.resume import run_identity, vet_checkpoint
-from lightning_diffusion.training.run_folder import RunFolder
-from lightning_diffusion.training.strategies import Sharding
-from lightning_diffusion.training.trainer import TrainerSettings, build_trainer
-from lightning_diffusion.training.weights import initialize_from
+from lightning_diffusion.training.stored_models import initialize_from
+from lightning_diffusion.training.strategies import FSDPSettings
+from lightning_diffusion.training.trainer import TrainerSettings, build_loggers, build_trainer
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +49,20 @@ def run(config: Config) -> dict[str, Any] | None:
     for key in config["required"]:
         if flatten(config).get(key) is None:
             raise missing_key(key)
+    trainer_settings = TrainerSettings.parse(config["trainer"])
+    if not trainer_settings.fast_dev_run:
+        return _train(config, settings, trainer_settings)
+    log.info("trainer.fast_dev_run uses a temporary folder, and leaves %s as it is.", settings.run_dir)
+    with TemporaryDirectory() as scratch:
+        return _train(config, replace(settings, run_dir=Path(scratch), keep_best=0), trainer_settings)
+
+
+def _train(config: Config, settings: RunSettings, trainer_settings: TrainerSettings) -> dict[str, Any] | None:
     folder = RunFolder(settings.run_dir)
     folder.refuse_part_of_a_run()
-    trainer_settings = TrainerSettings.parse(config["trainer"])
     preemption = Preemption(settings.requeue)
     callbacks = [*_callbacks(config, settings, trainer_settings, folder), preemption]
-    sharding = Sharding(**checked(Sharding, config["fsdp"], "fsdp."))
+    sharding = FSDPSettings(**checked(FSDPSettings, config["fsdp"], "fsdp."))
     trainer = build_trainer(trainer_settings, callbacks, folder.path, sharding, settings.fp16_loss_scale)
     allow_tf32(settings.tf32)
 
@@ -62,12 +74,13 @@ def run(config: Config) -> dict[str, Any] | None:
         if lock_now:
             stack.enter_context(locked(folder.path, "run_dir"))
         data = build_data(config, settings)
+        data.endless, data.validation_limit = True, trainer_settings.limit_val_batches
         complete_from(data, config)
         log.info(data.summary())
-        module = build_module(config, settings)
+        module = build_module(config, settings, data)
         global_batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
-        trainer.fit_loop.epoch_loop.max_steps = trainer_settings.step_limit(lambda n: data.steps_for(n, global_batch))
-        module.identity = run_identity(module, data, global_batch)
+        set_max_steps(trainer, trainer_settings.step_limit(lambda n: data.steps_for(n, global_batch)))
+        module.run.identity = run_identity(module, data, global_batch)
         checkpoint = folder.resume_point()
         step = _starting_point(checkpoint, settings, trainer, module)
 
@@ -78,8 +91,12 @@ def run(config: Config) -> dict[str, Any] | None:
                     raise UserError(f"Another process has just written to {folder.path}. Run the command again.")
             run_id = folder.begin(config, resuming=checkpoint is not None)
             trainer.loggers = build_loggers(config, run_id, step) if trainer_settings.logger else []
+        trainer.loggers = trainer.loggers or [DummyLogger()]  # Some callbacks refuse to run without one.
         _announce(settings, trainer, module, global_batch, len(data.splits[0].indices))
-        trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+        try:
+            trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+        except MisconfigurationException as error:
+            raise UserError(first_line(error)) from error
     if trainer.should_stop and module.progress.step != trainer.max_steps and config["trainer"].get("max_time"):
         log.info("trainer.max_time counts every launch of a run. Raise it to train on.")
     log.info("Finished at step %s. The run is in %s", f"{module.progress.step:,}", folder.path)
@@ -93,26 +110,25 @@ def _result(metrics: dict[str, Any], monitor: str | None) -> dict[str, Any]:
     return {"monitor": monitor, "value": metrics.get(monitor), "metrics": metrics}
 
 
-def _callbacks(config: Config, settings: Run, trainer: TrainerSettings, folder: RunFolder) -> list[Callback]:
+def _callbacks(config: Config, settings: RunSettings, trainer: TrainerSettings, folder: RunFolder) -> list[Callback]:
     """In the order that a step needs: average, save, report. Stopping comes after all of them."""
     configured = configured_callbacks(config)
-    for callback in configured:
-        if isinstance(callback, Validation):
-            callback.limit = trainer.limit_val_batches
+    if settings.keep_best and not trainer.enable_checkpointing:
+        raise UserError("keep_best needs trainer.enable_checkpointing=true.")
+    saves = trainer.enable_checkpointing and not trainer.fast_dev_run
+    log_every = 1 if trainer.fast_dev_run else trainer.log_every_n_steps or settings.log_every
+    reporter = Reporter(folder, log_every, settings.eval_every)
     return [
         *(callback for callback in configured if isinstance(callback, EMA | PostHocEMA)),
-        *(
-            [Checkpointer(folder, settings.save_every, settings.keep_checkpoints)]
-            if trainer.enable_checkpointing
-            else []
-        ),
-        Reporter(folder, trainer.log_every_n_steps or settings.log_every, settings.eval_every),
+        *([Checkpointer(folder, settings.save_every, settings.keep_checkpoints)] if saves else []),
+        reporter,
+        Monitor(reporter, settings.monitor, settings.monitor_mode, int(settings.keep_best)),
         *(callback for callback in configured if not isinstance(callback, EMA | PostHocEMA)),
         *([ProgressBar()] if trainer.enable_progress_bar else []),
     ]
 
 
-def _starting_point(checkpoint: Path | None, settings: Run, trainer: Trainer, module: DiffusionModule) -> int:
+def _starting_point(checkpoint: Path | None, settings: RunSettings, trainer: Trainer, module: DiffusionModule) -> int:
     """Check the checkpoint to resume, or else load `init_from`. Returns the step that the run starts after."""
     if checkpoint is None:
         if settings.init_optimizer and settings.init_from is None:
@@ -129,7 +145,9 @@ def _starting_point(checkpoint: Path | None, settings: Run, trainer: Trainer, mo
     return step
 
 
-def _announce(settings: Run, trainer: Trainer, module: DiffusionModule, global_batch: int, examples: int) -> None:
+def _announce(
+    settings: RunSettings, trainer: Trainer, module: DiffusionModule, global_batch: int, examples: int
+) -> None:
     parameters = sum(parameter.numel() for parameter in module.trainable().values())
     log.info(
         "Training %s parameters on %s × %s in %s, %s examples a step, in %s",

@@ -6,26 +6,35 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from omegaconf import OmegaConf
 
+from lightning_diffusion.config.search_path import recipe_files
 from lightning_diffusion.errors import UserError
 
-# These are matched against the last part of a dotted key.
-PATH_KEYS = frozenset(
-    {"autoencoder", "checkpoint", "dinov2_model", "images", "inception_weights", "init_from", "out"}
-    | {"reference", "root", "run_dir", "save_statistics", "source"}
-    | {"embeddings", "pretrained", "prior_root", "single_file_config", "text_encoder"}
-    | {"assets", "decoder", "foreground_ratios", "manifest", "mesh", "text_cache", "val_manifest"}
-    | {"audio", "timing", "pictures", "repa_teacher"}
-)
-# Free text, which may also be `null` or empty.
-PROMPT_KEYS = frozenset({"prompt", "negative_prompt", "artist", "title", "version"})
-TEXT_KEYS = (
-    PATH_KEYS
-    | PROMPT_KEYS
-    | {"class_idx", "seeds", "default_caption", "class_prompt", "caption_column", "image_column"}
-)
+
+class KeyKinds(NamedTuple):
+    """Keys whose values arrive as typed. They are matched against the last part of a dotted key."""
+
+    paths: set[str]
+    text: set[str]
+    free_text: set[str]  # which may also be `null` or empty
+
+
+def key_kinds() -> KeyKinds:
+    """The verbs' own keys, and those that any recipe's file lists."""
+    kinds = KeyKinds(
+        {"autoencoder", "checkpoint", "dinov2_model", "images", "inception_weights", "init_from", "out"}
+        | {"reference", "root", "run_dir", "save_statistics", "source"},
+        {"seeds"},
+        {"prompt", "negative_prompt"},
+    )
+    for recipe in recipe_files().values():
+        for keys, name in zip(kinds, ("path_keys", "text_keys", "free_text_keys"), strict=True):
+            keys.update(key.rpartition(".")[2] for key in recipe.get(name) or [])
+    return kinds
+
 
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)(?:=(?P<value>.*))?", re.DOTALL)
 
@@ -39,15 +48,15 @@ def to_overrides(words: Iterable[str], open_keys: Sequence[str] = (), *, sweep: 
     Keys that start with one of `open_keys` need not be in the YAML files: the code that takes them checks them.
     In a sweep, commas keep their meaning of "one job each".
     """
-    overrides = []
+    overrides, kinds = [], key_kinds()
     for word in words:
         match = _OVERRIDE.fullmatch(word)
         if not match or (match["value"] is None and match["prefix"] != "~"):
             raise UserError(f"Cannot read {word!r}. Arguments look like key=value; quote a value that has spaces.")
         prefix, key, value = match.group("prefix", "key", "value")
         if prefix != "~":
-            if key.rpartition(".")[2] in TEXT_KEYS and not (sweep and "," in value):
-                value = _protect(key, value)
+            if any(key.rpartition(".")[2] in keys for keys in kinds) and not (sweep and "," in value):
+                value = _protect(key, value, kinds)
             if key.startswith(tuple(open_keys)) and not key.startswith("hydra"):
                 prefix = "++"
             word = f"{prefix}{key}={value}"
@@ -55,14 +64,14 @@ def to_overrides(words: Iterable[str], open_keys: Sequence[str] = (), *, sweep: 
     return overrides
 
 
-def _protect(key: str, value: str) -> str:
-    if key.rpartition(".")[2] in PROMPT_KEYS:
+def _protect(key: str, value: str, kinds: KeyKinds) -> str:
+    if key.rpartition(".")[2] in kinds.free_text:
         return as_text(value)
     if value == "null":
         return value
     if not value:
         raise UserError(f"{key} is empty. Give it a value, or leave it out.")
-    if key.rpartition(".")[2] in PATH_KEYS and value.startswith("~/"):
+    if key.rpartition(".")[2] in kinds.paths and value.startswith("~/"):
         value = str(Path(value).expanduser())  # Shells leave `data.root=~/x` unexpanded.
     return as_text(value)
 

@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import partial
 from importlib import import_module
-from typing import Annotated, Any, TypeVar
+from types import NoneType, UnionType
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 
@@ -21,7 +21,7 @@ def checked(function: Callable[..., Any], values: Mapping[str, Any], prefix: str
 
     A dotted key fills the parameter named by its last part.
     """
-    parameters = dict(_signature(function).parameters)
+    parameters = dict(inspect.signature(function).parameters)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     arguments = {}
     for key, value in values.items():
@@ -37,7 +37,7 @@ def checked(function: Callable[..., Any], values: Mapping[str, Any], prefix: str
 
 def take(cls: type[T], config: dict[str, Any]) -> T:
     """An instance of `cls` from the keys that it has parameters for, which are removed from `config`."""
-    names = [name for name in _signature(cls).parameters if name in config]
+    names = [name for name in inspect.signature(cls).parameters if name in config]
     return cls(**checked(cls, {name: config.pop(name) for name in names}))
 
 
@@ -65,30 +65,37 @@ def settings_of(section: Any, key: str) -> dict[str, Any]:
     return {name: value for name, value in section.items() if name != "_target_"}
 
 
-def build(section: Any, base: type[T], key: str, **extra: Any) -> T:
-    """An instance of the section's `_target_`, which must be a subclass of `base`."""
+def build(section: Any, base: type[T], key: str, offered: Mapping[str, Any] | None = None, **extra: Any) -> T:
+    """An instance of the section's `_target_`, which must be a subclass of `base`.
+
+    It gets all of `extra`, and those of the `offered` values that it has parameters for and the section lacks.
+    """
     values = settings_of(section, key)
     cls = find_class(section["_target_"], base, key)
-    arguments = {**checked(cls, values, f"{key}."), **extra}
+    taken = {name: value for name, value in (offered or {}).items() if name in inspect.signature(cls).parameters}
+    arguments = {**taken, **checked(cls, values, f"{key}."), **extra}
     try:
-        _signature(cls).bind(**arguments)
+        inspect.signature(cls).bind(**arguments)
     except TypeError as error:
         raise UserError(f"{key} is incomplete: {error}.") from error
-    return cls(**arguments)
+    built = cls(**arguments)
+    stored = getattr(built, "hparams", {})  # Checkpoints must hold a nested section, not what was built from it.
+    stored.update({name: value for name, value in values.items() if name in stored and _is_nested(value)})
+    return built
 
 
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    """A `__new__` that picks a subclass would hide the keys, which `__init__` lists."""
-    if isinstance(function, type) and inspect.isfunction(function.__new__):
-        initialise = inspect.getattr_static(function, "__init__")
-        if inspect.isfunction(initialise):
-            return inspect.signature(partial(initialise, None))
-    return inspect.signature(function)
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, Mapping) and "_target_" in value
 
 
 def _convert(annotation: Any, value: Any, key: str) -> Any:
     if annotation is inspect.Parameter.empty or isinstance(annotation, str):
         return value
+    if _is_nested(value):
+        # Only a subclass of the annotated class, since a checkpoint can name one too.
+        for kind in get_args(annotation) if isinstance(annotation, UnionType) else [annotation]:
+            if isinstance(kind, type) and kind not in (Any, object, NoneType) and not issubclass(kind, Mapping):
+                return build(value, kind, key)
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(
             annotation, config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)

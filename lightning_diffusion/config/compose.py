@@ -1,29 +1,39 @@
 """Compose a verb's configuration with Hydra, and hand it on as plain dictionaries."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import hydra
 import yaml
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from lightning_diffusion.config.arguments import as_text
 from lightning_diffusion.config.search_path import CONF, choices
 from lightning_diffusion.errors import UserError, first_line, suggestion
+
+log = logging.getLogger(__name__)
 
 Config = dict[str, Any]
 
 TRAINING_VERBS = ("train", "plan")
 # Each with a key that its error message can offer.
-_SECTIONS = {"data": "root", "model": "preset", "schedule": "shape", "sample": "steps", "fsdp": "hybrid"}
+_SECTIONS = {"data": "root", "model": "<name>", "schedule": "shape", "sample": "steps", "fsdp": "hybrid"}
 
 
-def compose(verb: str, overrides: Sequence[str] = (), *, allow_missing: bool = False) -> Config:
+def compose(verb: str, overrides: Sequence[str] = (), *, allow_missing: bool = False, sweep: bool = False) -> Config:
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         try:
-            config = resolve(hydra.compose(verb, list(overrides)), allow_missing=allow_missing)
+            composed = hydra.compose(verb, list(overrides), return_hydra_config=True)
+            if verb in TRAINING_VERBS:
+                _follow_hydras_folder(composed, overrides, "sweep" if sweep else "run")
+            with open_dict(composed):
+                del composed["hydra"]
+            config = resolve(composed, allow_missing=allow_missing)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             raise explain(error, verb, overrides) from error
     # In other verbs, `schedule` is a sampler's option.
@@ -33,6 +43,18 @@ def compose(verb: str, overrides: Sequence[str] = (), *, allow_missing: bool = F
                 f"{key} is a section, not a setting. Set the keys under it, as in {key}.{_SECTIONS[key]}=..."
             )
     return config
+
+
+def _follow_hydras_folder(config: DictConfig, overrides: Sequence[str], mode: str) -> None:
+    given = any(word.lstrip("+").startswith("run_dir=") for word in overrides)
+    if (folder := config.hydra[mode].dir) and not given:
+        config.run_dir = as_text(str(Path(str(folder)).expanduser()))
+    elif folder:
+        log.warning("hydra.%s.dir does not apply, because run_dir is given.", mode)
+    elif mode == "run" and config.hydra.sweep.dir:
+        log.warning("hydra.sweep.dir applies only with -m.")
+    elif mode == "sweep" and config.hydra.run.dir:
+        log.warning("hydra.run.dir applies only without -m.")
 
 
 def resolve(config: DictConfig, *, allow_missing: bool = False) -> Config:
@@ -94,4 +116,4 @@ def missing_key(key: str) -> UserError:
 
 
 def no_recipe() -> UserError:
-    return UserError(f"Name a recipe, as in recipe=maskdit. The recipes are: {', '.join(choices('recipe'))}.")
+    return UserError(f"Name a recipe with recipe=<name>. The recipes are: {', '.join(choices('recipe'))}.")

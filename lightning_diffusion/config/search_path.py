@@ -1,9 +1,12 @@
 """Where configuration files are: the package's own folder, and one that a command may add."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+import yaml
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.plugins import Plugins
 from hydra.plugins.search_path_plugin import SearchPathPlugin
@@ -41,3 +44,16 @@ def searching(folder: Path) -> Iterator[None]:
 
 def choices(group: str) -> list[str]:
     return sorted({path.stem for folder in (CONF, *_added) for path in (folder / group).glob("*.yaml")})
+
+
+def recipe_files() -> dict[str, dict[str, Any]]:
+    """Each recipe's YAML file as it is written, for what must be known before a command can be composed."""
+    paths = (path for folder in (CONF, *_added) for path in sorted((folder / "recipe").glob("*.yaml")))
+    return {path.stem: _read(path.read_bytes()) for path in paths}
+
+
+@cache
+def _read(text: bytes) -> dict[str, Any]:
+    with suppress(yaml.YAMLError):  # Hydra explains the fault when the file is used.
+        return content if isinstance(content := yaml.safe_load(text), dict) else {}
+    return {}

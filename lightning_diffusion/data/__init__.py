@@ -1,1 +1,1 @@
-"""Reading examples, and the order in which they are seen."""
+"""Datasets, and the stream of examples that a run draws from them."""

@@ -1,5 +1,6 @@
 """The endless stream of training examples. A position in it fixes the example and all of its randomness."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import NamedTuple, Protocol
@@ -37,7 +38,7 @@ class EpochOrder:
         return -(-epochs * len(self.indices) // batch)
 
 
-class Plan(NamedTuple):
+class BatchPlan(NamedTuple):
     """Which examples form a batch, and the key to each one's randomness."""
 
     indices: list[int]
@@ -49,23 +50,22 @@ class Stream:
     """One rank's batches from position `start` on.
 
     Ranks take turns, so each optimizer step covers one unbroken run of positions however the run is divided.
-    There is no `__len__`: Lightning must see a single endless epoch.
     """
 
     def __init__(self, order: Order, seed: int, batch_size: int, start: int = 0, rank: int = 0, ranks: int = 1) -> None:
         self.order, self.seed, self.batch_size, self.start = order, seed, batch_size, start
         self.first, self.stride = start + rank * batch_size, ranks * batch_size
 
-    def __iter__(self) -> Iterator[Plan]:
+    def __iter__(self) -> Iterator[BatchPlan]:
         for first in count(self.first, self.stride):
             yield self._plan(first, self.batch_size)
 
-    def _plan(self, first: int, size: int) -> Plan:
+    def _plan(self, first: int, size: int) -> BatchPlan:
         positions = range(first, first + size)
         keys = example_keys(self.seed, "train", torch.tensor(positions))
-        return Plan([self.order[position] for position in positions], keys.tolist())
+        return BatchPlan([self.order[position] for position in positions], keys.tolist())
 
-    def weighted(self, sizes: Callable[[Plan], Sequence[int]], global_batch: int) -> Iterator[Plan]:
+    def weighted(self, sizes: Callable[[BatchPlan], Sequence[int]], global_batch: int) -> Iterator[BatchPlan]:
         """Each example counts by its share of its whole step's size, which every rank can work out alone."""
         for first, plan in zip(count(self.first, self.stride), self):
             step = self._plan(first - (first - self.start) % global_batch, global_batch)
@@ -76,10 +76,12 @@ class Stream:
 class Batch:
     """Tensors by name and their examples' random keys. The plan stays on the host, where reading it is free."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], plan: Plan, keys: Tensor) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], plan: BatchPlan, keys: Tensor) -> None:
         self.tensors, self.plan, self.keys = tensors, plan, keys
 
     def __getitem__(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise KeyError(f"The batch has no {name!r}, only {', '.join(self.tensors)}.")
         return self.tensors[name]
 
     def __contains__(self, name: str) -> bool:
@@ -97,3 +99,21 @@ class Batch:
     def pin_memory(self) -> "Batch":
         tensors = {name: tensor.pin_memory() for name, tensor in self.tensors.items()}
         return Batch(tensors, self.plan, self.keys.pin_memory())
+
+
+class Examples(ABC):
+    """A split that can be sent to loader workers. `indices` are the records that belong to it."""
+
+    indices: Sequence[int]
+
+    @abstractmethod
+    def load(self, indices: Sequence[int], random: ExampleRandom) -> Mapping[str, Tensor]:
+        """A batch's tensors. Any augmentation must draw from `random`."""
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """How a user would find the example."""
+
+    def batch(self, plan: BatchPlan) -> Batch:
+        keys = torch.tensor(plan.keys)
+        return Batch(self.load(plan.indices, ExampleRandom(keys)), plan, keys)

@@ -1,55 +1,82 @@
-"""Discrete-time diffusion (Ho, Jain and Abbeel, 2020) and its DDIM sampler (Song, Meng and Ermon, 2021).
+"""Discrete-time diffusion (Ho, Jain and Abbeel, 2020)."""
 
-With ᾱ the cumulative product of 1 − β, a = √ᾱ and s = √(1 − ᾱ), the noised input is a·x₀ + s·ε.
-"""
-
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from lightning_diffusion.diffusion.edm import per_example
+from lightning_diffusion.diffusion.guidance import Network, per_example
+from lightning_diffusion.diffusion.objective import Noised, Objective, for_each
+from lightning_diffusion.diffusion.randomness import ExampleRandom
+from lightning_diffusion.diffusion.samplers import SAMPLERS, Denoised, NoiseLevel, Sampler, SamplerOptions, euler
+from lightning_diffusion.errors import UserError
 
 Prediction = Literal["epsilon", "v_prediction"]
 Spacing = Literal["trailing", "leading"]
 
-
-def noised_and_target(clean: Tensor, noise: Tensor, alpha_bar: Tensor, prediction: Prediction) -> tuple[Tensor, Tensor]:
-    """The network's input, and its target: ε, or v = a·ε − s·x₀."""
-    a, s = per_example(alpha_bar.sqrt(), clean), per_example((1 - alpha_bar).sqrt(), clean)
-    return a * clean + s * noise, noise if prediction == "epsilon" else a * noise - s * clean
+_LEAST_ALPHA_BAR = 2**-24  # As in diffusers' solvers, which work with the noise over the signal.
 
 
-def min_snr_weight(alpha_bar: Tensor, gamma: float, prediction: Prediction) -> Tensor:
-    """min(SNR, γ)/SNR for ε, and min(SNR, γ)/(SNR + 1) for v (Hang et al., 2023)."""
-    snr = alpha_bar / (1 - alpha_bar)
-    return snr.clamp(max=gamma) / (snr if prediction == "epsilon" else snr + 1)
+@dataclass(frozen=True, kw_only=True)
+class DDPMSampling(SamplerOptions):
+    solver: str = "ddim"
+    spacing: Spacing = "trailing"
 
 
-def ddim_timesteps(total: int, steps: int, spacing: Spacing, offset: int = 0) -> list[int]:
-    """From noisiest to cleanest. `trailing` starts at the last timestep, which zero terminal SNR relies on."""
-    if spacing == "trailing":
-        return [round(total - index * total / steps) - 1 for index in range(steps)]
-    return [min(index * (total // steps) + offset, total - 1) for index in reversed(range(steps))]
+@dataclass(frozen=True, eq=False)
+class DDPM(Objective):
+    """With ᾱ the cumulative product of 1 − β, a = √ᾱ and s = √(1 − ᾱ), the network sees a·x₀ + s·ε.
 
+    It predicts ε, or v = a·ε − s·x₀. `min_snr_gamma` weights the loss as in Hang et al. (2023). `clip` bounds a
+    sampler's x₀ to ±1. `draw` names the timesteps' random stream.
+    """
 
-def sample_ddim(
-    predict: Callable[[Tensor, int], Tensor],
-    noise: Tensor,
-    alpha_bars: Sequence[float],
-    timesteps: Sequence[int],
-    prediction: Prediction,
-    clip: bool = False,
-) -> Tensor:
-    """Each step lands on the next listed timestep, and the last on x₀. `clip` bounds x₀ to ±1, for pixels only."""
-    levels = [*(alpha_bars[timestep] for timestep in timesteps), 1.0]
-    x = noise.float()
-    for timestep, level, next_level in zip(timesteps, levels, levels[1:], strict=False):
-        a, s = level**0.5, (1 - level) ** 0.5
-        output = predict(x, timestep).float()
-        clean, epsilon = (
-            ((x - s * output) / a, output) if prediction == "epsilon" else (a * x - s * output, a * output + s * x)
-        )
-        x = next_level**0.5 * (torch.clamp(clean, -1, 1) if clip else clean) + (1 - next_level) ** 0.5 * epsilon
-    return x
+    own_solvers = ("ddim",)
+
+    alpha_bars: Tensor
+    prediction: Prediction = "epsilon"
+    min_snr_gamma: float | None = None
+    steps_offset: int = 0
+    clip: bool = False
+    draw: str = "timestep"
+
+    def noised(self, clean: Tensor, noise: Tensor, random: ExampleRandom) -> Noised:
+        count = len(self.alpha_bars)
+        timesteps = (random.uniform(self.draw) * count).long().clamp(max=count - 1)
+        alpha_bar = self.alpha_bars.to(clean.device, non_blocking=clean.is_cuda)[timesteps]
+        a, s = per_example(alpha_bar.sqrt(), clean), per_example((1 - alpha_bar).sqrt(), clean)
+        epsilon, weight = self.prediction == "epsilon", None
+        if self.min_snr_gamma:
+            snr = alpha_bar / (1 - alpha_bar)
+            weight = snr.clamp(max=self.min_snr_gamma) / (snr if epsilon else snr + 1)
+        return Noised(a * clean + s * noise, timesteps, noise if epsilon else a * noise - s * clean, weight)
+
+    def levels(self, options: DDPMSampling) -> list[NoiseLevel]:
+        """`trailing` starts at the last timestep, which zero terminal SNR relies on."""
+        total, steps = len(self.alpha_bars), options.steps
+        if options.spacing == "trailing":
+            times = [round(total - index * total / steps) - 1 for index in range(steps)]
+        else:
+            times = [min(index * (total // steps) + self.steps_offset, total - 1) for index in reversed(range(steps))]
+        alpha_bars = self.alpha_bars.clamp(min=0 if options.solver == "ddim" else _LEAST_ALPHA_BAR).tolist()
+        levels = [NoiseLevel(alpha_bars[time] ** 0.5, (1 - alpha_bars[time]) ** 0.5, time) for time in times]
+        return [*levels, NoiseLevel(1.0, 0.0, 0)]
+
+    def denoised(self, network: Network, x: Tensor, level: NoiseLevel) -> Denoised:
+        (a, s, _), output = level, network(x, for_each(level.time, x))
+        if self.prediction == "epsilon":
+            clean, noise = (x - s * output) / a, output
+        else:
+            clean, noise = a * x - s * output, a * output + s * x
+        return Denoised(torch.clamp(clean, -1, 1) if self.clip else clean, noise)
+
+    def check(self, options: SamplerOptions) -> None:
+        super().check(options)
+        if options.steps > len(self.alpha_bars):
+            raise UserError(f"steps={options.steps} is more than the model's {len(self.alpha_bars)} timesteps.")
+
+    def sampler(self, options: DDPMSampling, first: NoiseLevel) -> tuple[Sampler, float]:
+        # Each starts as diffusers' scheduler of its name does, so that a seed gives the same picture there.
+        scale = first.noise if (options.solver, options.spacing) == ("euler", "trailing") else 1.0
+        return euler if options.solver == "ddim" else SAMPLERS[options.solver], scale

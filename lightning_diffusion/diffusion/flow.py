@@ -2,17 +2,87 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_diffusion.diffusion.edm import Network, per_example
+from lightning_diffusion.config.build import TimeShift
+from lightning_diffusion.diffusion.guidance import GuidableNetwork, Network, guided, per_example
+from lightning_diffusion.diffusion.objective import Noised, SigmaObjective, for_each
+from lightning_diffusion.diffusion.randomness import ExampleRandom
+from lightning_diffusion.diffusion.samplers import Denoised, NoiseLevel, SamplerOptions
 
 # Of a state and a time, which is the same for the whole batch.
 Velocity = Callable[[Tensor, float], Tensor]
-Solver = Literal["euler", "midpoint", "heun"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlowSampling(SamplerOptions):
+    mu: TimeShift = 0.0  # shifts the steps towards the noise
+
+
+class Flow(SigmaObjective):
+    """The network sees (1 − t)·x₀ + t·ε, and predicts the velocity ε − x₀.
+
+    `draw_time` replaces the logit-normal t. The network is told `time_scale`·t, or with `data_at_one`, time runs the
+    other way for it, and so does the velocity.
+    """
+
+    own_solvers = ("euler", "midpoint", "heun")
+
+    def __init__(
+        self,
+        mean: float = 0.0,
+        deviation: float = 1.0,
+        *,
+        draw_time: Callable[[ExampleRandom], Tensor] | None = None,
+        time_scale: float = 1.0,
+        data_at_one: bool = False,
+    ) -> None:
+        super().__init__(mean, deviation)
+        self.draw_time, self.time_scale, self.sign = draw_time, time_scale, -1 if data_at_one else 1
+
+    def _told(self, time: Any) -> Any:
+        return self.time_scale * (time if self.sign > 0 else 1 - time)
+
+    def _level(self, time: float) -> NoiseLevel:
+        return NoiseLevel(1 - time, time, self._told(time))
+
+    def denoise(self, network: Network, x: Tensor, sigma: Tensor) -> Tensor:
+        """D = x_t − t·v(x_t, t), where t = σ/(1 + σ) and x_t = (1 − t)·x."""
+        sigma = sigma.float()
+        time = sigma / (1 + sigma)
+        state = x.float() / per_example(1 + sigma, x)
+        return state - self.sign * per_example(time, x) * network(state, self._told(time)).float()
+
+    def loss_weight(self, sigma: Tensor) -> Tensor:
+        return (1 + 1 / sigma) ** 2
+
+    def noised(self, clean: Tensor, noise: Tensor, random: ExampleRandom) -> Noised:
+        time = self.draw_time(random) if self.draw_time else self.draw_sigma(random).log().sigmoid()
+        t = per_example(time, clean)
+        return Noised((1 - t) * clean + t * noise, self._told(time), self.sign * (noise - clean))
+
+    def levels(self, options: FlowSampling) -> list[NoiseLevel]:
+        return list(map(self._level, flow_times(options.steps, options.mu)))
+
+    def denoised(self, network: Network, x: Tensor, level: NoiseLevel) -> Denoised:
+        velocity = self.sign * network(x, for_each(level.time, x))
+        return Denoised(x - level.noise * velocity, x + level.signal * velocity)
+
+    def sample(self, network: GuidableNetwork, noise: Tensor, options: FlowSampling) -> Tensor:
+        if options.solver not in self.own_solvers:
+            return super().sample(network, noise, options)
+        self.check(options)
+
+        def velocity(x: Tensor, time: float) -> Tensor:
+            level = self._level(time)
+            return self.sign * guided(network, options, level)(x, for_each(level.time, x))
+
+        return integrate(velocity, noise.float(), flow_times(options.steps, options.mu), options.solver)
 
 
 def shifted(u: Tensor, mu: float) -> Tensor:
@@ -26,29 +96,7 @@ def flow_times(steps: int, mu: float = 0.0) -> list[float]:
     return shifted(torch.linspace(1, 0, steps + 1, dtype=torch.float64), mu).tolist()
 
 
-def flow_pair(clean: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
-    """The network's input (1 − t)·x + t·ε, and its target ε − x."""
-    t = per_example(time, clean)
-    return (1 - t) * clean + t * noise, noise - clean
-
-
-def denoise(network: Network, x: Tensor, sigma: Tensor) -> Tensor:
-    """A velocity network as a denoiser of clean + σ·ε: D = x_t − t·v(x_t, t), where t = σ/(1 + σ), x_t = (1 − t)·x.
-
-    Since logit t = ln σ, a log-normal σ is a logit-normal time.
-    """
-    sigma = sigma.float()
-    time = sigma / (1 + sigma)
-    state = x.float() / per_example(1 + sigma, x)
-    return state - per_example(time, x) * network(state, time).float()
-
-
-def loss_weight(sigma: Tensor) -> Tensor:
-    """1/t², which turns that denoiser's squared error into the velocity's."""
-    return (1 + 1 / sigma) ** 2
-
-
-def integrate(velocity: Velocity, x: Tensor, times: Sequence[float], solver: Solver = "euler") -> Tensor:
+def integrate(velocity: Velocity, x: Tensor, times: Sequence[float], solver: str = "euler") -> Tensor:
     """The second-order solvers take two evaluations a step, except that Heun's takes one to reach t = 0."""
     for now, later in pairwise(times):
         slope = velocity(x, now)

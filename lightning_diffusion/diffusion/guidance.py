@@ -1,11 +1,23 @@
-"""Classifier-free guidance (Ho and Salimans, 2022)."""
+"""Classifier-free guidance (Ho and Salimans, 2022), within an interval of noise (Kynkäänniemi et al., 2024)."""
 
 from collections.abc import Callable
+from functools import partial
 
-import torch
 from torch import Tensor
 
-from lightning_diffusion.diffusion.edm import Network, per_example
+from lightning_diffusion.diffusion.samplers import NoiseLevel, SamplerOptions
+
+# (input, each example's time) to the output.
+Network = Callable[[Tensor, Tensor], Tensor]
+# Mixes the conditional output with the unconditional one.
+Guide = Callable[[Tensor, Tensor], Tensor]
+# A network with its conditions. Without a guide, it need not work out the unconditional output.
+GuidableNetwork = Callable[[Tensor, Tensor, Guide | None], Tensor]
+
+
+def per_example(values: Tensor, like: Tensor) -> Tensor:
+    """One value per example, shaped to broadcast over `like`."""
+    return values.view(-1, *[1] * (like.ndim - 1))
 
 
 def combine(wanted: Tensor, free: Tensor, weight: float, rescale: float = 0.0) -> Tensor:
@@ -17,16 +29,9 @@ def combine(wanted: Tensor, free: Tensor, weight: float, rescale: float = 0.0) -
     return mixed * (rescale * per_example(ratio, mixed) + 1 - rescale)
 
 
-def guided(
-    network: Callable[[Tensor, Tensor, Tensor], Tensor], condition: Tensor, null: Tensor, weight: float
-) -> Network:
-    """F_null + weight·(F_condition − F_null), as one doubled batch. Weight 1 needs no null half."""
-    if weight == 1:
-        return lambda x, time: network(x, time, condition)
-    both = torch.cat([condition, null])
-
-    def predict(x: Tensor, time: Tensor) -> Tensor:
-        wanted, free = network(torch.cat([x, x]), torch.cat([time, time]), both).float().chunk(2)
-        return combine(wanted, free, weight)
-
-    return predict
+def guided(network: GuidableNetwork, options: SamplerOptions, level: NoiseLevel) -> Network:
+    """The network at one level. The interval is of noise/(signal + noise), which is a flow's time."""
+    low, high = options.guidance_interval
+    applies = options.guidance != 1 and low <= level.noise / (level.signal + level.noise) <= high
+    guide = partial(combine, weight=options.guidance, rescale=options.guidance_rescale) if applies else None
+    return lambda x, time: network(x, time, guide).float()

@@ -33,7 +33,7 @@ def _vp_schedule(beta_d: float, beta_min: float) -> NoiseSchedule:
     )
 
 
-# 19.1, not the VP paper's 19.9: MaskDiT's sampler has this value, and its published results come from it.
+# 19.1, not the VP paper's 19.9: the published results that we reproduce come from this value.
 _VP = _vp_schedule(19.1, 0.1)
 _RANGES = {"edm": (0.002, 80.0), "ve": (0.02, 100.0), "vp": (_VP.sigma(_VP_START), _VP.sigma(1)), "iddpm": (0.002, 81)}
 
@@ -64,7 +64,7 @@ def noise_levels(discretization: Discretization, steps: int) -> list[float]:
 
 
 def _iddpm_levels(count: int = 1000) -> list[float]:
-    # In float32, as the original has it: float64 moves the levels by parts in ten thousand.
+    # In float32, as EDM's code has it: float64 moves the levels by parts in ten thousand.
     alpha_bar = (math.pi / 2 * torch.arange(count + 1, dtype=torch.float32) / count / 1.008).sin() ** 2
     levels = [0.0]
     for ratio in (alpha_bar[:-1] / alpha_bar[1:]).clamp(min=0.001).flip(0).tolist():

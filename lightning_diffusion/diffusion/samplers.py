@@ -1,64 +1,73 @@
-"""EDM's sampler in its general form, whose defaults are the deterministic Heun sampler."""
+"""Samplers that suit every objective. A new one is a function and a line in `SAMPLERS`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import NamedTuple
 
-from pydantic import Field, NonNegativeFloat
+from pydantic import PositiveInt
 from torch import Tensor
 
-from lightning_diffusion.diffusion.noise_levels import Discretization, ScheduleName, noise_levels, noise_schedule
+from lightning_diffusion.config.build import Fraction
 
-# D(x, σ)
-Denoiser = Callable[[Tensor, float], Tensor]
+
+class NoiseLevel(NamedTuple):
+    """At this level x = signal·x₀ + noise·ε, and the network is told `time`."""
+
+    signal: float
+    noise: float
+    time: float
+
+    @property
+    def log_ratio(self) -> float:
+        """λ = ln(signal/noise)"""
+        return math.log(self.signal / self.noise) if self.signal else -math.inf
+
+
+class Denoised(NamedTuple):
+    """The estimates of x₀ and of ε."""
+
+    clean: Tensor
+    noise: Tensor
+
+
+Denoiser = Callable[[Tensor, NoiseLevel], Denoised]
+# Takes x at the first level to the last, which has no noise.
+Sampler = Callable[[Denoiser, Tensor, Sequence[NoiseLevel]], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class EDMSampling:
-    """`churn`, `churn_min`, `churn_max` and `churn_noise` are the paper's S_churn, S_min, S_max and S_noise."""
+class SamplerOptions:
+    """The sampling keys of every recipe; see docs/sampling.md."""
 
-    steps: Annotated[int, Field(ge=2, le=10_000)] = 40
-    solver: Literal["heun", "euler"] = "heun"
-    discretization: Discretization = "edm"
-    schedule: ScheduleName = "linear"
-    scaling: Literal["none", "vp"] = "none"
-    churn: NonNegativeFloat = 0.0
-    churn_min: NonNegativeFloat = 0.0
-    churn_max: NonNegativeFloat | None = None
-    churn_noise: NonNegativeFloat = 1.0
+    steps: PositiveInt = 50
+    solver: str = "euler"
+    guidance: float = 1.0
+    guidance_rescale: Fraction = 0.0
+    guidance_interval: tuple[Fraction, Fraction] = (0.0, 1.0)
 
 
-def sample_edm(denoiser: Denoiser, noise: Tensor, fresh_noise: Callable[[], Tensor], options: EDMSampling) -> Tensor:
-    """Integrate dx/dt = (σ′/σ + s′/s)·x − (σ′·s/σ)·D(x/s, σ) down to σ = 0, in float64.
-
-    `noise` has unit variance. With churn, `fresh_noise` is called once for every step, whether or not the step uses it.
-    """
-    schedule = noise_schedule(options.schedule, options.discretization)
-
-    def scale(sigma: float) -> float:
-        return 1 / math.sqrt(1 + sigma**2) if options.scaling == "vp" else 1.0
-
-    def slope(x: Tensor, t: float) -> Tensor:
-        sigma, rate = schedule.sigma(t), schedule.derivative(t)
-        s = scale(sigma)
-        shrink = -sigma * rate * s**2 if options.scaling == "vp" else 0.0  # s′/s
-        return (rate / sigma + shrink) * x - rate * s / sigma * denoiser(x / s, sigma).double()
-
-    levels = noise_levels(options.discretization, options.steps)
-    churn_max = math.inf if options.churn_max is None else options.churn_max
-    x = noise.double() * (levels[0] * scale(levels[0]))
-    for sigma, next_sigma in pairwise([*levels, 0.0]):
-        if options.churn:
-            extra = fresh_noise()
-            if options.churn_min <= sigma <= churn_max:
-                raised = sigma * (1 + min(options.churn / options.steps, math.sqrt(2) - 1))
-                deviation = math.sqrt(raised**2 - sigma**2) * options.churn_noise
-                x, sigma = (x / scale(sigma) + deviation * extra) * scale(raised), raised
-        t, next_t = schedule.time(sigma), schedule.time(next_sigma)
-        direction = slope(x, t)
-        if options.solver == "heun" and next_sigma > 0:
-            direction = (direction + slope(x + (next_t - t) * direction, next_t)) / 2
-        x = x + (next_t - t) * direction
+def euler(denoiser: Denoiser, x: Tensor, levels: Sequence[NoiseLevel]) -> Tensor:
+    """Euler's method on the probability-flow ODE, which for a DDPM is DDIM (Song, Meng and Ermon, 2021)."""
+    for level, following in pairwise(levels):
+        clean, noise = denoiser(x, level)
+        x = following.signal * clean + following.noise * noise
     return x
+
+
+def dpmpp_2m(denoiser: Denoiser, x: Tensor, levels: Sequence[NoiseLevel]) -> Tensor:
+    """DPM-Solver++(2M) (Lu et al., 2022): x₀ is extrapolated in λ from the last two estimates."""
+    earlier: tuple[Tensor, float] | None = None
+    for level, following in pairwise(levels):
+        clean = estimate = denoiser(x, level).clean
+        if earlier and following.noise and level.log_ratio > earlier[1]:
+            share = (following.log_ratio - level.log_ratio) / (2 * (level.log_ratio - earlier[1]))
+            clean = estimate + share * (estimate - earlier[0])
+        kept = following.noise / level.noise
+        x = kept * x + (following.signal - kept * level.signal) * clean
+        earlier = estimate, level.log_ratio
+    return x
+
+
+SAMPLERS: dict[str, Sampler] = {"euler": euler, "dpmpp_2m": dpmpp_2m}

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from lightning_diffusion.data.pretrained import load_pretrained, weights_digest
 from lightning_diffusion.errors import UserError, first_line
-from lightning_diffusion.files import atomic_file
-from lightning_diffusion.training.checkpoints import read_torch_file
-from lightning_diffusion.training.hardware import without_tf32
+from lightning_diffusion.files.atomic import atomic_file
+from lightning_diffusion.files.tensors import read_torch_file
+from lightning_diffusion.models.dinov2 import dinov2_input, load_dinov2
+from lightning_diffusion.models.pretrained import weights_digest
+from lightning_diffusion.runtime.hardware import without_tf32
 
 log = logging.getLogger(__name__)
 
@@ -110,20 +110,3 @@ class DINOv2(Extractor):
 
     def _features(self, pixels: Tensor) -> Tensor:
         return self.network(dinov2_input(pixels, self.size)).pooler_output
-
-
-def load_dinov2(model: str, key: str) -> Any:
-    from transformers import AutoModel
-
-    network = load_pretrained(AutoModel, model, key)
-    if not network.config.model_type.startswith("dinov2"):
-        raise UserError(f"{key}={model} is a {network.config.model_type} model, not DINOv2.")
-    return network.float().eval()
-
-
-def dinov2_input(pixels: Tensor, size: int) -> Tensor:
-    """uint8 grey or colour pictures, resized, with ImageNet's normalisation."""
-    x = F.interpolate(pixels.expand(-1, 3, -1, -1) / 255, (size, size), mode="bicubic", antialias=True).clamp(0, 1)
-    constants = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
-    mean, deviation = constants.to(x.device, non_blocking=x.is_cuda)[..., None, None]
-    return (x - mean) / deviation

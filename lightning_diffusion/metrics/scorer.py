@@ -10,17 +10,17 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from lightning_diffusion import ranks
-from lightning_diffusion.data.autoencoder import Autoencoder
-from lightning_diffusion.data.cache import digest, read_cached, write_cached
-from lightning_diffusion.data.frozen import frozen_in_bf16
-from lightning_diffusion.data.layouts import open_dataset
-from lightning_diffusion.data.source import Dataset
+from lightning_diffusion.data.labelled.layouts import open_dataset
+from lightning_diffusion.data.labelled.source import LabelledDataset
 from lightning_diffusion.diffusion.randomness import shuffled
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.cache import digest, read_cached, write_cached
 from lightning_diffusion.metrics.features import DINOv2, Extractor, Inception, InceptionUnavailableError
 from lightning_diffusion.metrics.statistics import Statistics, frechet_distance, kernel_distance
-from lightning_diffusion.progress import progress_bar
+from lightning_diffusion.models.autoencoder import Autoencoder
+from lightning_diffusion.models.frozen import frozen_in_bf16
+from lightning_diffusion.runtime import ranks
+from lightning_diffusion.runtime.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Scorer:
     def __init__(
         self,
         scoring: Scoring,
-        reference: Path | Dataset,
+        reference: Path | LabelledDataset,
         side: int,
         device: torch.device,
         batch_size: int,
@@ -96,7 +96,7 @@ class Scorer:
             )
         return extractor
 
-    def _dataset_statistics(self, dataset: Dataset) -> Statistics:
+    def _dataset_statistics(self, dataset: LabelledDataset) -> Statistics:
         source, space = dataset.train, dataset.latent_space
         indices = shuffled(0, "reference", len(source))[: self.scoring.max_reference].tolist()
         autoencoder = space and Autoencoder(space.autoencoder)

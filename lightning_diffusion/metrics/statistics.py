@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.kid import KernelInceptionDistance
 
-from lightning_diffusion.data.cache import Arrays
+from lightning_diffusion.artifacts.checkpoints import check_version
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files import atomic_file
-from lightning_diffusion.training.checkpoints import check_version
+from lightning_diffusion.files.atomic import atomic_file
+from lightning_diffusion.files.cache import Arrays
 
 FORMAT_VERSION = 1
 

@@ -14,7 +14,7 @@ _CPU_BYTES, _CPU_GAPS = 0.13 * GIB, 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class RunLayout:
     """How the run is divided, and what it keeps beside the model."""
 
     batch_size: int
@@ -65,7 +65,7 @@ def _peak_with(parts: dict[str, float], *passing: str) -> float:
     return lasting + max(parts[name] for name in passing)
 
 
-def estimate(rehearsal: Rehearsal, layout: Layout, card: Card, libraries: float) -> Estimate:
+def estimate(rehearsal: Rehearsal, layout: RunLayout, card: Card, libraries: float) -> Estimate:
     """`libraries` is what a process holds before it builds the model."""
     shards = layout.shards or 1
     # First, since what a preview loads may stay for the steps that follow.
@@ -112,7 +112,7 @@ def estimate(rehearsal: Rehearsal, layout: Layout, card: Card, libraries: float)
     )
 
 
-def _seconds(one: Pass, layout: Layout, card: Card) -> float:
+def _seconds(one: Pass, layout: RunLayout, card: Card) -> float:
     return sum(count / card.flops_per_second(dtype, layout.tf32, layout.fp8) for dtype, count in one.flops.items())
 
 

@@ -12,12 +12,14 @@ import torch
 from lightning import Trainer
 from torch import Tensor
 
-from lightning_diffusion.data.stream import Batch, Plan
+from lightning_diffusion.data.stream import Batch, BatchPlan
 from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.models.frozen import unloading
 from lightning_diffusion.planning.autocast import cuda_autocast_rules
 from lightning_diffusion.planning.tracing import CARD, Tracer
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.optimization import put_in_training_mode
 from lightning_diffusion.training.precision import BF16Weights, precision_plugin
 
 
@@ -43,7 +45,6 @@ class Rehearsal:
         self.precision = precision_plugin("bf16-mixed" if precision == "fp8" else precision, "cpu")
         quiet: dict[str, Any] = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
         module.trainer = Trainer(accelerator="cpu", plugins=self.precision, max_steps=max_steps, **quiet)
-        cast(Any, module.trainer).datamodule = data
         module.setup("fit")
         self.precision.convert_module(module)
         self.weights = _bytes([*module.parameters(), *module.buffers()])
@@ -73,6 +74,7 @@ class Rehearsal:
         """What the optimizer keeps, and what more it takes during a step."""
         self._fill_gradients()
         card, optimizer = self.tracer.card, self.module.configure_optimizers()
+        put_in_training_mode(optimizer)
         before = card.now
         card.restart()
         optimizer.step()
@@ -82,7 +84,7 @@ class Rehearsal:
         return sizes
 
     def _batches(self, size: int) -> Iterator[Batch]:
-        self.data.batch_size, plan = size, Plan([0] * size, [0] * size)
+        self.data.batch_size, plan = size, BatchPlan([0] * size, [0] * size)
         for tensors in self.data.extreme_batches(self.module):
             yield Batch(tensors, plan, torch.zeros(size, dtype=torch.int64))
 
@@ -124,10 +126,16 @@ class Rehearsal:
     def _preview(self, count: int) -> Pass:
         passes: list[Pass] = []
         largest = next(self._batches(1))
-        with self._tracing(), self._measuring(passes, {}):
-            with self.module.evaluating(), self.precision.forward_context():
-                self.module.rehearse_preview(count, largest)
-            self.module.release()
+        for frozen in self.module.frozen_networks():
+            frozen.unload()
+        with (
+            self._tracing(),
+            self._measuring(passes, {}),
+            unloading(self.module.frozen_networks()),
+            self.module.evaluating(),
+            self.precision.forward_context(),
+        ):
+            self.module.rehearse_preview(count, largest)
         gc.collect()  # Unloaded networks may hold themselves.
         return passes[0]
 

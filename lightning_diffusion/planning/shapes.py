@@ -17,14 +17,14 @@ _ATTENTION = {
 _META = torch.device("meta")
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Layout":
+    def of(cls, tensor: Tensor) -> "TensorLayout":
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
 
     @property
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    result: Any  # with a Layout for each tensor
+    result: Any  # with a TensorLayout for each tensor
     flops: int
 
 
@@ -49,8 +49,8 @@ def outcome(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ou
     return _outcome(operator, _described(args), tuple(kwargs), _described(list(kwargs.values())))
 
 
-def rebuilt(value: Any, make: Callable[[Layout], Any]) -> Any:
-    if isinstance(value, Layout):
+def rebuilt(value: Any, make: Callable[[TensorLayout], Any]) -> Any:
+    if isinstance(value, TensorLayout):
         return make(value)
     if isinstance(value, _Number):
         return value.value
@@ -66,7 +66,7 @@ class _Number(NamedTuple):
 
 def _described(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return Layout.of(value)
+        return TensorLayout.of(value)
     if isinstance(value, list | tuple):
         return tuple(map(_described, value))
     if isinstance(value, float | bool):
@@ -76,7 +76,10 @@ def _described(value: Any) -> Any:
 
 @cache
 def _outcome(operator: Any, args: Any, names: tuple[str, ...], values: Any) -> Outcome:
-    args, kwargs = rebuilt(args, Layout.on_meta), dict(zip(names, rebuilt(values, Layout.on_meta), strict=True))
+    args, kwargs = (
+        rebuilt(args, TensorLayout.on_meta),
+        dict(zip(names, rebuilt(values, TensorLayout.on_meta), strict=True)),
+    )
     kwargs.pop("pin_memory", None)
     result, packet, flops = operator(*args, **kwargs), operator.overloadpacket, 0
     if packet in _ATTENTION:

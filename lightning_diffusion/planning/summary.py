@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_diffusion.planning.cards import GIB, Card
-from lightning_diffusion.planning.estimate import Estimate, Layout
+from lightning_diffusion.planning.estimate import Estimate, RunLayout
 
 
-def as_values(result: Estimate, layout: Layout, card: Card, precision: str, steps: int | None) -> dict[str, Any]:
+def as_values(result: Estimate, layout: RunLayout, card: Card, precision: str, steps: int | None) -> dict[str, Any]:
     def gib(size: float) -> float:
         return float(f"{size / GIB:.5g}")
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_diffusion.planning.shapes import Layout, aten, outcome, rebuilt
+from lightning_diffusion.planning.shapes import TensorLayout, aten, outcome, rebuilt
 
 CARD, HOST = torch.device("cpu", 0), torch.device("cpu")
 
@@ -44,7 +44,7 @@ class Traced(Tensor):
     held: _Storage
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, layout: Layout, device: torch.device, held: _Storage) -> "Traced":
+    def __new__(cls, layout: TensorLayout, device: torch.device, held: _Storage) -> "Traced":
         shape, strides, offset, dtype = layout
         self = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
         self.held = held

@@ -1,1 +1,1 @@
-"""The base module and data module, and how a run is optimised and stored."""
+"""The base classes of a recipe, and how Lightning trains them."""

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_diffusion.cache_location import move_out_of_home
 from lightning_diffusion.errors import UserError, suggestion
+from lightning_diffusion.files.cache_location import move_out_of_home
 
 
 def recompute_activations(blocks: Iterable[nn.Module]) -> None:

@@ -1,28 +1,32 @@
 """The base data module: a recipe says how to read examples, and this decides which ones, when and where."""
 
-import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
-from lightning_diffusion.cluster.signals import STOP_SIGNALS
-from lightning_diffusion.data.examples import Examples
-from lightning_diffusion.data.source import Dataset as Pictures
-from lightning_diffusion.data.stream import Batch, EpochOrder, Order, Plan, Stream
+from lightning_diffusion.data.labelled.source import LabelledDataset
+from lightning_diffusion.data.stream import Batch, BatchPlan, EpochOrder, Examples, Order
 from lightning_diffusion.diffusion.randomness import example_keys, shuffled
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.training.loaders import ValidationBatches, stream_loader
 
 
 class DiffusionData(LightningDataModule, ABC):
+    # Arguments that may change on resuming, since they do not shape the examples or `fingerprint` covers them.
+    free_keys: ClassVar[tuple[str, ...]] = ("num_workers", "resolution", "skip_unreadable")
+
+    endless = False  # whether Lightning sees one epoch without an end
+    validation_limit: int | float = 1.0  # a count of batches, or a share of the examples
+
     def __init__(self, root: str | Path | None, batch_size: int, num_workers: int, seed: int) -> None:
         super().__init__()
         self.root = None if root is None else Path(root)
@@ -56,7 +60,7 @@ class DiffusionData(LightningDataModule, ABC):
     def validation_batch_size(self) -> int:
         return self.batch_size
 
-    def reference(self, autoencoder: str | None) -> Pictures:
+    def reference(self, autoencoder: str | None) -> LabelledDataset:
         """The real pictures that samples are scored against. Latents are decoded by the model's `autoencoder`."""
         raise UserError(f"{type(self).__name__} has no pictures to score against. Give reference=<folder or .npz>.")
 
@@ -68,7 +72,7 @@ class DiffusionData(LightningDataModule, ABC):
     def extreme_batches(self, module: Any) -> list[Mapping[str, Tensor]]:
         """For the `plan` verb: the largest batch, and any others that bound a step's cost. Only their shapes matter."""
         indices = list(islice(cycle(self.splits[0].indices), self.batch_size))
-        return [self.splits[0].batch(Plan(indices, [0] * len(indices))).tensors]
+        return [self.splits[0].batch(BatchPlan(indices, [0] * len(indices))).tensors]
 
     def assume(self, **shapes: Any) -> None:
         """For the `plan` verb: read no files, and stand for data of the `assumed.data` shapes."""
@@ -82,7 +86,7 @@ class DiffusionData(LightningDataModule, ABC):
         """Which example has which position, for a run that begins at `start`."""
         return EpochOrder(self.splits[0].indices, self.seed)
 
-    def example_sizes(self) -> Callable[[Plan], Sequence[int]] | None:
+    def example_sizes(self) -> Callable[[BatchPlan], Sequence[int]] | None:
         """If larger examples count for more in a step's loss: a way to their sizes that loads nothing."""
         return None
 
@@ -91,26 +95,17 @@ class DiffusionData(LightningDataModule, ABC):
         return self.order(global_batch, 0).steps_for(epochs, global_batch)
 
     def train_dataloader(self) -> DataLoader[Any]:
-        trainer = cast(Any, self.trainer)
-        start = trainer.lightning_module.progress.position
-        global_batch, sizes = (
-            self.batch_size * trainer.world_size * trainer.accumulate_grad_batches,
-            self.example_sizes(),
-        )
-        stream = Stream(
-            self.order(global_batch, start), self.seed, self.batch_size, start, trainer.global_rank, trainer.world_size
-        )
-        return DataLoader(
-            _Batches(self.splits[0]),
-            sampler=stream.weighted(sizes, global_batch) if sizes else stream,
-            batch_size=None,
-            collate_fn=_unchanged,
-            num_workers=self.num_workers,
-            worker_init_fn=_ignore_stop_signals,
-            pin_memory=trainer.strategy.root_device.type == "cuda",
-        )
+        if self.trainer and cast(Any, self.trainer).overfit_batches:
+            raise UserError("overfit_batches cannot repeat batches of a stream. Give the data module a smaller root.")
+        return stream_loader(self)
 
-    def on_before_batch_transfer(self, batch: Batch | UserError, dataloader_idx: int) -> Batch:
+    def val_dataloader(self) -> Any:
+        held_out, limit = self.splits[1], self.validation_limit
+        total = 0 if held_out is None else len(held_out.indices)
+        count = min(total, limit * self.batch_size) if isinstance(limit, int) else round(total * limit)
+        return ValidationBatches(self, count) if count else []
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if isinstance(batch, UserError):
             raise batch
         return batch
@@ -119,7 +114,7 @@ class DiffusionData(LightningDataModule, ABC):
         """Held-out examples by their place in the split, each with the same noise every time."""
         examples = cast(Examples, self.splits[1])
         keys = example_keys(self.seed, "validation", torch.tensor(positions)).tolist()
-        return examples.batch(Plan([int(examples.indices[position]) for position in positions], keys))
+        return examples.batch(BatchPlan([int(examples.indices[position]) for position in positions], keys))
 
 
 def shaped(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -137,24 +132,3 @@ def hold_out(count: int, size: float, limit: int) -> tuple[np.ndarray, np.ndarra
         raise UserError(f"data.val_size={size:g} leaves none of the {count} examples to train on.")
     order = shuffled(0, "hold out", count).numpy()
     return np.sort(order[held:]), order[:held]
-
-
-class _Batches(Dataset[Batch | UserError]):
-    def __init__(self, examples: Examples) -> None:
-        self.examples = examples
-
-    def __getitem__(self, plan: Plan) -> Batch | UserError:
-        try:
-            return self.examples.batch(plan)
-        except UserError as error:
-            return error  # Raised in a worker, it would arrive with a traceback in its message.
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _ignore_stop_signals(worker: int) -> None:
-    # Terminals and schedulers signal every process, and a dying worker would abort the parent's save.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)

@@ -1,52 +1,37 @@
 """The base module. A recipe says how a batch becomes a loss and a request becomes samples; this does the rest."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 from lightning import LightningModule
-from lightning.pytorch.callbacks import Timer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_diffusion.config.build import build, checked
+from lightning_diffusion.artifacts import checkpoints
+from lightning_diffusion.artifacts.exports import write_safetensors
+from lightning_diffusion.artifacts.samples import SampleRequest
+from lightning_diffusion.config.build import checked
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.errors import UserError, listing
-from lightning_diffusion.training import checkpoints
+from lightning_diffusion.models.frozen import Frozen
+from lightning_diffusion.runtime.sharding import for_saving, total_norm
+from lightning_diffusion.training import lightning_internals as internals
 from lightning_diffusion.training.acceleration import compile_blocks, recompute_activations
 from lightning_diffusion.training.datamodule import DiffusionData
-from lightning_diffusion.training.exports import write_safetensors
-from lightning_diffusion.training.ledger import DivergedError, Ledger
-from lightning_diffusion.training.optimization import (
-    OptimizerFactory,
-    Schedule,
-    keep_configured_settings,
-    parameter_groups,
-)
-from lightning_diffusion.training.samples import SampleRequest
-from lightning_diffusion.training.sharding import local, total_norm
-
-D = TypeVar("D", bound=DiffusionData)
-
-# A run that has diverged is stopped within this many steps, however rarely it logs.
-_MAX_UNSETTLED = 50
+from lightning_diffusion.training.loaders import as_batch
+from lightning_diffusion.training.loss_log import DivergedError
+from lightning_diffusion.training.optimization import keeps_an_average, optimizers_average, parameter_groups
+from lightning_diffusion.training.run import Run
+from lightning_diffusion.training.stepping import Progress, Stepping, total_steps
 
 
 @dataclass
-class Progress:
-    step: int = 0
-    updates: int = 0  # steps that changed the weights: all but those skipped for fp16 overflow
-    position: int = 0  # in the example stream
-
-
-@dataclass
-class Original:
+class ImportedModel:
     """Another project's checkpoint in our terms. `moments` holds AdamW's state by parameter name."""
 
     module: "DiffusionModule"
@@ -81,27 +66,29 @@ class DiffusionModule(LightningModule, ABC):
     free_savings: ClassVar[Mapping[str, Any]] = {}
     slow_savings: ClassVar[Mapping[str, Any]] = {}
 
+    # What `loss` and `preview` may log, as train/<name> and val/<name>. Higher scores are better.
+    logged_terms: ClassVar[tuple[str, ...]] = ()
+    preview_scores: ClassVar[tuple[str, ...]] = ()
+    # What the tensors are called if a user's own DataLoader gives them as a tuple.
+    batch_names: ClassVar[tuple[str, ...]] = ()
+
     model: nn.Module
 
     def __init__(self) -> None:
         super().__init__()
-        self.progress = Progress()
-        self.ledger = Ledger()
-        self.make_optimizer: OptimizerFactory = partial(torch.optim.AdamW, lr=1e-4, weight_decay=0.0, fused=True)
-        self.schedule = Schedule()
-        self.sample_settings: dict[str, Any] = {}
-        # Another run's, for a new one to start with.
-        self.initial_optimizer_states: list[dict[str, Any]] | None = None
-        # Stored in checkpoints: the run's configuration, and the part of it that a resumed run must share.
-        self.config: dict[str, Any] = {}
-        self.identity: dict[str, Any] = {}
-        # Whether the latest batch completed an optimizer step, and whether that step changed the weights.
-        self.stepped = self.updated = False
-        self._examples = 0
-        self._grad_norm: Tensor | None = None
-        # For a schedule that follows trainer.max_time: Lightning's clock, and the share of the time that has gone.
-        self._timer: Timer | None = None
-        self._time_spent: float | None = None
+        self.run, self.stepping = Run(), Stepping()
+
+    @property
+    def progress(self) -> Progress:
+        return self.stepping.progress
+
+    @property
+    def config(self) -> Any:
+        return self.run.config
+
+    @config.setter
+    def config(self, config: Any) -> None:
+        self.run.config = config
 
     # What a recipe provides.
 
@@ -134,17 +121,18 @@ class DiffusionModule(LightningModule, ABC):
 
     def follows_max_steps(self) -> bool:
         """Whether any schedule takes its length from `trainer.max_steps`."""
-        return self.schedule.lacks_length and not self._timer
+        return self.run.schedule.lacks_length and not self.stepping.timer
 
     def sample_batch_size(self, sampling: Any) -> int:
         """How many samples to make at once when the user does not say."""
         return 64
 
-    def load_decoder(self) -> None:
-        """Load whatever only sampling needs, so that its absence shows before the first step."""
+    def count_examples(self, tensors: Mapping[str, Tensor]) -> int:
+        """In a batch from a user's own DataLoader."""
+        return len(next(iter(tensors.values())))
 
-    def release(self) -> None:
-        """Unload whatever only evaluation needed."""
+    def check_sampling(self) -> None:
+        """Try whatever only sampling needs, so that its absence shows before the first step."""
 
     def scheduled_values(self) -> dict[str, float]:
         """The recipe's own schedules at the latest step, for the log."""
@@ -152,10 +140,10 @@ class DiffusionModule(LightningModule, ABC):
 
     def sampling(self, **options: Any) -> Any:
         """Checked sampling options: the run's own, with `options` laid over them."""
-        return self.sampling_type(**checked(self.sampling_type, {**self.sample_settings, **options}))
+        return self.sampling_type(**checked(self.sampling_type, {**self.run.sampling, **options}))
 
     @classmethod
-    def import_original(cls, source: Path, settings: Mapping[str, Any]) -> Original:
+    def import_original(cls, source: Path, settings: Mapping[str, Any]) -> ImportedModel:
         raise UserError("This recipe has no original checkpoint format to import.")
 
     def exporters(self) -> dict[str, Callable[[Path], None]]:
@@ -175,88 +163,70 @@ class DiffusionModule(LightningModule, ABC):
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
-    def configure_optimizers(self) -> Optimizer:
-        optimizer = self.make_optimizer(parameter_groups(self.make_optimizer, self.trainable().values(), self.blocks()))
-        keep_configured_settings(optimizer)
-        self._base_rates = [group["lr"] for group in optimizer.param_groups]
-        return optimizer
+    def frozen_networks(self) -> list[Frozen]:
+        return [value for value in vars(self).values() if isinstance(value, Frozen)]
+
+    # Lightning's hooks.
+
+    def configure_optimizers(self) -> Any:
+        make, self.stepping.own_optimizer = self.run.make_optimizer, True
+        return make(parameter_groups(make, self.trainable().values(), self.blocks()))
 
     def on_fit_start(self) -> None:
-        if self.schedule.lacks_length and self.trainer.max_steps < 1:
-            callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-            self._timer = next((callback for callback in callbacks if isinstance(callback, Timer)), None)
-        if self.follows_max_steps() and self.trainer.max_steps < 1:
+        self.stepping.start(self.trainer, self.run)
+        if self.follows_max_steps() and total_steps(self.trainer) < 1:
             raise UserError("The run has a schedule without a length. Set trainer.max_steps.")
-        if self.initial_optimizer_states:
-            self.trainer.strategy.load_optimizer_state_dict({"optimizer_states": self.initial_optimizer_states})
-            self.initial_optimizer_states = None
-        # Lightning's own loop state is left out of checkpoints: it counts batches, whose size a resumed run may change.
-        steps = self.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step
-        steps.total.ready = steps.total.completed = self.progress.step
+        for frozen in self.frozen_networks():  # The first step loads those that steps need.
+            frozen.unload()
 
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        # For layers that use torch's own generator, such as dropout.
-        torch.manual_seed(batch.plan.keys[0])
+    def on_train_start(self) -> None:
+        self.stepping.begin_training(self.trainer)
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        self.stepped = False
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if isinstance(batch, Batch):
+            torch.manual_seed(batch.plan.keys[0])  # For layers that use torch's own generator, such as dropout.
+            self.stepping.begin_batch(self.trainer, batch, batch_idx)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        batch = as_batch(batch, self, "train", self.stepping.next_position(self.trainer))
+        self.stepping.begin_batch(self.trainer, batch, batch_idx)
         terms = self.loss(batch)
         if batch.plan.weights:
             weights = torch.tensor(batch.plan.weights).to(self.device, non_blocking=True)
             terms = {name: values * weights for name, values in terms.items()}
-        self.ledger.add_batch(batch.plan.indices, terms)
-        self._examples += len(batch.plan.indices)
+        self.stepping.add_losses(self.trainer, batch, terms)
+        for name, values in terms.items() if self.stepping.logs_batches else ():
+            self.log(
+                f"train/{name}", values.mean(), prog_bar=name == "loss" and bool(self.trainer.progress_bar_callback)
+            )
         return terms["loss"].mean()
 
-    def learning_rates(self, updates: int) -> list[float]:
-        factor = self.schedule.factor(updates, self.trainer.max_steps, self._time_spent)
-        return [rate * factor for rate in self._base_rates]
-
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        if self._timer:
-            spent, left = self._timer.time_elapsed(), self._timer.time_remaining() or 0
-            # One clock for all ranks, or their weights would drift apart.
-            self._time_spent = self.trainer.strategy.broadcast(spent / (spent + left))
-        for group, rate in zip(optimizer.param_groups, self.learning_rates(self.progress.updates), strict=True):
-            group["lr"] = rate
-        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
-        if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
-            scaler.unscale_(optimizer)  # Lightning leaves this to fused optimizers, too late for the norm.
-        self._grad_norm = total_norm(_gradients(optimizer), self.device)
-        # Overflow is routine in fp16 while the scale can still fall. Asking makes the host wait, so only fp16 does.
-        self.updated = scaler is None or bool(self._grad_norm.isfinite()) or scaler.get_scale() < 1
-
-        self.stepped = True
-        self.progress.step += 1
-        self.progress.updates += self.updated
-        self.progress.position += self._examples * self.trainer.world_size
-        self._examples = 0
-        self.ledger.close_step(self.progress.step, self._grad_norm if self.updated else None)
+        self.stepping.before_step(self.trainer, optimizer)
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        # Lightning's own clipping refuses fused optimizers, and would work the norm out a second time.
-        if not gradient_clip_val or self._grad_norm is None:
-            return
-        gradients = [local(gradient) for gradient in _gradients(optimizer)]
-        if gradient_clip_algorithm == "value":
-            torch._foreach_clamp_min_(gradients, -gradient_clip_val)
-            torch._foreach_clamp_max_(gradients, gradient_clip_val)
-        else:
-            factor = (gradient_clip_val / (self._grad_norm + 1e-6)).clamp(max=1)
-            torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+        self.stepping.clip(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self.ledger.unsettled >= _MAX_UNSETTLED:
-            self.settle()
+        self.stepping.end_batch(self.trainer)
 
     def on_train_end(self) -> None:
-        self.settle()
+        self.stepping.settle(self.trainer)
 
-    def settle(self) -> None:
-        """Bring the ledger up to date, stopping the run if a step was not finite."""
-        self.ledger.settle(lambda index: self.trainer.datamodule.splits[0].name(index))  # type: ignore[attr-defined]
+    def on_validation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        if isinstance(batch, Batch):
+            internals.note_batch_size(self.trainer, len(batch.keys))
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """Logs `val/loss`, and returns each example's. An example's noise and time never change."""
+        batch = as_batch(batch, self, "validation", batch_idx << 32)
+        with self.evaluating(), optimizers_average(self.trainer.optimizers):
+            losses = self.loss(batch)["loss"]
+        count = 0 if batch.plan.weights else len(losses)  # A rank without work gets a filler of weight 0.
+        self.log("val/loss", losses.mean(), batch_size=count, sync_dist=True, prog_bar=True)
+        return losses[:count]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -294,46 +264,29 @@ class DiffusionModule(LightningModule, ABC):
         self.check_weights(weights, origin)
         self.load_state_dict(weights, strict=False)
 
-    def defaults_beyond(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments that stored `settings` lack. They are newer, and their defaults are how things were before."""
-        parameters = inspect.signature(type(self)).parameters
-        return {key: p.default for key, p in parameters.items() if key not in settings and p.default is not p.empty}
-
-    def own_data(self, kind: type[D]) -> D:
-        """The data that this model was trained on. If that has changed, what it now holds out may have been seen."""
-        if "_target_" not in self.config.get("data", {}):
-            raise UserError("This checkpoint does not record its data. Give reference=<a prepared dataset>.")
-        try:
-            data = build(self.config["data"], kind, "data")
-            fingerprint = data.fingerprint()
-        except UserError as error:
-            raise UserError(f"The run's data cannot be read, so give reference=<held-out data>. {error}") from error
-        if fingerprint != self.identity.get("data.root"):
-            raise UserError(f"{data.root} has changed since training, so give reference=<held-out data>.")
-        return data
-
     def stored_config(self) -> dict[str, Any]:
         """Enough to build this module again."""
         model = {"_target_": f"{type(self).__module__}.{type(self).__qualname__}", **self.hparams}
-        return {"model": model, "sample": self.sample_settings, **self.config}
+        return {"model": model, "sample": {}, **self.run.config}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.settle()
+        self.stepping.settle(self.trainer)
         if not total_norm(self.trainable().values(), self.device).isfinite():
             raise DivergedError(f"Non-finite weights after step {self.progress.step}.")
-        stored = self.stored_state().keys()
-        checkpoint.pop("loops", None)
+        if isinstance(internals.datamodule_of(self.trainer), DiffusionData):
+            checkpoint.pop("loops", None)  # It counts batches, whose size a resumed run may change.
+        if "ema" not in checkpoint and any(map(keeps_an_average, self.trainer.optimizers)):
+            with optimizers_average(self.trainer.optimizers):
+                checkpoint["ema"] = for_saving({name: p.detach().clone() for name, p in self.trainable().items()})
+        stored, window = self.stored_state().keys(), self.stepping.losses.window
         checkpoint.update(
-            checkpoints.header(self.stored_config(), self.identity, asdict(self.progress), self.ledger.window),
+            checkpoints.header(self.stored_config(), self.run.identity, asdict(self.progress), window),
+            epoch=checkpoint["epoch"],
             state_dict={name: tensor for name, tensor in checkpoint["state_dict"].items() if name in stored},
         )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.check_weights(checkpoint["state_dict"], "the checkpoint")
         checkpoint["state_dict"] = {**self.state_dict(), **checkpoint["state_dict"]}
-        self.progress = Progress(**checkpoint["progress"])
-        self.ledger.window = checkpoint["log_window"]
-
-
-def _gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        self.stepping.progress = Progress(**checkpoint["progress"])
+        self.stepping.losses.window = checkpoint["log_window"]

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
-from lightning_diffusion import ranks
-from lightning_diffusion.training.sharding import local, own_rows, whole
+from lightning_diffusion.runtime import ranks
+from lightning_diffusion.runtime.sharding import local, own_rows, whole
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 

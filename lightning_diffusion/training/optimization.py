@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, cast
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_diffusion.config.build import Fraction, checked, find_class, settings_of
 from lightning_diffusion.errors import UserError, first_line, require_extra
+from lightning_diffusion.runtime.sharding import local
 from lightning_diffusion.training.muon import Muon
 
 OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
@@ -63,7 +65,7 @@ def optimizer_factory(section: Any) -> OptimizerFactory:
     try:
         with torch.device("cpu"):  # Some work out tables of their own, even while the model has no values.
             create([torch.nn.Parameter(torch.zeros(1, 1))])
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RuntimeError, AssertionError) as error:
         raise UserError(f"The optimizer.* settings are not valid: {first_line(error)}") from error
     return create
 
@@ -81,13 +83,43 @@ def parameter_groups(
 
 
 def keep_configured_settings(optimizer: Optimizer) -> None:
-    """Make loading a checkpoint restore the moments only; rates and betas remain those of the configuration."""
+    """Loading a checkpoint then restores the running state, while the constructor's arguments stay as configured."""
+    load, arguments = optimizer.load_state_dict, inspect.signature(type(optimizer)).parameters
 
-    load = optimizer.load_state_dict
-
-    def load_moments_only(state: dict[str, Any]) -> None:
+    def load_running_state(state: dict[str, Any]) -> None:
         pairs = zip(optimizer.param_groups, state["param_groups"], strict=True)
-        load({**state, "param_groups": [{**group, "params": saved["params"]} for group, saved in pairs]})
+        groups = [
+            {**group, **{key: value for key, value in saved.items() if key not in arguments or key == "params"}}
+            for group, saved in pairs
+        ]
+        load({**state, "param_groups": groups})
 
     # Not a hook, which bitsandbytes' own `load_state_dict` would pass over.
-    optimizer.load_state_dict = load_moments_only  # type: ignore[method-assign, assignment]
+    optimizer.load_state_dict = load_running_state  # type: ignore[method-assign, assignment]
+
+
+def keeps_an_average(optimizer: Any) -> bool:
+    """A schedule-free optimizer (Defazio et al., 2024) does, and `eval()` puts it in the place of the weights."""
+    return hasattr(optimizer, "train") and hasattr(optimizer, "eval")
+
+
+def put_in_training_mode(optimizer: Any) -> None:
+    if keeps_an_average(optimizer):
+        optimizer.train()
+
+
+@contextmanager
+def optimizers_average(optimizers: Sequence[Any]) -> Iterator[None]:
+    """The live weights come back exactly, which `train()` alone would round."""
+    averaging = list(filter(keeps_an_average, optimizers))
+    weights = [local(weight) for one in averaging for group in one.param_groups for weight in group["params"]]
+    live = [weight.clone() for weight in weights]
+    try:
+        for optimizer in averaging:
+            optimizer.eval()
+        yield
+    finally:
+        for optimizer in averaging:
+            optimizer.train()
+        for weight, before in zip(weights, live, strict=True):
+            weight.copy_(before)

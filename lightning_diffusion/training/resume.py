@@ -6,14 +6,15 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from lightning_diffusion.artifacts.checkpoints import Checkpoint, numbered_checkpoints, read_checkpoint, verify
 from lightning_diffusion.cluster.placement import is_first_process
 from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.compose import flatten
-from lightning_diffusion.data.hub import MOVED
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.training.checkpoints import Checkpoint, numbered_checkpoints, read_checkpoint, verify
+from lightning_diffusion.models.hub import MOVED
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.stored_models import defaults_beyond
 
 log = logging.getLogger(__name__)
 
@@ -22,17 +23,13 @@ _BINDING = (
     *("recipe", "seed", "init_from", "model.", "data.", "optimizer.", "schedule."),
     *("callbacks.ema", "trainer.gradient_clip_"),
 )
-_FREE = frozenset(
-    {"model._target_", "callbacks.ema._target_", "data._target_", "data.num_workers"}
-    | {"data.resolution", "data.skip_unreadable", "data.skip_uncaptioned", "data.prior_root"}  # in the fingerprint
-    | {"data.manifest", "data.val_manifest", "data.foreground_ratios", "data.pictures"}  # likewise
-)
+_FREE = frozenset({"model._target_", "callbacks.ema._target_", "data._target_"})
 
 
 def run_identity(module: DiffusionModule, data: DiffusionData, global_batch: int) -> dict[str, Any]:
     """What two launches of one run share. The data is known by its content, and the batch by its total size."""
-    config, settings = module.config, flatten(module.config)
-    free = _FREE | {f"model.{key}" for key in module.free_keys}
+    config, settings = module.run.config, flatten(module.run.config)
+    free = _FREE | {f"model.{key}" for key in module.free_keys} | {f"data.{key}" for key in data.free_keys}
     identity = {key: value for key, value in settings.items() if key.startswith(_BINDING) and key not in free}
     identity.update({key: settings.get(key) for key in data.depends_on()})
     identity["data.root"] = data.fingerprint()
@@ -57,7 +54,7 @@ def vet_checkpoint(path: Path, module: DiffusionModule, keep: int | None, allowe
             'Raise it, or add "allow_changes=[keep_checkpoints]".'
         )
     length = saved["config"].get("trainer", {}).get("max_steps")
-    if module.follows_max_steps() and length not in (None, module.config["trainer"]["max_steps"]):
+    if module.follows_max_steps() and length not in (None, module.run.config["trainer"]["max_steps"]):
         log.warning("A schedule's length follows trainer.max_steps, so changing that from %s reshapes it.", length)
     return saved["global_step"]
 
@@ -67,19 +64,19 @@ def _implied(saved: Checkpoint, module: DiffusionModule) -> dict[str, Any]:
     imported = "seed" not in saved["identity"]
     return {
         f"model.{key}": value
-        for key, value in module.defaults_beyond(saved["config"]["model"]).items()
-        if f"model.{key}" in module.identity and (key in module.architecture_keys or not imported)
+        for key, value in defaults_beyond(module, saved["config"]["model"]).items()
+        if f"model.{key}" in module.run.identity and (key in module.architecture_keys or not imported)
     }
 
 
 def _same(now: Any, before: Any) -> bool:
     """A repository that has moved is still the same model."""
-    return now == before or (now, before) in MOVED.items() or (before, now) in MOVED.items()
+    return now == before or any([now, before] in ([old, new], [new, old]) for old, new in MOVED.items())
 
 
 def _compare(path: Path, saved: Mapping[str, Any], module: DiffusionModule, allowed: Collection[str]) -> None:
     """Keys that the checkpoint lacks pass: it was imported, or written before they existed."""
-    current = module.identity
+    current = module.run.identity
     if (recipe := saved.get("recipe")) not in (None, current.get("recipe")):
         raise UserError(f"{path} belongs to the recipe {recipe}, not {current.get('recipe')}. Choose another run_dir.")
     # An optimizer's arguments are the exception, since any of them may change what its state holds.

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, cast
 
 import torch
-from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
@@ -23,14 +22,15 @@ from torch.optim import Optimizer
 
 from lightning_diffusion.cluster.placement import Placement
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.runtime.sharding import for_saving, shard_like
+from lightning_diffusion.training.lightning_internals import note_device
 from lightning_diffusion.training.module import DiffusionModule
-from lightning_diffusion.training.sharding import for_saving, shard_like
 
 StrategyName = Literal["auto", "ddp", "fsdp"]
 
 
 @dataclass(frozen=True)
-class Sharding:
+class FSDPSettings:
     """The `fsdp.*` keys."""
 
     hybrid: bool = True
@@ -50,7 +50,7 @@ def cluster_environment(placement: Placement) -> ClusterEnvironment:
     return SLURMEnvironment(auto_requeue=False)  # Its own requeueing saves mid-step and restarts in another folder.
 
 
-def build_strategy(name: StrategyName, sharding: Sharding, placement: Placement, device: str) -> Strategy | str:
+def build_strategy(name: StrategyName, sharding: FSDPSettings, placement: Placement, device: str) -> Strategy | str:
     if name == "fsdp":
         return FSDP(sharding, "cpu:gloo,cuda:nccl" if sharding.cpu_offload and device == "cuda" else None)
     sharding.check(name)
@@ -71,7 +71,7 @@ class FSDP(DDPStrategy):
 
     strategy_name = "fsdp2"
 
-    def __init__(self, sharding: Sharding, backend: str | None = None) -> None:
+    def __init__(self, sharding: FSDPSettings, backend: str | None = None) -> None:
         super().__init__(process_group_backend=backend)
         self.sharding = sharding
 
@@ -104,7 +104,7 @@ class FSDP(DDPStrategy):
             )
         for buffer in module.buffers():
             buffer.data = buffer.data.to(device)
-        _update_properties(module, device=device)
+        note_device(module, device)
 
     def configure_ddp(self) -> None:
         """There is nothing to wrap."""

@@ -52,7 +52,8 @@ def test_the_callback_and_the_verb_give_one_score(tiny_dinov2, tmp_path):
 
 def test_lightnings_callbacks_can_watch_our_metrics(tmp_path):
     stopper = "{_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:val/loss,patience:2}"
-    run = train(tmp_path, f"+callbacks.stop={stopper}", "optimizer.lr=0", "eval_every=2", "trainer.max_steps=50")
+    words = [f"+callbacks.stop={stopper}", "optimizer.lr=0", "eval_every=2"]
+    run = train(train(tmp_path, *words, "trainer.max_steps=4"), *words, "trainer.max_steps=50")
     assert list(series(run, "val/loss")) == [2, 4, 6]
 
 

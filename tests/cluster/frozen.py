@@ -1,7 +1,7 @@
 """A recipe with a frozen backbone, for runs that other processes must be able to import."""
 
 from lightning_diffusion import MaskDiTModule
-from lightning_diffusion.training.sharding import local
+from lightning_diffusion.runtime.sharding import local
 
 
 class FrozenEncoder(MaskDiTModule):

@@ -7,7 +7,7 @@ from lightning_diffusion import LatentUNetModule, UserError
 from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import compose
-from lightning_diffusion.seeds import parse_seeds
+from lightning_diffusion.config.seeds import parse_seeds
 from lightning_diffusion.training.module import DiffusionModule
 from tests.running import command, refusal
 

@@ -27,6 +27,7 @@ class Recipe:
     from_the_hub: str | None = None  # a key that can name a hub id
     extra: tuple[str, ...] = ()  # the modules of the extra that has the recipe's name
     learnable: str = ""  # if the usual data is noise
+    guidable: str = ""  # to give guidance two conditions that differ
     fp8: str = ""  # to have layers that fp8 can take
     replacing: dict[str, str] = field(default_factory=dict)  # a variant's own `train`
 
@@ -107,6 +108,7 @@ RECIPES = {
         indivisible="data.resolution=40",
         prepare="source={meshes} data.resolution=16",
         from_the_hub="train model.pretrained",
+        guidable="prompt=red",
         extra=("trimesh", "embreex", "xatlas"),
     ),
     "osufusion": Recipe(

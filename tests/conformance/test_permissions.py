@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_diffusion.cache_location import VARIABLE
+from lightning_diffusion.files.cache_location import VARIABLE
 from lightning_diffusion.recipes.ultratex import sparse
 from tests.conformance.recipes import ALL, each
 from tests.conftest import unavailable

@@ -28,6 +28,20 @@ def test_a_seed_is_the_same_at_any_batch_size(user, tmp_path):
 
 
 @each(ALL)
+def test_every_solver_and_a_guidance_interval(user, tmp_path):
+    def sample(*words):
+        return undecoded(user, tmp_path, "seeds=1", "steps=4", "guidance=9", *user.recipe.guidable.split(), *words)[1]
+
+    fast, unguided = sample("solver=dpmpp_2m"), sample("solver=dpmpp_2m", "guidance=1")
+    euler, partly = sample("solver=euler"), sample("solver=dpmpp_2m", "guidance_interval=[0,0.92]")
+    assert len({found.tobytes() for found in (fast, unguided, euler, partly)}) == 4
+    assert np.abs(fast - euler).mean() < 0.3 * euler.std()
+    np.testing.assert_allclose(sample("solver=dpmpp_2m", "guidance_interval=[0,0.0001]"), unguided, atol=1e-5)
+    assert "Did you mean dpmpp_2m?" in refusal(sample, "solver=dpmpp2m")
+    assert "[low,high]" in refusal(sample, "guidance_interval=[0.8,0.2]")
+
+
+@each(ALL)
 def test_evaluate_writes_what_it_prints_and_repeats_itself(user, tmp_path, capsys):
     first = json.loads(user.run("evaluate", tmp_path / "score.json").read_text())
     assert json.loads(capsys.readouterr().out) == first

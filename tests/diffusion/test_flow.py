@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_diffusion.diffusion.flow import flow_pair, flow_times, integrate, shifted
+from lightning_diffusion.diffusion.flow import Flow, flow_times, integrate, shifted
 
 
 @pytest.mark.parametrize("mu", [0, 0.6935, 1.15, 3.23])
@@ -26,7 +26,7 @@ def test_the_shift_at_one_half():
 def test_euler_recovers_the_data_from_an_oracle(steps):
     clean, noise = torch.randn(2, 3, 5, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(integrate(lambda x, t: (x - clean) / t, noise, flow_times(steps, 1.15)), clean)
-    noisy, target = flow_pair(clean, noise, time := torch.tensor([0.2, 0.5, 1.0]))
+    noisy, time, target, _ = Flow(draw_time=lambda _: torch.tensor([0.2, 0.5, 1.0])).noised(clean, noise, None)
     torch.testing.assert_close((noisy - clean) / time[:, None], target)
 
 

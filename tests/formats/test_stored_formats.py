@@ -11,7 +11,7 @@ import torch
 
 from lightning_diffusion import LatentUNetData, OsuFusionData, UltraTexData, UserError, load_model
 from lightning_diffusion.config.build import find_class
-from lightning_diffusion.data.layouts import open_dataset
+from lightning_diffusion.data.labelled.layouts import open_dataset
 from lightning_diffusion.metrics.statistics import Statistics
 from tests.formats.probes import mapped, painted
 from tests.running import checkpoint, command, refusal, series, train, train_text

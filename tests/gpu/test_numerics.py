@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_diffusion import MaskDiTData, MaskDiTModule
-from lightning_diffusion.data.stream import Plan
+from lightning_diffusion.data.stream import BatchPlan
 from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
 from tests.recipes.maskdit.parts import EVERYTHING
 from tests.running import QUICK, assert_same_run, command, finish, series, train, train_text, training
@@ -62,7 +62,7 @@ def test_the_fast_options_track_the_cpus(tiny_repa, tmp_path, words):
 
 def test_the_loss_and_its_gradient_never_wait_for_the_host():
     module = MaskDiTModule(1, 8, 10).cuda()
-    batch = MaskDiTData().splits[0].batch(Plan([0, 1], [0, 1])).to(module.device)
+    batch = MaskDiTData().splits[0].batch(BatchPlan([0, 1], [0, 1])).to(module.device)
     torch.cuda.set_sync_debug_mode("error")
     try:
         module.loss(batch)["loss"].mean().backward()

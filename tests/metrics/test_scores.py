@@ -10,8 +10,8 @@ from PIL import Image, ImageFilter
 from sklearn.metrics.pairwise import polynomial_kernel
 from torch_fidelity import feature_extractor_inceptionv3 as fidelity_inception
 
-from lightning_diffusion.cache_location import cache_folder
-from lightning_diffusion.data.images import centre_crop, open_image
+from lightning_diffusion.files.cache_location import cache_folder
+from lightning_diffusion.files.images import centre_crop, open_image
 from lightning_diffusion.metrics.features import DINOv2, Inception
 from lightning_diffusion.metrics.statistics import Statistics, frechet_distance, kernel_distance
 from tests.running import command, refusal

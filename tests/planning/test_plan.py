@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_diffusion import MaskDiTData, load_model
-from lightning_diffusion.data.stream import Plan
+from lightning_diffusion.data.stream import BatchPlan
 from lightning_diffusion.planning.cards import CARDS, Card, listed_card
-from lightning_diffusion.training.hardware import peak_memory_mb, resident_bytes
+from lightning_diffusion.runtime.hardware import peak_memory_mb, resident_bytes
 from tests.conformance.recipes import VARIANTS, each
 from tests.conftest import unavailable
 from tests.forks import in_a_fork
@@ -36,7 +36,7 @@ def test_the_state_and_the_checkpoint_are_a_real_runs_and_nothing_is_written(use
 
 
 def test_flops_are_those_that_torch_counts_in_a_real_step_and_give_the_least_time(trained, tmp_path):
-    module, batch = load_model(trained).train(), MaskDiTData().splits[0].batch(Plan([0] * 8, [0] * 8))
+    module, batch = load_model(trained).train(), MaskDiTData().splits[0].batch(BatchPlan([0] * 8, [0] * 8))
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         module.loss(batch)["loss"].mean().backward()
     plan = planned(tmp_path, *TINY, "card=a100", "trainer.devices=2", "trainer.accumulate_grad_batches=3")

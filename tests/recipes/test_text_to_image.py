@@ -14,8 +14,8 @@ from sklearn.svm import SVC
 from transformers import CLIPTextModel
 
 from lightning_diffusion import LatentUNetModule, load_model
-from lightning_diffusion.data.digits import DIGIT_NAMES
-from lightning_diffusion.data.stream import Batch, Plan
+from lightning_diffusion.data.labelled.digits import DIGIT_NAMES
+from lightning_diffusion.data.stream import Batch, BatchPlan
 from tests.running import (
     command,
     refusal,
@@ -84,8 +84,8 @@ def test_timesteps_offset_noise_and_min_snr_reach_the_loss():
     seen = {}
     module.forward = lambda x, timesteps, condition: seen.update(x=x, timesteps=timesteps) or torch.zeros_like(x)
     tensors = {"latents": torch.zeros(4000, 4, 8, 8), "hidden": torch.zeros(4000, 2, 8)}
-    loss = module.loss(Batch(tensors, Plan([], []), torch.arange(4000)))["loss"]
-    alpha_bar = module.alpha_bars[seen["timesteps"]]
+    loss = module.loss(Batch(tensors, BatchPlan([], []), torch.arange(4000)))["loss"]
+    alpha_bar = module.objective.alpha_bars[seen["timesteps"]]
     noise = seen["x"] / (1 - alpha_bar).sqrt().view(-1, 1, 1, 1)
     assert (seen["timesteps"].min(), seen["timesteps"].max()) == (0, 999)
     assert noise.mean((2, 3)).var() == pytest.approx(0.25 + 1 / 64, rel=0.05)

@@ -38,7 +38,7 @@ def _accumulated_in_float32(func, args, kwargs):
 
 def without_values(func, args, kwargs, to_device):
     """Whatever reaches the host is all ones."""
-    from lightning_diffusion.planning.shapes import Layout, outcome, rebuilt
+    from lightning_diffusion.planning.shapes import TensorLayout, outcome, rebuilt
 
     if func is aten._local_scalar_dense.default:
         return True if args[0].dtype == torch.bool else 1
@@ -53,7 +53,7 @@ def without_values(func, args, kwargs, to_device):
         return ones if shape.numel() >= 2**18 else ones.clone()
     if func.overloadpacket in _CUDA_ONLY:
         return decomposition_table[func](*args, **kwargs)
-    return rebuilt(outcome(func, args, kwargs).result, Layout.on_meta)
+    return rebuilt(outcome(func, args, kwargs).result, TensorLayout.on_meta)
 
 
 def fused_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):

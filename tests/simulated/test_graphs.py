@@ -24,8 +24,8 @@ def compile_one_block_of_each_kind(name, backend="eager"):
     from torch._subclasses import FakeTensorMode
 
     from lightning_diffusion.commands.plan import Planner
-    from lightning_diffusion.data.architectures import without_weights
-    from lightning_diffusion.data.stream import Batch, Plan
+    from lightning_diffusion.data.stream import Batch, BatchPlan
+    from lightning_diffusion.models.architectures import without_weights
     from lightning_diffusion.recipes.ultratex import sparse
     from lightning_diffusion.training.acceleration import compile_blocks
 
@@ -55,7 +55,7 @@ def compile_one_block_of_each_kind(name, backend="eager"):
             module._apply(on_cuda)
             keys = torch.zeros(data.batch_size, dtype=torch.int64, device="cuda")
             for tensors in shapes:
-                batch = Batch({name: on_cuda(t) for name, t in tensors.items()}, Plan([], []), keys)
+                batch = Batch({name: on_cuda(t) for name, t in tensors.items()}, BatchPlan([], []), keys)
                 with suppress(Enough), torch.autocast("cuda", torch.bfloat16):
                     module.loss(batch)
     return len(kinds), counters["stats"]["unique_graphs"], dict(counters["graph_break"])

@@ -6,7 +6,7 @@ import torch
 from lightning import Callback, Trainer
 
 from lightning_diffusion import EMA, MaskDiTData, MaskDiTModule, UserError, load_model
-from lightning_diffusion.data.latent_lmdb import latent_writer
+from lightning_diffusion.data.labelled.latent_lmdb import latent_writer
 from lightning_diffusion.training.optimization import Schedule
 from tests.running import checkpoint, metrics, refusal, series, train
 

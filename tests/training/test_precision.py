@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from lightning_diffusion import MaskDiTData, MaskDiTModule
-from lightning_diffusion.data.stream import Plan
+from lightning_diffusion.data.stream import BatchPlan
 from lightning_diffusion.training.precision import precision_plugin
 from tests.running import TINY, assert_same_run, checkpoint, command, on_two_ranks, refusal, series, train
 
@@ -64,7 +64,7 @@ def test_fp8_really_rounds_more_than_bf16_and_needs_layers_that_fit(tmp_path):
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "16-mixed", "fp8"])
 def test_noise_levels_and_losses_stay_in_fp32(precision):
     module, plugin = MaskDiTModule(1, 8, 10), precision_plugin(precision, "cpu")
-    batch, times = MaskDiTData().splits[0].batch(Plan([0, 1], [0, 1])), []
+    batch, times = MaskDiTData().splits[0].batch(BatchPlan([0, 1], [0, 1])), []
     module.model.register_forward_pre_hook(lambda _, inputs: times.append(inputs[1]))
     exact = module.loss(batch)
     plugin.convert_module(module)

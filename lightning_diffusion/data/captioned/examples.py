@@ -7,13 +7,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from lightning_diffusion.data.captioned.framing import Framing
+from lightning_diffusion.data.captioned.buckets import Framing
 from lightning_diffusion.data.captioned.items import Item
 from lightning_diffusion.data.captioned.records import Picture
-from lightning_diffusion.data.examples import Examples
-from lightning_diffusion.data.store import Store
-from lightning_diffusion.data.text_encoder import Tokenizers
+from lightning_diffusion.data.stream import Examples
+from lightning_diffusion.data.tensor_store import TensorStore
 from lightning_diffusion.diffusion.randomness import ExampleRandom
+from lightning_diffusion.models.text_encoder import Tokenizers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class Augmentation:
 class Encoding:
     """Where encoded values come from. All splits share one, which is completed once the model is known."""
 
-    store: Store
+    store: TensorStore
     empty_caption: str = ""  # its key in the store
     tokenizers: Tokenizers | None = None  # set when captions are encoded during training
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from lightning_diffusion.data.captioned import metadata
 from lightning_diffusion.data.captioned.records import Found, PictureFile, Reading, Record, as_captions
-from lightning_diffusion.data.folders import files_under, split_folders, visible_entries
-from lightning_diffusion.data.image_folder import image_paths, report_unused
-from lightning_diffusion.data.text_files import decode_text
+from lightning_diffusion.data.labelled.image_folder import image_paths, report_unused
 from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.files.folders import files_under, split_folders, visible_entries
+from lightning_diffusion.files.text import decode_text
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_diffusion.data.cache import digest, read_cached, write_cached
-from lightning_diffusion.data.captioned.framing import Framing, Size
+from lightning_diffusion.data.captioned.buckets import Framing, Size
 from lightning_diffusion.data.captioned.records import Picture, Record
-from lightning_diffusion.data.parallel import map_in_threads
 from lightning_diffusion.errors import UserError, as_problem, listing
+from lightning_diffusion.files.cache import digest, read_cached, write_cached
+from lightning_diffusion.runtime.threads import map_in_threads
 
 log = logging.getLogger(__name__)
 

@@ -4,15 +4,15 @@ import io
 import re
 from pathlib import Path
 
-from lightning_diffusion.data.cache import digest
 from lightning_diffusion.data.captioned.folder import read_folder
 from lightning_diffusion.data.captioned.records import Found, PictureBytes, Reading, Record
 from lightning_diffusion.data.captioned.shards import read_shards
 from lightning_diffusion.data.captioned.tables import read_dataset, read_parquet
-from lightning_diffusion.data.digits import DIGIT_NAMES, open_digits
-from lightning_diffusion.data.folders import files_under, is_validation
-from lightning_diffusion.data.images import IMAGE_SUFFIXES, to_image
+from lightning_diffusion.data.labelled.digits import DIGIT_NAMES, open_digits
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.cache import digest
+from lightning_diffusion.files.folders import files_under, is_validation
+from lightning_diffusion.files.images import IMAGE_SUFFIXES, to_image
 
 
 def find_records(root: Path | None, reading: Reading, key: str = "data.root") -> Found:

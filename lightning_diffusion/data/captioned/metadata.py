@@ -19,8 +19,8 @@ from lightning_diffusion.data.captioned.records import (
     column_name,
     find_column,
 )
-from lightning_diffusion.data.text_files import decode_text
 from lightning_diffusion.errors import UserError, first_line, missing_extra
+from lightning_diffusion.files.text import decode_text
 
 SUFFIXES = (".jsonl", ".csv", ".parquet")
 

@@ -9,9 +9,9 @@ from typing import Any, Literal, Protocol
 
 from PIL import Image
 
-from lightning_diffusion.data.cache import file_stamp
-from lightning_diffusion.data.images import open_image
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.cache import file_stamp
+from lightning_diffusion.files.images import open_image
 
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt")
 

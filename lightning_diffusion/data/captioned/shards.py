@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lightning_diffusion.data.cache import Arrays, cached, digest, file_stamp
 from lightning_diffusion.data.captioned.records import Reading, Record, as_captions
-from lightning_diffusion.data.images import IMAGE_SUFFIXES, open_image
-from lightning_diffusion.data.parallel import map_in_threads
-from lightning_diffusion.data.tars import tar_members
-from lightning_diffusion.data.text_files import decode_text
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.archives import tar_members
+from lightning_diffusion.files.cache import Arrays, cached, digest, file_stamp
+from lightning_diffusion.files.images import IMAGE_SUFFIXES, open_image
+from lightning_diffusion.files.text import decode_text
+from lightning_diffusion.runtime.threads import map_in_threads
 
 
 @dataclass(frozen=True)

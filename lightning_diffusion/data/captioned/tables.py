@@ -9,12 +9,12 @@ from typing import Any
 
 from PIL import Image
 
-from lightning_diffusion.cache_location import private_cache
-from lightning_diffusion.data.cache import digest, file_stamp
 from lightning_diffusion.data.captioned.records import Found, Reading, Record, as_captions, find_column
-from lightning_diffusion.data.folders import VALIDATION_NAMES
-from lightning_diffusion.data.images import open_image
 from lightning_diffusion.errors import UserError, first_line, missing_extra
+from lightning_diffusion.files.cache import digest, file_stamp
+from lightning_diffusion.files.cache_location import private_cache
+from lightning_diffusion.files.folders import VALIDATION_NAMES
+from lightning_diffusion.files.images import open_image
 
 
 @dataclass(frozen=True)

@@ -10,24 +10,23 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from lightning_diffusion.data.autoencoder import DEFAULT_AUTOENCODER, Autoencoder, LatentSpace
-from lightning_diffusion.data.cache import digest
-from lightning_diffusion.data.captioned.framing import Framing
+from lightning_diffusion.data.captioned.buckets import Framing
 from lightning_diffusion.data.captioned.items import Item
-from lightning_diffusion.data.examples import Examples
-from lightning_diffusion.data.manifest import read_versioned
-from lightning_diffusion.data.source import Dataset
-from lightning_diffusion.data.store import Store
-from lightning_diffusion.data.stream import Order
-from lightning_diffusion.data.text_encoder import AnyTextEncoder
-from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.data.labelled.source import LabelledDataset
+from lightning_diffusion.data.prepared import read_versioned
+from lightning_diffusion.data.stream import Examples, Order
+from lightning_diffusion.data.tensor_store import TensorStore
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.cache import digest
+from lightning_diffusion.models.autoencoder import DEFAULT_AUTOENCODER, Autoencoder, LatentSpace
+from lightning_diffusion.models.text_encoder import AnyTextEncoder
 from lightning_diffusion.recipes.latent_unet import prepared
 from lightning_diffusion.recipes.latent_unet.module import LatentUNetModule
 from lightning_diffusion.recipes.latent_unet.prepare import prepare_captioned, refuse_frozen
 from lightning_diffusion.recipes.latent_unet.supplied import SuppliedArrays, SuppliedExamples, find_array
+from lightning_diffusion.tasks.captioned_data import CaptionedData
+from lightning_diffusion.tasks.text_to_image import TextToImageModule
 from lightning_diffusion.training.datamodule import DiffusionData
-from lightning_diffusion.training.text_data import CaptionedData
-from lightning_diffusion.training.text_module import TextToImageModule
 
 log = logging.getLogger(__name__)
 
@@ -39,20 +38,76 @@ class LatentUNetData(CaptionedData):
 
     _encoders: Mapping[str, str] = dict.fromkeys(("autoencoder", "text_encoder"), "miniature")
 
-    def __new__(cls, root: str | Path | None = None, **options: Any) -> Any:
-        if cls is LatentUNetData and root is not None:
-            if find_array(Path(root), "latents"):
-                return super().__new__(SuppliedData)
-            if (Path(root) / prepared.NAME).is_file() or (Path(root) / prepared.STORE).is_dir():
-                return super().__new__(PreparedData)
-        return super().__new__(cls)
+    @cached_property
+    def arrays(self) -> SuppliedArrays | None:
+        if self.root is None or not find_array(self.root, "latents"):
+            return None
+        refuse_frozen(self)
+        if self.augmentation.flip or self._framing.buckets:
+            raise UserError("data.flip and data.buckets need pictures, and data.root holds latents.")
+        return SuppliedArrays(self.root)
 
-    def assume(self, resolution: PositiveInt, autoencoder: str, text_encoder: str) -> None:  # type: ignore[override]
-        super().assume()
-        self.resolution = self.resolution or resolution
-        self._encoders = {"autoencoder": autoencoder, "text_encoder": text_encoder}
+    @cached_property
+    def marker(self) -> prepared.EncodedMarker | None:
+        """That of a prepared set."""
+        root = self.root
+        if root is None or self.arrays or not ((root / prepared.NAME).is_file() or (root / prepared.STORE).is_dir()):
+            return None
+        marker = read_versioned(root / prepared.NAME, prepared.EncodedMarker)
+        if marker is None:
+            raise UserError(f"{root} is unfinished. Run `prepare` again to finish it.")
+        refuse_frozen(self)
+        if self.resolution not in (None, marker.framing.resolution):
+            raise UserError(
+                f"data.resolution={self.resolution}, but {root} was prepared at {marker.framing.resolution}."
+            )
+        if self.augmentation.flip and len(marker.train[0].latents) < 2:
+            raise UserError("data.flip cannot mirror latents. Give data.flip=true to `prepare` too.")
+        if self._framing.buckets and not marker.framing.buckets:
+            raise UserError("data.buckets cannot reshape latents. Give data.buckets=true to `prepare`.")
+        self.layout, self.encoding.store = "prepared", TensorStore(root / prepared.STORE)
+        self.encoding.empty_caption = marker.empty_caption
+        return marker
+
+    @cached_property
+    def framing(self) -> Framing:
+        return self.marker.framing if self.marker else super().framing
+
+    @cached_property
+    def items(self) -> tuple[list[Item], list[Item]]:
+        return self.marker.items(self.encoding.store) if self.marker else super().items
+
+    def open(self) -> tuple[Examples, Examples | None]:
+        if not self.arrays:
+            return super().open()
+        train, val = self.held_out(len(self.arrays.latents))
+        training = SuppliedExamples(self.arrays, train, self.augmentation.caption_dropout)
+        return training, SuppliedExamples(self.arrays, val) if val else None
+
+    def order(self, global_batch: int, start: int) -> Order:
+        return DiffusionData.order(self, global_batch, start) if self.arrays else super().order(global_batch, start)
+
+    def summary(self) -> str:
+        if not (arrays := self.arrays):
+            return super().summary()
+        train, val = self.splits
+        return (
+            f"Using {self.root} (supplied arrays): {len(train.indices):,} training and "
+            f"{len(val.indices) if val else 0:,} validation latents of {arrays.latents.shape[1:]}, "
+            f"with embeddings of {arrays.null.shape}."
+        )
+
+    def fingerprint(self) -> str:
+        if not self.arrays:
+            return super().fingerprint()
+        indices = self.splits[0].indices
+        return f"{len(indices):,} examples with fingerprint {digest(self.arrays.fingerprint(), indices)[:12]}"
 
     def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
+        if self.arrays:
+            return self._supplied_settings(self.arrays, configured)
+        if self.marker:
+            return self._prepared_settings(self.marker, configured)
         names = {key: configured.get(key) or usual for key, usual in self._encoders.items()}
         if self.root is not None and (stand_ins := [f"model.{key}" for key in names if not configured.get(key)]):
             log.warning("A miniature stands in for %s. Name real ones for real results.", " and ".join(stand_ins))
@@ -62,6 +117,45 @@ class LatentUNetData(CaptionedData):
         width = AnyTextEncoder(names["text_encoder"], configured["max_tokens"]).config.hidden_size
         sizes = {"channels": channels, "factor": factor, "text_width": width, "resolution": self.resolution}
         return {**configured, **names, **sizes, **_scale(autoencoder.latent_space())}
+
+    def _prepared_settings(self, marker: prepared.EncodedMarker, configured: Mapping[str, Any]) -> dict[str, Any]:
+        names = {"autoencoder": marker.latent_space.autoencoder, "text_encoder": marker.text_encoder}
+        sizes = {key: getattr(marker, key) for key in ("channels", "factor", "text_width", "max_tokens")}
+        for key, name in names.items():
+            if configured.get(key) not in (None, name):
+                log.warning("%s was encoded by %s. model.%s is right only if it is the same.", self.root, name, key)
+                names[key] = configured[key]
+        return {**configured, **names, **sizes, "resolution": marker.framing.resolution, **_scale(marker.latent_space)}
+
+    def _supplied_settings(self, arrays: SuppliedArrays, configured: Mapping[str, Any]) -> dict[str, Any]:
+        autoencoder = Autoencoder(configured["autoencoder"]) if configured.get("autoencoder") else None
+        (_, channels, height, width), (tokens, text_width) = arrays.latents.shape, arrays.null.shape
+        factor = autoencoder.geometry[1] if autoencoder else 1
+        self._picture = {"width": width * factor, "height": height * factor}
+        sizes = {"channels": channels, "factor": factor, "text_width": text_width, "max_tokens": tokens}
+        scale = _scale(autoencoder.latent_space()) if autoencoder else {}
+        return {**scale, **configured, **sizes, "resolution": min(height, width) * factor, "supplied_embeddings": True}
+
+    def sample_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self._picture, **configured} if self.arrays else super().sample_settings(configured)
+
+    def encode_for(self, module: TextToImageModule, device: torch.device) -> None:
+        if self.arrays:
+            cast(LatentUNetModule, module).null_embedding.copy_(torch.tensor(self.arrays.null.tolist()))
+        elif not self.marker:
+            super().encode_for(module, device)
+
+    def reference(self, autoencoder: str | None) -> LabelledDataset:
+        encoded = self.arrays or self.marker
+        return DiffusionData.reference(self, autoencoder) if encoded else super().reference(autoencoder)
+
+    def assume(self, resolution: PositiveInt, autoencoder: str, text_encoder: str) -> None:  # type: ignore[override]
+        super().assume()
+        self.resolution = self.resolution or resolution
+        self._encoders = {"autoencoder": autoencoder, "text_encoder": text_encoder}
+
+    def extreme_batches(self, module: TextToImageModule) -> list[Mapping[str, Tensor]]:
+        return DiffusionData.extreme_batches(self, module) if self.arrays else super().extreme_batches(module)
 
     @classmethod
     def prepare_dataset(
@@ -75,111 +169,6 @@ class LatentUNetData(CaptionedData):
         **options: Any,
     ) -> None:
         prepare_captioned(source, out, device, autoencoder, text_encoder, max_tokens, options)
-
-
-class PreparedData(LatentUNetData):
-    @cached_property
-    def index(self) -> prepared.Prepared:
-        root = cast(Path, self.root)
-        index = read_versioned(root / prepared.NAME, prepared.Prepared)
-        if index is None:
-            raise UserError(f"{root} is unfinished. Run `prepare` again to finish it.")
-        refuse_frozen(self)
-        if self.resolution not in (None, index.framing.resolution):
-            raise UserError(
-                f"data.resolution={self.resolution}, but {root} was prepared at {index.framing.resolution}."
-            )
-        if self.augmentation.flip and len(index.train[0].latents) < 2:
-            raise UserError("data.flip cannot mirror latents. Give data.flip=true to `prepare` too.")
-        if self._framing.buckets and not index.framing.buckets:
-            raise UserError("data.buckets cannot reshape latents. Give data.buckets=true to `prepare`.")
-        self.layout, self.encoding.store = "prepared", Store(root / prepared.STORE)
-        self.encoding.empty_caption = index.empty_caption
-        return index
-
-    @cached_property
-    def framing(self) -> Framing:
-        return self.index.framing
-
-    @cached_property
-    def items(self) -> tuple[list[Item], list[Item]]:
-        train, val = ([entry.item() for entry in entries] for entries in (self.index.train, self.index.val))
-        store = self.encoding.store
-        if lost := [item.name for item in [*train, *val] if not all(map(store.has, item.latents + item.embeddings))]:
-            raise UserError(f"{store.folder} lacks the files for {listing(lost, 3)}. Run `prepare` again.")
-        return train, val
-
-    def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
-        index = self.index
-        names = {"autoencoder": index.latent_space.autoencoder, "text_encoder": index.text_encoder}
-        sizes = {key: getattr(index, key) for key in ("channels", "factor", "text_width", "max_tokens")}
-        for key, name in names.items():
-            if configured.get(key) not in (None, name):
-                log.warning("%s was encoded by %s. model.%s is right only if it is the same.", self.root, name, key)
-                names[key] = configured[key]
-        return {**configured, **names, **sizes, "resolution": index.framing.resolution, **_scale(index.latent_space)}
-
-    def connect(self, module: TextToImageModule, device: torch.device) -> None:
-        """Everything is encoded already."""
-
-    def choose_sources(self, module: TextToImageModule) -> None:
-        """Likewise."""
-
-    reference = DiffusionData.reference
-
-
-class SuppliedData(LatentUNetData):
-    @cached_property
-    def arrays(self) -> SuppliedArrays:
-        refuse_frozen(self)
-        if self.augmentation.flip or self._framing.buckets:
-            raise UserError("data.flip and data.buckets need pictures, and data.root holds latents.")
-        return SuppliedArrays(cast(Path, self.root))
-
-    def open(self) -> tuple[Examples, Examples | None]:
-        train, val = self.held_out(len(self.arrays.latents))
-        training = SuppliedExamples(self.arrays, train, self.augmentation.caption_dropout)
-        return training, SuppliedExamples(self.arrays, val) if val else None
-
-    def extreme_batches(self, module: TextToImageModule) -> list[Mapping[str, Tensor]]:
-        cast(LatentUNetModule, module).preview_embeddings = torch.tensor(self.arrays.embeddings[:1].tolist())
-        return DiffusionData.extreme_batches(self, module)
-
-    def order(self, global_batch: int, start: int) -> Order:
-        return DiffusionData.order(self, global_batch, start)
-
-    def summary(self) -> str:
-        (train, val), arrays = self.splits, self.arrays
-        return (
-            f"Using {self.root} (supplied arrays): {len(train.indices):,} training and "
-            f"{len(val.indices) if val else 0:,} validation latents of {arrays.latents.shape[1:]}, "
-            f"with embeddings of {arrays.null.shape}."
-        )
-
-    def fingerprint(self) -> str:
-        indices = self.splits[0].indices
-        return f"{len(indices):,} examples with fingerprint {digest(self.arrays.fingerprint(), indices)[:12]}"
-
-    def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
-        autoencoder = Autoencoder(configured["autoencoder"]) if configured.get("autoencoder") else None
-        (_, channels, height, width), (tokens, text_width) = self.arrays.latents.shape, self.arrays.null.shape
-        factor = autoencoder.geometry[1] if autoencoder else 1
-        self._picture = {"width": width * factor, "height": height * factor}
-        sizes = {"channels": channels, "factor": factor, "text_width": text_width, "max_tokens": tokens}
-        scale = _scale(autoencoder.latent_space()) if autoencoder else {}
-        return {**scale, **configured, **sizes, "resolution": min(height, width) * factor, "supplied_embeddings": True}
-
-    def sample_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
-        return {**self._picture, **configured}
-
-    def connect(self, module: TextToImageModule, device: torch.device) -> None:
-        recipe = cast(LatentUNetModule, module)
-        recipe.null_embedding.copy_(torch.tensor(self.arrays.null.tolist()))
-        if recipe.text is None or not recipe.sample_settings.get("prompts"):
-            recipe.preview_embeddings = torch.tensor(self.arrays.embeddings[self.splits[0].indices[:16]].tolist())
-
-    def reference(self, autoencoder: str | None) -> Dataset:
-        return DiffusionData.reference(self, autoencoder)
 
 
 def _scale(space: LatentSpace) -> dict[str, Any]:

@@ -10,14 +10,16 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from lightning_diffusion.data.autoencoder import Autoencoder
-from lightning_diffusion.data.text_encoder import AnyTextEncoder, Condition
+from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.diffusion.ddpm import Prediction
 from lightning_diffusion.errors import UserError, first_line
-from lightning_diffusion.files import atomic_folder
+from lightning_diffusion.files.atomic import atomic_folder
+from lightning_diffusion.models.autoencoder import Autoencoder
+from lightning_diffusion.models.families.ddpm_schedule import ddim_scheduler, ddpm_objective
+from lightning_diffusion.models.families.stable_diffusion import StableDiffusion
+from lightning_diffusion.models.text_encoder import AnyTextEncoder, Condition
 from lightning_diffusion.recipes.latent_unet.supplied import read_array
-from lightning_diffusion.training.samples import SampleRequest
-from lightning_diffusion.training.text_module import TextSampling, TextToImageModule
+from lightning_diffusion.tasks.text_to_image import TextSampling, TextToImageModule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +32,7 @@ class LatentUNetSampling(TextSampling):
 class LatentUNetModule(TextToImageModule):
     """`resolution` is in pixels, `factor` of which lie along a latent's side. See docs/latent-unet.md."""
 
-    sampling_type = LatentUNetSampling
+    sampling_type, family = LatentUNetSampling, StableDiffusion
     architecture_keys = ("channels", "text_width", "widths", "layers", "attention", "heads", "unet")
     free_keys = ("depth",)  # Checkpoints know it as `layers`, which wins if both are given.
 
@@ -80,15 +82,22 @@ class LatentUNetModule(TextToImageModule):
         self.model = _build_unet(self.hparams)
         if supplied_embeddings:
             self.register_buffer("null_embedding", torch.zeros(max_tokens, text_width))
-        # Stands in for preview prompts when there is no text encoder.
-        self.preview_embeddings: Tensor | None = None
-        text = AnyTextEncoder(text_encoder, max_tokens) if text_encoder else None
-        self.assemble(Autoencoder(autoencoder) if autoencoder else None, text, factor, latent_scale, latent_shift)
+        self.autoencoder, self.factor = Autoencoder(autoencoder) if autoencoder else None, factor
+        self.text = AnyTextEncoder(text_encoder, max_tokens) if text_encoder else None
+        self.objective = ddpm_objective(self.hparams["scheduler"], min_snr_gamma)
+        self.set_latent_space(latent_scale, latent_shift)
+
+    def _given_embeddings(self, sampling: Any) -> Any:
+        """The user's file, or for previews without prompts, some of the training set's."""
+        if getattr(sampling, "embeddings", None):
+            return read_array(sampling.embeddings)
+        data = self.run.data
+        if data and self.hparams["supplied_embeddings"] and not (self.text and self.run.sampling.get("prompts")):
+            return data.arrays.embeddings[data.splits[0].indices[:16]]
+        return None
 
     def wanted(self, seeds: Sequence[int], sampling: Any) -> Condition:
-        rows: Any = (
-            read_array(sampling.embeddings) if getattr(sampling, "embeddings", None) else self.preview_embeddings
-        )
+        rows = self._given_embeddings(sampling)
         condition = (
             super().wanted(seeds, sampling)
             if rows is None
@@ -122,7 +131,7 @@ class LatentUNetModule(TextToImageModule):
         """With CLIP and a plainly scaled AutoencoderKL, a Stable Diffusion pipeline; else its UNet and scheduler."""
         from diffusers import AutoencoderKL, StableDiffusionPipeline
 
-        parts = {"unet": self.model, "scheduler": self.ddim_scheduler()}
+        parts = {"unet": self.model, "scheduler": ddim_scheduler(self.hparams["scheduler"])}
         text, vae = self.text, self.autoencoder and self.autoencoder.network
         fits = isinstance(vae, AutoencoderKL) and not any(self.hparams["latent_shift"])
         fits = fits and self.hparams["latent_scale"] == [vae.config.scaling_factor]  # type: ignore[union-attr]
@@ -131,7 +140,7 @@ class LatentUNetModule(TextToImageModule):
                 tokenizer = text.tokenize.tokenizers[0]
                 tokenizer.model_max_length = text.tokenize.length
                 parts["scheduler"].register_to_config(steps_offset=1)  # The pipeline insists; trailing ignores it.
-                parts.update(vae=vae, text_encoder=text.networks[0], tokenizer=tokenizer)
+                parts.update(vae=vae, text_encoder=text.network[0], tokenizer=tokenizer)
                 unused = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
                 StableDiffusionPipeline(**parts, **unused).save_pretrained(folder)
             else:

@@ -9,17 +9,15 @@ from typing import Any
 import torch
 
 from lightning_diffusion.config.build import checked
-from lightning_diffusion.data.autoencoder import Autoencoder
 from lightning_diffusion.data.captioned.items import Item
-from lightning_diffusion.data.folders import refuse_occupied, visible_entries
-from lightning_diffusion.data.manifest import read_versioned
-from lightning_diffusion.data.pretrained import lasting_name
-from lightning_diffusion.data.store import Store
-from lightning_diffusion.data.text_encoder import AnyTextEncoder
+from lightning_diffusion.data.prepared import PreparedSet
+from lightning_diffusion.data.tensor_store import TensorStore
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files import locked, write_text
+from lightning_diffusion.models.autoencoder import Autoencoder
+from lightning_diffusion.models.pretrained import lasting_name
+from lightning_diffusion.models.text_encoder import AnyTextEncoder
 from lightning_diffusion.recipes.latent_unet import prepared
-from lightning_diffusion.training.text_data import CaptionedData
+from lightning_diffusion.tasks.captioned_data import CaptionedData
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +34,8 @@ def prepare_captioned(
     options: Mapping[str, Any],
 ) -> None:
     """Encode what `out` lacks, then list the examples. Run again after an edit, it encodes only what changed."""
-    names = {path.name for path in visible_entries(out)} if out.is_dir() else set()
-    refuse_occupied(out, names <= {prepared.NAME, prepared.STORE})
-    earlier = read_versioned(out / prepared.NAME, prepared.Prepared)
+    destination = PreparedSet(out / prepared.NAME, prepared.EncodedMarker, [prepared.STORE])
+    earlier = destination.earlier
     options = checked(CaptionedData, {"resolution": 256, **options}, "data.")
     for key in sorted(options.keys() & _FOR_TRAINING):
         log.warning("data.%s does nothing here. Give it to `train`.", key)
@@ -53,10 +50,10 @@ def prepare_captioned(
     channels, factor = pictures.geometry
     data.check_buckets(factor)
     data.report_long_captions(text)
-    data.encoding.store = Store(out / prepared.STORE, data.threads)
-    with locked(out, "out"):
+    data.encoding.store = TensorStore(out / prepared.STORE, data.threads)
+    with destination:
         data.encode([*train, *val], pictures, text, device)
-        index = prepared.Prepared(
+        index = prepared.EncodedMarker(
             framing=data.framing,
             latent_space=pictures.latent_space(),
             channels=channels,
@@ -65,16 +62,16 @@ def prepare_captioned(
             text_width=text.config.hidden_size,
             max_tokens=text.tokenize.length,
             empty_caption=data.encoding.empty_caption,
-            train=[prepared.Entry.of(item, source) for item in train],
-            val=[prepared.Entry.of(item, source) for item in val],
+            train=[prepared.EncodedItem.of(item, source) for item in train],
+            val=[prepared.EncodedItem.of(item, source) for item in val],
         )
-        write_text(out / prepared.NAME, index.model_dump_json() + "\n")
+        destination.mark(index, indent=None)
     if earlier and earlier.model_dump_json() != index.model_dump_json():
         log.info("The set in %s has changed, so a run on it resumes only with allow_changes.", out)
     log.info("Prepared %s examples. Train on them with data.root=%s", f"{len(train) + len(val):,}", out)
 
 
-def _refuse_another_set(earlier: prepared.Prepared, items: Sequence[Item], source: Path, out: Path) -> None:
+def _refuse_another_set(earlier: prepared.EncodedMarker, items: Sequence[Item], source: Path, out: Path) -> None:
     if {entry.content for entry in [*earlier.train, *earlier.val]}.isdisjoint(item.content for item in items):
         raise UserError(
             f"out={out} holds a set with none of the pictures of {source}. "

@@ -6,9 +6,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from lightning_diffusion.data.autoencoder import LatentSpace
-from lightning_diffusion.data.captioned.framing import Framing
+from lightning_diffusion.data.captioned.buckets import Framing
 from lightning_diffusion.data.captioned.items import Item
+from lightning_diffusion.data.tensor_store import TensorStore
+from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.models.autoencoder import LatentSpace
 
 NAME = "encoded.json"
 STORE = "encoded"
@@ -16,7 +18,7 @@ STORE = "encoded"
 Key = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
 
 
-class Entry(BaseModel):
+class EncodedItem(BaseModel):
     name: str
     content: str
     size: tuple[int, int]
@@ -27,7 +29,7 @@ class Entry(BaseModel):
     embeddings: tuple[Key, ...]
 
     @classmethod
-    def of(cls, item: Item, source: Path) -> "Entry":
+    def of(cls, item: Item, source: Path) -> "EncodedItem":
         name = item.name.replace(f"{source}/", "")  # Prepared sets get shared, so the source's location stays out.
         return cls(**{key: getattr(replace(item, name=name), key) for key in cls.model_fields})
 
@@ -35,7 +37,7 @@ class Entry(BaseModel):
         return Item(**dict(self))
 
 
-class Prepared(BaseModel):
+class EncodedMarker(BaseModel):
     format: Literal["lightning_diffusion.captioned"] = "lightning_diffusion.captioned"
     format_version: Literal[1] = 1
     framing: Framing
@@ -46,5 +48,11 @@ class Prepared(BaseModel):
     text_width: int
     max_tokens: int
     empty_caption: Key
-    train: list[Entry]
-    val: list[Entry]
+    train: list[EncodedItem]
+    val: list[EncodedItem]
+
+    def items(self, store: TensorStore) -> tuple[list[Item], list[Item]]:
+        train, val = ([entry.item() for entry in entries] for entries in (self.train, self.val))
+        if lost := [item.name for item in [*train, *val] if not all(map(store.has, item.latents + item.embeddings))]:
+            raise UserError(f"{store.folder} lacks the files for {listing(lost, 3)}. Run `prepare` again.")
+        return train, val

@@ -9,11 +9,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from lightning_diffusion.data.cache import digest
-from lightning_diffusion.data.examples import Examples
+from lightning_diffusion.data.stream import Examples
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError, first_line
-from lightning_diffusion.training.checkpoints import read_torch_file
+from lightning_diffusion.files.cache import digest
+from lightning_diffusion.files.tensors import read_torch_file
 
 _SUFFIXES = (".npy", ".safetensors", ".pt")
 _DIMENSIONS = {"latents": 4, "embeddings": 3, "null_embedding": 2}

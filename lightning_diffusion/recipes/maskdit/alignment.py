@@ -1,27 +1,24 @@
 """Representation alignment (REPA; Yu et al., 2025): a block learns to predict DINOv2's view of the clean picture."""
 
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_diffusion.data.pretrained import read_first
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.metrics.features import dinov2_input, load_dinov2
+from lightning_diffusion.models.dinov2 import dinov2_input, load_dinov2
+from lightning_diffusion.models.frozen import Frozen
+from lightning_diffusion.models.pretrained import read_first
 
 _KEY = "model.repa_teacher"
 
 
-class Teacher:
-    """Loaded on first use. Not a Module, so it stays out of checkpoints, optimizers and casts."""
-
+class Teacher(Frozen):
     def __init__(self, name: str, width: int | None) -> None:
         self.name, self.width = name, width or _width_of(name)
 
-    @cached_property
-    def network(self) -> Any:
+    def load(self) -> Any:
         network = load_dinov2(self.name, _KEY)
         if network.config.hidden_size != self.width:
             raise UserError(
@@ -33,7 +30,7 @@ class Teacher:
     @torch.no_grad()
     def __call__(self, pixels: Tensor, grid: int) -> Tensor:
         """(B, grid², width), of uint8 pictures resized so that the teacher's patches are the student's."""
-        network = self.network.to(pixels.device)
+        network = self.on(pixels.device)
         x = dinov2_input(pixels, grid * network.config.patch_size)
         return network(x).last_hidden_state[:, -(grid**2) :]  # after the class and register tokens
 

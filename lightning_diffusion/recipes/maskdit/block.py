@@ -75,7 +75,7 @@ class FeedForward(nn.Module):
         return self.fc2(gelu(self.fc1(x)))
 
 
-class Block(nn.Module):
+class DiTBlock(nn.Module):
     def __init__(self, width: int, heads: int, shape: Architecture) -> None:
         super().__init__()
         self.rms = shape.rms_norm

@@ -11,13 +11,13 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from lightning_diffusion.data.autoencoder import LatentSpace
-from lightning_diffusion.data.cache import digest
-from lightning_diffusion.data.examples import Examples
-from lightning_diffusion.data.layouts import open_dataset
-from lightning_diffusion.data.source import ArraySource, Dataset, Source
+from lightning_diffusion.data.labelled.layouts import open_dataset
+from lightning_diffusion.data.labelled.source import ArraySource, LabelledDataset, Source
+from lightning_diffusion.data.stream import Examples
 from lightning_diffusion.diffusion.randomness import ExampleRandom, shuffled
 from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.files.cache import digest
+from lightning_diffusion.models.autoencoder import LatentSpace
 from lightning_diffusion.recipes.maskdit.prepare import encode_dataset, open_source, pictures_of
 from lightning_diffusion.training.datamodule import DiffusionData, hold_out
 
@@ -43,6 +43,7 @@ class LabelledExamples(Examples):
 class MaskDiTData(DiffusionData):
     """Without a `root`, scikit-learn's digits. docs/data.md describes the layouts and every argument."""
 
+    free_keys = (*DiffusionData.free_keys, "pictures")
     prepare_dataset = staticmethod(encode_dataset)  # type: ignore[assignment]
 
     def __init__(
@@ -68,7 +69,7 @@ class MaskDiTData(DiffusionData):
         self.pictures = None if pictures is None else Path(pictures)
 
     @cached_property
-    def dataset(self) -> Dataset:
+    def dataset(self) -> LabelledDataset:
         return open_dataset(
             self.root,
             self.resolution,
@@ -84,7 +85,7 @@ class MaskDiTData(DiffusionData):
         records = np.broadcast_to(np.zeros(shape, np.float32 if latents else np.uint8), (max(2, classes), *shape))
         source = ArraySource(records, np.arange(len(records)) % max(1, classes), "assumed")
         names: list[str] | None = None if classes and self.conditional else []
-        self.dataset = Dataset("assumed", source, source, names, LatentSpace() if latents else None)
+        self.dataset = LabelledDataset("assumed", source, source, names, LatentSpace() if latents else None)
 
     def open(self) -> tuple[Examples, Examples | None]:
         source, val = self.dataset.train, self.dataset.val
@@ -147,7 +148,7 @@ class MaskDiTData(DiffusionData):
         latents = space and {"autoencoder": space.autoencoder, "latent_scale": space.scale, "latent_shift": space.shift}
         return {**configured, **detected, "class_names": dataset.class_names or None, **(latents or {}), **given}
 
-    def reference(self, autoencoder: str | None) -> Dataset:
+    def reference(self, autoencoder: str | None) -> LabelledDataset:
         space = self.dataset.latent_space
         if space and autoencoder:
             return replace(self.dataset, latent_space=replace(space, autoencoder=autoencoder))

@@ -3,38 +3,39 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from lightning_diffusion.artifacts.exports import write_safetensors
 from lightning_diffusion.config.build import Fraction
-from lightning_diffusion.data.autoencoder import Autoencoder, sample_moments
-from lightning_diffusion.data.pictures import from_pixels, to_pixels
 from lightning_diffusion.data.stream import Batch
-from lightning_diffusion.diffusion import edm, flow
-from lightning_diffusion.diffusion.guidance import guided
+from lightning_diffusion.diffusion.edm import EDM
+from lightning_diffusion.diffusion.flow import Flow
+from lightning_diffusion.diffusion.guidance import Guide, per_example
 from lightning_diffusion.errors import UserError, suggestion
+from lightning_diffusion.files.images import from_pixels, to_pixels
+from lightning_diffusion.models.autoencoder import Autoencoder, sample_moments
 from lightning_diffusion.recipes.maskdit import original
 from lightning_diffusion.recipes.maskdit.alignment import Projector, Teacher, aligned_block, alignment_loss
 from lightning_diffusion.recipes.maskdit.architecture import Architecture, preset_numbers
 from lightning_diffusion.recipes.maskdit.loss import masked_loss
 from lightning_diffusion.recipes.maskdit.masking import MaskSchedule, check_ratios, kept_tokens, scheduled_ratio
 from lightning_diffusion.recipes.maskdit.network import MaskDiT, Observer
+from lightning_diffusion.recipes.maskdit.own_network import offers, own_network
 from lightning_diffusion.recipes.maskdit.routing import Route, route_span
-from lightning_diffusion.recipes.maskdit.sampling import MaskDiTSampling, Objective, check_options, solve
-from lightning_diffusion.training.exports import write_safetensors
-from lightning_diffusion.training.image_module import ImageModule
-from lightning_diffusion.training.module import Original
+from lightning_diffusion.recipes.maskdit.sampling import MaskDiTSampling
+from lightning_diffusion.tasks.images import ImageModule
+from lightning_diffusion.training.module import ImportedModel
+from lightning_diffusion.training.stepping import total_steps
 
 NULL_CLASS = -1
 
 MaskRatio = Annotated[float, Field(ge=0, lt=1)]
 
 _SHAPE_KEYS = tuple(field.name for field in fields(Architecture) if field.name != "mask_token")
-# Each objective's denoiser, loss weight, and usual mean and deviation of ln σ.
-_OBJECTIVES = {"edm": (edm.denoise, edm.loss_weight, -1.2, 1.2), "flow": (flow.denoise, flow.loss_weight, 0.0, 1.0)}
 
 
 class MaskDiTModule(ImageModule):
@@ -44,13 +45,14 @@ class MaskDiTModule(ImageModule):
     """
 
     sampling_type = MaskDiTSampling
-    architecture_keys = (*_SHAPE_KEYS, "objective")
+    architecture_keys = (*_SHAPE_KEYS, "objective", "network")
     training_only = ("projector.",)
     free_keys = ("preset", "autoencoder", "class_names")
+    logged_terms, batch_names = ("dsm", "mae", "repa", "mask_ratio"), ("pixels", "labels")
     always_autocast = True
     fp8_excluded = ("adaLN",)  # One row per example: nothing to gain, and the noise level to lose.
 
-    model: MaskDiT
+    model: Any
 
     def __init__(
         self,
@@ -58,6 +60,7 @@ class MaskDiTModule(ImageModule):
         resolution: PositiveInt,
         classes: NonNegativeInt,
         *,
+        network: dict[str, Any] | None = None,
         preset: str = "tiny",
         patch: PositiveInt | None = None,
         width: PositiveInt | None = None,
@@ -73,10 +76,10 @@ class MaskDiTModule(ImageModule):
         swiglu: bool = False,
         rope: bool = False,
         qk_norm: bool = False,
-        objective: Objective = "edm",
+        objective: Literal["edm", "flow"] = "edm",
         noise_mean: Annotated[float, Field(ge=-5, le=5)] | None = None,
         noise_std: Annotated[PositiveFloat, Field(le=3)] | None = None,
-        mask_ratio: MaskRatio = 0.5,
+        mask_ratio: MaskRatio | None = None,
         mask_ratio_min: MaskRatio = 0.0,
         mask_schedule: MaskSchedule = "constant",
         mask_steps: PositiveInt | None = None,
@@ -99,15 +102,22 @@ class MaskDiTModule(ImageModule):
         super().__init__()
         self.save_hyperparameters(logger=False)
         settings = self.hparams
-        # The numbers are stored, so that a checkpoint does not depend on what a preset means later.
-        settings.update({key: settings[key] or value for key, value in preset_numbers(preset, resolution).items()})
+        numbers = {key: settings[key] or value for key, value in preset_numbers(preset, resolution).items()}
+        own = own_network(settings) if network else None
+        if own is None:  # The numbers are stored, so that a checkpoint does not depend on what a preset means later.
+            settings.update(numbers)
+        elif resolution % numbers["patch"] and not patch:
+            numbers["patch"] = 1
+        if mask_ratio is None:
+            settings["mask_ratio"] = mask_ratio = 0.5 if own is None or offers(own, "mask_ratio") else 0.0
         settings.update(latent_scale=list(latent_scale), latent_shift=list(latent_shift))
-        self.shape = shape = Architecture(**{key: settings[key] for key in _SHAPE_KEYS}, mask_token=mae_loss_coef > 0)
+        sizes = {key: numbers.get(key, settings[key]) for key in _SHAPE_KEYS}
+        self.shape = shape = Architecture(**sizes, mask_token=mae_loss_coef > 0)
         check_ratios(shape.tokens, {"mask_ratio": max(mask_ratio, mask_ratio_min), "route_ratio": route_ratio})
         self.span = route_span(shape.depth, route_start, route_end) if route_ratio else None
-        self.denoise, self.loss_weight, usual_mean, usual_std = _OBJECTIVES[objective]
-        self.noise = (usual_mean if noise_mean is None else noise_mean, noise_std or usual_std)
-        self.model = MaskDiT(shape, label_init)
+        noise: dict[str, Any] = {"mean": noise_mean, "deviation": noise_std}
+        self.objective = (EDM if objective == "edm" else Flow)(**{k: v for k, v in noise.items() if v is not None})
+        self.model = MaskDiT(shape, label_init) if own is None else own
         self.teacher = Teacher(repa_teacher, repa_width) if repa_weight else None
         if self.teacher:
             settings.update(repa_width=self.teacher.width, repa_block=aligned_block(shape.depth, repa_block))
@@ -116,7 +126,7 @@ class MaskDiTModule(ImageModule):
         self.set_latent_space(latent_scale, latent_shift)
 
     def blocks(self) -> Iterable[nn.Module]:
-        return [*self.model.blocks, *getattr(self.model, "decoder_blocks", [])]
+        return [*getattr(self.model, "blocks", [self.model]), *getattr(self.model, "decoder_blocks", [])]
 
     def has_fixed_shapes(self) -> bool:
         return self.hparams["mask_schedule"] == "constant"
@@ -126,16 +136,11 @@ class MaskDiTModule(ImageModule):
 
     # Training.
 
-    def on_fit_start(self) -> None:
-        super().on_fit_start()
-        if self.teacher:
-            self.teacher.network.to(self.device)
-
     def mask_ratio(self, updates: int) -> float:
         settings = self.hparams
         if settings["mask_schedule"] == "constant":
             return settings["mask_ratio"]
-        progress = min(1.0, updates / (settings["mask_steps"] or self.trainer.max_steps))
+        progress = min(1.0, updates / (settings["mask_steps"] or total_steps(self.trainer)))
         return scheduled_ratio(settings["mask_schedule"], progress, settings["mask_ratio"], settings["mask_ratio_min"])
 
     def scheduled_values(self) -> dict[str, float]:
@@ -148,7 +153,8 @@ class MaskDiTModule(ImageModule):
             clean = self.scale_latents(sample_moments(batch["moments"], random.normal("posterior", *size)))
         else:
             clean = from_pixels(batch["pixels"])
-        labels, keep, route, features = batch["labels"], None, None, None
+        labels = batch["labels"] if shape.classes or "labels" in batch else torch.full_like(batch.keys, NULL_CLASS)
+        keep, route, features = None, None, None
         if self.training:
             labels = labels.masked_fill(random.uniform("label") < self.hparams["label_dropout"], NULL_CLASS)
             kept = kept_tokens(shape.tokens, self.mask_ratio(self.progress.updates))
@@ -160,7 +166,7 @@ class MaskDiTModule(ImageModule):
                 route = Route(self.span, random.permutation("route", kept)[:, :through])
             if self.teacher:
                 features = self.teacher(batch["pixels"] if "pixels" in batch else self.decode(clean), shape.grid)
-        sigma = edm.training_sigma(random.normal("sigma"), *self.noise)
+        sigma = self.objective.draw_sigma(random)
         return self.loss_terms(clean, labels, sigma, random.normal("noise", *size), keep, route, features)
 
     def loss_terms(
@@ -180,9 +186,9 @@ class MaskDiTModule(ImageModule):
             if features is not None and index == settings["repa_block"]:
                 aligned["repa"] = alignment_loss(self.projector(tokens), features, patches)
 
-        noisy = clean + edm.per_example(sigma, clean) * noise
+        noisy = clean + per_example(sigma, clean) * noise
         denoised = self(noisy, sigma, labels, keep, route, None if features is None else align)
-        weight = self.loss_weight(sigma)
+        weight = self.objective.loss_weight(sigma)
         terms = masked_loss(denoised, clean, noisy, weight, keep, self.shape.patch, settings["mae_loss_coef"])
         if not aligned:
             return terms
@@ -203,7 +209,8 @@ class MaskDiTModule(ImageModule):
         observe: Observer | None = None,
     ) -> Tensor:
         """The denoiser D(x, σ, labels), under either objective. Label −1 is the null class."""
-        return self.denoise(lambda x, time: self.model(x, time, labels, keep, route=route, observe=observe), x, sigma)
+        used = {name: it for name, it in (("keep", keep), ("route", route), ("observe", observe)) if it is not None}
+        return self.objective.denoise(lambda x, time: self.model(x, time, labels, **used), x, sigma)
 
     # Sampling.
 
@@ -211,12 +218,13 @@ class MaskDiTModule(ImageModule):
         sampling: MaskDiTSampling = super().sampling(**options)
         if not self.shape.classes and (sampling.class_idx is not None or sampling.guidance != 1):
             raise UserError("This model is unconditional, so it takes neither class_idx nor a guidance other than 1.")
-        check_options(sampling, self.hparams["objective"])
+        sampling.refuse_other_objectives_keys(self.hparams["objective"])
+        self.objective.check(sampling)
         self._draw(0, sampling)  # Refuses a class that the model does not have.
         return sampling
 
     def preview_sampling(self) -> MaskDiTSampling:
-        cycle = self.shape.classes and self.sample_settings.get("class_idx") is None
+        cycle = self.shape.classes and self.run.sampling.get("class_idx") is None
         return self.sampling(class_idx="all") if cycle else self.sampling()
 
     def _draw(self, seed: int, sampling: MaskDiTSampling) -> tuple[torch.Generator, Tensor, int]:
@@ -253,15 +261,23 @@ class MaskDiTModule(ImageModule):
     def run_sampler(
         self, noise: Tensor, labels: Tensor, fresh_noise: Callable[[], Tensor], sampling: MaskDiTSampling
     ) -> Tensor:
-        labels = labels.to(self.device)
-        network = guided(self.model, labels, torch.full_like(labels, NULL_CLASS), sampling.guidance)
-        return solve(self.hparams["objective"], network, noise.to(self.device), fresh_noise, sampling)
+        sampling.refuse_other_objectives_keys(self.hparams["objective"])
+        both, noise = torch.cat([labels, torch.full_like(labels, NULL_CLASS)]).to(self.device), noise.to(self.device)
+
+        def network(x: Tensor, time: Tensor, guide: Guide | None) -> Tensor:
+            if guide is None:
+                return self.model(x, time, both[: len(x)])
+            return guide(*self.model(torch.cat([x, x]), torch.cat([time, time]), both).float().chunk(2))
+
+        if isinstance(self.objective, EDM):
+            return self.objective.sample(network, noise, sampling, fresh_noise)
+        return self.objective.sample(network, noise, sampling)
 
     def describe(self, seed: int, sampling: MaskDiTSampling) -> dict[str, str]:
         notes = super().describe(seed, sampling)
         return {**notes, "class_idx": str(self._draw(seed, sampling)[2])} if self.shape.classes else notes
 
-    def load_decoder(self) -> None:
+    def check_sampling(self) -> None:
         self.picture_side()
 
     def picture_side(self) -> int:
@@ -281,14 +297,16 @@ class MaskDiTModule(ImageModule):
     # Other projects' files.
 
     @classmethod
-    def import_original(cls, source: Path, settings: Mapping[str, Any]) -> Original:
+    def import_original(cls, source: Path, settings: Mapping[str, Any]) -> ImportedModel:
         return original.read(cls, source, settings)
 
     def exporters(self) -> dict[str, Callable[[Path], None]]:
         weights = {name: t for name, t in self.stored_state().items() if not name.startswith(self.training_only)}
         config = self.stored_config()
         config = {**config, "model": {**config["model"], "repa_weight": 0.0}}
-        return {
-            "safetensors": lambda out: write_safetensors(out, weights, config),
-            "original": lambda out: original.write(weights, self.hparams, out),
+        formats: dict[str, Callable[[Path], None]] = {
+            "safetensors": lambda out: write_safetensors(out, weights, config)
         }
+        if not self.hparams["network"]:
+            formats["original"] = lambda out: original.write(weights, self.hparams, out)
+        return formats

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_diffusion.recipes.maskdit.architecture import Architecture
-from lightning_diffusion.recipes.maskdit.block import Block, rotary_table
+from lightning_diffusion.recipes.maskdit.block import DiTBlock, rotary_table
 from lightning_diffusion.recipes.maskdit.layers import (
     LabelEmbedding,
     Modulation,
@@ -42,13 +42,13 @@ class MaskDiT(nn.Module):
         self.x_embedder = PatchEmbedding(shape.channels, shape.patch, width)
         self.t_embedder = TimeEmbedding(width)
         self.y_embedder = LabelEmbedding(shape.classes, width) if shape.classes else None
-        self.blocks = nn.ModuleList(Block(width, shape.heads, shape) for _ in range(shape.depth))
+        self.blocks = nn.ModuleList(DiTBlock(width, shape.heads, shape) for _ in range(shape.depth))
         self._add_turns("turns", width // shape.heads, shape.pad_cls_token)
         if decoder:
             self.register_buffer("decoder_pos_embed", position_table(shape.grid, last_width, shape.direct_cls_token))
             self.decoder_layer = Projection(width, last_width, width, shape.rms_norm)
             self.decoder_blocks = nn.ModuleList(
-                Block(last_width, shape.decoder_heads, shape) for _ in range(shape.decoder_depth)
+                DiTBlock(last_width, shape.decoder_heads, shape) for _ in range(shape.decoder_depth)
             )
             self._add_turns("decoder_turns", last_width // shape.decoder_heads, shape.direct_cls_token)
         self.cls_token_embedder = nn.Linear(width, width) if decoder and shape.pad_cls_token else None

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from lightning_diffusion.config.build import checked
-from lightning_diffusion.data.autoencoder import DEFAULT_AUTOENCODER
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.tensors import read_torch_file, write_torch_file
+from lightning_diffusion.models.autoencoder import DEFAULT_AUTOENCODER
 from lightning_diffusion.recipes.maskdit.architecture import MODERN, SIZES
-from lightning_diffusion.training.checkpoints import read_torch_file, write_torch_file
-from lightning_diffusion.training.module import DiffusionModule, Original
+from lightning_diffusion.training.module import DiffusionModule, ImportedModel
 
 State = dict[str, Tensor]
 
 
-def read(cls: type[DiffusionModule], source: Path, given: Mapping[str, Any]) -> Original:
+def read(cls: type[DiffusionModule], source: Path, given: Mapping[str, Any]) -> ImportedModel:
     content = read_torch_file(source, [argparse.Namespace])
     content = content if isinstance(content, dict) else {}
     if "format_version" in content:
@@ -43,7 +43,7 @@ def read(cls: type[DiffusionModule], source: Path, given: Mapping[str, Any]) -> 
     module.load_weights(weights, source)
     ema = {name: states["ema"][name] for name in module.trainable()} if "ema" in states else None
     step, moments = _optimizer_state(content.get("opt"), weights, source)
-    return Original(module, ema, step or (int(source.stem) if source.stem.isdecimal() else 0), moments)
+    return ImportedModel(module, ema, step or (int(source.stem) if source.stem.isdecimal() else 0), moments)
 
 
 def write(weights: State, settings: Mapping[str, Any], out: Path) -> None:

@@ -9,17 +9,16 @@ import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 
-from lightning_diffusion.data import manifest
-from lightning_diffusion.data.autoencoder import DEFAULT_AUTOENCODER, Autoencoder
-from lightning_diffusion.data.cache import digest
-from lightning_diffusion.data.folders import refuse_occupied
-from lightning_diffusion.data.latent_lmdb import latent_writer
-from lightning_diffusion.data.layouts import open_dataset
-from lightning_diffusion.data.parallel import map_in_threads
-from lightning_diffusion.data.source import Dataset, Source
+from lightning_diffusion.data.labelled import marker
+from lightning_diffusion.data.labelled.latent_lmdb import latent_writer
+from lightning_diffusion.data.labelled.layouts import open_dataset
+from lightning_diffusion.data.labelled.source import LabelledDataset, Source
+from lightning_diffusion.data.prepared import PreparedSet
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files import locked
-from lightning_diffusion.progress import progress_bar
+from lightning_diffusion.files.cache import digest
+from lightning_diffusion.models.autoencoder import DEFAULT_AUTOENCODER, Autoencoder
+from lightning_diffusion.runtime.progress import progress_bar
+from lightning_diffusion.runtime.threads import map_in_threads
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ def encode_dataset(
     skip_unreadable: bool = False,
 ) -> None:
     """Write `out/train`, `out/val` if the source has that split, and `out/dataset.json`; or finish writing them."""
-    refuse_occupied(out, (out / manifest.NAME).exists())
+    prepared = PreparedSet(out / marker.NAME, marker.LatentsMarker)
     dataset = open_dataset(source, resolution, conditional=conditional, skip_unreadable=skip_unreadable, key="source")
     if dataset.latent_space:
         raise UserError(f"source={source} already holds latents. Train on it with data.root={source}.")
@@ -48,7 +47,7 @@ def encode_dataset(
     channels, factor = encoder.geometry
     if resolution % factor:
         raise UserError(f"data.resolution={resolution} must be a multiple of {factor} for {autoencoder}.")
-    wanted = manifest.Manifest(
+    wanted = marker.LatentsMarker(
         resolution=resolution,
         shape=(2 * channels, resolution // factor, resolution // factor),
         flip=flip,
@@ -56,21 +55,22 @@ def encode_dataset(
         latent_space=encoder.latent_space(),
         source_fingerprint=_fingerprint(dataset),
     )
-    with locked(out, "out"):
-        _claim(out, wanted)
+    with prepared:
+        _refuse_another_set(out, wanted)
+        prepared.mark(wanted)
         for name, split in splits.items():
             total = len(split) * (2 if flip and name == "train" else 1)
             _encode_split(split, total, out / name, wanted.shape, encoder, device, batch_size, num_workers)
     log.info("Prepared %s images in %s. Train on them with data.root=%s", f"{len(dataset.train):,}", out, out)
 
 
-def _fingerprint(dataset: Dataset) -> str:
+def _fingerprint(dataset: LabelledDataset) -> str:
     return digest(*(split.fingerprint for split in (dataset.train, dataset.val) if split))
 
 
 def open_source(pictures: Path, root: Path | None, skip_unreadable: bool) -> Source:
     """The training pictures that the latents in `root` were made from, with the same crop and in the same order."""
-    prepared = root and manifest.read_manifest(root)
+    prepared = root and marker.read_marker(root)
     if not prepared:
         raise UserError("data.pictures needs a data.root that `prepare` wrote. Without it, latents are decoded.")
     dataset = open_dataset(
@@ -90,11 +90,9 @@ def pictures_of(split: Source, records: Sequence[int]) -> np.ndarray:
     return np.stack([split.read(i) if i < len(split) else split.read(i - len(split))[..., ::-1] for i in records])
 
 
-def _claim(out: Path, wanted: manifest.Manifest) -> None:
-    existing = manifest.read_manifest(out)
-    if existing is None:
-        wanted.save(out)
-    elif existing != wanted:
+def _refuse_another_set(out: Path, wanted: marker.LatentsMarker) -> None:
+    existing = marker.read_marker(out)
+    if existing and existing != wanted:
         keys = {"resolution": "data.resolution", "flip": "data.flip", "latent_space": "model.autoencoder"}
         changed = [key for field, key in keys.items() if getattr(existing, field) != getattr(wanted, field)]
         raise UserError(f"{out} was prepared with another {' and '.join(changed) or 'source'}. Choose another out=.")

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_diffusion.cache_location import move_out_of_home
-from lightning_diffusion.data.archives import MAX_MEMBER_BYTES
 from lightning_diffusion.errors import UserError, require_extra
+from lightning_diffusion.files.archives import MAX_MEMBER_BYTES
+from lightning_diffusion.files.cache_location import move_out_of_home
 from lightning_diffusion.recipes.osufusion.mp3 import mended
 
 RATE, HOP, BINS = 22_050, 176, 96

@@ -9,12 +9,11 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from lightning_diffusion.data.cache import digest
-from lightning_diffusion.data.examples import Examples
-from lightning_diffusion.data.stream import Plan
+from lightning_diffusion.data.stream import BatchPlan, Examples
 from lightning_diffusion.errors import UserError, report_problems
+from lightning_diffusion.files.cache import digest
 from lightning_diffusion.recipes.osufusion.audio import BINS, require_osu_libraries
-from lightning_diffusion.recipes.osufusion.data.dataset import Entry, find_entries
+from lightning_diffusion.recipes.osufusion.data.dataset import MapEntry, find_entries
 from lightning_diffusion.recipes.osufusion.data.examples import Cropping, MapExamples, Mode
 from lightning_diffusion.recipes.osufusion.data.generated import built_in_songs
 from lightning_diffusion.recipes.osufusion.data.prepare import UNSUITED, prepare_songs, report
@@ -45,12 +44,12 @@ class OsuFusionData(DiffusionData):
         self.skip_unreadable, self.val_size, self.val_max = skip_unreadable, val_size, val_max
 
     @cached_property
-    def found(self) -> list[Entry]:
+    def found(self) -> list[MapEntry]:
         require_osu_libraries()
         return find_entries(self.root or built_in_songs(), self.skip_unreadable)
 
     @cached_property
-    def entries(self) -> tuple[list[Entry], list[Entry]]:
+    def entries(self) -> tuple[list[MapEntry], list[MapEntry]]:
         """For training, and held out. All maps of a song are on the same side."""
         usable = [e for e in self.found if e.frames in self.cropping.usable and not 0 < self.max_length < e.frames]
         if not usable:
@@ -71,7 +70,7 @@ class OsuFusionData(DiffusionData):
     def assume(self) -> None:  # type: ignore[override]
         usable = self.cropping.usable
         ends = (usable.start, min(usable[-1], self.max_length or usable[-1]))
-        self.entries = [Entry(Path(), Path(), frames, "", "") for frames in ends], []
+        self.entries = [MapEntry(Path(), Path(), frames, "", "") for frames in ends], []
 
     def extreme_batches(self, module: Any) -> list[Mapping[str, Tensor]]:
         frames, count = [entry.frames for entry in self.entries[0]], self.batch_size
@@ -87,7 +86,7 @@ class OsuFusionData(DiffusionData):
             )
         ]
 
-    def example_sizes(self) -> Callable[[Plan], Sequence[int]] | None:
+    def example_sizes(self) -> Callable[[BatchPlan], Sequence[int]] | None:
         return None if self.cropping.mode == "subsequence" else cast(MapExamples, self.splits[0]).sizes
 
     @property

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_diffusion import ranks
 from lightning_diffusion.recipes.osufusion.audio import SILENCE
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Beatmap
 from lightning_diffusion.recipes.osufusion.beatmaps.decoding import decode, onset_times
 from lightning_diffusion.recipes.osufusion.beatmaps.rating import from_context, rate
 from lightning_diffusion.recipes.osufusion.beatmaps.tempo import PLACEHOLDER
 from lightning_diffusion.recipes.osufusion.beatmaps.writing import write_beatmap
-from lightning_diffusion.recipes.osufusion.data.dataset import Entry
+from lightning_diffusion.recipes.osufusion.data.dataset import MapEntry
 from lightning_diffusion.recipes.osufusion.data.examples import arrays_of_map, features_of
 from lightning_diffusion.recipes.osufusion.plots import plot
 from lightning_diffusion.recipes.osufusion.scores import onset_f1
+from lightning_diffusion.runtime import ranks
 
 # A signal from a spectrogram, a context and a seed.
 Generate = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
@@ -25,10 +25,10 @@ Generate = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
 EXCERPT_FRAMES = 2048
 
 
-def judge_excerpts(generate: Generate, entries: Sequence[Entry], frames: int) -> tuple[float, Tensor]:
+def judge_excerpts(generate: Generate, entries: Sequence[MapEntry], frames: int) -> tuple[float, Tensor]:
     """The mean onset F1 and plots. Excerpts have one length, since sharded ranks must make equally many passes."""
 
-    def judge(entry: Entry) -> tuple[float, Tensor]:
+    def judge(entry: MapEntry) -> tuple[float, Tensor]:
         (truth, context), start = arrays_of_map(entry), max(0, (entry.frames - frames) // 2)
         truth, features = truth[:, start : start + frames], features_of(entry)[:, start : start + frames]
         padded = np.pad(features, ((0, 0), (0, frames - features.shape[1])), constant_values=SILENCE)
@@ -45,11 +45,11 @@ def judge_excerpts(generate: Generate, entries: Sequence[Entry], frames: int) ->
     return fmean(scores), torch.cat(pictures, 1)
 
 
-def judge_songs(generate: Generate, entries: Sequence[Entry], seeds: Sequence[int]) -> dict[str, float]:
+def judge_songs(generate: Generate, entries: Sequence[MapEntry], seeds: Sequence[int]) -> dict[str, float]:
     """Means over whole maps, each generated with its own settings and stars, and decoded without snapping."""
     import rosu_pp_py
 
-    def judge(job: tuple[Entry, int]) -> dict[str, float]:
+    def judge(job: tuple[MapEntry, int]) -> dict[str, float]:
         entry, seed = job
         truth, context = arrays_of_map(entry)
         signal, (settings, stars) = generate(features_of(entry), context, seed), from_context(context)

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_diffusion import ranks
-from lightning_diffusion.data.pictures import save_png
+from lightning_diffusion.artifacts.samples import SampleRequest, check_replaceable, finite, save_undecoded
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files import atomic_file, portable_name
+from lightning_diffusion.files.atomic import atomic_file, portable_name
+from lightning_diffusion.files.images import save_png
 from lightning_diffusion.recipes.osufusion.audio import (
     FRAME_MS,
     audio_bytes,
@@ -32,7 +32,7 @@ from lightning_diffusion.recipes.osufusion.beatmaps.writing import CREATOR, writ
 from lightning_diffusion.recipes.osufusion.data.sets import open_set
 from lightning_diffusion.recipes.osufusion.plots import plot
 from lightning_diffusion.recipes.osufusion.sampling import OsuFusionSampling
-from lightning_diffusion.training.samples import SampleRequest, check_replaceable, finite, save_undecoded
+from lightning_diffusion.runtime import ranks
 
 log = logging.getLogger(__name__)
 

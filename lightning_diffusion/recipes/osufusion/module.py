@@ -1,39 +1,44 @@
 """OsuFusion as a Lightning module."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from lightning_diffusion.artifacts.exports import write_safetensors
+from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.config.build import Fraction
-from lightning_diffusion.data.architectures import only_measuring
-from lightning_diffusion.data.pretrained import weights_digest
 from lightning_diffusion.data.stream import Batch
-from lightning_diffusion.diffusion.guidance import combine
+from lightning_diffusion.diffusion.flow import Flow
+from lightning_diffusion.diffusion.guidance import Guide
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.models.architectures import only_measuring
+from lightning_diffusion.models.lora import Adapter, merge_adapters
+from lightning_diffusion.models.lora_files import write_peft_adapter
+from lightning_diffusion.models.pretrained import weights_digest
 from lightning_diffusion.recipes.osufusion import judging
 from lightning_diffusion.recipes.osufusion.audio import BINS, read_audio, require_osu_libraries, spectrogram
 from lightning_diffusion.recipes.osufusion.data.dataset import find_entries
 from lightning_diffusion.recipes.osufusion.datamodule import OsuFusionData
 from lightning_diffusion.recipes.osufusion.mapset import write_mapset
 from lightning_diffusion.recipes.osufusion.network import LEVELS, UNet1D
-from lightning_diffusion.recipes.osufusion.objectives import Diffusion, Flow
+from lightning_diffusion.recipes.osufusion.objectives import objective_named
 from lightning_diffusion.recipes.osufusion.plots import plot
 from lightning_diffusion.recipes.osufusion.sampling import OsuFusionSampling
 from lightning_diffusion.recipes.osufusion.windows import blended
-from lightning_diffusion.training.adapters import add_adapters, merge_adapters, write_peft_adapter
-from lightning_diffusion.training.exports import write_safetensors
 from lightning_diffusion.training.module import DiffusionModule
-from lightning_diffusion.training.samples import SampleRequest
-from lightning_diffusion.training.weights import load_part
+from lightning_diffusion.training.stored_models import load_part
+
+log = logging.getLogger(__name__)
 
 # What settings left at None become, unless there is a pretrained model to follow.
 SMALL = {"width": 24, "depth": 1, "heads": 2, "head_width": 16, "attention_from": 3, "objective": "flow"}
@@ -49,6 +54,7 @@ class OsuFusionModule(DiffusionModule):
     architecture_keys = (*SMALL, "adapter", "rank", "alpha", "pretrained_digest")
     free_keys = ("pretrained", "fixed_length")
     always_autocast = True
+    preview_scores, batch_names = ("onset_f1",), ("signal", "audio", "context")
 
     model: UNet1D
 
@@ -84,11 +90,11 @@ class OsuFusionModule(DiffusionModule):
                 )
             if self.hparams[key] is None:
                 self.hparams[key] = base.hparams[key] if base else default
-        self.hparams.update(alpha=alpha or float(rank), pretrained_digest=base and weights_digest(base.model))
-        self.objective = Diffusion() if self.hparams["objective"] == "diffusion" else Flow()
+        self.hparams.update(pretrained_digest=base and weights_digest(base.model))
+        self.objective = objective_named(self.hparams["objective"])
         self.model = base.model.train() if base else UNet1D(*(self.hparams[key] for key in list(SMALL)[:-1]))
-        if adapter != "none":
-            add_adapters(self.model, _ADAPTED, rank, self.hparams["alpha"], adapter == "dora", "model.adapter")
+        if lora := Adapter.of(self.hparams):
+            lora.add_to(self.model, _ADAPTED)
 
     def blocks(self) -> Iterable[nn.Module]:
         return self.model.levels()
@@ -96,20 +102,40 @@ class OsuFusionModule(DiffusionModule):
     def has_fixed_shapes(self) -> bool:
         return self.hparams["fixed_length"]
 
+    def count_examples(self, tensors: Mapping[str, Tensor]) -> int:
+        return sum(len(values) for name, values in tensors.items() if name.endswith("signal"))
+
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
-        losses: list[Tensor] = []
-        done = 0
-        while f"{len(losses)}/signal" in batch:
-            clean, audio, context = (batch[f"{len(losses)}/{name}"] for name in ("signal", "audio", "context"))
-            random, done = ExampleRandom(batch.keys[done : done + len(clean)]), done + len(clean)
-            noisy, target, time = self.objective.example(
-                clean, random.normal("noise", *clean.shape[1:]), random.uniform("time")
-            )
-            dropped = random.uniform("context dropout") < self.hparams["context_dropout"]
-            losses.append((self.model(noisy, audio, time, context, dropped) - target).square().mean((1, 2)))
-        return {"loss": torch.cat(losses)}
+        """Examples of different lengths come in groups, as in `0/signal` and `1/signal`."""
+        groups = [name.removesuffix("signal") for name in batch.tensors if name.endswith("signal")] or [""]
+        keys = batch.keys.split([len(batch[f"{group}signal"]) for group in groups])
+        return {"loss": torch.cat([self._loss(batch, *pair) for pair in zip(groups, keys, strict=True)])}
+
+    def _loss(self, batch: Batch, group: str, keys: Tensor) -> Tensor:
+        random, (clean, audio, context) = ExampleRandom(keys), (batch[f"{group}{name}"] for name in self.batch_names)
+        dropped = random.uniform("context dropout") < self.hparams["context_dropout"]
+        return self.objective.loss(lambda x, time: self.model(x, audio, time, context, dropped), clean, random)
 
     # Sampling.
+
+    def sampling(self, **options: Any) -> OsuFusionSampling:
+        sampling: OsuFusionSampling = super().sampling(**options)
+        if isinstance(self.objective, Flow):
+            if sampling.spacing != "leading":
+                raise UserError("spacing applies only with model.objective=diffusion.")
+        elif sampling.solver in ("midpoint", "heun") or sampling.mu:  # A recipe's defaults may be a flow's.
+            if options.get("solver") in ("midpoint", "heun") or options.get("mu"):
+                log.warning("mu, solver=midpoint and solver=heun apply only with model.objective=flow.")
+            sampling = replace(
+                sampling, mu=0.0, solver={"midpoint": "ddim", "heun": "ddim"}.get(sampling.solver, sampling.solver)
+            )
+        self.objective.check(self._for_the_objective(sampling))
+        return sampling
+
+    def _for_the_objective(self, sampling: OsuFusionSampling) -> Any:
+        """A flow's `steps` counts the points that it visits, the last included."""
+        is_flow = isinstance(self.objective, Flow)
+        return replace(sampling, steps=max(1, (sampling.steps or 16) - 1) if is_flow else sampling.steps or 35)
 
     @torch.no_grad()
     def generate(
@@ -122,29 +148,20 @@ class OsuFusionModule(DiffusionModule):
     ) -> np.ndarray:
         """The signal, (6, frames), for a spectrogram of any length. `at_once` windows share a pass."""
         audio, wanted = torch.from_numpy(features), torch.from_numpy(context).to(self.device)
-        copies, at_once = 1 + (sampling.guidance != 1), at_once or self.sample_batch_size(sampling)
+        at_once = at_once or self.sample_batch_size(sampling)
 
-        def predict(x: Tensor, time: float) -> Tensor:
+        def network(x: Tensor, time: Tensor, guide: Guide | None) -> Tensor:
             def on_windows(windows: Tensor, heard: Tensor) -> Tensor:
-                count = copies * len(windows)
+                count = (2 if guide else 1) * len(windows)
                 dropped = torch.arange(count, device=self.device) >= len(windows)
-                output = self.model(
-                    windows.repeat(copies, 1, 1), heard, x.new_full((count,), time), wanted.expand(count, -1), dropped
-                )
-                return (
-                    output
-                    if copies == 1
-                    else combine(output[: len(windows)], output[len(windows) :], sampling.guidance)
-                )
+                inputs = torch.cat([windows, windows]) if guide else windows
+                output = self.model(inputs, heard, time.float().expand(count), wanted.expand(count, -1), dropped)
+                return guide(*output.chunk(2)) if guide else output
 
-            return blended(on_windows, x, audio, sampling.window, at_once)
+            return blended(on_windows, x[0], audio, sampling.window, at_once)[None]
 
-        random = ExampleRandom.for_seeds([seed], self.device)
-        noise = random.normal("noise", features.shape[1], 6)[0].T
-        steps = sampling.steps or self.objective.steps
-        if isinstance(self.objective, Flow):
-            return self.objective.sample(predict, noise, steps, sampling.mu, sampling.solver).cpu().numpy()
-        return self.objective.sample(predict, noise, steps).cpu().numpy()
+        noise = ExampleRandom.for_seeds([seed], self.device).normal("noise", features.shape[1], 6).mT
+        return self.objective.sample(network, noise, self._for_the_objective(sampling))[0].cpu().numpy()
 
     def sample_batch_size(self, sampling: OsuFusionSampling) -> int:
         return max(1, _FRAMES_AT_ONCE // sampling.window)
@@ -157,12 +174,12 @@ class OsuFusionModule(DiffusionModule):
             sampling,
         )
 
-    def load_decoder(self) -> None:
+    def check_sampling(self) -> None:
         audio = self.sampling().audio
         self._preview_song = None if audio is None else spectrogram(read_audio(audio))
 
     def preview(self, count: int, batch_size: int) -> Mapping[str, Tensor | float]:
-        train, held_out = cast(Any, self.trainer).datamodule.entries
+        train, held_out = self.run.data.entries
         sampling = replace(self.sampling(), guidance=1.0)
         one_per_song = list({entry.song: entry for entry in held_out or train}.values())[:count]
         frames = max(judging.EXCERPT_FRAMES, sampling.window)
@@ -183,7 +200,9 @@ class OsuFusionModule(DiffusionModule):
     def measure(self, reference: Path | None, sampling: OsuFusionSampling, seeds: Sequence[int]) -> dict[str, Any]:
         require_osu_libraries()
         skip = self.config.get("data", {}).get("skip_unreadable", False)
-        entries = find_entries(reference, skip, "reference") if reference else self.own_data(OsuFusionData).entries[1]
+        entries = (
+            find_entries(reference, skip, "reference") if reference else self.run.reopen_data(OsuFusionData).entries[1]
+        )
         if not entries:
             raise UserError("This checkpoint has no held-out songs. Give reference=<folder from `prepare`>.")
         return judging.judge_songs(partial(self.generate, sampling=sampling), entries, seeds)

@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from lightning_diffusion.data.images import to_array
+from lightning_diffusion.files.images import to_array
 from lightning_diffusion.recipes.osufusion.audio import BINS, FRAME_MS
 from lightning_diffusion.recipes.osufusion.beatmaps.encoding import CHANNELS
 

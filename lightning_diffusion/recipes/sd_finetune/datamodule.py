@@ -12,29 +12,31 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from lightning_diffusion import ranks
-from lightning_diffusion.cache_location import cache_folder
 from lightning_diffusion.config.build import checked
-from lightning_diffusion.data.cache import digest
+from lightning_diffusion.data.captioned.buckets import Size
 from lightning_diffusion.data.captioned.examples import CaptionedExamples
-from lightning_diffusion.data.captioned.framing import Size
 from lightning_diffusion.data.captioned.items import Item, check_records
 from lightning_diffusion.data.captioned.layouts import find_records
 from lightning_diffusion.data.captioned.records import PictureFile, Record
-from lightning_diffusion.data.pictures import save_png
-from lightning_diffusion.data.pretrained import MINIATURES, weights_digest
-from lightning_diffusion.progress import progress_bar
-from lightning_diffusion.recipes.sd_finetune.base import Base
+from lightning_diffusion.files.cache import digest
+from lightning_diffusion.files.cache_location import cache_folder
+from lightning_diffusion.files.images import save_png
+from lightning_diffusion.models.families.single_file import states_prediction
+from lightning_diffusion.models.families.stable_diffusion import StableDiffusion
+from lightning_diffusion.models.pretrained import MINIATURES, weights_digest
 from lightning_diffusion.recipes.sd_finetune.module import SDFinetuneModule
-from lightning_diffusion.recipes.sd_finetune.single_file import states_prediction
-from lightning_diffusion.training.text_data import CaptionedData
-from lightning_diffusion.training.text_module import TextToImageModule
+from lightning_diffusion.runtime import ranks
+from lightning_diffusion.runtime.progress import progress_bar
+from lightning_diffusion.tasks.captioned_data import CaptionedData
+from lightning_diffusion.tasks.text_to_image import TextToImageModule
 
 log = logging.getLogger(__name__)
 
 
 class SDFinetuneData(CaptionedData):
     """Class pictures come from `prior_root`. With a `class_prompt`, the base draws the rest of `prior_count`."""
+
+    free_keys = (*CaptionedData.free_keys, "prior_root")
 
     def __init__(
         self,
@@ -50,7 +52,7 @@ class SDFinetuneData(CaptionedData):
         self._prior_items: list[Item] = []
 
     def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
-        base = Base(configured["pretrained"], configured.get("single_file_config"))
+        base = StableDiffusion(configured["pretrained"], configured.get("single_file_config"))
         if configured["pretrained"] in MINIATURES:
             log.info("Using a miniature pipeline (%s). Add model.pretrained=<hub id, folder or file>.", base.source)
         file = Path(configured["pretrained"])
@@ -86,7 +88,7 @@ class SDFinetuneData(CaptionedData):
 
     def depends_on(self) -> Sequence[str]:
         draws = self.class_prompt and self.prior_count > len(self._given_prior)
-        keys = ("steps", "guidance", "guidance_rescale", "spacing", "negative_prompt")
+        keys = ("steps", "guidance", "guidance_rescale", "guidance_interval", "solver", "spacing", "negative_prompt")
         return [f"sample.{key}" for key in keys] if draws else ()
 
     def batch_of(self, size: Size, module: TextToImageModule) -> dict[str, Tensor]:
@@ -96,7 +98,7 @@ class SDFinetuneData(CaptionedData):
             tensors.update({f"prior.{name}": tensor for name, tensor in prior.items()})
         return tensors
 
-    def connect(self, module: TextToImageModule, device: torch.device) -> None:
+    def encode_for(self, module: TextToImageModule, device: torch.device) -> None:
         if self.prior_root or self.class_prompt:
             lacking = self.prior_count - len(self._given_prior)
             drawn = self._drawn(module, device, self.class_prompt, lacking) if self.class_prompt else []
@@ -104,7 +106,7 @@ class SDFinetuneData(CaptionedData):
             prior = CaptionedExamples(self._prior_items, self.framing, self.encoding, self.augmentation, repeat=True)
             cast(CaptionedExamples, self.splits[0]).prior = prior
             log.info("Using %s class pictures for prior preservation.", len(self._prior_items))
-        super().connect(module, device)
+        super().encode_for(module, device)
 
     def _drawn(self, module: TextToImageModule, device: torch.device, prompt: str, count: int) -> list[Record]:
         """Into the cache, since `prior_root` is the user's. A fresh base draws them, whatever the run has learnt."""

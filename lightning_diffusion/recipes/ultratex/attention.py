@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_diffusion.recipes.ultratex.sparse import QUERY_BLOCK, sparse_attention
-from lightning_diffusion.training.offloading import Parked, fetched
+from lightning_diffusion.runtime.offloading import Parked, fetched
 
 
 @dataclass
@@ -24,7 +24,7 @@ class PrefixCache:
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionPattern:
     """Full attention, or block-causal with `prefix`: where the text, and each condition after it, ends."""
 
     keep_ratio: float = 1.0

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from lightning_diffusion.data.images import on_white, to_array
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.images import on_white, to_array
 
 VIEW_NAMES = ("front", "left", "back", "right", "top", "bottom")
 TOKEN_SIDE = 16  # in pixels

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_diffusion.data.autoencoder import Autoencoder
-from lightning_diffusion.data.frozen import placed, weight_of, without_autocast
-from lightning_diffusion.data.pictures import from_pixels, to_pixels
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.images import from_pixels, to_pixels
+from lightning_diffusion.models.autoencoder import Autoencoder
+from lightning_diffusion.models.frozen import Frozen, without_autocast
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
 from lightning_diffusion.recipes.ultratex.canvas import TOKEN_SIDE, Tokens, Views, gather, join, scatter, split
-from lightning_diffusion.recipes.ultratex.miniature import source_of
 
 
 class Decoder(nn.Module):
@@ -40,7 +39,7 @@ class Codec(Autoencoder):
         if autoencoder:
             super().__init__(autoencoder)
         else:
-            super().__init__(source_of(pretrained, backbone), "vae", "model.pretrained")
+            super().__init__(BACKBONES[backbone].family(pretrained).source, "vae", "model.pretrained")
         self.background = BACKBONES[backbone].background
         self._backgrounds: dict[int, Tensor] = {}
         self._placed_statistics: dict[torch.device, tuple[Tensor, ...]] = {}
@@ -74,8 +73,8 @@ class Codec(Autoencoder):
     @torch.no_grad()
     def _encode(self, x: Tensor) -> Tensor:
         """One view, (4, R, R) in [−1, 1], to (token width, g, g)."""
-        network = placed(self.network, x.device)
-        x = x[None, : network.config.get("in_channels", 3)].to(weight_of(network).dtype)
+        network = self.on(x.device)
+        x = x[None, : network.config.get("in_channels", 3)].to(self.dtype)
         with without_autocast(x.device):
             latents = network.encode(x[:, :, None] if _takes_frames(network) else x).latent_dist.mode()[0].float()
         mean, deviation = self._statistics(x.device)
@@ -104,10 +103,10 @@ class Codec(Autoencoder):
         return functional.pixel_shuffle(split(canvas) * deviation + mean, self.patch)
 
     @torch.no_grad()
-    def pixels(self, canvas: Tensor, foreground: Tensor, decoder: nn.Module | None = None) -> Tensor:
+    def pixels(self, canvas: Tensor, foreground: Tensor, tuned: Frozen | None = None) -> Tensor:
         """uint8 (6, 3, R, R) on the CPU, white outside `foreground`."""
-        decoder = placed(decoder, canvas.device) if decoder else Decoder(placed(self.network, canvas.device))
-        views = self.latents(canvas).to(weight_of(decoder).dtype)
+        decoder = tuned.on(canvas.device) if tuned else Decoder(self.on(canvas.device))
+        views = self.latents(canvas).to((tuned or self).dtype)
         with without_autocast(canvas.device):
             return whitened(torch.cat([decoder(view[None]).float().cpu() for view in views]), foreground)
 

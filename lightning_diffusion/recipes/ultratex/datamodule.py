@@ -11,22 +11,21 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from lightning_diffusion.config.build import Fraction
-from lightning_diffusion.data.cache import digest
-from lightning_diffusion.data.examples import Examples
-from lightning_diffusion.data.images import open_rgba
-from lightning_diffusion.data.stream import Order
+from lightning_diffusion.data.stream import Examples, Order
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.cache import digest
+from lightning_diffusion.files.images import open_rgba
+from lightning_diffusion.models.families.flow_miniatures import MINIATURE
 from lightning_diffusion.recipes.ultratex.backbones import BackboneName
 from lightning_diffusion.recipes.ultratex.canvas import check_resolution
 from lightning_diffusion.recipes.ultratex.codec import Codec
 from lightning_diffusion.recipes.ultratex.data import manifests
 from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, Asset
-from lightning_diffusion.recipes.ultratex.data.examples import AssetExamples, Framing
+from lightning_diffusion.recipes.ultratex.data.examples import AssetExamples, ViewSettings
 from lightning_diffusion.recipes.ultratex.data.order import LengthOrder
 from lightning_diffusion.recipes.ultratex.data.prepare import prepare_assets
 from lightning_diffusion.recipes.ultratex.data.rendered import built_in_assets
 from lightning_diffusion.recipes.ultratex.data.token_counts import counted, covering, shaped_batch
-from lightning_diffusion.recipes.ultratex.miniature import MINIATURE
 from lightning_diffusion.recipes.ultratex.prompts import Prompts
 from lightning_diffusion.training.datamodule import DiffusionData
 
@@ -35,6 +34,8 @@ log = logging.getLogger(__name__)
 
 class UltraTexData(DiffusionData):
     """Assets from a folder or a manifest, or generated shapes. docs/ultratex.md describes every argument."""
+
+    free_keys = (*DiffusionData.free_keys, "manifest", "val_manifest", "foreground_ratios")
 
     def __init__(
         self,
@@ -59,7 +60,7 @@ class UltraTexData(DiffusionData):
         super().__init__(root or manifest, batch_size, num_workers, seed)
         check_resolution(resolution, "data.resolution")
         self.manifest, self.val_manifest, self.foreground_ratios = manifest, val_manifest, foreground_ratios
-        self.framing = Framing(resolution, target, degrade)
+        self.framing = ViewSettings(resolution, target, degrade)
         self.length_aware, self.cache_latents, self.val_size = length_aware, cache_latents, val_size
         self.check_pictures, self.skip_unreadable, self.val_max = check_pictures, skip_unreadable, val_max
         self._coverage: tuple[float, float] | None = None
@@ -165,11 +166,11 @@ class UltraTexData(DiffusionData):
         return [shaped_batch(tokens, self.framing, self.batch_size, width, text) for tokens in counts]
 
     def setup(self, stage: str) -> None:
-        trainer = cast(Any, self.trainer)
-        module = trainer.lightning_module
-        self.connect(module.codec, module.prompts, trainer.strategy.root_device)
+        if self.trainer:
+            module: Any = self.trainer.lightning_module
+            self.encode_with(module.codec, module.prompts, self.trainer.strategy.root_device)
 
-    def connect(self, codec: Codec, prompts: Prompts | None, device: torch.device) -> None:
+    def encode_with(self, codec: Codec, prompts: Prompts | None, device: torch.device) -> None:
         """Fill the caches. Without `prompts`, batches are the decoder stage's."""
         self.framing.conditions = prompts is not None
         if prompts:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -11,29 +11,31 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.config.build import TimeShift
-from lightning_diffusion.data.architectures import only_measuring
-from lightning_diffusion.data.pretrained import load_pretrained, read_first
 from lightning_diffusion.data.stream import Batch
-from lightning_diffusion.diffusion.flow import flow_pair, flow_times, integrate, shifted
-from lightning_diffusion.diffusion.guidance import combine
+from lightning_diffusion.diffusion.flow import Flow, shifted
+from lightning_diffusion.diffusion.guidance import Guide
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.recipes.ultratex import lora_files, texturing
+from lightning_diffusion.models.architectures import only_measuring
+from lightning_diffusion.models.families.flow_miniatures import MINIATURE
+from lightning_diffusion.models.families.flow_transformer import FlowTransformer
+from lightning_diffusion.models.frozen import Frozen
+from lightning_diffusion.models.lora import Adapter
+from lightning_diffusion.models.lora_files import write_diffusers_lora
+from lightning_diffusion.recipes.ultratex import fused_lora, texturing
 from lightning_diffusion.recipes.ultratex.attention import PrefixCache
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES, BackboneName
 from lightning_diffusion.recipes.ultratex.backbones.base import Backbone, Conditions
 from lightning_diffusion.recipes.ultratex.canvas import TOKEN_SIDE, Tokens, Views, gather
 from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, Asset
-from lightning_diffusion.recipes.ultratex.data.examples import Framing, tokens_in
+from lightning_diffusion.recipes.ultratex.data.examples import ViewSettings, tokens_in
 from lightning_diffusion.recipes.ultratex.decoder.module import UltraTexDecoderModule, is_decoder_file, tuned_decoder
-from lightning_diffusion.recipes.ultratex.miniature import MINIATURE, source_of
 from lightning_diffusion.recipes.ultratex.prompts import Prompts
 from lightning_diffusion.recipes.ultratex.sampling import UltraTexSampling
 from lightning_diffusion.recipes.ultratex.stage import Stage
-from lightning_diffusion.training.adapters import add_adapters
-from lightning_diffusion.training.module import Original
-from lightning_diffusion.training.samples import SampleRequest
+from lightning_diffusion.training.module import ImportedModel
 
 _TRAINING_TIMES = 1000
 
@@ -76,7 +78,7 @@ class UltraTexModule(Stage):
         self.save_hyperparameters(logger=False)
         kind, indices = BACKBONES[backbone], block_indices and sorted(set(block_indices))
         pattern = attention or kind.attentions[0]
-        self.hparams.update(alpha=alpha or float(rank), block_indices=indices, attention=pattern)
+        self.hparams.update(block_indices=indices, attention=pattern)
         if pattern not in kind.attentions:
             raise UserError(f"model.attention={attention} needs model.backbone=qwen21.")
         if ref_timestep_zero and backbone == "flux2":
@@ -85,36 +87,28 @@ class UltraTexModule(Stage):
             raise UserError("model.block_indices places adapters, so it needs model.adapter=lora.")
 
         self.grid = resolution // TOKEN_SIDE
-        self.mu = kind.mu(self.grid) if mu is None else mu
+        self.mu = kind.family.time_shift(self.grid**2) if mu is None else mu
         self.sampling_mu = kind.published_sampling_mu(self.grid) if published_sampling and mu is None else self.mu
         self.half_base = half_precision_base and adapter != "none"
-        self.model = kind(self._transformer(kind), pattern, keep_ratio, ref_timestep_zero, long_asset_tokens).train()
-        self.prompts = Prompts(backbone, pretrained, text_cache, self.model.text_width)
+        self.objective = Flow(draw_time=partial(_training_time, self.mu))
+        self.decoder = Frozen(partial(tuned_decoder, Path(decoder), self.codec)) if decoder else None
+        network = self._transformer(family := kind.family(pretrained))
+        self.model = kind(network, pattern, keep_ratio, ref_timestep_zero, long_asset_tokens).train()
+        self.prompts = Prompts(backbone, pretrained, text_cache, family.text_width(network.config))
         if indices and indices[-1] >= (count := len(self.model.blocks())):
             raise UserError(f"model.block_indices names block {indices[-1]}, but the model's are 0 to {count - 1}.")
-        if adapter == "lora":
+        if lora := Adapter.of(self.hparams):
             targets = [name for names in self.model.adapted_modules(indices).values() for name in names]
-            add_adapters(
-                self.model, [f"transformer.{name}" for name in targets], rank, self.hparams["alpha"], False, ""
-            )
+            lora.add_to(self.model, [f"transformer.{name}" for name in targets])
 
-    def _transformer(self, kind: type[Backbone]) -> Any:
-        import diffusers
-
-        cls, key = getattr(diffusers, kind.transformer_class), "model.pretrained"
-        name, backbone = self.hparams["pretrained"], self.hparams["backbone"]
-        source = source_of(name, backbone)
-        config, _ = read_first(cls.load_config, source, key, ["transformer"])
-        if config.get("_class_name") != kind.transformer_class or config.get("guidance_embeds"):
-            raise UserError(f"{key}={name} is not like {kind.published}, which model.backbone={backbone} needs.")
-        if not only_measuring() and self.codec.token_width != config["in_channels"]:
+    def _transformer(self, family: FlowTransformer) -> Any:
+        width = family.network_config()["in_channels"]
+        if not only_measuring() and self.codec.token_width != width:
             raise UserError(
                 f"{self.codec.key}={self.codec.name} makes tokens of {self.codec.token_width} values, "
-                f"and the transformer takes {config['in_channels']}."
+                f"and the transformer takes {width}."
             )
-        return load_pretrained(
-            cls, source, key, "transformer", dtype=torch.bfloat16 if self.half_base else torch.float32
-        )
+        return family.network(torch.bfloat16 if self.half_base else torch.float32)
 
     def blocks(self) -> Iterable[nn.Module]:
         return self.model.blocks().values()
@@ -127,20 +121,23 @@ class UltraTexModule(Stage):
             return self.model(target, time, given, cache).float()
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
-        steps = (batch.random.uniform("time") * _TRAINING_TIMES).floor()
-        times, losses = shifted(steps / (_TRAINING_TIMES - 1), self.mu), []
-        for place, (time, key) in enumerate(zip(times.split(1), batch.keys.split(1), strict=True)):
-            target, normals, reference = (
-                tokens_in(batch, place, role, self.codec) for role in ("target", "normals", "reference")
-            )
-            noisy, wanted = flow_pair(
-                target.values[None], ExampleRandom(key).normal("noise", *target.values.shape), time
-            )
-            given = Conditions(batch[f"{place}/text"], normals, reference, self.grid)
-            losses.append((self.velocity(Tokens(noisy[0], target.cells), time, given) - wanted[0]).square().mean())
-        return {"loss": torch.stack(losses)}
+        return {"loss": torch.cat([self._loss(batch, place) for place in range(len(batch.keys))])}
+
+    def _loss(self, batch: Batch, place: int) -> Tensor:
+        roles = ("target", "normals", "reference")
+        target, normals, reference = (tokens_in(batch, place, role, self.codec) for role in roles)
+        given = Conditions(batch[f"{place}/text"], normals, reference, self.grid)
+        return self.objective.loss(
+            lambda x, time: self.velocity(Tokens(x[0], target.cells), time, given)[None],
+            target.values[None],
+            ExampleRandom(batch.keys[place : place + 1]),
+        )
 
     # Sampling.
+
+    def sampling(self, **options: Any) -> UltraTexSampling:
+        self.objective.check(sampling := super().sampling(**options))
+        return sampling
 
     @torch.no_grad()
     def generate(self, normals: Views, reference: Views, seed: int, sampling: UltraTexSampling) -> Tensor:
@@ -162,30 +159,28 @@ class UltraTexModule(Stage):
             for prompt in [sampling.prompt or "", *[sampling.negative_prompt] * (sampling.guidance != 1)]
         ]
 
-        def velocity(x: Tensor, time: float) -> Tensor:
-            found = [self.velocity(Tokens(x, shape.cells), x.new_full((1,), time), *branch) for branch in branches]
-            return combine(found[0], found[1], sampling.guidance) if len(found) > 1 else found[0]
+        def network(x: Tensor, time: Tensor, guide: Guide | None) -> Tensor:
+            found = [
+                self.velocity(Tokens(x[0], shape.cells), time, *one)[None] for one in branches[: 2 if guide else 1]
+            ]
+            return guide(*found) if guide else found[0]
 
         random = ExampleRandom.for_seeds([seed], self.device)
         noise = gather(random.normal("noise", shape.values.shape[1], 2 * self.grid, 3 * self.grid)[0], shape.cells)
-        times = flow_times(sampling.steps, self.sampling_mu if sampling.mu is None else sampling.mu)
-        values = integrate(velocity, noise.values, times, sampling.solver)
+        options = replace(sampling, mu=self.sampling_mu if sampling.mu is None else sampling.mu)
+        values = self.objective.sample(network, noise.values[None], options)[0]
         return self.codec.compose(Tokens(values, shape.cells), self.side)
 
     def decode(self, canvas: Tensor, normals: Views) -> Tensor:
-        return self.codec.pixels(canvas, normals.foreground, self._decoder[0])
+        return self.codec.pixels(canvas, normals.foreground, self.decoder)
 
-    @cached_property
-    def _decoder(self) -> list[nn.Module | None]:
-        """In a list, which keeps it out of the module's parameters."""
-        return [tuned_decoder(Path(self.hparams["decoder"]), self.codec) if self.hparams["decoder"] else None]
-
-    def load_decoder(self) -> None:
-        self._decoder  # noqa: B018
+    def check_sampling(self) -> None:
+        if self.decoder:
+            self.decoder.on(self.device)
         if (sampling := self.sampling()).guidance != 1:
             self.prompts.files([sampling.negative_prompt], self.device)
 
-    def views_of(self, asset: Asset, framing: Framing, seed: int, sampling: UltraTexSampling) -> Tensor:
+    def views_of(self, asset: Asset, framing: ViewSettings, seed: int, sampling: UltraTexSampling) -> Tensor:
         degrade = sampling.degrades(framing.degrade)
         normals, reference = asset.views(NORMALS, self.side), asset.reference(0, self.side, degrade)
         sampling = sampling if sampling.prompt is not None else replace(sampling, prompt=asset.prompt)
@@ -210,11 +205,11 @@ class UltraTexModule(Stage):
     def write_samples(self, request: SampleRequest, sampling: UltraTexSampling) -> None:
         data = self.config.get("data", {})
         degrade = sampling.degrades(data.get("degrade", False))
-        texturing.write_samples(self, request, sampling, Framing(self.side, data.get("target", "albedo"), degrade))
+        texturing.write_samples(self, request, sampling, ViewSettings(self.side, data.get("target", "albedo"), degrade))
 
     def baselines(
         self,
-        framing: Framing,
+        framing: ViewSettings,
         known: Sequence[Asset],
         assets: Sequence[Asset],
         seeds: Sequence[int],
@@ -241,16 +236,20 @@ class UltraTexModule(Stage):
     def exporters(self) -> dict[str, Callable[[Path], None]]:
         if self.hparams["adapter"] == "none":
             return super().exporters()
+        networks, notes = {"transformer": self.model.transformer}, fused_lora.file_notes(self.hparams)
+        diffusers = partial(write_diffusers_lora, networks, lambda part, layer: layer, notes=notes)
         return {
             **super().exporters(),
-            "original": lambda out: lora_files.write_original(self.model, self.hparams, out),
-            **dict.fromkeys(
-                ("diffusers_lora", "diffusers"), lambda out: lora_files.write_diffusers(self.model, self.hparams, out)
-            ),
+            "original": lambda out: fused_lora.write_original(self.model, self.hparams, out),
+            **dict.fromkeys(("diffusers_lora", "diffusers"), diffusers),
         }
 
     @classmethod
-    def import_original(cls, source: Path, settings: Mapping[str, Any]) -> Original:
+    def import_original(cls, source: Path, settings: Mapping[str, Any]) -> ImportedModel:
         if is_decoder_file(source):
             return UltraTexDecoderModule.import_original(source, settings)
-        return lora_files.import_lora(cls, source, settings)
+        return fused_lora.import_lora(cls, source, settings)
+
+
+def _training_time(mu: float, random: ExampleRandom) -> Tensor:
+    return shifted((random.uniform("time") * _TRAINING_TIMES).floor() / (_TRAINING_TIMES - 1), mu)

@@ -3,24 +3,24 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_diffusion.cache_location import cache_folder
-from lightning_diffusion.data.architectures import scratch_folder
-from lightning_diffusion.data.cache import digest, file_stamp
-from lightning_diffusion.data.pretrained import lasting_name, load_pretrained, read_first
-from lightning_diffusion.data.tensor_files import save_tensors
-from lightning_diffusion.data.text_files import read_json
 from lightning_diffusion.errors import UserError, first_line, listing
-from lightning_diffusion.files import write_text
+from lightning_diffusion.files.atomic import write_text
+from lightning_diffusion.files.cache import digest, file_stamp
+from lightning_diffusion.files.cache_location import cache_folder
+from lightning_diffusion.files.tensors import save_tensors
+from lightning_diffusion.files.text import read_json
+from lightning_diffusion.models.architectures import scratch_folder
+from lightning_diffusion.models.families.flow_miniatures import MINIATURE
+from lightning_diffusion.models.pretrained import lasting_name
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
-from lightning_diffusion.recipes.ultratex.miniature import MINIATURE, source_of
 
 
 def prompt_key(prompt: str) -> str:
@@ -94,26 +94,17 @@ class Prompts:
             _save(path := scratch / f"{uuid.uuid4().hex}.safetensors", dict.fromkeys(prompts, stand_in))
             self._files.update(dict.fromkeys(map(prompt_key, prompts), path))
             return
-        source = source_of(self.pretrained, self.backbone)
-        stamp = file_stamp(sorted(Path(source, "text_encoder").glob("*")))
-        folder = cache_folder() / "ultratex-text-1" / digest(self.backbone, lasting_name(source), stamp)
+        family = BACKBONES[self.backbone].family(self.pretrained)
+        stamp = file_stamp(sorted(Path(family.source, "text_encoder").glob("*")))
+        folder = cache_folder() / "ultratex-text-1" / digest(self.backbone, lasting_name(family.source), stamp)
         encode = None
         for prompt in prompts:
             path = folder / f"{prompt_key(prompt)}.safetensors"
             if not path.is_file():
                 with torch.no_grad(), torch.autocast(device.type, enabled=False), torch.random.fork_rng(devices=[]):
-                    encode = encode or self._encoder(source, device)
+                    encode = encode or family.prompt_encoder(device)
                     _save(path, {prompt: encode(prompt)})
             self._files[path.stem] = path
-
-    def _encoder(self, source: str, device: torch.device) -> Callable[[str], Tensor]:
-        def load(cls: Any, subfolder: str) -> Any:
-            if not issubclass(cls, nn.Module):
-                return read_first(cls.from_pretrained, source, "model.pretrained", [subfolder])[0]
-            dtype = "auto" if device.type == "cuda" else torch.float32
-            return load_pretrained(cls, source, "model.pretrained", subfolder, dtype=dtype).to(device)
-
-        return BACKBONES[self.backbone].text_encoder(load)
 
 
 def _notes(path: Path) -> Mapping[str, Any]:

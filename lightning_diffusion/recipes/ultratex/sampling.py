@@ -7,20 +7,18 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from lightning_diffusion.config.build import TimeShift
-from lightning_diffusion.diffusion.flow import Solver
+from lightning_diffusion.diffusion.flow import FlowSampling
 
 
-@dataclass(frozen=True)
-class UltraTexSampling:
+@dataclass(frozen=True, kw_only=True)
+class UltraTexSampling(FlowSampling):
     mesh: Path | None = None
     reference: Path | None = None
     assets: Path | None = None  # instead of a mesh: an asset folder, a folder of them, or a manifest
     prompt: str | None = None  # None: an asset's own, or the empty one
     negative_prompt: str = ""
     steps: PositiveInt = 25
-    solver: Solver = "euler"
-    mu: TimeShift | None = None  # None: the model's
-    guidance: float = 1.0
+    mu: TimeShift | None = None  # type: ignore[assignment]  # None: the model's
     degrade: bool | None = None  # passes the reference through 512 px; None: as in training
     drop_background: bool = True
     cache_prefix: bool = True

@@ -15,7 +15,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.torch_version import TorchVersion
 from torch.utils.flop_counter import register_flop_formula
 
-from lightning_diffusion.cache_location import move_out_of_home
+from lightning_diffusion.files.cache_location import move_out_of_home
 
 QUERY_BLOCK, KEY_BLOCK = 128, 64
 

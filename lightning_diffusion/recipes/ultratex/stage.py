@@ -4,22 +4,22 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_diffusion import ranks
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.recipes.ultratex.canvas import check_resolution
 from lightning_diffusion.recipes.ultratex.codec import Codec
 from lightning_diffusion.recipes.ultratex.data.assets import Asset
-from lightning_diffusion.recipes.ultratex.data.examples import Framing
+from lightning_diffusion.recipes.ultratex.data.examples import ViewSettings
 from lightning_diffusion.recipes.ultratex.data.manifests import find_assets
 from lightning_diffusion.recipes.ultratex.datamodule import UltraTexData
 from lightning_diffusion.recipes.ultratex.prompts import Prompts
 from lightning_diffusion.recipes.ultratex.sheets import asset_sheet, foreground_psnr
+from lightning_diffusion.runtime import ranks
 from lightning_diffusion.training.module import DiffusionModule
 
 _KNOWN_ASSETS = 256
@@ -28,6 +28,7 @@ _PREVIEW_SIDE = 256  # of a view, at most
 
 class Stage(DiffusionModule):
     exported_data_keys = ("target", "degrade")
+    preview_scores = ("psnr",)
 
     prompts: Prompts | None = None
 
@@ -37,12 +38,17 @@ class Stage(DiffusionModule):
         self.codec, self.side = Codec(backbone, pretrained, autoencoder), resolution
 
     @abstractmethod
-    def views_of(self, asset: Asset, framing: Framing, seed: int, sampling: Any) -> Tensor:
+    def views_of(self, asset: Asset, framing: ViewSettings, seed: int, sampling: Any) -> Tensor:
         """uint8 (6, 3, R, R) on the CPU."""
 
     @abstractmethod
     def baselines(
-        self, framing: Framing, known: Sequence[Asset], assets: Sequence[Asset], seeds: Sequence[int], sampling: Any
+        self,
+        framing: ViewSettings,
+        known: Sequence[Asset],
+        assets: Sequence[Asset],
+        seeds: Sequence[int],
+        sampling: Any,
     ) -> dict[str, float]:
         """Scores that say how good the PSNR on `assets` is. `known` are some training assets."""
 
@@ -57,12 +63,11 @@ class Stage(DiffusionModule):
     def sample_batch_size(self, sampling: Any) -> int:
         return 1
 
-    def release(self) -> None:
-        if cast(Any, self.trainer).datamodule.cache_latents:
-            self.codec.unload()
+    def count_examples(self, tensors: Mapping[str, Tensor]) -> int:
+        return sum(name.endswith("/target/cells") for name in tensors)
 
     def preview(self, count: int, batch_size: int) -> Mapping[str, Tensor | float]:
-        data: UltraTexData = cast(Any, self.trainer).datamodule
+        data: UltraTexData = self.run.data
         (train, held_out), framing = data.assets, data.framing
         assets = (held_out or train)[:count]
         sampling = self.sampling_for(assets)
@@ -84,7 +89,7 @@ class Stage(DiffusionModule):
             every, held_out = find_assets(reference, "reference")
             known, assets = data.checked(every[:_KNOWN_ASSETS]), data.checked(held_out or every)
         else:
-            data = self.own_data(UltraTexData)
+            data = self.run.reopen_data(UltraTexData)
             known, assets = data.assets[0][:_KNOWN_ASSETS], data.assets[1]
         if not assets:
             raise UserError("There are no held-out assets. Give reference=<folder or manifest of assets>.")
@@ -98,7 +103,11 @@ class Stage(DiffusionModule):
         }
 
     def mean_psnr(
-        self, paint: Callable[[Asset, int], Tensor], assets: Sequence[Asset], seeds: Sequence[int], framing: Framing
+        self,
+        paint: Callable[[Asset, int], Tensor],
+        assets: Sequence[Asset],
+        seeds: Sequence[int],
+        framing: ViewSettings,
     ) -> float:
         def score(job: tuple[Asset, int]) -> float:
             return foreground_psnr(paint(*job), job[0].views(framing.target, self.side))

@@ -4,18 +4,17 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
-from lightning_diffusion import ranks
-from lightning_diffusion.data.images import to_image
-from lightning_diffusion.data.pictures import save_png, save_webp
+from lightning_diffusion.artifacts.samples import SampleRequest, check_replaceable, finite, save_undecoded
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files import atomic_file, refuse_inside
+from lightning_diffusion.files.atomic import atomic_file, refuse_inside
+from lightning_diffusion.files.images import save_png, save_webp, to_image
 from lightning_diffusion.recipes.ultratex.canvas import VIEW_NAMES, Views, frame_views, join
 from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, Asset, read_reference, with_object
-from lightning_diffusion.recipes.ultratex.data.examples import Framing
+from lightning_diffusion.recipes.ultratex.data.examples import ViewSettings
 from lightning_diffusion.recipes.ultratex.data.manifests import check_assets, find_assets
 from lightning_diffusion.recipes.ultratex.meshes.atlas import unwrapped, uv_problem
 from lightning_diffusion.recipes.ultratex.meshes.baking import Baker, to_glb
@@ -24,12 +23,19 @@ from lightning_diffusion.recipes.ultratex.meshes.reading import read_mesh
 from lightning_diffusion.recipes.ultratex.meshes.rendering import VIEWS, Renderer
 from lightning_diffusion.recipes.ultratex.sampling import UltraTexSampling
 from lightning_diffusion.recipes.ultratex.sheets import asset_sheet, contact_sheet
-from lightning_diffusion.training.samples import SampleRequest, check_replaceable, finite, save_undecoded
-
-if TYPE_CHECKING:
-    from lightning_diffusion.recipes.ultratex.module import UltraTexModule
+from lightning_diffusion.runtime import ranks
 
 log = logging.getLogger(__name__)
+
+
+class Painter(Protocol):
+    side: int
+
+    def check_sampling(self) -> None: ...
+
+    def generate(self, normals: Views, reference: Views, seed: int, sampling: UltraTexSampling) -> torch.Tensor: ...
+
+    def decode(self, canvas: torch.Tensor, normals: Views) -> torch.Tensor: ...
 
 
 def without_idle_guidance(sampling: UltraTexSampling, prompts: Sequence[str]) -> UltraTexSampling:
@@ -38,9 +44,7 @@ def without_idle_guidance(sampling: UltraTexSampling, prompts: Sequence[str]) ->
     return replace(sampling, guidance=1.0) if used == {sampling.negative_prompt} else sampling
 
 
-def write_samples(
-    module: "UltraTexModule", request: SampleRequest, sampling: UltraTexSampling, framing: Framing
-) -> None:
+def write_samples(module: Painter, request: SampleRequest, sampling: UltraTexSampling, framing: ViewSettings) -> None:
     if sampling.mesh and sampling.reference and not sampling.assets:
         _texture(module, request, without_idle_guidance(sampling, [""]), framing, sampling.mesh, sampling.reference)
     elif sampling.assets and not sampling.mesh:
@@ -61,17 +65,17 @@ def bakeable(mesh: Mesh, size: int, unwrap: bool | None, name: object) -> Mesh:
 
 
 def _texture(
-    module: "UltraTexModule",
+    module: Painter,
     request: SampleRequest,
     sampling: UltraTexSampling,
-    framing: Framing,
+    framing: ViewSettings,
     path: Path,
     picture: Path,
 ) -> None:
     _check_destination(request, [path, picture])
     side, size = module.side, sampling.texture_size
     reference, mesh = read_reference(picture, side, framing.degrade), read_mesh(path, colours=False)
-    module.load_decoder()
+    module.check_sampling()
     renderer = Renderer(bakeable(mesh, size, sampling.unwrap, path) if request.decode else mesh)
     # Conditions come from the mesh as given, so that they do not depend on whether it was unwrapped.
     plain = Renderer(mesh)
@@ -99,7 +103,7 @@ def _texture(
 
 
 def _paint_assets(
-    module: "UltraTexModule", request: SampleRequest, sampling: UltraTexSampling, framing: Framing, root: Path
+    module: Painter, request: SampleRequest, sampling: UltraTexSampling, framing: ViewSettings, root: Path
 ) -> None:
     refuse_inside(request.out, "out", root, "assets")
     every, held_out = find_assets(root, "assets")
@@ -113,7 +117,7 @@ def _paint_assets(
         return [request.out / name.format(asset.id, seed) for name in names]
 
     check_replaceable(path for job in jobs for path in paths(*job))
-    module.load_decoder()
+    module.check_sampling()
     log.info("Painting %s %sassets.", f"{len(assets):,}", "held-out " * bool(held_out))
 
     def write(job: tuple[Asset, int]) -> None:

@@ -7,14 +7,13 @@ import pytest
 import torch
 from PIL import Image
 
-from lightning_diffusion.cache_location import cache_folder
-from lightning_diffusion.data.autoencoder import Autoencoder
+from lightning_diffusion.data.captioned.buckets import BucketOrder, Framing
 from lightning_diffusion.data.captioned.examples import Augmentation
-from lightning_diffusion.data.captioned.framing import Framing
-from lightning_diffusion.data.captioned.order import BucketOrder
-from lightning_diffusion.data.stream import Plan
+from lightning_diffusion.data.stream import BatchPlan
 from lightning_diffusion.diffusion.randomness import ExampleRandom
-from lightning_diffusion.training.text_data import CaptionedData
+from lightning_diffusion.files.cache_location import cache_folder
+from lightning_diffusion.models.autoencoder import Autoencoder
+from lightning_diffusion.tasks.captioned_data import CaptionedData
 from tests.running import assert_same_run, refusal, series, train_text
 
 
@@ -68,7 +67,7 @@ def test_tags_are_shuffled_and_dropped_after_the_pinned_ones():
 def test_captions_are_drawn_from_their_list_and_dropped_at_the_rate():
     data = CaptionedData(caption_dropout=0.2)
     data.encoding.tokenizers = lambda texts: {"texts": texts}
-    texts = Counter(data.splits[0].batch(Plan([0] * 1000, list(range(1000))))["texts"])
+    texts = Counter(data.splits[0].batch(BatchPlan([0] * 1000, list(range(1000))))["texts"])
     first, second = data.training_items[0].captions
     assert texts == pytest.approx({"": 200, first: 400, second: 400}, abs=45)
 

@@ -13,7 +13,7 @@ from pyarrow import parquet
 from lightning_diffusion import UserError
 from lightning_diffusion.data.captioned.layouts import find_records
 from lightning_diffusion.data.captioned.records import Reading
-from lightning_diffusion.training.text_data import CaptionedData
+from lightning_diffusion.tasks.captioned_data import CaptionedData
 from tests.running import assert_same_run, train_text
 
 

@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 
 from lightning_diffusion import LatentUNetData, LatentUNetModule, load_model
 from lightning_diffusion.config.compose import compose
-from lightning_diffusion.data.pretrained import locate
-from lightning_diffusion.data.stream import Plan
-from lightning_diffusion.data.text_encoder import AnyTextEncoder
+from lightning_diffusion.data.stream import BatchPlan
+from lightning_diffusion.models.pretrained import locate
+from lightning_diffusion.models.text_encoder import AnyTextEncoder
 from tests.conftest import hub_model
 from tests.running import assert_same_run, checkpoint, command, refusal, train_text
 
@@ -82,7 +82,7 @@ def supplied(tmp_path):
 
 
 def test_supplied_arrays_are_used_as_they_are(supplied, tmp_path):
-    batch = LatentUNetData(supplied, caption_dropout=0.1).splits[0].batch(Plan([3] * 10_000, list(range(10_000))))
+    batch = LatentUNetData(supplied, caption_dropout=0.1).splits[0].batch(BatchPlan([3] * 10_000, list(range(10_000))))
     np.testing.assert_array_equal(batch["latents"][0], np.load(supplied / "latents.npy")[3])
     assert (batch["hidden"] == 7).all((1, 2)).sum() == pytest.approx(1000, abs=100)
 
@@ -101,7 +101,7 @@ def test_supplied_arrays_are_used_as_they_are(supplied, tmp_path):
 def test_zero_terminal_snr_needs_v_prediction(captioned, tmp_path):
     assert "v_prediction" in refusal(train, tmp_path, captioned, "model.prediction_type=epsilon")
     module = load_model(train(tmp_path, captioned))
-    assert module.alpha_bars[-1] == 0
+    assert module.objective.alpha_bars[-1] == 0
     assert checkpoint(tmp_path)["config"]["model"]["scheduler"]["rescale_betas_zero_snr"]
 
 

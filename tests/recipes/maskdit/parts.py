@@ -1,7 +1,7 @@
 import torch
 
 from lightning_diffusion import MaskDiTModule
-from lightning_diffusion.data.stream import Batch, Plan
+from lightning_diffusion.data.stream import Batch, BatchPlan
 from lightning_diffusion.diffusion.randomness import example_keys
 
 SIZE = {"width": 16, "depth": 2, "heads": 2, "decoder_width": 8, "decoder_depth": 1, "decoder_heads": 2}
@@ -23,4 +23,4 @@ def scrambled(**settings):
 def latent_batch(count=4):
     keys = example_keys(0, "test", torch.arange(count))
     tensors = {"moments": torch.randn(count, 8, 8, 8), "labels": torch.arange(count) % 10}
-    return Batch(tensors, Plan(list(range(count)), keys.tolist()), keys)
+    return Batch(tensors, BatchPlan(list(range(count)), keys.tolist()), keys)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoImageProcessor, Dinov2Model
 
 from lightning_diffusion import MaskDiTData, load_model
-from lightning_diffusion.data.stream import Plan
+from lightning_diffusion.data.stream import BatchPlan
 from lightning_diffusion.recipes.maskdit.alignment import Teacher, aligned_block
 from lightning_diffusion.recipes.maskdit.routing import Route
 from tests.recipes.maskdit.parts import scrambled
@@ -79,7 +79,7 @@ def test_a_new_stage_may_add_or_drop_it(aligned, trained, tiny_repa, tmp_path):
 
 def test_latents_come_with_their_own_pictures_or_are_decoded(pictures, tiny_autoencoder, tiny_repa, tmp_path):
     latents = prepare(pictures, tmp_path / "latents", tiny_autoencoder, "data.flip=true")
-    batch = MaskDiTData(latents, pictures=pictures).splits[0].batch(Plan([5, 17], [0, 1]))
+    batch = MaskDiTData(latents, pictures=pictures).splits[0].batch(BatchPlan([5, 17], [0, 1]))
     picture = torch.tensor(np.array(Image.open(pictures / "bee" / "1.png"))).permute(2, 0, 1)
     assert torch.equal(batch["pixels"], torch.stack([picture, picture.flip(-1)]))
 

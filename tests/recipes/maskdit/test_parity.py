@@ -9,14 +9,13 @@ from lightning import Trainer
 from safetensors.torch import load_file
 
 from lightning_diffusion import EMA, MaskDiTData, MaskDiTModule, MaskDiTSampling, load_model
-from lightning_diffusion.data.autoencoder import sample_moments
-from lightning_diffusion.data.layouts import open_dataset
-from lightning_diffusion.diffusion.edm import denoise
-from lightning_diffusion.diffusion.guidance import guided
+from lightning_diffusion.artifacts.checkpoints import AtomicCheckpointIO
+from lightning_diffusion.data.labelled.layouts import open_dataset
+from lightning_diffusion.diffusion.guidance import combine
 from lightning_diffusion.diffusion.noise_levels import noise_levels
+from lightning_diffusion.models.autoencoder import sample_moments
 from lightning_diffusion.recipes.maskdit.layers import position_table
 from lightning_diffusion.recipes.maskdit.masking import kept_tokens, scheduled_ratio
-from lightning_diffusion.training.checkpoints import AtomicCheckpointIO
 from tests.running import command
 
 HEADS = ["model.heads=2", "model.decoder_heads=3"]
@@ -75,8 +74,8 @@ def test_denoiser_layer_by_layer(imported, expected):
 
 
 def test_guidance(imported, expected):
-    network = guided(load_model(imported).model, expected["labels"], torch.full((4,), -1), 1.5)
-    close(denoise(network, expected["cfg.x"], torch.full((4,), 1.3)), expected["cfg.out"])
+    module, inputs = load_model(imported), (expected["cfg.x"], torch.full((4,), 1.3))
+    close(combine(module(*inputs, expected["labels"]), module(*inputs, torch.full((4,), -1)), 1.5), expected["cfg.out"])
 
 
 def loss_case(module, tensors, case, common):

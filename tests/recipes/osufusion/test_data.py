@@ -14,7 +14,7 @@ import soundfile
 import torch
 
 from lightning_diffusion import OsuFusionData, UserError
-from lightning_diffusion.data.stream import EpochOrder, Plan, Stream
+from lightning_diffusion.data.stream import BatchPlan, EpochOrder, Stream
 from lightning_diffusion.recipes.osufusion import audio, mp3
 from lightning_diffusion.recipes.osufusion.data.dataset import read_features, read_map
 from lightning_diffusion.recipes.osufusion.mapset import song_bpm
@@ -166,7 +166,7 @@ def test_prepare_redoes_only_what_is_missing_or_edited(songs, tmp_path):
 def test_the_original_s_dataset_opens(shared):
     data = OsuFusionData(shared / "reference" / "osufusion")
     assert "2 maps of 1 songs for training, 0 maps" in data.summary()
-    assert data.splits[0].batch(Plan([0, 1], [0, 1]))["0/audio"].shape == (2, 96, 4096)
+    assert data.splits[0].batch(BatchPlan([0, 1], [0, 1]))["0/audio"].shape == (2, 96, 4096)
 
 
 @pytest.mark.parametrize("fault", ["shorter", "no song", "pickle", "nan", "cut"])
@@ -206,7 +206,7 @@ def test_songs_are_held_out_whole_even_across_sets(maps, tmp_path):
 )
 def test_modes_choose_maps_and_lengths(maps, settings, count, lengths):
     examples = OsuFusionData(maps, val_size=0, **settings).splits[0]
-    sizes = examples.sizes(Plan([index % count for index in range(6000)], list(range(6000))))
+    sizes = examples.sizes(BatchPlan([index % count for index in range(6000)], list(range(6000))))
     assert (len(examples.indices), (min(sizes), max(sizes))) == (count, lengths)
     with pytest.raises(UserError, match="376 to 564 frames"):
         OsuFusionData(maps).summary()
@@ -215,14 +215,16 @@ def test_modes_choose_maps_and_lengths(maps, settings, count, lengths):
 def test_crops_align_and_only_the_cursor_flips(maps):
     data = OsuFusionData(maps, frames=256, val_size=0)
     signal, context, song = read_map(data.entries[0][0].path)
-    features, batch, signs = read_features(song), data.splits[0].batch(Plan([0] * 40, list(range(40)))), set()
+    features, batch, signs = read_features(song), data.splits[0].batch(BatchPlan([0] * 40, list(range(40)))), set()
     for crop, heard in zip(batch["0/signal"].numpy(), batch["0/audio"].numpy(), strict=True):
         (start,) = np.flatnonzero((features == heard[:, :1]).all(0))
         ratio = np.sign((crop * signal[:, start : start + 256]).sum(1))
         np.testing.assert_array_equal(crop, ratio[:, None] * signal[:, start : start + 256])
         signs.add(tuple(ratio))
     assert signs == {(1, 1, 1, 1, x, y) for x in (1, -1) for y in (1, -1)}
-    rerated = OsuFusionData(maps, frames=64, val_size=0, rerate=True).splits[0].batch(Plan([0] * 9, list(range(9))))
+    rerated = (
+        OsuFusionData(maps, frames=64, val_size=0, rerate=True).splits[0].batch(BatchPlan([0] * 9, list(range(9))))
+    )
     torch.testing.assert_close(rerated["0/context"][:, :4], torch.from_numpy(context[:4]).expand(9, -1))
     assert len(rerated["0/context"][:, 4].unique()) > 2
 

@@ -9,10 +9,11 @@ from benchmarks.plain_osufusion import PlainUNet
 from lightning_diffusion import OsuFusionData, OsuFusionModule
 from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import compose
-from lightning_diffusion.data.stream import Plan
+from lightning_diffusion.data.stream import BatchPlan
 from lightning_diffusion.recipes.osufusion.layers import Halve, TransformerBlock
-from lightning_diffusion.recipes.osufusion.objectives import Diffusion, Flow
+from lightning_diffusion.recipes.osufusion.objectives import objective_named
 from lightning_diffusion.recipes.osufusion.windows import blended
+from tests.diffusion.draws import Given
 
 
 def random_module(**settings):
@@ -75,14 +76,14 @@ def test_attention_and_halving_against_their_plain_forms():
 @pytest.mark.parametrize("mode", ["subsequence", "random_length", "full"])
 def test_an_example_s_loss_does_not_depend_on_its_neighbours(maps, mode):
     module, examples = random_module(), OsuFusionData(maps, mode=mode, frames=200, val_size=0).splits[0]
-    together = module.loss(examples.batch(Plan([0, 7, 3], [5, 6, 7])))["loss"]
-    alone = [module.loss(examples.batch(Plan([index], [key])))["loss"] for index, key in ((0, 5), (7, 6), (3, 7))]
+    together = module.loss(examples.batch(BatchPlan([0, 7, 3], [5, 6, 7])))["loss"]
+    alone = [module.loss(examples.batch(BatchPlan([index], [key])))["loss"] for index, key in ((0, 5), (7, 6), (3, 7))]
     torch.testing.assert_close(together, torch.cat(alone))
 
 
 def test_the_context_is_dropped_for_half_of_the_examples_and_the_audio_never(maps):
     module, examples = random_module(), OsuFusionData(maps, frames=32, val_size=0).splits[0]
-    batch = examples.batch(Plan([0] * 200, list(range(200))))
+    batch = examples.batch(BatchPlan([0] * 200, list(range(200))))
     inputs = [batch[name].requires_grad_() for name in ("0/context", "0/audio")]
     context, audio = torch.autograd.grad(module.loss(batch)["loss"].sum(), inputs)
     assert 80 < context.any(1).sum() < 120 and audio.flatten(1).any(1).all()
@@ -91,33 +92,41 @@ def test_the_context_is_dropped_for_half_of_the_examples_and_the_audio_never(map
 def test_diffusion_equals_diffusers_ddim():
     from diffusers import DDIMScheduler
 
-    scheduler, objective = DDIMScheduler(), Diffusion()
+    scheduler, module = DDIMScheduler(), random_module(objective="diffusion")
+    objective = module.objective
     clean, noise = torch.randn(2, 3, 6, 20, generator=torch.Generator().manual_seed(0))
-    noisy, target, time = objective.example(clean, noise, torch.tensor([0.0001, 0.5, 0.9999]))
+    noisy, time, target, _ = objective.noised(clean, noise, Given(0.0001, 0.5, 0.9999))
     assert time.tolist() == [0, 500, 999] and target is noise
     torch.testing.assert_close(noisy, scheduler.add_noise(clean, noise, time), atol=1e-4, rtol=0)
 
-    def predict(x, time):
-        return torch.tanh(x) * time / 1000
+    def predict(x, time, guide=None):
+        return torch.tanh(x) * time.view(-1, 1, 1) / 1000
 
     scheduler.set_timesteps(35)
     x = noise
     for time in scheduler.timesteps:
         x = scheduler.step(predict(x, time), time, x).prev_sample
-    torch.testing.assert_close(objective.sample(predict, noise, objective.steps), x, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        objective.sample(predict, noise, module._for_the_objective(module.sampling())), x, atol=1e-4, rtol=0
+    )
 
 
 def test_flow_is_conditioned_on_and_integrated_over_u():
     clean, noise, calls = torch.full((1, 1), 3.0), torch.ones(1, 1), []
-    noisy, target, time = Flow().example(clean, noise, torch.tensor([2 / 3]))
+    noisy, time, target, _ = objective_named("flow").noised(clean, noise, Given(2 / 3))
     u = 1 - 1 / (3**0.5 + 1)
     assert [noisy.item(), target.item(), time.item()] == pytest.approx([3 * u + 1 - u, 2, 1000 * u])
 
-    def exact(x, time):
+    def exact(x, time, guide):
         calls.append(u := time / 1000)
         return x * (0.25 * u - (1 - u)) / (0.25 * u**2 + (1 - u) ** 2)
 
-    assert Flow().sample(exact, noise, Flow.steps).item() == pytest.approx(0.5, abs=1e-3) and len(calls) == 30
+    module = random_module()
+    assert (
+        module.objective.sample(exact, noise, module._for_the_objective(module.sampling())).item()
+        == pytest.approx(0.5, abs=1e-3)
+        and len(calls) == 30
+    )
 
 
 @pytest.mark.parametrize(("solver", "wanted"), [("midpoint", [0, 125, 250, 625]), ("euler", [0, 250])])

@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from lightning_diffusion import load_model
-from lightning_diffusion.data.pretrained import locate
+from lightning_diffusion.models.pretrained import locate
 from tests.running import assert_same_run, command, refusal, train_text
 
 LORA = ["model.rank=4", "model.alpha=10", "model.train_text_encoder=true", "optimizer.lr=0.01", "callbacks.ema=null"]
@@ -82,7 +82,7 @@ def test_an_overridden_prediction_type_reaches_exports_and_comes_back_from_a_sin
 
     single = [f"model.pretrained={tmp_path / 'file.safetensors'}", "model.single_file_config=miniature-xl"]
     from_file = train_text("sd_finetune", tmp_path / "from-file", captioned, *single)
-    assert (load_model(from_file).prediction, load_model(from_file).alpha_bars[-1]) == ("v_prediction", 0)
+    assert ((objective := load_model(from_file).objective).prediction, objective.alpha_bars[-1]) == ("v_prediction", 0)
     assert_same_run(
         from_file,
         train_text("sd_finetune", tmp_path / "from-folder", captioned, f"model.pretrained={tmp_path / 'folder'}"),

@@ -1,5 +1,7 @@
 """Names and shapes at the published sizes, on the meta device, against diffusers' own converters."""
 
+from functools import partial
+
 import pytest
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
@@ -12,9 +14,10 @@ from diffusers.utils import convert_state_dict_to_diffusers, convert_state_dict_
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
 from lightning_diffusion.config.compose import compose
-from lightning_diffusion.data.autoencoder_names import ldm_state
-from lightning_diffusion.recipes.sd_finetune import lora_files, original_names
-from lightning_diffusion.training.adapters import add_adapters
+from lightning_diffusion.models import ldm_names, lora_files
+from lightning_diffusion.models.families.stable_diffusion import StableDiffusion
+from lightning_diffusion.models.ldm_names import ldm_state
+from lightning_diffusion.models.lora import Adapter
 
 UNETS = {
     "sd15": ({"cross_attention_dim": 768}, 859_520_964, 128),
@@ -56,7 +59,7 @@ def unet_of(name):
 @pytest.mark.parametrize("name", UNETS)
 def test_single_file_unet_names(name):
     unet = unet_of(name)
-    theirs = {f"model.diffusion_model.{key}": tensor for key, tensor in original_names.unet_state(unet).items()}
+    theirs = {f"model.diffusion_model.{key}": tensor for key, tensor in ldm_names.unet_state(unet).items()}
     assert shapes(convert_ldm_unet_checkpoint(theirs, dict(unet.config))) == shapes(unet.state_dict())
 
 
@@ -78,8 +81,9 @@ def test_lora_targets_and_keys(name):
             config = CLIPTextConfig(hidden_size=1280, num_attention_heads=20, num_hidden_layers=32)
             networks["text_encoder_2"] = CLIPTextModelWithProjection(config)
     for part, network in networks.items():
-        add_adapters(network, settings["targets" if part == "unet" else "text_targets"], 4, 8, False, "targets")
-    ours, kohya = lora_files.diffusers_lora(networks)[0], lora_files.kohya_lora(networks, xl)
+        Adapter(4, 8).add_to(network, settings["targets" if part == "unet" else "text_targets"])
+    ours = lora_files.diffusers_lora(networks, StableDiffusion.diffusers_name)[0]
+    kohya = lora_files.kohya_lora(networks, partial(StableDiffusion.kohya_name, xl_unet=xl and networks["unet"]))
     assert sum(key.startswith("unet.") for key in ours) == 2 * UNETS[name][2]
     block = "input_blocks_4_1" if xl else "down_blocks_1_attentions_0"
     assert f"lora_unet_{block}_transformer_blocks_0_attn2_to_out_0.lora_down.weight" in kohya

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from lightning_diffusion import EMA, SDFinetuneData, SDFinetuneModule
 from lightning_diffusion.config.compose import compose
-from lightning_diffusion.data.pretrained import locate
+from lightning_diffusion.models.pretrained import locate
 from tests.conftest import unavailable
 from tests.running import assert_same_run, checkpoint, refusal, series, train_text
 

@@ -48,7 +48,7 @@ def example(module, grid=2, share=1.0, seed=0, length=10):
         cells = cells[: round(share * count)].sort().values
         return Tokens(values[cells], cells)
 
-    text = torch.randn(length, module.model.text_width, generator=generator)
+    text = torch.randn(length, module.prompts.width, generator=generator)
     return image(6 * grid**2), Conditions(text, image(6 * grid**2), image(grid**2), grid)
 
 

@@ -6,7 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_diffusion.recipes.ultratex import sparse
-from lightning_diffusion.recipes.ultratex.attention import Attention
+from lightning_diffusion.recipes.ultratex.attention import AttentionPattern
 
 
 def inputs(length, device="cpu", heads=2, width=16):
@@ -50,7 +50,7 @@ def test_block_causal_attention_is_sparse_only_in_the_target_rows():
     owner = torch.cat([torch.arange(10), torch.tensor([10] * 280 + [11] * 40 + [12] * 370)])
     mask = (owner[:, None] >= owner).repeat(2, 1, 1)
     mask[:, 330:] = allowed_keys(query, key, 0.3)[:, 330:]
-    ours = Attention(0.3, (10, 290, 330))(*(x.transpose(0, 1)[None] for x in leaves))
+    ours = AttentionPattern(0.3, (10, 290, 330))(*(x.transpose(0, 1)[None] for x in leaves))
     assert_same_with_gradients(ours[0].unflatten(1, (2, -1)).transpose(0, 1), masked(*leaves, mask), leaves)
 
 

@@ -6,11 +6,10 @@ import torch
 from torch.nn import functional
 
 from benchmarks.turns import extra_memory_mb
-from lightning_diffusion.recipes.ultratex.attention import Attention, PrefixCache
+from lightning_diffusion.recipes.ultratex.attention import AttentionPattern, PrefixCache
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES as KINDS
 from lightning_diffusion.recipes.ultratex.backbones.qwen21 import position_ids
 from lightning_diffusion.recipes.ultratex.canvas import Tokens
-from lightning_diffusion.recipes.ultratex.miniature import source_of
 from tests.recipes.ultratex.parts import BACKBONES, example, module_of, with_random_adapters
 
 TIME = torch.tensor([0.7])
@@ -23,8 +22,8 @@ def no_gradients():
 
 
 def stock(backbone):
-    return getattr(diffusers, KINDS[backbone].transformer_class).from_pretrained(
-        source_of("miniature", backbone), subfolder="transformer"
+    return getattr(diffusers, KINDS[backbone].family.transformer_class).from_pretrained(
+        KINDS[backbone].family("miniature").source, subfolder="transformer"
     )
 
 
@@ -74,7 +73,7 @@ def test_dropping_tokens_equals_masking_them_as_keys(backbone, monkeypatch):
         output = functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in parts), mask)
         return output.transpose(1, 2).flatten(2)
 
-    monkeypatch.setattr(Attention, "__call__", masking)
+    monkeypatch.setattr(AttentionPattern, "__call__", masking)
     torch.testing.assert_close(dropped, module.velocity(whole, TIME, all_given)[target.cells], atol=5e-6, rtol=0)
 
 

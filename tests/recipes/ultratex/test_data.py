@@ -204,7 +204,7 @@ def test_live_and_cached_latents_give_one_run(painter, assets, tmp_path):
 
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_text_caches(backbone, tmp_path):
-    path, width = tmp_path / "cache.safetensors", module_of(backbone).model.text_width
+    path, width = tmp_path / "cache.safetensors", module_of(backbone).prompts.width
     Prompts(backbone, "miniature").write(path, ["", "red", "blue"], CPU)
     cached = Prompts(backbone, "no such model", str(path), width)
     red, blue = (cached.embed(prompt, CPU) for prompt in ("red", "blue"))

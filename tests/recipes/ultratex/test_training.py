@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from lightning_diffusion import load_model
-from lightning_diffusion.data.stream import Plan
+from lightning_diffusion.data.stream import BatchPlan
 from lightning_diffusion.diffusion.flow import shifted
 from lightning_diffusion.recipes.ultratex import UltraTexData, UltraTexModule
 from lightning_diffusion.recipes.ultratex.data.examples import tokens_in
@@ -41,8 +41,8 @@ def evaluate(run, tmp_path, *words):
 
 def test_an_oracle_has_no_loss_and_times_come_from_the_shifted_grid(assets, monkeypatch):
     module, data = module_of("qwen21", mu=1.15), UltraTexData(assets)
-    data.connect(module.codec, module.prompts, torch.device("cpu"))
-    batch, times = data.splits[0].batch(Plan(list(range(16)), list(range(16)))), []
+    data.encode_with(module.codec, module.prompts, torch.device("cpu"))
+    batch, times = data.splits[0].batch(BatchPlan(list(range(16)), list(range(16)))), []
 
     def oracle(target, time, given):
         times.append(time)

@@ -51,7 +51,7 @@ class HitObject:
         return self.curve.at(1 - np.abs(1 - travelled % 2))
 
 
-class Settings(NamedTuple):
+class Difficulty(NamedTuple):
     cs: float = 5.0
     ar: float = 5.0
     od: float = 5.0
@@ -62,7 +62,7 @@ class Settings(NamedTuple):
 class Beatmap:
     objects: Sequence[HitObject]
     tempos: Sequence[Tempo]
-    settings: Settings = field(default_factory=Settings)
+    settings: Difficulty = field(default_factory=Difficulty)
     mode: int = 0
     audio: str = ""
     artist: str = ""

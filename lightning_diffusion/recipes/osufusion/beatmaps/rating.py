@@ -3,7 +3,7 @@
 import numpy as np
 
 from lightning_diffusion.errors import UserError, first_line
-from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Beatmap, Settings
+from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Beatmap, Difficulty
 from lightning_diffusion.recipes.osufusion.beatmaps.decoding import decode
 from lightning_diffusion.recipes.osufusion.beatmaps.tempo import PLACEHOLDER
 from lightning_diffusion.recipes.osufusion.beatmaps.writing import write_beatmap
@@ -11,16 +11,16 @@ from lightning_diffusion.recipes.osufusion.beatmaps.writing import write_beatmap
 MAX_STARS = 20
 
 
-def context_of(settings: Settings, stars: float) -> np.ndarray:
+def context_of(settings: Difficulty, stars: float) -> np.ndarray:
     return np.array([*(value / 5 - 1 for value in settings), min(max(stars, 0), MAX_STARS) / 10 - 1], np.float32)
 
 
-def from_context(context: np.ndarray) -> tuple[Settings, float]:
+def from_context(context: np.ndarray) -> tuple[Difficulty, float]:
     values = context.tolist()
-    return Settings(*(round(5 * (value + 1), 4) for value in values[:4])), 10 * (values[4] + 1)
+    return Difficulty(*(round(5 * (value + 1), 4) for value in values[:4])), 10 * (values[4] + 1)
 
 
-def rate(text: str, name: object = "the map") -> tuple[Settings, float]:
+def rate(text: str, name: object = "the map") -> tuple[Difficulty, float]:
     """Without mods."""
     import rosu_pp_py
 
@@ -28,9 +28,9 @@ def rate(text: str, name: object = "the map") -> tuple[Settings, float]:
         parsed = rosu_pp_py.Beatmap(content=text)
     except rosu_pp_py.ParseError as error:
         raise UserError(f"Cannot rate {name}: {first_line(error)}.") from error
-    return Settings(parsed.cs, parsed.ar, parsed.od, parsed.hp), rosu_pp_py.Difficulty().calculate(parsed).stars
+    return Difficulty(parsed.cs, parsed.ar, parsed.od, parsed.hp), rosu_pp_py.Difficulty().calculate(parsed).stars
 
 
-def stars_of(signal: np.ndarray, settings: Settings) -> float:
+def stars_of(signal: np.ndarray, settings: Difficulty) -> float:
     """Of the signal's unsnapped map."""
     return rate(write_beatmap(Beatmap(decode(signal), [PLACEHOLDER], settings)))[1]

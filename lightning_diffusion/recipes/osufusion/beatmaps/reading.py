@@ -10,14 +10,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from lightning_diffusion.data.text_files import decode_text
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.text import decode_text
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import (
     MAX_VELOCITY,
     MIN_VELOCITY,
     Beatmap,
+    Difficulty,
     HitObject,
-    Settings,
     Tempo,
     tempo_at,
 )
@@ -90,7 +90,7 @@ def read_beatmap(text: str, name: object = "The map") -> Beatmap:
     return Beatmap(
         sorted(objects, key=lambda item: item.start),
         tempos,
-        Settings(setting("CircleSize", 5), setting("ApproachRate", od), od, setting("HPDrainRate", 5)),
+        Difficulty(setting("CircleSize", 5), setting("ApproachRate", od), od, setting("HPDrainRate", 5)),
         mode,
         *(values.get(key, "") for key in ("audiofilename", "artist", "title", "version")),
     )

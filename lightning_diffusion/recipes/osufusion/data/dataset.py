@@ -11,12 +11,12 @@ from typing import Literal, cast
 import numpy as np
 from pydantic import BaseModel
 
-from lightning_diffusion.data.cache import cached, digest, file_stamp
-from lightning_diffusion.data.folders import files_under
-from lightning_diffusion.data.manifest import read_versioned
-from lightning_diffusion.data.parallel import map_in_threads
+from lightning_diffusion.data.prepared import read_versioned
 from lightning_diffusion.errors import UserError, as_problem, first_line, report_problems
+from lightning_diffusion.files.cache import cached, digest, file_stamp
+from lightning_diffusion.files.folders import files_under
 from lightning_diffusion.recipes.osufusion.audio import BINS
+from lightning_diffusion.runtime.threads import map_in_threads
 
 SUFFIX, NOTES = ".map.npz", "osufusion.json"
 
@@ -29,7 +29,7 @@ class Skipped(BaseModel):
     detail: str = ""
 
 
-class Notes(BaseModel):
+class MapsMarker(BaseModel):
     format: Literal["lightning_diffusion.osufusion"] = "lightning_diffusion.osufusion"
     format_version: Literal[1] = 1
     complete: bool
@@ -39,7 +39,7 @@ class Notes(BaseModel):
 
 
 @dataclass(frozen=True)
-class Entry:
+class MapEntry:
     path: Path
     song_path: Path
     frames: int
@@ -76,11 +76,11 @@ def read_map(path: Path) -> tuple[np.ndarray, np.ndarray, Path]:
     return _checked(signal, 6, 2, "x", path), _checked(context, 5, 1, "c", path), path.parent / name.replace("\\", "/")
 
 
-def find_entries(root: Path, skip: bool, key: str = "data.root") -> list[Entry]:
+def find_entries(root: Path, skip: bool, key: str = "data.root") -> list[MapEntry]:
     """Every map below `root`. Files are opened and checked once, and again when any has changed."""
     if not root.is_dir():
         raise UserError(f"{key}={root} is not a folder.")
-    if (notes := read_versioned(root / NOTES, Notes)) and not notes.complete:
+    if (notes := read_versioned(root / NOTES, MapsMarker)) and not notes.complete:
         raise UserError(f"{root} is only partly prepared. Run the same `prepare` command again.")
     files = list(files_under(root, [".npz"]))
     if not (paths := [path for path in files if path.name.lower().endswith(SUFFIX)]):
@@ -91,7 +91,7 @@ def find_entries(root: Path, skip: bool, key: str = "data.root") -> list[Entry]:
     rows = cached("osufusion-index-1", file_stamp(files), lambda: {"rows": _index(paths)})["rows"].tolist()
     report_problems([row[0] for row in rows if row[0]], len(rows), "maps", skip)
     return [
-        Entry(path, path.parent / song_path, int(frames), content, song)
+        MapEntry(path, path.parent / song_path, int(frames), content, song)
         for path, (problem, song_path, frames, content, song) in zip(paths, rows, strict=True)
         if not problem
     ]

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_diffusion.data.examples import Examples
-from lightning_diffusion.data.stream import Plan
+from lightning_diffusion.data.stream import BatchPlan, Examples
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.recipes.osufusion.beatmaps.encoding import CURSOR
 from lightning_diffusion.recipes.osufusion.beatmaps.rating import context_of, from_context, stars_of
-from lightning_diffusion.recipes.osufusion.data.dataset import Entry, read_features, read_map
+from lightning_diffusion.recipes.osufusion.data.dataset import MapEntry, read_features, read_map
 
 Mode = Literal["subsequence", "random_length", "full"]
 
@@ -45,11 +44,11 @@ def _features(path: Path, song: str) -> np.ndarray:
 
 
 @lru_cache(maxsize=256)
-def arrays_of_map(entry: Entry) -> tuple[np.ndarray, np.ndarray]:
+def arrays_of_map(entry: MapEntry) -> tuple[np.ndarray, np.ndarray]:
     return read_map(entry.path)[:2]
 
 
-def features_of(entry: Entry) -> np.ndarray:
+def features_of(entry: MapEntry) -> np.ndarray:
     return _features(entry.song_path, entry.song)
 
 
@@ -59,7 +58,9 @@ class MapExamples(Examples):
     So no example is padded to another's length, and there is no padding for attention, norms or the loss to see.
     """
 
-    def __init__(self, entries: Sequence[Entry], cropping: Cropping, flip: bool = False, rerate: bool = False) -> None:
+    def __init__(
+        self, entries: Sequence[MapEntry], cropping: Cropping, flip: bool = False, rerate: bool = False
+    ) -> None:
         self.entries, self.cropping, self.flip, self.rerate = entries, cropping, flip, rerate
         self.indices = range(len(entries))
 
@@ -70,7 +71,7 @@ class MapExamples(Examples):
         draws = random.uniform("length").tolist()
         return [self.cropping.length(self.entries[i].frames, draw) for i, draw in zip(indices, draws, strict=True)]
 
-    def sizes(self, plan: Plan) -> list[int]:
+    def sizes(self, plan: BatchPlan) -> list[int]:
         return self._lengths(plan.indices, ExampleRandom(torch.tensor(plan.keys)))
 
     def load(self, indices: Sequence[int], random: ExampleRandom) -> Mapping[str, Tensor]:

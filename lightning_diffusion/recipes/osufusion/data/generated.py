@@ -8,11 +8,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lightning_diffusion.cache_location import cache_folder
 from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
-from lightning_diffusion.files import shared_folder
+from lightning_diffusion.files.atomic import shared_folder
+from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.recipes.osufusion.audio import RATE, require_osu_libraries
-from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import FIELD, Beatmap, HitObject, Settings, Tempo, tempo_at
+from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import (
+    FIELD,
+    Beatmap,
+    Difficulty,
+    HitObject,
+    Tempo,
+    tempo_at,
+)
 from lightning_diffusion.recipes.osufusion.beatmaps.curves import Curve
 from lightning_diffusion.recipes.osufusion.beatmaps.writing import write_beatmap
 from lightning_diffusion.recipes.osufusion.data.prepare import prepare_songs
@@ -67,7 +74,7 @@ def generated_map(seed: int, seconds: float = SECONDS) -> Beatmap:
         else:
             objects.append(HitObject("circle", time, time, tuple(position), combo < 0.2))
         time, position = time + beats * tempo.beat_length, goal
-    settings = Settings(round(3 + 2 * size, 1), round(7 + 3 * density, 1), round(6 + 3 * density, 1), 5)
+    settings = Difficulty(round(3 + 2 * size, 1), round(7 + 3 * density, 1), round(6 + 3 * density, 1), 5)
     return Beatmap(objects, [tempo], settings, 0, "song.wav", "lightning_diffusion", f"Song {seed}", "Generated")
 
 

@@ -11,19 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from lightning_diffusion.data.cache import digest
-from lightning_diffusion.data.folders import refuse_occupied
-from lightning_diffusion.data.manifest import read_versioned
-from lightning_diffusion.data.parallel import map_in_threads
-from lightning_diffusion.data.text_files import read_json
+from lightning_diffusion.data.prepared import PreparedSet
 from lightning_diffusion.errors import UserError, as_problem, listing
-from lightning_diffusion.files import WriteError, atomic_file, locked, portable_name, remove_partial_files, write_text
+from lightning_diffusion.files.atomic import (
+    WriteError,
+    atomic_file,
+    portable_name,
+    remove_partial_files,
+    write_text,
+)
+from lightning_diffusion.files.cache import digest
+from lightning_diffusion.files.text import read_json
 from lightning_diffusion.recipes.osufusion.audio import FRAME_MS, read_audio, require_osu_libraries, spectrogram
 from lightning_diffusion.recipes.osufusion.beatmaps.encoding import encode
 from lightning_diffusion.recipes.osufusion.beatmaps.rating import context_of, rate
 from lightning_diffusion.recipes.osufusion.beatmaps.reading import read_beatmap
-from lightning_diffusion.recipes.osufusion.data.dataset import NOTES, SUFFIX, Notes, Skipped, read_features
+from lightning_diffusion.recipes.osufusion.data.dataset import NOTES, SUFFIX, MapsMarker, Skipped, read_features
 from lightning_diffusion.recipes.osufusion.data.sets import BeatmapSet, find_sets, open_set
+from lightning_diffusion.runtime.threads import map_in_threads
 
 log = logging.getLogger(__name__)
 
@@ -47,16 +52,16 @@ def prepare_songs(source: Path, out: Path, threads: int | None = None) -> tuple[
         raise UserError(f"source={source} does not exist.")
     if not (sets := find_sets(source)):
         raise UserError(f"source={source} has no .osu or .osz files.")
-    refuse_occupied(out, bool(read_versioned(out / NOTES, Notes)))
+    prepared = PreparedSet(out / NOTES, MapsMarker)
     names = _distinct({path: _set_name(path, source) for path in sets})
-    notes = Notes(complete=False, rosu_pp_py=version("rosu-pp-py"), librosa=version("librosa"))
+    notes = MapsMarker(complete=False, rosu_pp_py=version("rosu-pp-py"), librosa=version("librosa"))
 
-    with locked(out, "out"):
-        write_text(out / NOTES, notes.model_dump_json(indent=2))
+    with prepared:
+        prepared.mark(notes)
         results = map_in_threads(lambda path: list(_convert_set(path, out / names[path])), sets, "Preparing", threads)
         outcomes = [outcome for result in results for outcome in result]
         notes.complete, notes.skipped = True, [outcome for outcome in outcomes if outcome]
-        write_text(out / NOTES, notes.model_dump_json(indent=2) + "\n")
+        prepared.mark(notes)
     return outcomes.count(None), notes.skipped
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from lightning_diffusion.data.archives import MAX_MEMBER_BYTES, Archive, open_archive
-from lightning_diffusion.data.folders import files_under, find_ignoring_case, visible_entries
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.archives import MAX_MEMBER_BYTES, Archive, open_archive
+from lightning_diffusion.files.folders import files_under, find_ignoring_case, visible_entries
 from lightning_diffusion.recipes.osufusion.beatmaps.reading import MAX_BYTES, beatmap_text
 
 

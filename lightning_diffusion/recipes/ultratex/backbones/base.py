@@ -1,17 +1,18 @@
 """What UltraTex asks of a pretrained transformer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_diffusion.recipes.ultratex.attention import Attention, PrefixCache
-from lightning_diffusion.recipes.ultratex.backbones.block import Block, Places
+from lightning_diffusion.models.families.flow_transformer import FlowTransformer
+from lightning_diffusion.recipes.ultratex.attention import AttentionPattern, PrefixCache
+from lightning_diffusion.recipes.ultratex.backbones.block import PiecewiseBlock, Places
 from lightning_diffusion.recipes.ultratex.canvas import Tokens
-from lightning_diffusion.training.offloading import parking
+from lightning_diffusion.runtime.offloading import parking
 
 # For a block: the original's name for each adapted module, and the diffusers modules that it is fused from.
 Targets = Mapping[str, Sequence[str]]
@@ -30,15 +31,14 @@ class Backbone(nn.Module, ABC):
     An example of more than `long_tokens` runs in pieces, and its blocks' inputs wait on the host for the backward pass.
     """
 
-    transformer_class: ClassVar[str]
-    published: ClassVar[str]  # the hub id
+    family: ClassVar[type[FlowTransformer]]
     background: ClassVar[str] = "black"
     # The first is the default.
     attentions: ClassVar[tuple[str, ...]] = ("full",)
     # By the name of a list of blocks: the original's name for the list, and its targets.
     lora_targets: ClassVar[Mapping[str, tuple[str, Targets]]]
     # Likewise: what runs in the place of diffusers' blocks.
-    block_classes: ClassVar[Mapping[str, type[Block]]]
+    block_classes: ClassVar[Mapping[str, type[PiecewiseBlock]]]
 
     def __init__(
         self, transformer: Any, attention: str, keep_ratio: float, ref_timestep_zero: bool, long_tokens: int
@@ -55,29 +55,21 @@ class Backbone(nn.Module, ABC):
         """The velocity of each target token. `time` has shape (1,)."""
 
     def through(
-        self, block: Block, x: Tensor, modulation: Tensor, places: Places, attention: Attention, text: int = 0
+        self,
+        block: PiecewiseBlock,
+        x: Tensor,
+        modulation: Tensor,
+        places: Places,
+        attention: AttentionPattern,
+        text: int = 0,
     ) -> Tensor:
         long = x.shape[1] > self.long_tokens
         with parking(x.shape) if long else nullcontext():
             return block(x, modulation, places, attention, long, text)
 
-    @property
-    @abstractmethod
-    def text_width(self) -> int: ...
-
-    @staticmethod
-    @abstractmethod
-    def mu(grid: int) -> float:
-        """The shift of time."""
-
     @classmethod
     def published_sampling_mu(cls, grid: int) -> float:
-        return cls.mu(grid)
-
-    @staticmethod
-    @abstractmethod
-    def text_encoder(load: Callable[..., Any]) -> Callable[[str], Tensor]:
-        """From a prompt to (tokens, width), by the diffusers pipeline. `load` takes a class and a subfolder."""
+        return cls.family.time_shift(grid**2)
 
     def blocks(self) -> dict[str, Any]:
         """By name, in the order that they run."""
@@ -95,10 +87,6 @@ class Backbone(nn.Module, ABC):
         return modules
 
 
-def linear_mu(tokens: int, top: float, top_tokens: int) -> float:
-    return 0.5 + (top - 0.5) * (tokens - 256) / (top_tokens - 256)
-
-
 def grid_ids(cells: Tensor, columns: int, frame: float) -> Tensor:
     """(frame, row, column) in float32: bf16 cannot count past 256."""
     return torch.stack([torch.full_like(cells, frame), cells // columns, cells % columns], 1).float()
@@ -114,7 +102,3 @@ def images_after_text(target: Tokens, given: Conditions, frame_step: int) -> tup
 def places_of(cos: Tensor, sin: Tensor, timed: range) -> Places:
     index = torch.arange(len(cos), device=cos.device)
     return Places(cos, sin, (index >= timed.start) & (index < timed.stop))
-
-
-def text_limit(tokenizer: Any) -> int:
-    return min(512, tokenizer.model_max_length)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_diffusion.recipes.ultratex.attention import Attention
+from lightning_diffusion.recipes.ultratex.attention import AttentionPattern
 
 # Always as many, so that one compiled graph serves all long assets.
 PIECES = 8
@@ -22,7 +22,7 @@ class Places(NamedTuple):
     timed: Tensor  # False where a modulation's second row, that of time 0, applies
 
 
-class Block(nn.Module, ABC):
+class PiecewiseBlock(nn.Module, ABC):
     """Takes over the layers of a diffusers block under the same names."""
 
     def __init__(self, stock: nn.Module) -> None:
@@ -39,7 +39,7 @@ class Block(nn.Module, ABC):
         """The block's output, from the attention's and the rest of what `before` gave."""
 
     def forward(
-        self, x: Tensor, modulation: Tensor, places: Places, attention: Attention, long: bool, text: int = 0
+        self, x: Tensor, modulation: Tensor, places: Places, attention: AttentionPattern, long: bool, text: int = 0
     ) -> Tensor:
         """The first `text` tokens have layers of their own. If `long`, only one piece's activations exist at a time."""
         count, rest = PIECES if long else 1, x.shape[1] - text

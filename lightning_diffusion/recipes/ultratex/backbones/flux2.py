@@ -1,22 +1,20 @@
 """FLUX.2 Klein. The text and the images are one sequence throughout."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_diffusion.recipes.ultratex.attention import Attention, PrefixCache
+from lightning_diffusion.models.families.flux2 import Flux2Klein
+from lightning_diffusion.recipes.ultratex.attention import AttentionPattern, PrefixCache
 from lightning_diffusion.recipes.ultratex.backbones.base import (
     Backbone,
     Conditions,
     images_after_text,
-    linear_mu,
     places_of,
-    text_limit,
 )
-from lightning_diffusion.recipes.ultratex.backbones.block import Block, Places, heads_of, turned
+from lightning_diffusion.recipes.ultratex.backbones.block import PiecewiseBlock, Places, heads_of, turned
 from lightning_diffusion.recipes.ultratex.canvas import Tokens
 
 _DOUBLE = {
@@ -28,7 +26,7 @@ _DOUBLE = {
 _SINGLE = {"linear1": ["attn.to_qkv_mlp_proj"], "linear2": ["attn.to_out"]}
 
 
-class DoubleBlock(Block):
+class DoubleBlock(PiecewiseBlock):
     """The text has layers of its own, and the second row of the modulation."""
 
     norm1: Any
@@ -51,7 +49,7 @@ class DoubleBlock(Block):
         return x + second_gate * feed_forward(self.norm2(x) * (1 + scale) + shift)
 
 
-class SingleBlock(Block):
+class SingleBlock(PiecewiseBlock):
     norm: Any
     attn: Any
 
@@ -72,9 +70,8 @@ def _heads(query: Tensor, key: Tensor, value: Tensor, attn: Any, norms: str, pla
     return query, turned(key, getattr(attn, f"{norms}k"), width, places), heads_of(value, width)
 
 
-class Flux2(Backbone):
-    transformer_class = "Flux2Transformer2DModel"
-    published = "black-forest-labs/FLUX.2-klein-base-9B"
+class Flux2Backbone(Backbone):
+    family = Flux2Klein
     lora_targets: ClassVar = {
         "transformer_blocks": ("double_blocks", _DOUBLE),
         "single_transformer_blocks": ("single_blocks", _SINGLE),
@@ -82,7 +79,7 @@ class Flux2(Backbone):
     block_classes: ClassVar = {"transformer_blocks": DoubleBlock, "single_transformer_blocks": SingleBlock}
 
     def forward(self, target: Tokens, time: Tensor, given: Conditions, cache: PrefixCache | None = None) -> Tensor:
-        network, start, attention = self.transformer, len(given.text), Attention(self.keep_ratio)
+        network, start, attention = self.transformer, len(given.text), AttentionPattern(self.keep_ratio)
         images, ids = images_after_text(target, given, frame_step=10)
         x = torch.cat([network.context_embedder(given.text[None]), network.x_embedder(images.float())], 1)
         text_ids = functional.pad(torch.arange(start, device=ids.device).float()[:, None], (3, 0))
@@ -97,23 +94,6 @@ class Flux2(Backbone):
             x = self.through(block, x, modulation, places, attention)
         return network.proj_out(network.norm_out(x[:, start : start + len(target.cells)], embedded))[0]
 
-    @property
-    def text_width(self) -> int:
-        return self.transformer.config.joint_attention_dim
-
-    @staticmethod
-    def mu(grid: int) -> float:
-        return linear_mu(grid**2, 1.15, 4096)
-
     @classmethod
     def published_sampling_mu(cls, grid: int) -> float:
-        return linear_mu(6 * (2 * grid) ** 2 // 256, 1.15, 4096)
-
-    @staticmethod
-    def text_encoder(load: Callable[..., Any]) -> Callable[[str], Tensor]:
-        from diffusers import Flux2KleinPipeline
-        from transformers import AutoTokenizer, Qwen3ForCausalLM
-
-        tokenizer, network = load(AutoTokenizer, "tokenizer"), load(Qwen3ForCausalLM, "text_encoder")
-        pipeline, limit = Flux2KleinPipeline(None, None, network, tokenizer, None), text_limit(tokenizer)
-        return lambda prompt: pipeline.encode_prompt(prompt, network.device, max_sequence_length=limit)[0][0]
+        return cls.family.time_shift(6 * (2 * grid) ** 2 // 256)

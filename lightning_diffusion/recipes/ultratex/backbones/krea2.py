@@ -1,21 +1,20 @@
 """Krea 2. We run its layers ourselves, which lets the conditions have a time of their own."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_diffusion.recipes.ultratex.attention import Attention, PrefixCache
+from lightning_diffusion.models.families.krea2 import Krea2
+from lightning_diffusion.recipes.ultratex.attention import AttentionPattern, PrefixCache
 from lightning_diffusion.recipes.ultratex.backbones.base import (
     Backbone,
     Conditions,
     images_after_text,
     places_of,
-    text_limit,
 )
-from lightning_diffusion.recipes.ultratex.backbones.block import Block, Places, by_token, heads_of, turned
+from lightning_diffusion.recipes.ultratex.backbones.block import PiecewiseBlock, Places, by_token, heads_of, turned
 from lightning_diffusion.recipes.ultratex.canvas import Tokens
 
 _TARGETS = {
@@ -26,7 +25,7 @@ _TARGETS = {
 }
 
 
-class Krea2Block(Block):
+class Krea2Block(PiecewiseBlock):
     scale_shift_table: Tensor
     norm1: Any
     norm2: Any
@@ -52,9 +51,8 @@ class Krea2Block(Block):
         return x + gate * self.ff((1 + scale) * self.norm2(x) + shift)
 
 
-class Krea2(Backbone):
-    transformer_class = "Krea2Transformer2DModel"
-    published = "krea/Krea-2-Raw"
+class Krea2Backbone(Backbone):
+    family = Krea2
     lora_targets: ClassVar = {"transformer_blocks": ("blocks", _TARGETS)}
     block_classes: ClassVar = {"transformer_blocks": Krea2Block}
 
@@ -72,27 +70,5 @@ class Krea2(Backbone):
             : 1 + self.ref_timestep_zero, 0
         ]
         for block in network.transformer_blocks:
-            x = self.through(block, x, modulation, places, Attention(self.keep_ratio))
+            x = self.through(block, x, modulation, places, AttentionPattern(self.keep_ratio))
         return network.final_layer(x[:, start:end], embedded[:1])[0]
-
-    @property
-    def text_width(self) -> int:
-        return self.transformer.config.num_text_layers * self.transformer.config.text_hidden_dim
-
-    @staticmethod
-    def mu(grid: int) -> float:
-        return 1.15
-
-    @staticmethod
-    def text_encoder(load: Callable[..., Any]) -> Callable[[str], Tensor]:
-        from diffusers import Krea2Pipeline
-        from transformers import AutoTokenizer, Qwen3VLModel
-
-        tokenizer, network = load(AutoTokenizer, "tokenizer"), load(Qwen3VLModel, "text_encoder")
-        pipeline = Krea2Pipeline(None, None, network, tokenizer, None)
-
-        def encode(prompt: str) -> Tensor:
-            layers, real = pipeline.encode_prompt(prompt, network.device, max_sequence_length=text_limit(tokenizer))
-            return layers[real].flatten(1)
-
-        return encode

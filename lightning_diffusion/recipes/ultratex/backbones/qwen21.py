@@ -1,16 +1,16 @@
 """Qwen-Image 2.1. Its stock forward derives positions from whole grids, so we run its layers ourselves."""
 
 import math
-from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from lightning_diffusion.recipes.ultratex.attention import Attention, PrefixCache
-from lightning_diffusion.recipes.ultratex.backbones.base import Backbone, Conditions, grid_ids, linear_mu, places_of
-from lightning_diffusion.recipes.ultratex.backbones.block import Block, Places, by_token, heads_of, turned
+from lightning_diffusion.models.families.qwen_image import QwenImage21
+from lightning_diffusion.recipes.ultratex.attention import AttentionPattern, PrefixCache
+from lightning_diffusion.recipes.ultratex.backbones.base import Backbone, Conditions, grid_ids, places_of
+from lightning_diffusion.recipes.ultratex.backbones.block import PiecewiseBlock, Places, by_token, heads_of, turned
 from lightning_diffusion.recipes.ultratex.canvas import Tokens
 
 _TARGETS = {
@@ -19,7 +19,7 @@ _TARGETS = {
 }
 
 
-class Qwen21Block(Block):
+class Qwen21Block(PiecewiseBlock):
     """Its modulation is a scale and a gate for attention, and the same for the feed-forward layer."""
 
     img_norm1: Any
@@ -39,9 +39,8 @@ class Qwen21Block(Block):
         return x + by_token(second_gate.tanh(), places) * self.img_mlp(self.img_norm2(x) * by_token(1 + scale, places))
 
 
-class Qwen21(Backbone):
-    transformer_class = "QwenImage21Transformer2DModel"
-    published = "Qwen/Qwen-Image-2.1"
+class Qwen21Backbone(Backbone):
+    family = QwenImage21
     background = "white"
     attentions = ("block_causal", "full")
     lora_targets: ClassVar = {"transformer_blocks": ("transformer_blocks", _TARGETS)}
@@ -65,7 +64,7 @@ class Qwen21(Backbone):
         if cache and not cache.layers:
             cache.on_host = len(ids) > self.long_tokens
         for layer, block in enumerate(network.transformer_blocks):
-            x = self.through(block, x, modulation, places, Attention(self.keep_ratio, prefix, cache, layer))
+            x = self.through(block, x, modulation, places, AttentionPattern(self.keep_ratio, prefix, cache, layer))
         return network.proj_out(network.norm_out(x[:, -count:], embedded[:1]))[0]
 
     def _rotation(self, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,23 +76,6 @@ class Qwen21(Backbone):
             for axis, width in enumerate(rope.axes_dim)
         ]
         return torch.cat([cos for cos, _ in axes], 1), torch.cat([sin for _, sin in axes], 1)
-
-    @property
-    def text_width(self) -> int:
-        return self.transformer.config.context_in_dim
-
-    @staticmethod
-    def mu(grid: int) -> float:
-        return linear_mu(grid**2, 0.9, 8192)
-
-    @staticmethod
-    def text_encoder(load: Callable[..., Any]) -> Callable[[str], Tensor]:
-        from diffusers import QwenImage21Pipeline
-        from transformers import Qwen3VLForConditionalGeneration, Qwen3VLProcessor
-
-        processor, network = load(Qwen3VLProcessor, "processor"), load(Qwen3VLForConditionalGeneration, "text_encoder")
-        pipeline = QwenImage21Pipeline(None, None, network, processor, None)
-        return lambda prompt: pipeline.encode_prompt(prompt, device=network.device)[0][0]
 
 
 def position_ids(target: Tokens, given: Conditions) -> Tensor:

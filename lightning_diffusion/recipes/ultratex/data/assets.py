@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from lightning_diffusion.data.images import open_rgba
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.images import open_rgba
 from lightning_diffusion.recipes.ultratex.canvas import Views, frame_reference, frame_views
 
 NORMALS = "bump_normal_world"

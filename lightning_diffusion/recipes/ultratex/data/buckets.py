@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
-from lightning_diffusion.data.archives import Archive, open_archive
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files import atomic_folder
+from lightning_diffusion.files.archives import Archive, open_archive
+from lightning_diffusion.files.atomic import atomic_folder
 
 _VIEW = re.compile(r"(albedo|bump_normal_world|position|roughness_metallic|render(_ref)?_[012])/00[0-5]\.webp")
 

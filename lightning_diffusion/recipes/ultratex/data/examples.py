@@ -8,12 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_diffusion.cache_location import cache_folder
-from lightning_diffusion.data.cache import digest, file_stamp
-from lightning_diffusion.data.examples import Examples
-from lightning_diffusion.data.store import Store
-from lightning_diffusion.data.stream import Batch
+from lightning_diffusion.data.stream import Batch, Examples
+from lightning_diffusion.data.tensor_store import TensorStore
 from lightning_diffusion.diffusion.randomness import ExampleRandom
+from lightning_diffusion.files.cache import digest, file_stamp
+from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.recipes.ultratex.canvas import Tokens, Views
 from lightning_diffusion.recipes.ultratex.codec import Codec
 from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, VARIANTS, Asset
@@ -27,7 +26,7 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Framing:
+class ViewSettings:
     """How pictures become tensors. The module being trained completes it before the first step."""
 
     side: int
@@ -36,7 +35,7 @@ class Framing:
     conditions: bool = True  # The decoder stage takes the target's pixels instead.
     encoder: str | None = None  # whose latents are cached
     texts: Mapping[str, Path] = field(default_factory=dict)
-    store: Store = field(default_factory=lambda: Store(cache_folder() / "ultratex-latents-1"))
+    store: TensorStore = field(default_factory=lambda: TensorStore(cache_folder() / "ultratex-latents-1"))
 
     def views(self, part: Part) -> Views:
         if part.role == "reference":
@@ -55,7 +54,7 @@ class Framing:
 class AssetExamples(Examples):
     """Four examples for each training asset. A held-out asset has one, always with its first reference."""
 
-    def __init__(self, assets: Sequence[Asset], framing: Framing, held_out: bool = False) -> None:
+    def __init__(self, assets: Sequence[Asset], framing: ViewSettings, held_out: bool = False) -> None:
         self.assets, self.framing, self.held_out = assets, framing, held_out
         self.indices = range(0, VARIANTS * len(assets), VARIANTS if held_out else 1)
 

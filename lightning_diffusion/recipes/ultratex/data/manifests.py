@@ -10,20 +10,20 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel
 
-from lightning_diffusion.data.cache import cached, digest, file_stamp
-from lightning_diffusion.data.folders import visible_entries
-from lightning_diffusion.data.manifest import read_versioned
-from lightning_diffusion.data.parallel import map_in_threads
-from lightning_diffusion.data.text_files import read_json
+from lightning_diffusion.data.prepared import read_versioned
 from lightning_diffusion.errors import UserError, as_problem, listing, report_problems
+from lightning_diffusion.files.cache import cached, digest, file_stamp
+from lightning_diffusion.files.folders import visible_entries
+from lightning_diffusion.files.text import read_json
 from lightning_diffusion.recipes.ultratex.data.assets import FRONT_NAMES, NORMALS, Asset, foreground_ratio
+from lightning_diffusion.runtime.threads import map_in_threads
 
 TRAIN, EVAL, RATIOS, VERSION = "train.json", "eval.json", "foreground_ratios.json", "ultratex.json"
 
 T = TypeVar("T")
 
 
-class Version(BaseModel):
+class AssetsMarker(BaseModel):
     format: Literal["lightning_diffusion.ultratex"] = "lightning_diffusion.ultratex"
     format_version: Literal[1] = 1
     complete: bool
@@ -35,7 +35,7 @@ def find_assets(root: Path, key: str) -> tuple[list[Asset], list[Asset] | None]:
         return read_manifest(root), None
     if not root.is_dir():
         raise UserError(f"{key}={root} does not exist.")
-    if (version := read_versioned(root / VERSION, Version)) and not version.complete:
+    if (version := read_versioned(root / VERSION, AssetsMarker)) and not version.complete:
         raise UserError(f"{root} is only partly prepared. Run the same `prepare` command again.")
     if (root / TRAIN).is_file():
         return read_manifest(root / TRAIN, root), read_manifest(root / EVAL, root) if (root / EVAL).is_file() else None

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import torch
 
-from lightning_diffusion.data.cache import digest
-from lightning_diffusion.data.folders import files_under, refuse_occupied
-from lightning_diffusion.data.manifest import read_versioned
-from lightning_diffusion.data.parallel import map_in_threads
-from lightning_diffusion.data.text_files import decode_text, read_json
+from lightning_diffusion.data.prepared import PreparedSet
 from lightning_diffusion.errors import UserError, as_problem, report_problems
-from lightning_diffusion.files import WriteError, locked, remove_partial_files, write_text
+from lightning_diffusion.files.atomic import WriteError, write_text
+from lightning_diffusion.files.cache import digest
+from lightning_diffusion.files.folders import files_under
+from lightning_diffusion.files.text import decode_text, read_json
 from lightning_diffusion.recipes.ultratex.data import manifests
 from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, Asset
 from lightning_diffusion.recipes.ultratex.data.buckets import unpack_bucket
@@ -23,6 +22,7 @@ from lightning_diffusion.recipes.ultratex.data.rendered import render_asset
 from lightning_diffusion.recipes.ultratex.meshes import require_mesh_libraries
 from lightning_diffusion.recipes.ultratex.meshes.reading import MESH_SUFFIXES, read_mesh
 from lightning_diffusion.recipes.ultratex.prompts import Prompts
+from lightning_diffusion.runtime.threads import map_in_threads
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,7 @@ def prepare_assets(
     threads: int | None,
 ) -> None:
     files = _sources(source)
-    earlier = read_versioned(out / manifests.VERSION, manifests.Version)
-    refuse_occupied(out, bool(earlier))
+    prepared = PreparedSet(out / manifests.VERSION, manifests.AssetsMarker)
     prompts.files([""], device)  # A text encoder that cannot be had should show before hours of rendering.
 
     def convert(path: Path) -> list[Asset] | str:
@@ -53,10 +52,9 @@ def prepare_assets(
         except UserError as error:
             return as_problem(error)
 
-    with locked(out, "out"):
-        remove_partial_files(out)
-        if not earlier:  # An earlier set stays whole, and usable, until its lists change.
-            _mark(out, complete=False)
+    with prepared:
+        if not prepared.earlier:  # An earlier set stays whole, and usable, until its lists change.
+            prepared.mark(manifests.AssetsMarker(complete=False))
         results = list(map_in_threads(convert, files, "Preparing", threads))
         report_problems([result for result in results if isinstance(result, str)], len(files), "files", skip)
         found = {asset.id: asset for result in results if not isinstance(result, str) for asset in result}
@@ -67,7 +65,7 @@ def prepare_assets(
         train, held_out = manifests.reserve(assets, val_size) if ratios is None else _merged(assets, out, ratios)
         if ratios is not None and val_size is not None:
             train, held_out = manifests.reserve(sorted(train + held_out, key=lambda asset: asset.id), val_size)
-        _mark(out, complete=False)
+        prepared.mark(manifests.AssetsMarker(complete=False))
         prompts.write(out / prompts.file_name, ["", *(asset.prompt for asset in train + held_out)], device)
         measured = {**(ratios or {}), **{asset.id: asset.ratio for asset in assets}}
         # The ratios also record which assets have been listed. So they come last, unless there is no list yet.
@@ -76,12 +74,8 @@ def prepare_assets(
         _write_manifest(out / manifests.EVAL, held_out)
         _write_manifest(out / manifests.TRAIN, train)
         write_text(out / manifests.RATIOS, json.dumps(measured, indent=2) + "\n")
-        _mark(out, complete=True)
+        prepared.mark(manifests.AssetsMarker(complete=True))
     log.info("Prepared %s training and %s held-out assets in %s", f"{len(train):,}", len(held_out), out)
-
-
-def _mark(out: Path, *, complete: bool) -> None:
-    write_text(out / manifests.VERSION, manifests.Version(complete=complete).model_dump_json())
 
 
 def _merged(assets: Sequence[Asset], out: Path, listed_before: Collection[str]) -> tuple[list[Asset], list[Asset]]:

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lightning_diffusion.cache_location import cache_folder
-from lightning_diffusion.data.parallel import map_in_threads
-from lightning_diffusion.files import atomic_folder, shared_folder
+from lightning_diffusion.files.atomic import atomic_folder, shared_folder
+from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.recipes.ultratex.data.assets import LIGHTINGS, NORMALS
 from lightning_diffusion.recipes.ultratex.meshes.mesh import LONGEST_SIDE, Mesh
 from lightning_diffusion.recipes.ultratex.meshes.rendering import (
@@ -22,6 +21,7 @@ from lightning_diffusion.recipes.ultratex.meshes.rendering import (
     Vector,
 )
 from lightning_diffusion.recipes.ultratex.meshes.shapes import generated_shape
+from lightning_diffusion.runtime.threads import map_in_threads
 
 BUILT_IN_COUNT = 100
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_diffusion.recipes.ultratex.canvas import TOKEN_SIDE
 from lightning_diffusion.recipes.ultratex.data.assets import Asset
-from lightning_diffusion.recipes.ultratex.data.examples import Framing, Part
+from lightning_diffusion.recipes.ultratex.data.examples import Part, ViewSettings
 from lightning_diffusion.training.datamodule import shaped
 
 _VIEWS = {"target": 6, "normals": 6, "reference": 1}
@@ -18,14 +18,14 @@ def covering(share: float, side: int) -> dict[str, int]:
     return {role: max(1, round(share * views * (side // TOKEN_SIDE) ** 2)) for role, views in _VIEWS.items()}
 
 
-def counted(asset: Asset, framing: Framing) -> dict[str, int]:
+def counted(asset: Asset, framing: ViewSettings) -> dict[str, int]:
     """By role, with the largest of the asset's reference pictures."""
     numbers = {"target": [0], "normals": [0], "reference": range(len(asset.references()))}
     return {role: max(len(framing.views(Part(asset, role, n)).cells) for n in numbers[role]) for role in _VIEWS}
 
 
 def shaped_batch(
-    counts: Mapping[str, int], framing: Framing, size: int, cached_width: int | None, text: Tensor | None
+    counts: Mapping[str, int], framing: ViewSettings, size: int, cached_width: int | None, text: Tensor | None
 ) -> dict[str, Tensor]:
     """As `AssetExamples.load` makes it. `cached_width` is that of a token, if tokens come from the cache."""
     side, example = framing.side, {} if text is None else {"text": text}

@@ -11,22 +11,22 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.config.build import checked
-from lightning_diffusion.data.pictures import from_pixels
 from lightning_diffusion.data.stream import Batch
-from lightning_diffusion.data.tensor_files import load_tensors
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.images import from_pixels
+from lightning_diffusion.files.tensors import load_tensors
+from lightning_diffusion.models.families.flow_miniatures import MINIATURE
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES, BackboneName
 from lightning_diffusion.recipes.ultratex.codec import Codec, Decoder, whitened
 from lightning_diffusion.recipes.ultratex.data.assets import Asset
-from lightning_diffusion.recipes.ultratex.data.examples import Framing, tokenize, tokens_in
+from lightning_diffusion.recipes.ultratex.data.examples import ViewSettings, tokenize, tokens_in
 from lightning_diffusion.recipes.ultratex.decoder import files
-from lightning_diffusion.recipes.ultratex.miniature import MINIATURE
 from lightning_diffusion.recipes.ultratex.stage import Stage
 from lightning_diffusion.training.acceleration import recompute_activations
-from lightning_diffusion.training.module import Original
-from lightning_diffusion.training.samples import SampleRequest
-from lightning_diffusion.training.weights import load_part
+from lightning_diffusion.training.module import ImportedModel
+from lightning_diffusion.training.stored_models import load_part
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class UltraTexDecoderModule(Stage):
             losses.append(view_losses(decoded, batch[f"{place}/target/pixels"], self.hparams["alpha_weight"]).sum())
         return {"loss": torch.stack(losses)}
 
-    def views_of(self, asset: Asset, framing: Framing, seed: int, sampling: Any, tuned: bool = True) -> Tensor:
+    def views_of(self, asset: Asset, framing: ViewSettings, seed: int, sampling: Any, tuned: bool = True) -> Tensor:
         truth = asset.views(framing.target, self.side)
         canvas = self.codec.compose(tokenize(self.codec, truth, self.device, condition=False), self.side)
         if not tuned:
@@ -96,7 +96,12 @@ class UltraTexDecoderModule(Stage):
         return whitened(self.model(self.codec.latents(canvas)), truth.foreground)
 
     def baselines(
-        self, framing: Framing, known: Sequence[Asset], assets: Sequence[Asset], seeds: Sequence[int], sampling: Any
+        self,
+        framing: ViewSettings,
+        known: Sequence[Asset],
+        assets: Sequence[Asset],
+        seeds: Sequence[int],
+        sampling: Any,
     ) -> dict[str, float]:
         def untuned(asset: Asset, seed: int) -> Tensor:
             return self.views_of(asset, framing, seed, sampling, tuned=False)
@@ -114,19 +119,19 @@ class UltraTexDecoderModule(Stage):
         return {**super().exporters(), "original": lambda out: files.write_decoder(self.model, metadata, out)}
 
     @classmethod
-    def import_original(cls, source: Path, settings: Mapping[str, Any]) -> Original:
+    def import_original(cls, source: Path, settings: Mapping[str, Any]) -> ImportedModel:
         state, metadata = files.read_decoder(source)
         backbone = settings.get("backbone") or metadata.get("backbone", "flux2")
         if backbone not in BACKBONES:
             raise UserError(f"{source} is for {backbone}. The backbones are: {', '.join(BACKBONES)}.")
-        known = {"backbone": backbone, "pretrained": BACKBONES[backbone].published, "resolution": 2048}
+        known = {"backbone": backbone, "pretrained": BACKBONES[backbone].family.published, "resolution": 2048}
         module = cls(**checked(cls, {**known, **settings}, "model."))
         if (background := metadata.get("background", module.codec.background)) != module.codec.background:
             raise UserError(
                 f"{source} was tuned on {background}, but {backbone} composes on {module.codec.background}."
             )
         files.load_original(module.model, state, source)
-        return Original(module, None, 0, {})
+        return ImportedModel(module, None, 0, {})
 
 
 def is_decoder_file(path: Path) -> bool:

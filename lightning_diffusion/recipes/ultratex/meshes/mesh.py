@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lightning_diffusion.data.cache import digest
+from lightning_diffusion.files.cache import digest
 
 LONGEST_SIDE = 0.92
 

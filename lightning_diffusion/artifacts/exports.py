@@ -1,0 +1,49 @@
+"""Weights as a safetensors file that carries what is needed to build their model."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from lightning_diffusion.artifacts.checkpoints import check_version
+from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.files.tensors import save_tensors
+
+FORMAT_VERSION = 1
+
+_ENTRY = "lightning_diffusion"
+
+
+def write_safetensors(
+    path: Path, weights: Mapping[str, Tensor], config: Mapping[str, Any], data_keys: Collection[str] = ()
+) -> None:
+    # Exports get shared, so the run's own folder and its data's stay behind.
+    shared = {key: config[key] for key in ("recipe", "model", "sample") if key in config}
+    if data := {key: value for key, value in config.get("data", {}).items() if key in data_keys}:
+        shared["data"] = data
+    entry = json.dumps({"format_version": FORMAT_VERSION, "config": shared})
+    save_tensors(path, weights, {"format": "pt", _ENTRY: entry})
+
+
+def is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(10)[8:] == b'{"'
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The weights and the configuration."""
+    try:
+        with safe_open(path, "pt") as file:
+            entry = (file.metadata() or {}).get(_ENTRY)
+            if entry is None:
+                raise UserError(
+                    f"{path} does not describe its model. Give the run's folder, or an export with format=safetensors."
+                )
+            header = json.loads(entry)
+            check_version(path, header["format_version"], FORMAT_VERSION)
+            return {name: file.get_tensor(name) for name in file.keys()}, header["config"]  # noqa: SIM118
+    except (SafetensorError, ValueError, KeyError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}.") from error

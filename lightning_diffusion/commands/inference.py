@@ -1,0 +1,67 @@
+"""The `trainer.*` keys of the verbs that only run a model."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins import Precision
+
+from lightning_diffusion.cluster.placement import Placement
+from lightning_diffusion.config.build import checked
+from lightning_diffusion.models.frozen import frozen_in_bf16
+from lightning_diffusion.runtime.hardware import allow_tf32, device_type, share_cores
+from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.precision import precision_plugin, resolve_precision, round_matrices
+from lightning_diffusion.training.strategies import StrategyName, cluster_environment
+
+
+@dataclass(frozen=True)
+class _InferenceSettings:
+    accelerator: str = "auto"
+    precision: int | str = "auto"
+    devices: Any = 1
+    num_nodes: Any = "auto"
+    # Accepted so that one set of flags serves every verb. Each rank holds the whole model.
+    strategy: StrategyName = "auto"
+
+
+@dataclass(frozen=True)
+class InferenceDevice:
+    device: torch.device
+    precision: Precision
+
+    def place(self, module: DiffusionModule) -> DiffusionModule:
+        self.precision.convert_module(module)
+        if self.device.type == "cuda" and module.always_autocast and self.precision.precision.endswith("-mixed"):
+            round_matrices(module, torch.get_autocast_dtype("cuda"))
+        return module.to(self.device)
+
+
+@contextmanager
+def inference(trainer: Mapping[str, Any]) -> Iterator[InferenceDevice]:
+    """Run the block without gradients, in the configured precision, in step with the other ranks."""
+    settings, placement = _InferenceSettings(**checked(_InferenceSettings, trainer, "trainer.")), Placement.of(trainer)
+    kind = device_type(settings.accelerator, placement)
+    precision = precision_plugin(resolve_precision(settings.precision, kind), kind)
+    allow_tf32(precision.precision != "32-true")
+    share_cores(placement)
+
+    cluster, device = cluster_environment(placement), torch.device(kind)
+    local_rank = cluster.local_rank() if placement.devices > 1 else 0
+    if kind == "cuda":
+        device = torch.device(kind, placement.gpus[local_rank] if placement.gpus else local_rank)
+        torch.cuda.set_device(device)
+    if placement.world_size > 1:
+        # Ranks exchange only finished results, which are on the host.
+        os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+        rank = cluster.node_rank() * placement.devices + local_rank
+        dist.init_process_group("gloo", rank=rank, world_size=placement.world_size)
+    with torch.no_grad(), precision.forward_context(), frozen_in_bf16(precision.precision.startswith("bf16")):
+        yield InferenceDevice(device, precision)
+    if placement.world_size > 1:
+        dist.barrier()
+        dist.destroy_process_group()

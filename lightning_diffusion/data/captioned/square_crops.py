@@ -1,0 +1,27 @@
+"""A captioned set as the reference for scores."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+
+from lightning_diffusion.data.captioned.items import Item
+from lightning_diffusion.data.captioned.records import Picture
+from lightning_diffusion.data.labelled.source import Source
+from lightning_diffusion.files.cache import digest
+from lightning_diffusion.files.images import centre_crop, to_array
+
+
+class SquareCrops(Source):
+    def __init__(self, items: Sequence[Item], side: int) -> None:
+        self.items, self.labels, self.shape = items, np.full(len(items), -1), (3, side, side)
+
+    def read(self, index: int) -> np.ndarray:
+        return to_array(centre_crop(cast(Picture, self.items[index].picture).open(), self.shape[-1]))
+
+    def name(self, index: int) -> str:
+        return self.items[index].name
+
+    @property
+    def stamp(self) -> str:
+        return digest(self.shape, [item.content for item in self.items])

@@ -1,0 +1,1 @@
+"""Images or latents with class labels, in any layout."""

@@ -1,0 +1,90 @@
+"""Telling which layout a folder of labelled data has."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from lightning_diffusion.data.labelled.digits import open_digits
+from lightning_diffusion.data.labelled.idx import find_idx_files, open_idx
+from lightning_diffusion.data.labelled.image_folder import open_image_folder
+from lightning_diffusion.data.labelled.latent_lmdb import DATA_FILE, LatentLMDB
+from lightning_diffusion.data.labelled.latent_shards import LatentShards
+from lightning_diffusion.data.labelled.marker import read_marker
+from lightning_diffusion.data.labelled.source import LabelledDataset, Source
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.folders import is_validation, split_folders, visible_entries
+from lightning_diffusion.files.images import IMAGE_SUFFIXES
+from lightning_diffusion.models.autoencoder import LatentSpace
+
+
+def open_dataset(
+    root: Path | None,
+    resolution: int | None = None,
+    *,
+    conditional: bool = True,
+    skip_unreadable: bool = False,
+    latent_channels: int = 4,
+    key: str = "data.root",
+) -> LabelledDataset:
+    """Open `root`, or the built-in digits without one. `key` is the name that the user gave it under."""
+    if root is None:
+        dataset = open_digits(resolution)
+    elif not root.is_dir():
+        raise UserError(f"{key}={root} {'is not a folder' if root.exists() else 'does not exist'}.")
+    elif find_idx_files(root):
+        dataset = open_idx(root, resolution)
+    else:
+        dataset = _open_latents(root, resolution, latent_channels) or open_image_folder(
+            root, resolution, conditional, skip_unreadable
+        )
+    if not conditional:
+        dataset.class_names = []
+        for split in filter(None, (dataset.train, dataset.val)):
+            split.labels = np.full(len(split), -1)
+    return dataset
+
+
+def _open_latents(root: Path, resolution: int | None, channels: int) -> LabelledDataset | None:
+    train_folder, val_folder = split_folders(root)
+    val: Source | None
+    if (train_folder / DATA_FILE).is_file():
+        manifest = read_marker(root.resolve().parent if train_folder == root else root)
+        channels = manifest.shape[0] // 2 if manifest else channels
+        train: Source = LatentLMDB(train_folder, channels)
+        val = LatentLMDB(val_folder, channels) if val_folder and (val_folder / DATA_FILE).is_file() else None
+        layout = "LMDB latents"
+    elif shards := _shards(train_folder):
+        held_out = _shards(val_folder) if val_folder else [path for path in shards if is_validation(Path(path.name))]
+        if shards == held_out:
+            held_out = []
+        train = LatentShards([path for path in shards if path not in held_out])
+        val = LatentShards(held_out) if held_out else None
+        manifest, layout = None, "WebDataset latents"
+    else:
+        return None
+
+    if val and val.shape != train.shape:
+        raise UserError(f"{root} has training records of shape {train.shape}, and validation records of {val.shape}.")
+    pixels = manifest.resolution if manifest else 8 * train.shape[-1]
+    if resolution not in (None, pixels, train.shape[-1]):
+        raise UserError(
+            f"data.resolution={resolution}, but {root} holds latents of {pixels} px pictures. "
+            f"Set data.resolution={pixels}, or prepare the pictures again."
+        )
+    if manifest:
+        train.mirrored = manifest.flip
+        return LabelledDataset(layout, train, val, manifest.class_names, manifest.latent_space)
+    # The tool that wrote these sorts by class, so labels can only repeat like this when it added mirror images.
+    first, second = np.array_split(train.labels, 2)
+    train.mirrored = np.array_equal(first, second) and first[0] != first[-1]
+    return LabelledDataset(layout, train, val, latent_space=LatentSpace())
+
+
+def _shards(folder: Path) -> list[Path]:
+    """The folder's tar files. Beside pictures only numbered ones count: archives get left where they unpacked."""
+    entries = visible_entries(folder)
+    shards = [path for path in entries if path.suffix.lower() == ".tar" and path.is_file()]
+    if any(path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES for path in entries):
+        return [path for path in shards if re.search(r"-\d+$", path.stem)]
+    return shards

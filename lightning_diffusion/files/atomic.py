@@ -1,0 +1,210 @@
+"""Writes that happen whole or not at all, and locks on folders."""
+
+import errno
+import logging
+import os
+import re
+import shutil
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.cache_location import VARIABLE, cache_permissions, in_cache
+
+log = logging.getLogger(__name__)
+
+_PARTIAL = ".partial"
+
+
+class WriteError(UserError):
+    """The fault is the destination's, so it is no reason to skip an input."""
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a temporary sibling of `path`, which takes its place once the block has filled it.
+
+    A sibling, because a move between file systems is a copy that a kill can cut short.
+    `durable` also waits for the disk, so that the file survives a power cut.
+    """
+    if not path.name:
+        raise WriteError(f"Cannot write {path} itself. Name a file or folder inside it.")
+    partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
+    with _writing(path), _removed_afterwards(partial):
+        _make_folder(path.parent)
+        yield partial
+        if shared := cache_permissions(path):
+            _allow(partial, shared)
+        if durable:
+            # The file may be read-only. Only Windows, where we never make it so, needs write access to sync it.
+            with partial.open("rb+" if os.name == "nt" else "rb") as file:
+                os.fsync(file.fileno())
+        partial.replace(path)
+        if durable:
+            _sync_folder(path.parent)
+
+
+@contextmanager
+def _removed_afterwards(partial: Path) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (cause := _system_error(error)) is None:
+            raise
+        raise WriteError(
+            f"Cannot write {path}: {cause.strerror or cause}. Check the path, its permissions and the free space; "
+            "files written earlier are intact." + f" {VARIABLE} moves the cache." * in_cache(path)
+        ) from error
+
+
+def _make_folder(path: Path) -> None:
+    if not path.is_dir():
+        _make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        _allow(path, cache_permissions(path))
+
+
+def _allow(path: Path, permissions: int) -> None:
+    """Add to the permissions of `path` and of all that it holds, as far as a file system has any."""
+    for entry in [path, *path.rglob("*")] if permissions else []:
+        with suppress(OSError):
+            entry.chmod(entry.stat().st_mode | permissions & (0o777 if entry.is_dir() else 0o666))
+
+
+def _system_error(error: Exception) -> OSError | None:
+    if isinstance(error, UserError):
+        return None
+    if number := re.search(r"\(os error (\d+)\)", str(error)):  # How safetensors and tokenizers report one.
+        return OSError(int(number[1]), os.strerror(int(number[1])))
+    # torch.save raises a RuntimeError while handling it.
+    cause = error.__context__ if isinstance(error, RuntimeError) else error
+    return cause if isinstance(cause, OSError) else None
+
+
+@contextmanager
+def atomic_file(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    with replacing(path, durable=durable) as partial, partial.open("wb") as file:
+        yield file
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `path`, which must not exist or be empty."""
+    with replacing(path, durable=False) as partial:
+        partial.mkdir()
+        yield partial
+        _allow(partial, partial.stat().st_mode & 0o077)  # safetensors makes its files readable by their owner alone.
+
+
+def shared_folder(path: Path, fill: Callable[[Path], object]) -> Path:
+    """`path`, made by `fill` if it is not there. Of several processes, one makes it while the others wait."""
+    from filelock import FileLock
+
+    if not path.is_dir():
+        with _writing(path):
+            _make_folder(path.parent)
+            lock = FileLock(path.with_name(f".{path.name}.lock"), mode=0o644 | cache_permissions(path) & 0o666)
+            lock.acquire()
+        try:
+            if not path.is_dir():
+                with atomic_folder(path) as partial:
+                    fill(partial)
+        finally:
+            lock.release()
+    return path
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as file:
+        file.write(text.encode())
+
+
+def link_or_copy(source: Path, path: Path) -> None:
+    """Give `source` a second name, without using space where the file system has hard links.
+
+    A linked file becomes read-only, since copying something over one name would destroy the other.
+    """
+    with replacing(path) as partial:
+        try:
+            partial.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, partial)
+        else:
+            if os.name == "posix":  # Windows could not delete it.
+                with suppress(OSError):
+                    source.chmod(source.stat().st_mode & ~0o222)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clear what killed writers left behind. The caller must hold the folder's lock."""
+    for path in folder.glob(f".*{_PARTIAL}"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def portable_name(text: str, limit: int = 200) -> str:
+    """`text` as one visible file's name on any system, in at most `limit` bytes."""
+    name = re.sub(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]', "_", " ".join(text.split()))
+    name = name.encode()[:limit].decode(errors="ignore").strip(" .") or "_"
+    return f"_{name}" if re.fullmatch(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?", name) else name
+
+
+def refuse_overwrite(path: Path, overwrite: bool) -> None:
+    if path.is_dir() and any(path.iterdir()):
+        raise UserError(f"out={path} is a folder with files in it. Choose another out=.")
+    if path.is_file() and not overwrite:
+        raise UserError(f"{path} already exists. Choose another out=, or add overwrite=true.")
+
+
+def refuse_inside(path: Path, key: str, data: Path, data_key: str) -> None:
+    if path.resolve().is_relative_to(data.resolve()):
+        raise UserError(f"{key}={path} lies inside {data_key}={data}, which is never written to. Choose another {key}.")
+
+
+@contextmanager
+def locked(folder: Path, key: str) -> Iterator[None]:
+    """Hold `folder` against other processes. The system releases the lock however this process ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("ab")
+    except OSError as error:
+        raise UserError(f"Cannot write to {key}={folder}: {error.strerror}. Choose another {key}.") from error
+    with file:
+        try:
+            _lock(file.fileno())
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise UserError(f"{folder} is in use by another process. Stop it, or choose another {key}.") from error
+            log.warning("The file system of %s has no locks, so a second process there would go unnoticed.", folder)
+        yield
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        # Unlike flock, lockf does not pass to forked loader workers, which outlive a killed parent by seconds.
+        os.lockf(descriptor, os.F_TLOCK, 0)
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

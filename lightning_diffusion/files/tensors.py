@@ -1,0 +1,69 @@
+"""Safetensors and PyTorch files, read without running code and written whole or not at all."""
+
+import pickle
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.files.atomic import atomic_file, replacing
+
+
+def save_tensors(
+    path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], *, durable: bool = True
+) -> None:
+    with replacing(path, durable=durable) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode
+        save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, partial, dict(metadata))
+        with suppress(OSError):  # Some file systems have no permissions.
+            partial.chmod(mode)  # safetensors makes its files readable by their owner alone.
+
+
+def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata."""
+    if not path.is_file():
+        raise UserError(f"{path} does not exist.")
+    try:
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read {path} as safetensors: {first_line(error)}.") from error
+
+
+class ForeignFileError(UserError):
+    """A PyTorch file that some other program wrote."""
+
+
+class DamagedFileError(UserError):
+    pass
+
+
+def read_torch_file(path: Path, allowed: Sequence[type] = ()) -> Any:
+    """Tensors, plain containers and the `allowed` classes; any other pickled object is refused."""
+    try:
+        with path.open("rb") as file:
+            mappable = file.read(2) == b"PK"
+        with torch.serialization.safe_globals(list(allowed)):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+    except FileNotFoundError as error:
+        raise UserError(f"{path} does not exist.") from error
+    except Exception as error:  # A damaged pickle can raise almost anything.
+        refused = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if refused:
+            raise ForeignFileError(f"{path} holds a pickled {refused[1]}, which is not safe to load.") from error
+        if isinstance(error, PermissionError | IsADirectoryError):
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        raise DamagedFileError(f"Cannot read {path}: it is cut short, or not a PyTorch file.") from error
+
+
+def write_torch_file(path: Path, content: Any) -> None:
+    with atomic_file(path) as file:
+        torch.save(content, file)

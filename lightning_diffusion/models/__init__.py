@@ -1,0 +1,1 @@
+"""Pretrained networks: finding, loading and adapting them."""

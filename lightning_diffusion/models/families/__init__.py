@@ -1,0 +1,1 @@
+"""What each family of diffusers models needs in order to be trained."""

@@ -1,0 +1,96 @@
+"""Loading pretrained parts by hub id or folder."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.files.cache import digest
+from lightning_diffusion.models.architectures import build_architecture, known_architecture, only_measuring
+from lightning_diffusion.models.hub import MOVED, current_name, hub_failure
+
+MINIATURES = ("miniature", "miniature-xl")
+
+
+def locate(name: str) -> str:
+    """The hub id or folder to read. The miniatures' names stand for folders, which are made when first needed."""
+    if name in MINIATURES:
+        from lightning_diffusion.models.miniature import miniature_folder
+
+        return str(miniature_folder(xl=name.endswith("xl")))
+    return str(known_architecture(MOVED.get(name, name)) or current_name(name))
+
+
+def lasting_name(name: str) -> str:
+    """A name that holds from any working directory."""
+    return str(Path(name).resolve()) if name not in MINIATURES and Path(name).exists() else name
+
+
+def read_first(
+    read: Callable[..., Any], name: str, key: str, subfolders: Sequence[str | None]
+) -> tuple[Any, str | None]:
+    """What `read` gives for the first of `subfolders` (None: the top) that it can read, and which that was."""
+    source, failures = locate(name), []
+    for subfolder in subfolders:
+        try:
+            return read(source, **({"subfolder": subfolder} if subfolder else {})), subfolder
+        except Exception as error:  # The hub, its HTTP client and the model libraries share no exception type.
+            failures.append(error)
+    remedy = f"Set {key} to a hub id that this machine can reach, or to a folder."
+    raise UserError(hub_failure(name, failures[0], remedy)) from failures[0]
+
+
+def load_pretrained(cls: Any, name: str, key: str, subfolder: str | None = None, **loading: Any) -> Any:
+    """A model with all of its weights. Half-precision files serve where there are no others."""
+    if only_measuring():
+        return _architecture(cls, name, key, subfolder, loading.get("dtype"))
+    if not hasattr(cls, "load_config"):
+        # On CUDA, transformers would fetch kernels from the hub at each change of mode, and so alter a run midway.
+        loading["use_kernels"] = False
+
+    def read(source: str, **options: Any) -> Any:
+        try:
+            return cls.from_pretrained(source, output_loading_info=True, **loading, **options)
+        except OSError:
+            with suppress(OSError):
+                return cls.from_pretrained(source, output_loading_info=True, variant="fp16", **loading, **options)
+            raise
+
+    (model, report), _ = read_first(read, name, key, [subfolder])
+    # The libraries would leave such weights random. A pooler is optional, and never used here.
+    if missing := sorted(entry for entry in report["missing_keys"] if "pooler." not in entry):
+        raise UserError(f"{key}={name} lacks these weights: {listing(missing, 4)}.")
+    return model
+
+
+def load_tokenizer(cls: Any, name: str, key: str, subfolder: str | None) -> Any:
+    tokenizer, _ = read_first(cls.from_pretrained, name, key, [subfolder])
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # Without its files, transformers makes an empty one.
+        raise UserError(f"{key}={name} has no tokenizer files.")
+    return tokenizer
+
+
+def _architecture(cls: Any, name: str, key: str, subfolder: str | None, dtype: Any) -> Any:
+    if hasattr(cls, "load_config"):
+        build = partial(cls.from_config, read_first(cls.load_config, name, key, [subfolder])[0])
+    else:
+        from transformers import AutoConfig
+
+        read = (getattr(cls, "config_class", None) or AutoConfig).from_pretrained
+        build = partial(getattr(cls, "from_config", cls), read_first(read, name, key, [subfolder])[0])
+    network = build_architecture(build)
+    if isinstance(dtype, torch.dtype):
+        for parameter in network.parameters():
+            parameter.data = parameter.data.to(dtype)
+    return network
+
+
+def weights_digest(*networks: nn.Module) -> str:
+    """The same for the same weights, wherever they came from."""
+    tensors = (tensor for network in networks for tensor in network.state_dict().values() if not tensor.is_meta)
+    return digest(*(digest(t.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()) for t in tensors))

@@ -1,0 +1,120 @@
+"""From captions to what a denoiser attends to."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.cache import digest
+from lightning_diffusion.models.frozen import Frozen, without_autocast
+from lightning_diffusion.models.pretrained import load_pretrained, load_tokenizer, read_first
+
+_KEY = "model.text_encoder"
+
+# `hidden` (B, tokens, width), and for SDXL `pooled` (B, width).
+Condition = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Tokenizers:
+    """The light half of an encoder, which loader workers get."""
+
+    tokenizers: Sequence[Any]
+    length: int
+
+    def __call__(self, texts: Sequence[str]) -> dict[str, Tensor]:
+        """`tokens` and `token_mask`, shaped (B, tokenizers, length)."""
+        options = {"padding": "max_length", "max_length": self.length, "truncation": True, "return_tensors": "pt"}
+        results = [tokenizer(list(texts), **options) for tokenizer in self.tokenizers]
+        names = {"tokens": "input_ids", "token_mask": "attention_mask"}
+        return {ours: torch.stack([result[theirs] for result in results], dim=1) for ours, theirs in names.items()}
+
+
+class TextEncoder(Frozen, ABC):
+    """Its `network` is a list of one or more. A recipe that trains them registers them with its module."""
+
+    trained = False
+    kind: str  # Part of the keys of stored embeddings.
+
+    @abstractmethod
+    def load_tokenizers(self) -> Tokenizers: ...
+
+    @abstractmethod
+    def run(self, tokens: Tensor, mask: Tensor) -> Condition: ...
+
+    @cached_property
+    def tokenize(self) -> Tokenizers:
+        return self.load_tokenizers()
+
+    @cached_property
+    def embedding_identity(self) -> str:
+        return digest(self.kind, self.identity)
+
+    def unload(self) -> None:
+        if not self.trained:
+            super().unload()
+
+    def leave_device(self) -> None:
+        """Wait on the host, which unlike `unload` costs the next prompt no reading."""
+        if self.is_loaded and not self.trained:
+            self.network.cpu()
+
+    def __call__(self, batch: Mapping[str, Tensor]) -> Condition:
+        tokens, mask = batch["tokens"], batch["token_mask"]
+        if self.trained:
+            return self.run(tokens, mask)
+        self.on(tokens.device)
+        # Not under autocast, so that cached and live embeddings agree.
+        with torch.no_grad(), without_autocast(tokens.device):
+            return {name: tensor.float() for name, tensor in self.run(tokens, mask).items()}
+
+    def embed(self, texts: Sequence[str], device: torch.device) -> Condition:
+        return self({name: tensor.to(device) for name, tensor in self.tokenize(texts).items()})
+
+
+class AnyTextEncoder(TextEncoder):
+    """A CLIP, T5 or BERT-like model's last hidden states, from its own folder or from a pipeline's."""
+
+    kind = "AnyTextEncoder"
+
+    def __init__(self, name: str, max_tokens: int) -> None:
+        self.name, self.max_tokens = name, max_tokens
+
+    @cached_property
+    def _found(self) -> tuple[Any, str | None]:
+        from transformers import AutoConfig
+
+        return read_first(AutoConfig.from_pretrained, self.name, _KEY, [None, "text_encoder"])
+
+    @property
+    def config(self) -> Any:
+        return getattr(self._found[0], "text_config", None) or self._found[0]
+
+    @property
+    def is_clip(self) -> bool:
+        return self.config.model_type == "clip_text_model"
+
+    def load(self) -> nn.Module:
+        from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, CLIPTextModel
+
+        if not self.is_clip and type(self.config) not in MODEL_FOR_TEXT_ENCODING_MAPPING:
+            raise UserError(f"model.text_encoder={self.name} is a {self.config.model_type}, not CLIP, T5 or BERT-like.")
+        cls = CLIPTextModel if self.is_clip else MODEL_FOR_TEXT_ENCODING_MAPPING[type(self.config)]
+        return nn.ModuleList([load_pretrained(cls, self.name, _KEY, self._found[1])]).float()
+
+    def load_tokenizers(self) -> Tokenizers:
+        from transformers import AutoTokenizer
+
+        tokenizer = load_tokenizer(AutoTokenizer, self.name, _KEY, self._found[1] and "tokenizer")
+        return Tokenizers([tokenizer], min(self.max_tokens, tokenizer.model_max_length))
+
+    def run(self, tokens: Tensor, mask: Tensor) -> Condition:
+        if self.is_clip:  # Stable Diffusion's convention: CLIP is causal, and its padding is attended to.
+            return {"hidden": self.network[0](tokens[:, 0]).last_hidden_state}
+        hidden = self.network[0](tokens[:, 0], attention_mask=mask[:, 0]).last_hidden_state
+        return {"hidden": hidden * mask[:, 0, :, None]}

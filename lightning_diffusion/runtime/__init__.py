@@ -1,0 +1,1 @@
+"""Processes, threads, devices and sharded tensors."""

@@ -1,0 +1,1 @@
+"""The halves that recipes share."""

@@ -1,0 +1,98 @@
+"""Every use of Lightning's private state. A test checks that each attribute named here exists."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from lightning import LightningModule, Trainer
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
+
+C = TypeVar("C")
+
+
+def _open(trainer: Trainer) -> Any:
+    return trainer
+
+
+def callbacks_of(trainer: Trainer, kind: type[C]) -> list[C]:
+    return [callback for callback in _open(trainer).callbacks if isinstance(callback, kind)]
+
+
+def datamodule_of(trainer: Trainer) -> Any:
+    return _open(trainer).datamodule
+
+
+def set_max_steps(trainer: Trainer, steps: int) -> None:
+    trainer.fit_loop.epoch_loop.max_steps = steps
+
+
+def note_device(module: LightningModule, device: torch.device) -> None:
+    """For a module whose parts were moved one by one."""
+    _update_properties(module, device=device)
+
+
+def note_batch_size(trainer: Trainer, size: int) -> None:
+    """For `self.log`, which cannot tell it from a `Batch`."""
+    _open(trainer)._results.batch_size = size
+
+
+def count_from(trainer: Trainer, step: int) -> None:
+    """Set the counts of steps, epochs and batches to what they were after `step`, for today's size of batch."""
+    fit, accumulation = trainer.fit_loop, trainer.accumulate_grad_batches
+    loop = fit.epoch_loop
+    for steps in (
+        loop.automatic_optimization.optim_progress.optimizer.step,
+        loop.manual_optimization.optim_step_progress,
+    ):
+        steps.total.ready = steps.total.completed = step
+    loop._batches_that_stepped = step  # What loggers take for the step.
+    fit.setup_data()
+    if 0 < (length := fit.max_batches) < float("inf"):
+        epoch, within = divmod(step, -(-int(length) // accumulation))
+        for tracker, count in (
+            *((fit.epoch_progress.total, epoch), (fit.epoch_progress.current, epoch)),
+            (loop.batch_progress.total, epoch * int(length) + within * accumulation),
+            (loop.batch_progress.current, within * accumulation),
+        ):
+            vars(tracker).update(dict.fromkeys(("ready", "started", "processed", "completed"), count))
+        loop.restarting = within > 0
+
+
+def before_the_loop(trainer: Trainer, function: Callable[[], None]) -> None:
+    """Call `function` once all state is restored. `on_train_start` is skipped if no step remains."""
+    run = trainer.fit_loop.run
+
+    def call_and_run() -> None:
+        del trainer.fit_loop.run
+        function()
+        run()
+
+    _open(trainer).fit_loop.run = call_and_run
+
+
+def ignore_signals(trainer: Trainer) -> None:
+    """Lightning's handler hangs under DDP, and its check for one makes the host wait for the GPU at every batch."""
+    _open(trainer)._signal_connector.register_signal_handlers = lambda: None
+    _open(trainer).fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+
+
+def divert_logs(trainer: Trainer, sink: Callable[[Mapping[str, Any]], None], every: int) -> None:
+    """What `self.log` would send to the loggers goes to `sink`, from training once in `every` steps."""
+    _open(trainer).log_every_n_steps = every
+    _open(trainer)._logger_connector.log_metrics = lambda metrics, step=None: sink(metrics)
+
+
+def validate_only_on_request(trainer: Trainer) -> None:
+    """Lightning's own interval counts batches, not steps."""
+    _open(trainer).fit_loop.epoch_loop._should_check_val_fx = lambda fetcher: False
+
+
+def run_validation(trainer: Trainer) -> None:
+    """Lightning's validation loop with all of its hooks, between two steps."""
+    connector = trainer._logger_connector
+    first = connector._first_loop_iter
+    trainer.validating, connector._first_loop_iter = True, None
+    try:
+        trainer.fit_loop.epoch_loop.val_loop.run()
+    finally:
+        trainer.training, connector._first_loop_iter = True, first

@@ -1,0 +1,121 @@
+"""What Lightning iterates over: a data module's stream, and its validation set."""
+
+import os
+import signal
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from lightning_diffusion.cluster.signals import STOP_SIGNALS
+from lightning_diffusion.data.stream import Batch, BatchPlan, Examples, Stream
+from lightning_diffusion.diffusion.randomness import example_keys
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.runtime import ranks
+
+
+def stream_loader(data: Any) -> DataLoader[Any]:
+    return _Loader(
+        _Batches(data.splits[0]),
+        sampler=(_Plans if data.endless else _EpochOfPlans)(data),
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=data.num_workers,
+        persistent_workers=data.num_workers > 0 and not data.endless,
+        worker_init_fn=_ignore_stop_signals,
+        pin_memory=bool(data.trainer and data.trainer.strategy.root_device.type == "cuda"),
+    )
+
+
+class _Plans(DistributedSampler[BatchPlan]):
+    """Each pass goes on from the module's position. Its base class tells Lightning not to divide it among ranks."""
+
+    __len__: Any = None
+
+    def __init__(self, data: Any) -> None:
+        trainer, self.data = data.trainer, data
+        self.rank, self.num_replicas = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+        self.accumulation = trainer.accumulate_grad_batches if trainer else 1
+        self.global_batch = data.batch_size * self.num_replicas * self.accumulation
+
+    def __iter__(self) -> Iterator[BatchPlan]:
+        data, sizes = self.data, self.data.example_sizes()
+        start = data.trainer.lightning_module.progress.position if data.trainer else 0
+        stream = Stream(
+            data.order(self.global_batch, start), data.seed, data.batch_size, start, self.rank, self.num_replicas
+        )
+        yield from stream.weighted(sizes, self.global_batch) if sizes else stream
+
+
+class _EpochOfPlans(_Plans):
+    """Whole optimizer steps, so that where epochs end changes nothing."""
+
+    def __len__(self) -> int:
+        return self.data.steps_for(1, self.global_batch) * self.accumulation
+
+    def __iter__(self) -> Iterator[BatchPlan]:
+        return islice(super().__iter__(), len(self))
+
+
+class _Loader(DataLoader[Any]):
+    """Lightning warns on resuming unless a loader has these. The position is the module's to store."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class ValidationBatches:
+    def __init__(self, data: Any, count: int) -> None:
+        self.data, self.shares = data, list(ranks.split_batches(range(count), data.validation_batch_size))
+
+    def __len__(self) -> int:
+        return len(self.shares)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for positions, count in self.shares:
+            batch = self.data.validation_batch(positions)
+            yield batch if count else Batch(batch.tensors, batch.plan._replace(weights=[0.0]), batch.keys)
+
+
+class _Batches(Dataset[Batch | UserError]):
+    def __init__(self, examples: Examples) -> None:
+        self.examples = examples
+
+    def __getitem__(self, plan: BatchPlan) -> Batch | UserError:
+        try:
+            return self.examples.batch(plan)
+        except UserError as error:
+            return error  # Raised in a worker, it would arrive with a traceback in its message.
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    # Terminals and schedulers signal every process, and a dying worker would abort the parent's save.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def as_batch(given: Any, module: Any, purpose: str, start: int) -> Batch:
+    """From a user's own DataLoader. Its examples get the keys of the positions from `start`, under Lightning's seed."""
+    if isinstance(given, Batch):
+        return given
+    if isinstance(given, list | tuple) and len(given) == len(module.batch_names):
+        given = dict(zip(module.batch_names, given, strict=True))
+    if not isinstance(given, Mapping):
+        raise UserError(
+            f"{type(module).__name__} takes a batch as a dictionary of tensors, not a {type(given).__name__}."
+        )
+    if "pixels" in given and given["pixels"].dtype != torch.uint8:
+        raise UserError("A batch's pixels must be uint8, as torchvision's PILToTensor gives them.")
+    count = module.count_examples(given)
+    positions = start + module.global_rank * count + torch.arange(count)
+    keys = example_keys(int(os.environ.get("PL_GLOBAL_SEED", 0)), purpose, positions)
+    return Batch(given, BatchPlan(positions.tolist(), keys.tolist()), keys.to(module.device, non_blocking=True))

@@ -1,0 +1,160 @@
+"""The bookkeeping of optimizer steps: counters, learning rates, clipping and the check for divergence."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lightning import Trainer
+from lightning.pytorch.callbacks import Timer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_diffusion.data.stream import Batch
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.runtime.sharding import total_norm
+from lightning_diffusion.training import lightning_internals as internals
+from lightning_diffusion.training.datamodule import DiffusionData
+from lightning_diffusion.training.loss_log import LossLog
+from lightning_diffusion.training.optimization import Schedule, keep_configured_settings, put_in_training_mode
+from lightning_diffusion.training.run import Run
+
+log = logging.getLogger(__name__)
+
+# A run that has diverged is stopped within this many steps, however rarely it logs.
+_MAX_UNSETTLED = 50
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    updates: int = 0  # steps that changed the weights: all but those skipped for fp16 overflow
+    position: int = 0  # in the example stream
+
+
+def total_steps(trainer: Trainer) -> int:
+    """Where the run will end, or −1 if that is not known."""
+    if trainer.max_steps >= 0 or (trainer.max_epochs or -1) < 0:
+        return trainer.max_steps
+    return int(trainer.estimated_stepping_batches)
+
+
+class Stepping:
+    def __init__(self) -> None:
+        self.progress, self.losses = Progress(), LossLog()
+        # Whether the latest batch completed an optimizer step, and whether that step changed the weights.
+        self.stepped = self.updated = False
+        self.logs_batches = True  # False if a callback logs the means of `losses` instead
+        self.own_optimizer = False  # whether the run's factory made it
+        self.timer: Timer | None = None  # if the schedule follows trainer.max_time
+        self._schedule, self._base_rates = Schedule(), list[float]()
+        self._sizes: dict[int, int] = {}  # of the open step's batches
+        self._grad_norm: Tensor | None = None
+        self._latest_rate: float | None = None
+        self._time_spent: float | None = None
+
+    def start(self, trainer: Trainer, run: Run) -> None:
+        """Before Lightning restores the optimizer's state."""
+        if len(trainer.optimizers) > 1:
+            raise UserError("A DiffusionModule takes one optimizer. Give it several parameter groups instead.")
+        optimizer, self._schedule, self._sizes = trainer.optimizers[0], run.schedule, {}
+        rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
+        scheduled = run.schedule != Schedule() and not trainer.lr_scheduler_configs and None not in rates
+        self._base_rates = rates if scheduled else []
+        if run.schedule != Schedule() and not scheduled:
+            log.warning("schedule.* does not apply: the optimizer has a scheduler of its own, or no learning rate.")
+        if "optimizer" in run.config and not self.own_optimizer:
+            log.warning("optimizer.* does not apply, because the module makes its own optimizer.")
+        if self.own_optimizer and not trainer.lr_scheduler_configs:
+            keep_configured_settings(optimizer)
+        if run.optimizer_states:
+            trainer.strategy.load_optimizer_state_dict({"optimizer_states": run.optimizer_states})
+            run.optimizer_states = None
+        if trainer.ckpt_path:
+            internals.count_from(trainer, self.progress.step)
+        elif self.progress.step != trainer.global_step:  # A new fit counts afresh, but goes on to new examples.
+            self.progress, self.losses = (
+                Progress(trainer.global_step, trainer.global_step, self.progress.position),
+                LossLog(),
+            )
+        if run.schedule.lacks_length and total_steps(trainer) < 1:
+            self.timer = next(iter(internals.callbacks_of(trainer, Timer)), None)
+
+    def begin_training(self, trainer: Trainer) -> None:
+        put_in_training_mode(trainer.optimizers[0])
+        self._set_rates(trainer)
+
+    def next_position(self, trainer: Trainer) -> int:
+        """That of the next batch on rank 0."""
+        return self.progress.position + sum(self._sizes.values()) * trainer.world_size
+
+    def begin_batch(self, trainer: Trainer, batch: Batch, index: int) -> None:
+        self.stepped = False
+        internals.note_batch_size(trainer, len(batch.keys))
+        if not self._repeats(trainer):
+            self._sizes[index] = len(batch.keys)
+
+    def _repeats(self, trainer: Trainer) -> bool:
+        """An optimizer with a line search goes through the batch again within its step."""
+        return self.progress.step > trainer.global_step
+
+    def add_losses(self, trainer: Trainer, batch: Batch, terms: Mapping[str, Tensor]) -> None:
+        if not self._repeats(trainer):
+            self.losses.add_batch(batch.plan.indices, terms)
+
+    def before_step(self, trainer: Trainer, optimizer: Optimizer) -> None:
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
+            scaler.unscale_(optimizer)  # Lightning leaves this to fused optimizers, too late for the norm.
+        gradients = (weight.grad for weight in _weights(optimizer) if weight.grad is not None)
+        self._grad_norm, self.stepped = total_norm(gradients, trainer.lightning_module.device), True
+        if self._repeats(trainer):
+            return
+        # Overflow is routine in fp16 while the scale can still fall. Asking makes the host wait, so only fp16 does.
+        self.updated = scaler is None or bool(self._grad_norm.isfinite()) or scaler.get_scale() < 1
+        if self.timer:
+            spent, left = self.timer.time_elapsed(), self.timer.time_remaining() or 0
+            # One clock for all ranks, or their weights would drift apart.
+            self._time_spent = trainer.strategy.broadcast(spent / (spent + left))
+        self._set_rates(trainer)
+        self._latest_rate = optimizer.param_groups[0].get("lr")
+        progress = self.progress
+        progress.position, self._sizes = self.next_position(trainer), {}
+        progress.step += 1
+        progress.updates += self.updated
+        self.losses.close_step(progress.step, self._grad_norm if self.updated else None)
+
+    def clip(self, optimizer: Optimizer, limit: float | None, algorithm: str | None) -> None:
+        # Lightning's own clipping refuses fused optimizers, and would work the norm out a second time.
+        if limit and algorithm == "value":
+            nn.utils.clip_grad_value_(_weights(optimizer), limit)
+        elif limit and self._grad_norm is not None:
+            nn.utils.clip_grads_with_norm_(_weights(optimizer), limit, self._grad_norm)
+
+    def end_batch(self, trainer: Trainer) -> None:
+        self._set_rates(trainer)  # Early, for callbacks that read them.
+        if self.losses.unsettled >= _MAX_UNSETTLED:
+            self.settle(trainer)
+
+    def settle(self, trainer: Trainer) -> None:
+        """Read the finished steps' losses from the device, and stop the run if one was not finite."""
+        data = internals.datamodule_of(trainer)
+        ours = isinstance(data, DiffusionData)
+        self.losses.settle(lambda index: data.splits[0].name(index) if ours else f"example {index} from the loader")
+
+    def _factor(self, trainer: Trainer, updates: int) -> float:
+        return self._schedule.factor(updates, total_steps(trainer), self._time_spent)
+
+    def _set_rates(self, trainer: Trainer) -> None:
+        for group, rate in zip(trainer.optimizers[0].param_groups, self._base_rates, strict=False):
+            group["lr"] = rate * self._factor(trainer, self.progress.updates)
+
+    def latest_rate(self, trainer: Trainer) -> float | None:
+        """The learning rate of the latest update, if the optimizer has one."""
+        if self._base_rates:
+            return self._base_rates[0] * self._factor(trainer, max(0, self.progress.updates - 1))
+        return self._latest_rate or trainer.optimizers[0].param_groups[0].get("lr")
+
+
+def _weights(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]

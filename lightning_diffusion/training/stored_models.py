@@ -1,0 +1,130 @@
+"""Getting a trained model back from a checkpoint, a run folder or an export."""
+
+import inspect
+import logging
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from torch import Tensor
+
+from lightning_diffusion.artifacts.checkpoints import find_checkpoint, read_checkpoint, verify
+from lightning_diffusion.artifacts.ema_snapshots import rebuild
+from lightning_diffusion.artifacts.exports import is_safetensors, read_safetensors
+from lightning_diffusion.config.arguments import as_argument
+from lightning_diffusion.config.build import build
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.run import Run
+
+log = logging.getLogger(__name__)
+
+Weights = Literal["ema", "model"]
+M = TypeVar("M", bound=DiffusionModule)
+
+
+@dataclass
+class StoredModel:
+    path: Path
+    config: dict[str, Any]
+    weights: dict[str, Tensor]
+    ema: dict[str, Tensor] | None = None
+    step: int = 0
+    identity: dict[str, Any] = field(default_factory=dict)
+    optimizer_states: list[dict[str, Any]] = field(default_factory=list)
+    posthoc_ema: dict[str, Any] | None = None
+
+
+def read_stored(path: Path, key: str) -> StoredModel:
+    path = find_checkpoint(path, key)
+    if is_safetensors(path):
+        weights, config = read_safetensors(path)
+        return StoredModel(path, config, weights)
+    checkpoint = read_checkpoint(path)
+    verify(path)
+    return StoredModel(
+        path,
+        checkpoint["config"],
+        checkpoint["state_dict"],
+        checkpoint.get("ema"),
+        checkpoint["global_step"],
+        checkpoint["identity"],
+        checkpoint["optimizer_states"],
+        checkpoint.get("posthoc_ema"),
+    )
+
+
+def load_model(
+    checkpoint: str | Path, weights: Weights = "ema", *, ema_length: float | None = None, **settings: Any
+) -> DiffusionModule:
+    """The model in evaluation mode, on the CPU, with its averaged weights if it has them.
+
+    `ema_length` rebuilds a post-hoc average instead. `settings` replace stored `model.*` values, such as the path
+    of an autoencoder that has moved.
+    """
+    stored = read_stored(Path(checkpoint), "checkpoint")
+    if ema_length is not None:
+        if weights != "ema":
+            raise UserError("ema_length chooses an average, so it cannot go with weights=model.")
+        stored.ema = rebuild(stored.path, stored.posthoc_ema, ema_length)
+    config = {**stored.config, "model": {**stored.config["model"], **settings}}
+    module = build(config["model"], DiffusionModule, "model")
+    theirs = {**defaults_beyond(module, stored.config["model"]), **stored.config["model"]}
+    for key in settings.keys() & module.architecture_keys:
+        if settings[key] != theirs.get(key):
+            raise UserError(f"model.{key} is fixed by the weights, at {theirs.get(key)}.")
+    module.load_weights({**stored.weights, **(stored.ema if weights == "ema" and stored.ema else {})}, stored.path)
+    module.run, module.progress.step = Run(config, stored.identity), stored.step
+    return module.eval()
+
+
+def defaults_beyond(module: DiffusionModule, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that stored `settings` lack. They are newer, and their defaults are how things were before."""
+    parameters = inspect.signature(type(module)).parameters
+    return {key: p.default for key, p in parameters.items() if key not in settings and p.default is not p.empty}
+
+
+def load_part(path: Path, key: str, kind: type[M], description: str) -> M:
+    """A trained model that another one builds on, and names in its setting `key`."""
+    if not path.exists():
+        raise UserError(f"{key}={path} does not exist. Set it to where that model is now.")
+    part = load_model(find_checkpoint(path, key))
+    if not isinstance(part, kind):
+        raise UserError(f"{key}={path} is not {description}.")
+    return part
+
+
+def initialize_from(module: DiffusionModule, path: Path, optimizer: bool = False) -> Mapping[str, Tensor] | None:
+    """Load the weights for a new stage of training, and return their average if there is one."""
+    stored = read_stored(path, "init_from")
+    recipe, theirs = stored.config.get("recipe"), stored.config["model"]
+    if recipe and module.run.config.get("recipe") not in (None, recipe):
+        raise UserError(f"init_from={path} belongs to the recipe {recipe}, not {module.run.config['recipe']}.")
+    theirs = {**defaults_beyond(module, theirs), **theirs}
+    differing = [key for key in module.architecture_keys if key in theirs and theirs[key] != module.hparams[key]]
+    if differing:
+        found = " ".join(as_argument(f"model.{key}", theirs[key]) for key in differing)
+        ours = " ".join(as_argument(f"model.{key}", module.hparams[key]) for key in differing)
+        raise UserError(f"init_from={path} has {found}, but this run has {ours}. Make them agree.")
+    own = module.stored_state()
+    fresh = {name: own[name] for name in own.keys() - stored.weights.keys() if name.startswith(module.training_only)}
+    spare = {name for name in stored.weights.keys() - own.keys() if name.startswith(module.training_only)}
+
+    def adapted(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {**{name: tensor for name, tensor in weights.items() if name not in spare}, **fresh}
+
+    module.load_weights(adapted(stored.weights), stored.path)
+    if helpers := " and ".join(sorted({name.partition(".")[0] for name in [*fresh, *spare]})):
+        if optimizer:
+            raise UserError(f"Only one of this run and {path} has a {helpers}, so leave out init_optimizer.")
+        log.info("The %s %s.", helpers, "starts afresh" if fresh else "is left behind")
+    if optimizer:
+        kind = stored.identity.get("optimizer._target_", "torch.optim.AdamW")
+        if not any(state["state"] for state in stored.optimizer_states):
+            raise UserError(f"init_from={path} has no optimizer state, so leave out init_optimizer.")
+        if kind != module.run.config["optimizer"]["_target_"]:
+            raise UserError(f"init_optimizer=true needs the optimizer of {path}, which is {kind}.")
+        module.run.optimizer_states = deepcopy(stored.optimizer_states)  # Otherwise the file stays mapped.
+    return stored.ema and adapted(stored.ema)

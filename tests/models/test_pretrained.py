@@ -1,0 +1,93 @@
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from diffusers import StableDiffusionPipeline
+from safetensors.torch import save_file
+from transformers import CLIPTextModel
+
+from lightning_diffusion import UserError
+from lightning_diffusion.models.families import single_file
+from lightning_diffusion.models.hub import MOVED, SD21
+from lightning_diffusion.models.pretrained import load_pretrained, locate
+from tests.running import assert_same_weights, checkpoint, finish, process, train_text
+
+((DELETED, _),) = MOVED.items()
+
+
+class Gated(BaseHTTPRequestHandler):
+    """Answers as the hub does to someone who has not accepted a licence."""
+
+    def do_GET(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.slow
+def test_a_gated_repository_says_how_to_log_in(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Gated) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        with process("train", "experiment=sd15_lora", "required=[]", f"run_dir={tmp_path / 'run'}") as child:
+            output = finish(child, 1)
+        server.shutdown()
+    assert "gated" in output and "hf auth login" in output and "Traceback" not in output
+
+
+def test_transformers_never_fetches_kernels():
+    assert not getattr(load_pretrained(CLIPTextModel, "miniature", "key", "text_encoder"), "use_kernels", False)
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    """Puts the miniature in an offline hub cache, under a name."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def store(name, files=None):
+        folder, commit = tmp_path / "hub" / f"models--{name.replace('/', '--')}", "0" * 40
+        for part in ("refs", "snapshots"):
+            (folder / part).mkdir(parents=True)
+        (folder / "refs" / "main").write_text(commit)
+        (folder / "snapshots" / commit).symlink_to(files or locate("miniature"))
+
+    return store
+
+
+@pytest.mark.parametrize("cached", [DELETED, SD21])
+def test_a_run_on_the_deleted_repository_resumes_under_either_name(hub_cache, captioned, tmp_path, cached):
+    hub_cache(cached)
+    parts = train_text(
+        "sd_finetune", tmp_path / "parts", captioned, f"model.pretrained={DELETED}", "trainer.max_steps=2"
+    )
+    assert checkpoint(parts)["identity"]["model.pretrained"] == DELETED
+    train_text("sd_finetune", parts, captioned, f"model.pretrained={SD21}")
+    assert_same_weights(parts, train_text("sd_finetune", tmp_path / "whole", captioned))
+
+
+def test_the_deleted_repositorys_configuration_alone_does_not_keep_its_name(hub_cache, tmp_path):
+    (tmp_path / "index").mkdir()
+    (tmp_path / "index" / "model_index.json").write_text("{}")
+    hub_cache(DELETED, tmp_path / "index")
+    assert locate(DELETED) == locate(SD21) == SD21
+
+
+def test_an_sd2_single_file_takes_its_configuration_from_the_copy(hub_cache, tmp_path, monkeypatch):
+    def note(path, **options):
+        raise OSError(f"asked for {options.get('config')}")
+
+    monkeypatch.setattr(StableDiffusionPipeline, "from_single_file", note)
+    names = ("model.diffusion_model.out.0.bias", "cond_stage_model.model.ln_final.bias")
+    save_file({name: torch.ones(1) for name in names}, tmp_path / "sd2.safetensors")
+    with pytest.raises(UserError, match=f"asked for {SD21}"):
+        single_file.unpack(tmp_path / "sd2.safetensors", None)

@@ -1,0 +1,31 @@
+"""Rules for the package that its import contracts cannot state."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import lightning_diffusion
+from lightning_diffusion.config.search_path import choices
+
+PACKAGE = Path(lightning_diffusion.__file__).parent
+SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
+
+
+def files_with(pattern):
+    return [name for name, text in SOURCES.items() if re.search(pattern, text)]
+
+
+def test_shared_code_names_no_recipe():
+    named = files_with("(?i)" + "|".join(name.replace("_", "_?") for name in choices("recipe")))
+    assert [name for name in named if not name.startswith("recipes/")] == ["__init__.py"]
+
+
+def test_one_file_touches_lightnings_private_state():
+    assert files_with(r"\btrainer\)?\._|\._trainer|fit_loop|from lightning\.\S* import _") == [
+        "training/lightning_internals.py"
+    ]
+
+
+def test_no_two_classes_share_a_name():
+    counts = Counter(name for text in SOURCES.values() for name in re.findall(r"(?m)^class _?(\w+)", text))
+    assert [name for name, count in counts.items() if count > 1] == []
