@@ -10,7 +10,7 @@ GPU_PYTHON := $(AS_USER) $(if $(wildcard .venv/installed),$(BIN)/python,env PYTH
 GPU_NEEDS := $(if $(wildcard .venv/installed),,$(if $(wildcard .wheels/*.whl),.wheels/site))
 
 .PHONY: install demo test test-slow test-simulated test-all test-quality install-slurm test-slurm test-gpu
-.PHONY: gpu-wheels gpu-report lint bench
+.PHONY: test-waiting gpu-wheels gpu-report lint bench
 
 install: .venv/installed
 
@@ -34,12 +34,15 @@ test: install
 	$(PYTEST) -m "not (slow or quality or slurm or gpu)"
 
 test-slow: install
-	$(PYTEST) -m "slow and not (quality or gpu)"
+	$(PYTEST) -m "slow and not (quality or gpu or waiting)"
+
+test-waiting: install
+	$(AS_USER) $(BIN)/python -m pytest -m waiting tests/conformance
 
 test-simulated: install
 	$(SIMULATED) $(PYTEST) tests/gpu -m "not slow"
 
-test-all: test test-slow test-simulated
+test-all: test test-slow test-waiting test-simulated
 
 test-quality: install
 	$(PYTEST) -m quality

@@ -116,4 +116,4 @@ def missing_key(key: str) -> UserError:
 
 
 def no_recipe() -> UserError:
-    return UserError(f"Name a recipe with recipe=<name>. The recipes are: {', '.join(choices('recipe'))}.")
+    return UserError(f"Name a recipe: {', '.join(f'recipe={name}' for name in choices('recipe'))}.")

@@ -176,6 +176,7 @@ def test_out_of_memory_names_the_keys_that_save_it(user, verb, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.waiting
 @each_with("from_the_hub")
 def test_no_network(user, tmp_path):
     verb, key = user.recipe.from_the_hub.split()

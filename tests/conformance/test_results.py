@@ -35,7 +35,8 @@ def test_every_solver_and_a_guidance_interval(user, tmp_path):
     fast, unguided = sample("solver=dpmpp_2m"), sample("solver=dpmpp_2m", "guidance=1")
     euler, partly = sample("solver=euler"), sample("solver=dpmpp_2m", "guidance_interval=[0,0.92]")
     assert len({found.tobytes() for found in (fast, unguided, euler, partly)}) == 4
-    assert np.abs(fast - euler).mean() < 0.3 * euler.std()
+    fine = [sample(f"solver={solver}", "steps=32", "guidance=1") for solver in ("dpmpp_2m", "euler")]
+    assert np.abs(fine[0] - fine[1]).mean() < 0.15 * fine[0].std()  # They solve one equation.
     np.testing.assert_allclose(sample("solver=dpmpp_2m", "guidance_interval=[0,0.0001]"), unguided, atol=1e-5)
     assert "Did you mean dpmpp_2m?" in refusal(sample, "solver=dpmpp2m")
     assert "[low,high]" in refusal(sample, "guidance_interval=[0.8,0.2]")

@@ -165,7 +165,7 @@ def test_what_belongs_to_the_other_model_is_refused(fast, trained, tmp_path):
 @pytest.mark.parametrize(
     ("words", "tolerance"),
     [
-        ("compile=true activation_checkpointing=true", 1e-4),
+        pytest.param("compile=true activation_checkpointing=true", 1e-4, marks=pytest.mark.quality),
         ("trainer.precision=bf16-mixed", 0.02),
         ("trainer.precision=bf16-true", 0.02),
         ("trainer.precision=16-mixed fp16_loss_scale=256", 0.02),

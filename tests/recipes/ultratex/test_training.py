@@ -220,7 +220,7 @@ def test_the_miniature_learns_to_use_the_reference_on_real_meshes(shared, tmp_pa
     assert score["count"] == 27 and score["psnr"] > max(score["psnr_mean_colour"], score["psnr_other_reference"]) + 0.5
 
 
-@pytest.mark.slow
+@pytest.mark.quality
 def test_tuning_improves_a_pretrained_decoder(sd_autoencoder, assets, tmp_path):
     words = ["stage=decoder", f"model.autoencoder={sd_autoencoder}", "data.resolution=32", "data.batch_size=1"]
     score = evaluate(
