@@ -5,12 +5,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lightning_diffusion.artifacts.checkpoints import check_version
 from lightning_diffusion.errors import UserError, first_line
-from lightning_diffusion.files.tensors import save_tensors
+from lightning_diffusion.files.tensors import load_tensors, save_tensors
 
 FORMAT_VERSION = 1
 
@@ -35,15 +34,14 @@ def is_safetensors(path: Path) -> bool:
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The weights and the configuration."""
+    weights, metadata = load_tensors(path)
+    if _ENTRY not in metadata:
+        raise UserError(
+            f"{path} does not describe its model. Give the run's folder, or an export with format=safetensors."
+        )
     try:
-        with safe_open(path, "pt") as file:
-            entry = (file.metadata() or {}).get(_ENTRY)
-            if entry is None:
-                raise UserError(
-                    f"{path} does not describe its model. Give the run's folder, or an export with format=safetensors."
-                )
-            header = json.loads(entry)
-            check_version(path, header["format_version"], FORMAT_VERSION)
-            return {name: file.get_tensor(name) for name in file.keys()}, header["config"]  # noqa: SIM118
-    except (SafetensorError, ValueError, KeyError) as error:
+        header = json.loads(metadata[_ENTRY])
+        check_version(path, header["format_version"], FORMAT_VERSION)
+        return weights, header["config"]
+    except (ValueError, KeyError) as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}.") from error

@@ -61,9 +61,7 @@ class Monitor(StepCallback):
             self.reporter.listeners.append(self._consider)
 
     def _consider(self, values: Mapping[str, float]) -> None:
-        if self.name not in values:
-            return
-        if ranks.gather(self.trainer.is_global_zero and self._is_among_the_best(values))[0]:
+        if ranks.highest(self.trainer.is_global_zero and self.name in values and self._is_among_the_best(values)):
             # Resuming is then never from before a kept checkpoint, whose score it would erase from the log.
             callbacks_of(self.trainer, Checkpointer)[0].save()
             if self.trainer.is_global_zero:

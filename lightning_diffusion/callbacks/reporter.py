@@ -1,7 +1,8 @@
 """Writes losses, scores, speed and whatever `self.log` got to `metrics.jsonl` and the loggers."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -95,10 +96,11 @@ class Reporter(StepCallback):
         start = time.perf_counter()
         for evaluation in evaluations:
             abandon_if_stopping(self.trainer)
-            with self.trainer.precision_plugin.forward_context():
+            with self.trainer.precision_plugin.forward_context(), _without_logging(self.module):
                 values.update(evaluation.evaluate(self.folder.previews))
         if any(isinstance(evaluation, Validation) for evaluation in evaluations):
-            self._show(values)  # Last, since Lightning's callbacks look at the scores when it ends.
+            # Last, since Lightning's callbacks look at the other values when it ends.
+            self._show({f"train/{name}": mean for name, mean in self.module.stepping.losses.means().items()} | values)
             run_validation(self.trainer)
         self._since += time.perf_counter() - start
 
@@ -106,7 +108,7 @@ class Reporter(StepCallback):
         values = {name: float(value) for name, value in logged.items() if name != "step"}
         if self._line is not None:
             self._line.update(values)
-        elif values:
+        else:  # Even if there are none, since another rank may have some.
             self._write(values)
 
     def _training_values(self) -> dict[str, float]:
@@ -140,9 +142,19 @@ class Reporter(StepCallback):
 
     def _write(self, values: dict[str, float]) -> None:
         self._show(values)
-        if self.trainer.is_global_zero:
+        if self.trainer.is_global_zero and values:
             self.folder.metrics.write({"step": self.step, **values})
             for logger in self.trainer.loggers:
                 logger.log_metrics(values, self.step)
         for listener in self.listeners:
             listener(values)
+
+
+@contextmanager
+def _without_logging(module: LightningModule) -> Iterator[None]:
+    """Outside Lightning's validation loop, what a module logs would pass for a training value."""
+    vars(module)["log"] = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        del vars(module)["log"]

@@ -23,6 +23,8 @@ def checked(function: Callable[..., Any], values: Mapping[str, Any], prefix: str
     """
     parameters = dict(inspect.signature(function).parameters)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    for parent in function.__mro__[1:-1] if takes_any and isinstance(function, type) else ():  # which may get them
+        parameters = {**inspect.signature(parent).parameters, **parameters}
     arguments = {}
     for key, value in values.items():
         name = key.rpartition(".")[2]
@@ -78,7 +80,12 @@ def build(section: Any, base: type[T], key: str, offered: Mapping[str, Any] | No
         inspect.signature(cls).bind(**arguments)
     except TypeError as error:
         raise UserError(f"{key} is incomplete: {error}.") from error
-    built = cls(**arguments)
+    try:
+        built = cls(**arguments)
+    except TypeError as error:  # A subclass passes on keys that it does not know.
+        if not (unknown := [name for name in values if f"unexpected keyword argument '{name}'" in str(error)]):
+            raise
+        raise UserError(f"Unknown key {key}.{unknown[0]}.") from error
     stored = getattr(built, "hparams", {})  # Checkpoints must hold a nested section, not what was built from it.
     stored.update({name: value for name, value in values.items() if name in stored and _is_nested(value)})
     return built

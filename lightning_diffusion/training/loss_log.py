@@ -70,9 +70,11 @@ class LossLog:
             self.latest_loss = float(terms["loss"].mean()) if "loss" in terms else None
             del self._closed[number]
 
+    def means(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.window.items()}
+
     def take_window(self) -> dict[str, float]:
-        means = {name: total / count for name, (total, count) in self.window.items()}
-        self.window = {}
+        means, self.window = self.means(), {}
         return means
 
 

@@ -219,10 +219,12 @@ class DiffusionModule(LightningModule, ABC):
         if isinstance(batch, Batch):
             internals.note_batch_size(self.trainer, len(batch.keys))
 
+    @torch.compiler.disable
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """Logs `val/loss`, and returns each example's. An example's noise and time never change."""
         batch = as_batch(batch, self, "validation", batch_idx << 32)
-        with self.evaluating(), optimizers_average(self.trainer.optimizers):
+        reloaded = self.trainer.ckpt_path and self.trainer.state.fn != "fit"  # The optimizer is then not the weights'.
+        with self.evaluating(), optimizers_average([] if reloaded else self.trainer.optimizers):
             losses = self.loss(batch)["loss"]
         count = 0 if batch.plan.weights else len(losses)  # A rank without work gets a filler of weight 0.
         self.log("val/loss", losses.mean(), batch_size=count, sync_dist=True, prog_bar=True)
@@ -289,4 +291,4 @@ class DiffusionModule(LightningModule, ABC):
         self.check_weights(checkpoint["state_dict"], "the checkpoint")
         checkpoint["state_dict"] = {**self.state_dict(), **checkpoint["state_dict"]}
         self.stepping.progress = Progress(**checkpoint["progress"])
-        self.stepping.losses.window = checkpoint["log_window"]
+        self.stepping.losses.window, self.stepping.lightning_counts = checkpoint["log_window"], "loops" in checkpoint

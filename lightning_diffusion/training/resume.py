@@ -81,10 +81,16 @@ def _compare(path: Path, saved: Mapping[str, Any], module: DiffusionModule, allo
         raise UserError(f"{path} belongs to the recipe {recipe}, not {current.get('recipe')}. Choose another run_dir.")
     # An optimizer's arguments are the exception, since any of them may change what its state holds.
     added = [key for key in current.keys() - saved.keys() if key.startswith("optimizer.") and "optimizer.lr" in saved]
+    # So are those of a network that is named by its class.
+    nested = tuple(
+        f"model.{key}." for key in module.architecture_keys if f"model.{key}._target_" in {**saved, **current}
+    )
+    added += [key for key in current.keys() - saved.keys() if key.startswith(nested)]
     differing = [key for key in [*saved, *sorted(added)] if not _same(current.get(key), saved.get(key))]
     if current.get("init_from") is None and "init_from" in differing:
         differing.remove("init_from")  # It has done its work, so it may be left out.
     fixed = {"optimizer._target_", *added, *(f"model.{key}" for key in module.architecture_keys)}
+    fixed.update(key for key in saved if key.startswith(nested))
     refused = [key for key in differing if key in fixed or key not in allowed]
     if not refused:
         return

@@ -46,6 +46,7 @@ class Stepping:
         self.stepped = self.updated = False
         self.logs_batches = True  # False if a callback logs the means of `losses` instead
         self.own_optimizer = False  # whether the run's factory made it
+        self.lightning_counts = False  # whether the checkpoint has the state of its loops
         self.timer: Timer | None = None  # if the schedule follows trainer.max_time
         self._schedule, self._base_rates = Schedule(), list[float]()
         self._sizes: dict[int, int] = {}  # of the open step's batches
@@ -70,9 +71,11 @@ class Stepping:
         if run.optimizer_states:
             trainer.strategy.load_optimizer_state_dict({"optimizer_states": run.optimizer_states})
             run.optimizer_states = None
-        if trainer.ckpt_path:
+        if trainer.ckpt_path and not self.lightning_counts:
             internals.count_from(trainer, self.progress.step)
-        elif self.progress.step != trainer.global_step:  # A new fit counts afresh, but goes on to new examples.
+        elif (
+            not trainer.ckpt_path and self.progress.step != trainer.global_step
+        ):  # A new fit counts afresh, but goes on to new examples.
             self.progress, self.losses = (
                 Progress(trainer.global_step, trainer.global_step, self.progress.position),
                 LossLog(),
@@ -116,6 +119,7 @@ class Stepping:
             spent, left = self.timer.time_elapsed(), self.timer.time_remaining() or 0
             # One clock for all ranks, or their weights would drift apart.
             self._time_spent = trainer.strategy.broadcast(spent / (spent + left))
+        self._step_epoch_schedulers(trainer)
         self._set_rates(trainer)
         self._latest_rate = optimizer.param_groups[0].get("lr")
         progress = self.progress
@@ -123,6 +127,16 @@ class Stepping:
         progress.step += 1
         progress.updates += self.updated
         self.losses.close_step(progress.step, self._grad_norm if self.updated else None)
+
+    def _step_epoch_schedulers(self, trainer: Trainer) -> None:
+        """Lightning never would in an endless epoch."""
+        data, step = internals.datamodule_of(trainer), self.progress.step
+        for config in trainer.lr_scheduler_configs if step and getattr(data, "endless", False) else ():
+            epoch = data.steps_for(1, data.batch_size * trainer.world_size * trainer.accumulate_grad_batches)
+            metric = trainer.callback_metrics.get(config.monitor or "") if config.reduce_on_plateau else None
+            due = config.interval == "epoch" and step % (epoch * config.frequency) == 0
+            if due and (metric is not None or not config.reduce_on_plateau):
+                trainer.lightning_module.lr_scheduler_step(config.scheduler, metric)
 
     def clip(self, optimizer: Optimizer, limit: float | None, algorithm: str | None) -> None:
         # Lightning's own clipping refuses fused optimizers, and would work the norm out a second time.

@@ -51,7 +51,7 @@ def read_stored(path: Path, key: str) -> StoredModel:
         checkpoint.get("ema"),
         checkpoint["global_step"],
         checkpoint["identity"],
-        checkpoint["optimizer_states"],
+        checkpoint.get("optimizer_states", []),
         checkpoint.get("posthoc_ema"),
     )
 

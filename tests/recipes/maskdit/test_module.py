@@ -42,7 +42,9 @@ def test_the_benchmark_baseline_computes_the_same_loss():
 
 def test_training_drops_labels_and_patches_and_evaluation_does_not():
     module, calls = scrambled(), []
-    module.model.register_forward_pre_hook(lambda _, inputs: calls.append(inputs))
+    module.model.register_forward_pre_hook(
+        lambda _, inputs, named: calls.append((*inputs, named.get("keep"))), with_kwargs=True
+    )
     batch = latent_batch(2000)
     module.loss(batch)
     module.eval().loss(batch)

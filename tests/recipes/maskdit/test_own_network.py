@@ -54,6 +54,12 @@ def test_its_arguments_are_checked_and_stored(tmp_path):
     assert module.model.gain.item() == 3
 
 
+@pytest.mark.parametrize("other", ["Scale,start:3", "Masking"])
+def test_a_run_cannot_resume_with_another_network(tmp_path, other):
+    words = ["model.mask_ratio=0", "allow_changes=[model.network._target_,model.network.start]"]
+    assert "Cannot resume" in refusal(train, train(tmp_path, f"{__name__}.Scale"), f"{__name__}.{other}", *words)
+
+
 def test_any_module_can_take_a_nested_target_of_its_annotated_class():
     nested = {"_target_": f"{__name__}.Scale", "channels": 2}
     module = build({"_target_": f"{__name__}.Holder", "network": nested}, ImageModule, "model")
