@@ -18,7 +18,7 @@ from lightning_diffusion.commands.cli import main
 from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import Config, compose
 from lightning_diffusion.data.labelled.latent_lmdb import latent_writer
-from lightning_diffusion.models.architectures import without_weights
+from lightning_diffusion.models.weightless import without_weights
 from lightning_diffusion.training.module import DiffusionModule
 
 

@@ -14,7 +14,7 @@ _HOMES = {
     "ExampleRandom": "diffusion.randomness",
     "Examples": "data.stream",
     "Frozen": "models.frozen",
-    "ImageModule": "tasks.images",
+    "ImageModule": "tasks.image_module",
     "LatentUNetData": "recipes.latent_unet",
     "LatentUNetModule": "recipes.latent_unet",
     "MaskDiTData": "recipes.maskdit",

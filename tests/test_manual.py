@@ -18,7 +18,7 @@ import lightning_diffusion
 from lightning_diffusion import DiffusionData, DiffusionModule, UserError, load_model
 from lightning_diffusion.commands.assembly import configured_callbacks
 from lightning_diffusion.commands.cli import VERBS
-from lightning_diffusion.commands.loading import given
+from lightning_diffusion.commands.model_choice import given
 from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.build import checked, find_class, settings_of
 from lightning_diffusion.config.compose import TRAINING_VERBS, compose, flatten

@@ -39,7 +39,7 @@ class Validation(Evaluation):
             for batch in self.batches:
                 abandon_if_stopping(self.trainer)
                 losses = self.module.loss(batch.to(self.module.device))["loss"]
-                mine += [] if batch.plan.weights else losses.tolist()
+                mine += [] if batch.is_filler else losses.tolist()
         everyones = [loss for share in ranks.gather(mine) for loss in share]
         return {"val/loss_ema": sum(everyones) / len(everyones)}
 

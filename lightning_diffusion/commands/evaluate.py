@@ -12,7 +12,7 @@ from pydantic import PositiveInt
 
 from lightning_diffusion.cluster.placement import is_first_process
 from lightning_diffusion.commands.inference import InferenceDevice, inference
-from lightning_diffusion.commands.loading import Loading, given, sampling_options
+from lightning_diffusion.commands.model_choice import ModelChoice, given, sampling_options
 from lightning_diffusion.config.build import build, checked, take
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.config.seeds import Seeds, parse_seeds
@@ -23,7 +23,7 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import write_text
 from lightning_diffusion.metrics.scorer import Draw, Scorer, Scoring
 from lightning_diffusion.metrics.statistics import Statistics
-from lightning_diffusion.tasks.images import ImageModule
+from lightning_diffusion.tasks.image_module import ImageModule
 from lightning_diffusion.training.datamodule import DiffusionData
 
 log = logging.getLogger(__name__)
@@ -129,7 +129,7 @@ def _folder(request: EvaluateSettings, reading: ReferenceSettings, config: Confi
 def _model(
     request: EvaluateSettings, scoring: Scoring, reading: ReferenceSettings, config: Config, runtime: InferenceDevice
 ) -> dict[str, Any]:
-    loading = take(Loading, config)
+    loading = take(ModelChoice, config)
     module = runtime.place(loading.load())
     seeds = parse_seeds(module.evaluation_seeds if request.seeds is None else request.seeds)
     sampling = sampling_options(module, config, "evaluate")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_diffusion.artifacts.exports import is_safetensors
-from lightning_diffusion.commands.loading import Loading
+from lightning_diffusion.commands.model_choice import ModelChoice
 from lightning_diffusion.config.build import take
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.errors import UserError, suggestion
@@ -22,7 +22,7 @@ class ExportSettings:
 
 
 def run(config: Config) -> None:
-    request, loading = take(ExportSettings, config), take(Loading, config)
+    request, loading = take(ExportSettings, config), take(ModelChoice, config)
     refuse_overwrite(request.out, request.overwrite)
     if request.out.suffix == ".ckpt":
         raise UserError(f"out={request.out} would pass for a checkpoint. Give it another ending.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_diffusion.artifacts import checkpoints
 from lightning_diffusion.artifacts.run_folder import RunFolder
-from lightning_diffusion.commands.loading import given
+from lightning_diffusion.commands.model_choice import given
 from lightning_diffusion.commands.recipes import recipe_defaults
 from lightning_diffusion.config.build import find_class, take
 from lightning_diffusion.config.compose import Config

@@ -33,7 +33,7 @@ from lightning_diffusion.config.build import checked, take
 from lightning_diffusion.config.compose import Config, flatten
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import write_text
-from lightning_diffusion.models.architectures import without_weights
+from lightning_diffusion.models.weightless import without_weights
 from lightning_diffusion.planning.cards import Card, find_card
 from lightning_diffusion.planning.estimate import Estimate, RunLayout, estimate
 from lightning_diffusion.planning.fitting import Overrides, cheapest_fit

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.commands.inference import inference
-from lightning_diffusion.commands.loading import Loading, sampling_options
+from lightning_diffusion.commands.model_choice import ModelChoice, sampling_options
 from lightning_diffusion.config.build import take
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.config.seeds import parse_seeds
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import refuse_inside
-from lightning_diffusion.tasks.images import ImageModule
+from lightning_diffusion.tasks.image_module import ImageModule
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def run(config: Config) -> None:
     automatic = config["batch_size"] is None
     if automatic:
         del config["batch_size"]
-    request, loading = take(SampleRequest, config), take(Loading, config)
+    request, loading = take(SampleRequest, config), take(ModelChoice, config)
     if request.out.exists() and not request.out.is_dir():
         raise UserError(f"out={request.out} is a file. Give a folder.")
     with inference(config.pop("trainer")) as runtime:

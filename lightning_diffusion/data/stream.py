@@ -88,6 +88,11 @@ class Batch:
         return name in self.tensors
 
     @property
+    def is_filler(self) -> bool:
+        """Sharded networks need every rank in every pass, so a rank without work gets one example of weight 0."""
+        return self.plan.weights == [0.0]
+
+    @property
     def random(self) -> ExampleRandom:
         return ExampleRandom(self.keys)
 

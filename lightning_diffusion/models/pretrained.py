@@ -11,8 +11,8 @@ from torch import nn
 
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.cache import digest
-from lightning_diffusion.models.architectures import build_architecture, known_architecture, only_measuring
 from lightning_diffusion.models.hub import MOVED, current_name, hub_failure
+from lightning_diffusion.models.weightless import build_architecture, known_architecture, only_measuring
 
 MINIATURES = ("miniature", "miniature-xl")
 

@@ -18,7 +18,7 @@ from lightning_diffusion.files.images import make_grid, to_pixels
 from lightning_diffusion.models.autoencoder import Autoencoder, sample_moments
 from lightning_diffusion.models.text_encoder import Condition, TextEncoder
 from lightning_diffusion.runtime import ranks
-from lightning_diffusion.tasks.images import ImageModule
+from lightning_diffusion.tasks.image_module import ImageModule
 
 _VALIDATION_PREVIEWS = 4
 _NO_CONDITIONS = ("pixels", "moments", "latents", "tokens", "token_mask", "captions", "prior.")

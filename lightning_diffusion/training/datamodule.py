@@ -31,6 +31,7 @@ class DiffusionData(LightningDataModule, ABC):
         super().__init__()
         self.root = None if root is None else Path(root)
         self.batch_size, self.num_workers, self.seed = batch_size, num_workers, seed
+        self.allow_zero_length_dataloader_with_multiple_devices = True  # There may be no validation set.
 
     @abstractmethod
     def open(self) -> tuple[Examples, Examples | None]:

@@ -33,7 +33,8 @@ def note_device(module: LightningModule, device: torch.device) -> None:
 
 def note_batch_size(trainer: Trainer, size: int) -> None:
     """For `self.log`, which cannot tell it from a `Batch`."""
-    _open(trainer)._results.batch_size = size
+    # Lightning averages the ranks' sizes, and would round the average of integers down.
+    _open(trainer)._results.batch_size = float(size)
 
 
 def count_from(trainer: Trainer, step: int) -> None:

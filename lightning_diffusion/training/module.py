@@ -217,7 +217,7 @@ class DiffusionModule(LightningModule, ABC):
 
     def on_validation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         if isinstance(batch, Batch):
-            internals.note_batch_size(self.trainer, len(batch.keys))
+            internals.note_batch_size(self.trainer, 0 if batch.is_filler else len(batch.keys))
 
     @torch.compiler.disable
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
@@ -226,8 +226,9 @@ class DiffusionModule(LightningModule, ABC):
         reloaded = self.trainer.ckpt_path and self.trainer.state.fn != "fit"  # The optimizer is then not the weights'.
         with self.evaluating(), optimizers_average([] if reloaded else self.trainer.optimizers):
             losses = self.loss(batch)["loss"]
-        count = 0 if batch.plan.weights else len(losses)  # A rank without work gets a filler of weight 0.
-        self.log("val/loss", losses.mean(), batch_size=count, sync_dist=True, prog_bar=True)
+        count = 0 if batch.is_filler else len(losses)
+        internals.note_batch_size(self.trainer, count)
+        self.log("val/loss", losses.mean(), sync_dist=True, prog_bar=True)
         return losses[:count]
 
     @contextmanager

@@ -5,7 +5,7 @@ import pytest
 from lightning_diffusion.commands.plan import Planner
 from lightning_diffusion.config.compose import compose
 from lightning_diffusion.config.search_path import choices
-from lightning_diffusion.models.architectures import without_weights
+from lightning_diffusion.models.weightless import without_weights
 
 # Millions of parameters, as published. The latent UNet's, Fashion-MNIST's and the decoder's are our own counts.
 MILLIONS = {

@@ -9,7 +9,7 @@ from lightning_diffusion import DiffusionModule
 from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import compose
 from lightning_diffusion.config.search_path import choices
-from lightning_diffusion.models.architectures import without_weights
+from lightning_diffusion.models.weightless import without_weights
 from tests.forks import in_a_fork
 from tests.running import command, metrics, planned
 from tests.simulated import needs_cuda_build, simulate

@@ -25,7 +25,7 @@ def compile_one_block_of_each_kind(name, backend="eager"):
 
     from lightning_diffusion.commands.plan import Planner
     from lightning_diffusion.data.stream import Batch, BatchPlan
-    from lightning_diffusion.models.architectures import without_weights
+    from lightning_diffusion.models.weightless import without_weights
     from lightning_diffusion.recipes.ultratex import sparse
     from lightning_diffusion.training.acceleration import compile_blocks
 

@@ -12,10 +12,10 @@ from lightning_diffusion.files.cache import digest, file_stamp
 from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.files.tensors import read_torch_file, save_tensors
 from lightning_diffusion.models import ldm_names
-from lightning_diffusion.models.architectures import only_measuring
 from lightning_diffusion.models.hub import SD21, hub_failure
 from lightning_diffusion.models.ldm_names import ldm_state
 from lightning_diffusion.models.pretrained import locate
+from lightning_diffusion.models.weightless import only_measuring
 
 _SD15, _SDXL = "stable-diffusion-v1-5/stable-diffusion-v1-5", "stabilityai/stable-diffusion-xl-base-1.0"
 

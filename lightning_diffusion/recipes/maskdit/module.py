@@ -27,7 +27,7 @@ from lightning_diffusion.recipes.maskdit.network import MaskDiT, Observer
 from lightning_diffusion.recipes.maskdit.own_network import offers, own_network
 from lightning_diffusion.recipes.maskdit.routing import Route, route_span
 from lightning_diffusion.recipes.maskdit.sampling import MaskDiTSampling
-from lightning_diffusion.tasks.images import ImageModule
+from lightning_diffusion.tasks.image_module import ImageModule
 from lightning_diffusion.training.module import ImportedModel
 from lightning_diffusion.training.stepping import total_steps
 

@@ -21,10 +21,10 @@ from lightning_diffusion.diffusion.flow import Flow
 from lightning_diffusion.diffusion.guidance import Guide
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.models.architectures import only_measuring
 from lightning_diffusion.models.lora import Adapter, merge_adapters
 from lightning_diffusion.models.lora_files import write_peft_adapter
 from lightning_diffusion.models.pretrained import weights_digest
+from lightning_diffusion.models.weightless import only_measuring
 from lightning_diffusion.recipes.osufusion import judging
 from lightning_diffusion.recipes.osufusion.audio import BINS, read_audio, require_osu_libraries, spectrogram
 from lightning_diffusion.recipes.osufusion.data.dataset import find_entries

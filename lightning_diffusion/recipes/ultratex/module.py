@@ -18,12 +18,12 @@ from lightning_diffusion.diffusion.flow import Flow, shifted
 from lightning_diffusion.diffusion.guidance import Guide
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.models.architectures import only_measuring
 from lightning_diffusion.models.families.flow_miniatures import MINIATURE
 from lightning_diffusion.models.families.flow_transformer import FlowTransformer
 from lightning_diffusion.models.frozen import Frozen
 from lightning_diffusion.models.lora import Adapter
 from lightning_diffusion.models.lora_files import write_diffusers_lora
+from lightning_diffusion.models.weightless import only_measuring
 from lightning_diffusion.recipes.ultratex import fused_lora, texturing
 from lightning_diffusion.recipes.ultratex.attention import PrefixCache
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES, BackboneName

@@ -17,9 +17,9 @@ from lightning_diffusion.files.cache import digest, file_stamp
 from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.files.tensors import save_tensors
 from lightning_diffusion.files.text import read_json
-from lightning_diffusion.models.architectures import scratch_folder
 from lightning_diffusion.models.families.flow_miniatures import MINIATURE
 from lightning_diffusion.models.pretrained import lasting_name
+from lightning_diffusion.models.weightless import scratch_folder
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
 
 

@@ -12,7 +12,7 @@ from lightning_diffusion.training.stored_models import Weights, load_model
 
 
 @dataclass(frozen=True)
-class Loading:
+class ModelChoice:
     checkpoint: Path
     weights: Weights
     model: dict[str, Any]
