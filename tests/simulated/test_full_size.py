@@ -19,10 +19,10 @@ pytestmark = [pytest.mark.slow, needs_cuda_build]
 
 def on_the_device(*words):
     """The peak in GiB."""
-    from lightning_diffusion.commands import loading, train
+    from lightning_diffusion.commands import model_choice, train
 
     simulate(values=False)
-    for module, name in ((train, "build_module"), (loading, "load_model")):
+    for module, name in ((train, "build_module"), (model_choice, "load_model")):
         setattr(module, name, on_meta(getattr(module, name)))
     with without_weights():
         command(*words)

@@ -53,6 +53,8 @@ def compile_one_block_of_each_kind(name, backend="eager"):
         with FakeTensorMode(allow_non_fake_inputs=True):
             torch.__future__.set_overwrite_module_params_on_conversion(True)
             module._apply(on_cuda)
+            objective = vars(getattr(module, "objective", module))
+            objective.update({name: on_cuda(t) for name, t in objective.items() if isinstance(t, torch.Tensor)})
             keys = torch.zeros(data.batch_size, dtype=torch.int64, device="cuda")
             for tensors in shapes:
                 batch = Batch({name: on_cuda(t) for name, t in tensors.items()}, BatchPlan([], []), keys)
