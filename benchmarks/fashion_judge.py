@@ -13,7 +13,8 @@ from torch.nn import functional as F
 from lightning_diffusion.data.labelled.idx import open_idx
 from lightning_diffusion.data.labelled.source import Source
 from lightning_diffusion.files.cache import Arrays, cached
-from lightning_diffusion.metrics.statistics import Statistics, frechet_distance
+from lightning_diffusion.metrics.formulas import frechet_distance
+from lightning_diffusion.metrics.statistics import Statistics
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 

@@ -5,13 +5,14 @@
 #   lightning-diffusion sample checkpoint=runs/ultratex mesh=chair.glb reference=photo.png
 #   lightning-diffusion sample checkpoint=runs/osufusion audio=song.mp3 stars=5 seeds=0-2
 #
-# MaskDiT also takes discretization, schedule, scaling, churn, churn_min, churn_max, churn_noise, mu and rng.
+# MaskDiT also takes discretization, schedule, scaling, churn, churn_min, churn_max, churn_noise, mu, rng,
+# internal_guidance, autoguidance and weak_model.
 # The text-to-image recipes also take width, height and spacing.
 # UltraTex also takes assets, mu, degrade, texture_size, unwrap, drop_background, cache_prefix and cached_attention.
 # OsuFusion also takes cs, ar, od, hp, stars, bpm, timing, snap, artist, title, version, spacing, mu and window.
 
 checkpoint: ???      # a run folder, a .ckpt file or an exported .safetensors
-out: samples
+out: samples         # a folder, or for pictures an .npz file: a sample batch for ADM's evaluator
 seeds: null          # 7, 0-63 or 1,5,10-12, for one sample each; null: 0-63 for pictures, else 0
 steps: null          # null: as the run was configured
 solver: null         # euler or dpmpp_2m; by objective also heun, midpoint or ddim

@@ -150,3 +150,21 @@ def assert_same_run(first, second):
         for run in (first, second)
     ]
     assert logs[0] == logs[1]
+
+
+def run_model_card(folder, *more):
+    """The card's code and then `more` lines, in its folder, in a process that cannot import this package."""
+    usage = (folder / "README.md").read_text().partition("```python\n")[2].partition("```")[0]
+    with forked(
+        _run_without_package, str(folder), "\n".join([usage, *more]), HF_MODULES_CACHE=str(folder.parent)
+    ) as child:
+        finish(child)
+
+
+def _run_without_package(folder, code):
+    import diffusers.utils.dynamic_modules_utils as dynamic
+
+    dynamic.HF_MODULES_CACHE = os.environ["HF_MODULES_CACHE"]
+    sys.modules.update({name: None for name in sys.modules if name.startswith("lightning_diffusion")})
+    os.chdir(folder)
+    exec(code, {})

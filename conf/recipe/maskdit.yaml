@@ -1,6 +1,6 @@
 # @package _global_
 recipe: maskdit
-path_keys: [pictures, repa_teacher]
+path_keys: [pictures, repa_teacher, weak_model]
 text_keys: [class_idx]
 prepared_marker: dataset.json
 eval_every: 500
@@ -44,6 +44,8 @@ model:
   repa_block: null
   repa_hidden: 2048
   repa_width: null
+  internal_weight: 0.0  # of an early output layer's loss; 0.5 makes internal_guidance possible
+  internal_block: null
   # Detected from the data:
   channels: null
   resolution: null

@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import PositiveInt
 from torch import Tensor
 
+from lightning_diffusion.artifacts.sample_batches import is_our_batch, names_a_batch
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.atomic import atomic_file
 from lightning_diffusion.files.images import picture_notes
@@ -59,4 +60,4 @@ def _is_sample(path: Path) -> bool:
     if path.suffix == ".npy" and path.is_file():
         with path.open("rb") as file:
             return file.read(len(_NPY_START)) == _NPY_START
-    return "seed" in picture_notes(path)
+    return is_our_batch(path) if names_a_batch(path) else "seed" in picture_notes(path)

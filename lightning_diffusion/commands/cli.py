@@ -81,9 +81,12 @@ def _run(verb: str, words: list[str], flags: Namespace) -> None:
         words = [f"recipe_name={word[7:]}" if word.startswith("recipe=") else word for word in words]
     sweeping = flags.multirun or any(word.startswith("hydra/launcher=") for word in words)
     if sweeping and not show:
-        if verb != "train":
-            raise UserError(f"Only train takes -m. Run {verb} in a loop of your shell.")
-        from lightning_diffusion.commands.sweep import sweep
+        if verb == "train":
+            from lightning_diffusion.commands.sweep import sweep
+        elif verb == "evaluate" and not any(word.startswith("hydra") for word in words):
+            from lightning_diffusion.commands.score_table import score_table as sweep
+        else:
+            raise UserError(f"Only train and evaluate take -m, and only train a launcher. Run {verb} in a loop.")
 
         with explained(verb):
             sweep(to_overrides(words, VERBS[verb], sweep=True))

@@ -1,4 +1,4 @@
-"""`evaluate`: the distance from real pictures to a model's samples or to a folder, or a recipe's own scores."""
+"""`evaluate`: a model's samples or stored pictures against real ones, or a recipe's own scores."""
 
 import json
 import logging
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from pydantic import PositiveInt
 
+from lightning_diffusion.artifacts.sample_batches import SampleBatch, names_a_batch
 from lightning_diffusion.cluster.placement import is_first_process
 from lightning_diffusion.commands.inference import InferenceDevice, inference
 from lightning_diffusion.commands.model_choice import ModelChoice, given, sampling_options
@@ -57,7 +58,9 @@ class Subject:
     batch_size: int = 64
 
 
-def run(config: Config) -> None:
+def run(config: Config) -> dict[str, Any] | None:
+    """The result, on rank 0. A sweep sets `quiet`, since it reports for all of its jobs."""
+    quiet = config.pop("quiet", False)
     request, scoring = take(EvaluateSettings, config), take(Scoring, config)
     reading = ReferenceSettings(**checked(ReferenceSettings, config.pop("data"), "data."))
     if (config["checkpoint"] is None) == (request.images is None):
@@ -72,23 +75,28 @@ def run(config: Config) -> None:
 
     with inference(config.pop("trainer")) as runtime:
         if request.images:
-            result = _distances(_folder(request, reading, config), request, scoring, reading, runtime)
+            result = _scores(_stored_pictures(request, reading, config), request, scoring, reading, runtime)
         else:
             result = _model(request, scoring, reading, config, runtime)
-    if is_first_process():
-        text = json.dumps(result, indent=2, default=str)
+    if not is_first_process():
+        return None
+    text = json.dumps(result, indent=2, default=str)
+    if not quiet:
         print(text)
-        if request.out:
-            write_text(request.out, text + "\n")
+    if request.out:
+        write_text(request.out, text + "\n")
+    return json.loads(text)
 
 
-def _distances(
+def _scores(
     subject: Subject, request: EvaluateSettings, scoring: Scoring, reading: ReferenceSettings, runtime: InferenceDevice
 ) -> dict[str, Any]:
     if len(subject.items) < 2:
         raise UserError("A distance needs at least 2 images. Give more seeds or images.")
     batch_size = request.batch_size or subject.batch_size
-    scorer = Scorer(scoring, subject.reference, subject.side, runtime.device, batch_size, reading.skip_unreadable)
+    scorer = Scorer(
+        scoring, subject.reference, subject.side, runtime.device, batch_size, reading.skip_unreadable, complete=True
+    )
     scores = scorer.score(subject.draw, subject.items)
     if len(subject.items) < 10_000:
         log.info("A Fréchet distance from few images is biased upwards: compare it only at equal counts.")
@@ -110,14 +118,22 @@ def _is_replaceable(path: Path, key: str) -> bool:
         return False
 
 
-def _folder(request: EvaluateSettings, reading: ReferenceSettings, config: Config) -> Subject:
+def _stored_pictures(request: EvaluateSettings, reading: ReferenceSettings, config: Config) -> Subject:
     for key in given(config).keys() - {"weights", "model"}:
         raise UserError(f"Unknown key {key}, or one that applies only with checkpoint=. See `evaluate --help`.")
     if request.reference is None:
         raise UserError("reference is required with images=. Give a folder of real pictures, or an .npz file.")
+    if request.images and names_a_batch(request.images) and request.images.exists():
+        batch = SampleBatch(request.images)
+        if reading.resolution not in (None, batch.side):
+            raise UserError(
+                f"data.resolution={reading.resolution}, but {batch.path} has {batch.side} px. Leave it out."
+            )
+        details = {"images": str(batch.path), "resolution": batch.side}
+        return Subject(batch.read, range(len(batch)), batch.side, request.reference, details)
     paths = image_paths(request.images) if request.images and request.images.is_dir() else []
     if not paths:
-        raise UserError(f"images={request.images} is not a folder with images in it.")
+        raise UserError(f"images={request.images} is not a folder with images in it, or an .npz file.")
     side = reading.resolution or common_side(paths) or 256
     files = ImageFiles(paths, [-1] * len(paths), side, reading.skip_unreadable)
     # Shuffled, because the kernel distance uses the first 10,000 and folders are sorted by class.
@@ -129,12 +145,12 @@ def _folder(request: EvaluateSettings, reading: ReferenceSettings, config: Confi
 def _model(
     request: EvaluateSettings, scoring: Scoring, reading: ReferenceSettings, config: Config, runtime: InferenceDevice
 ) -> dict[str, Any]:
-    loading = take(ModelChoice, config)
-    module = runtime.place(loading.load())
+    choice = take(ModelChoice, config)
+    module = runtime.place(choice.load())
     seeds = parse_seeds(module.evaluation_seeds if request.seeds is None else request.seeds)
     sampling = sampling_options(module, config, "evaluate")
-    details = {"checkpoint": str(loading.checkpoint), "step": module.progress.step, "sampling": asdict(sampling)}
-    details |= given({"ema_length": loading.ema_length})
+    details = {"checkpoint": str(choice.checkpoint), "step": module.progress.step, "sampling": asdict(sampling)}
+    details |= given({"ema_length": choice.ema_length})
     if not isinstance(module, ImageModule):
         if request.save_statistics or reading.resolution:
             raise UserError("save_statistics and data.resolution apply only to recipes that make pictures.")
@@ -154,7 +170,7 @@ def _model(
         {**details, "resolution": side},
         module.sample_batch_size(sampling),
     )
-    return _distances(subject, request, scoring, reading, runtime)
+    return _scores(subject, request, scoring, reading, runtime)
 
 
 def _training_data(module: ImageModule, reading: ReferenceSettings) -> LabelledDataset:

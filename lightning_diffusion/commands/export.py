@@ -22,13 +22,13 @@ class ExportSettings:
 
 
 def run(config: Config) -> None:
-    request, loading = take(ExportSettings, config), take(ModelChoice, config)
+    request, choice = take(ExportSettings, config), take(ModelChoice, config)
     refuse_overwrite(request.out, request.overwrite)
     if request.out.suffix == ".ckpt":
         raise UserError(f"out={request.out} would pass for a checkpoint. Give it another ending.")
     if request.out.suffix in ((".pt", ".pth", ".bin") if request.format == "safetensors" else ()):
         raise UserError(f"out={request.out} would be a safetensors file. Change its ending, or format=.")
-    module = loading.load()
+    module = choice.load()
     if request.format not in (exporters := module.exporters()):
         hint = " The adapter formats need a run with model.adapter=lora." * (module.hparams.get("adapter") == "none")
         raise UserError(f"This model has no format {request.format!r}. {suggestion(request.format, exporters)}{hint}")

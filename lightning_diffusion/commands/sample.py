@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from lightning_diffusion.artifacts.sample_batches import names_a_batch
 from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.commands.inference import inference
 from lightning_diffusion.commands.model_choice import ModelChoice, sampling_options
@@ -22,15 +23,15 @@ def run(config: Config) -> None:
     automatic = config["batch_size"] is None
     if automatic:
         del config["batch_size"]
-    request, loading = take(SampleRequest, config), take(ModelChoice, config)
-    if request.out.exists() and not request.out.is_dir():
+    request, choice = take(SampleRequest, config), take(ModelChoice, config)
+    if request.out.exists() and not (request.out.is_dir() or names_a_batch(request.out)):
         raise UserError(f"out={request.out} is a file. Give a folder.")
     with inference(config.pop("trainer")) as runtime:
-        module = runtime.place(loading.load())
+        module = runtime.place(choice.load())
         if root := module.config.get("data", {}).get("root"):
             refuse_inside(request.out, "out", Path(root), "the run's data.root")
-        if request.subdirs and not isinstance(module, ImageModule):
-            raise UserError("subdirs applies only to recipes that make pictures.")
+        if (request.subdirs or names_a_batch(request.out)) and not isinstance(module, ImageModule):
+            raise UserError("subdirs and an .npz file as out= apply only to recipes that make pictures.")
         sampling = sampling_options(module, config, "sample")
         request = replace(request, seeds=request.seeds or parse_seeds(module.sample_seeds))
         if automatic:

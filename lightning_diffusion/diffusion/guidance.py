@@ -32,6 +32,6 @@ def combine(wanted: Tensor, free: Tensor, weight: float, rescale: float = 0.0) -
 def guided(network: GuidableNetwork, options: SamplerOptions, level: NoiseLevel) -> Network:
     """The network at one level. The interval is of noise/(signal + noise), which is a flow's time."""
     low, high = options.guidance_interval
-    applies = options.guidance != 1 and low <= level.noise / (level.signal + level.noise) <= high
+    applies = options.is_guided and low <= level.noise / (level.signal + level.noise) <= high
     guide = partial(combine, weight=options.guidance, rescale=options.guidance_rescale) if applies else None
     return lambda x, time: network(x, time, guide).float()

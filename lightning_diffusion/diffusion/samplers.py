@@ -47,6 +47,10 @@ class SamplerOptions:
     guidance_rescale: Fraction = 0.0
     guidance_interval: tuple[Fraction, Fraction] = (0.0, 1.0)
 
+    @property
+    def is_guided(self) -> bool:
+        return self.guidance != 1
+
 
 def euler(denoiser: Denoiser, x: Tensor, levels: Sequence[NoiseLevel]) -> Tensor:
     """Euler's method on the probability-flow ODE, which for a DDPM is DDIM (Song, Meng and Ermon, 2021)."""

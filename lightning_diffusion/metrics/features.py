@@ -11,7 +11,7 @@ from shutil import copyfileobj
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.files.atomic import atomic_file
@@ -23,19 +23,32 @@ from lightning_diffusion.runtime.hardware import without_tf32
 log = logging.getLogger(__name__)
 
 _INCEPTION_SHA256_PREFIX = "6726825d"
+_SPATIAL_CHANNELS = 7
 
 
 class Extractor(ABC):
-    network: nn.Module
+    network: Any
     width: int
     # What the Fréchet and kernel distances are called in these features.
     score_names: tuple[str, str]
+    # The same for precision and recall.
+    coverage_names: tuple[str, str]
     # Differs whenever the features would.
     identity: str
+    # The count of spatial features, for sFID.
+    spatial_width = 0
 
-    @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
         """float32 features of uint8 grey or colour pictures, whatever precision the run uses."""
+        return self.with_spatial(pixels)[:, : self.width]
+
+    def logits(self, features: Tensor) -> Tensor | None:
+        """For the Inception Score."""
+        return None
+
+    @torch.no_grad()
+    def with_spatial(self, pixels: Tensor) -> Tensor:
+        """Each row has `width` features, and then the spatial ones."""
         with torch.autocast(pixels.device.type, enabled=False), without_tf32():
             self.network.to(pixels.device)
             return self._features(pixels.expand(-1, 3, -1, -1))
@@ -47,8 +60,9 @@ class Extractor(ABC):
 class Inception(Extractor):
     """The 2048-wide pool of the 2015-12-05 TensorFlow Inception-v3, which defines FID."""
 
-    width = 2048
+    width, spatial_width = 2048, 17 * 17 * _SPATIAL_CHANNELS
     score_names = ("fid", "kid")
+    coverage_names = ("precision", "recall")
 
     def __init__(self, weights: Path | None) -> None:
         from torchmetrics.image.fid import NoTrainInceptionV3
@@ -69,7 +83,14 @@ class Inception(Extractor):
         self.identity = f"inception {checksum[:16]}"
 
     def _features(self, pixels: Tensor) -> Tensor:
-        return self.network(pixels)
+        # ADM's spatial features are the first channels of the graph's `mixed_6/conv`, with the channels last.
+        seen: list[Tensor] = []
+        with self.network.Mixed_6d.branch1x1.register_forward_hook(lambda layer, inputs, output: seen.append(output)):
+            pooled = self.network(pixels)
+        return torch.cat([pooled, seen[0][:, :_SPATIAL_CHANNELS].permute(0, 2, 3, 1).flatten(1)], dim=1)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return features @ self.network.fc.weight.to(features).T  # The Inception Score leaves the bias out.
 
 
 class InceptionUnavailableError(UserError):
@@ -100,6 +121,7 @@ class DINOv2(Extractor):
     """The class token of DINOv2 (Oquab et al., 2023), after a bicubic resize to `size`."""
 
     score_names = ("fd_dinov2", "kd_dinov2")
+    coverage_names = ("precision_dinov2", "recall_dinov2")
 
     def __init__(self, model: str, size: int) -> None:
         network = load_dinov2(model, "dinov2_model")

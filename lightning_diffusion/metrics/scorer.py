@@ -4,22 +4,25 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from lightning_diffusion.artifacts.sample_batches import SampleBatch, array_names
 from lightning_diffusion.data.labelled.layouts import open_dataset
 from lightning_diffusion.data.labelled.source import LabelledDataset
 from lightning_diffusion.diffusion.randomness import shuffled
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.cache import digest, read_cached, write_cached
+from lightning_diffusion.metrics import formulas
 from lightning_diffusion.metrics.features import DINOv2, Extractor, Inception, InceptionUnavailableError
-from lightning_diffusion.metrics.statistics import Statistics, frechet_distance, kernel_distance
+from lightning_diffusion.metrics.statistics import KEPT_FEATURES, Statistics
 from lightning_diffusion.models.autoencoder import Autoencoder
 from lightning_diffusion.models.frozen import frozen_in_bf16
 from lightning_diffusion.runtime import ranks
+from lightning_diffusion.runtime.hardware import without_tf32
 from lightning_diffusion.runtime.progress import progress_bar
 
 log = logging.getLogger(__name__)
@@ -27,7 +30,7 @@ log = logging.getLogger(__name__)
 # uint8 pictures for some seeds or indices.
 Draw = Callable[[Sequence[int]], Tensor]
 
-_CACHE = "statistics-1"
+_CACHE = "statistics-2"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +43,10 @@ class Scoring:
 
 
 class Scorer:
-    """Every rank must build and call it. `reference` is statistics, a dataset's folder, or an open dataset."""
+    """Every rank must build and call it. `reference` is an .npz file, a dataset's folder, or an open dataset.
+
+    It gives the Fréchet and kernel distances. `complete` adds the other scores of ADM's protocol.
+    """
 
     def __init__(
         self,
@@ -50,11 +56,11 @@ class Scorer:
         device: torch.device,
         batch_size: int,
         skip_unreadable: bool = False,
+        complete: bool = False,
     ) -> None:
-        self.scoring, self.device, self.batch_size = scoring, device, batch_size
+        self.scoring, self.device, self.batch_size, self.complete = scoring, device, batch_size, complete
         if isinstance(reference, Path) and reference.is_file():
-            self.reference = Statistics.load(reference)
-            self.extractor = self._extractor_for(self.reference, reference)
+            self.reference = self._file_statistics(reference)
             if self.reference.resolution not in (None, side):
                 log.warning("%s is of %s px pictures, and these have %s.", reference, self.reference.resolution, side)
         else:
@@ -66,13 +72,51 @@ class Scorer:
             self.reference = replace(self._dataset_statistics(reference), resolution=side)
 
     def score(self, draw: Draw, items: Sequence[int]) -> dict[str, float]:
-        generated = self._statistics(draw, items, "Scoring")
-        frechet, kernel = self.extractor.score_names
+        generated = self._statistics(draw, items, "Scoring", keep=len(items))
+        (frechet, kernel), real = self.extractor.score_names, self.reference.features
+        features = cast(Tensor, generated.features)
         with torch.autocast("cpu", enabled=False):
-            scores = {frechet: frechet_distance(self.reference, generated)}
-            if self.reference.features is not None and generated.features is not None:
-                scores[kernel], scores[f"{kernel}_std"] = kernel_distance(self.reference.features, generated.features)
+            scores = {frechet: formulas.frechet_distance(self.reference, generated)}
+            if real is not None:
+                scores[kernel], scores[f"{kernel}_std"] = formulas.kernel_distance(real, features[:KEPT_FEATURES])
+            return {**scores, **self._other_scores(generated, features)} if self.complete else scores
+
+    def _other_scores(self, generated: Statistics, features: Tensor) -> dict[str, float]:
+        reference, scores = self.reference, {}
+        if reference.spatial and generated.spatial:
+            scores["sfid"] = formulas.frechet_distance(reference.spatial, generated.spatial)
+        elif generated.spatial:
+            log.info("There is no sFID, because the reference has no mu_s and sigma_s.")
+        if (logits := self.extractor.logits(features)) is not None:
+            scores["inception_score"] = formulas.inception_score(logits)
+        if reference.features is not None and min(len(reference.features), len(features)) > formulas.NEIGHBOURS:
+            with torch.autocast(self.device.type, enabled=False), without_tf32():
+                pair = formulas.precision_and_recall(reference.features.to(self.device), features.to(self.device))
+            scores.update(zip(self.extractor.coverage_names, pair, strict=True))
+        else:
+            log.info("Precision and recall need the features of more than %s images a side.", formulas.NEIGHBOURS)
         return scores
+
+    def _file_statistics(self, path: Path) -> Statistics:
+        """ADM's reference batches have a whole dataset's moments, and 10,000 of its pictures for the other scores."""
+        names = array_names(path)
+        if "arr_0" in names and ("mu" not in names or self.scoring.features == "dinov2"):
+            self.extractor = self._extractor(self.scoring.features)
+            return self._batch_statistics(SampleBatch(path))
+        statistics = Statistics.load(path)
+        self.extractor = self._extractor_for(statistics, path)
+        if "arr_0" not in names or not self.complete:
+            return statistics
+        try:
+            batch = SampleBatch(path)
+        except UserError as error:
+            log.warning("%s Only its statistics are used.", error)
+            return statistics
+        return replace(statistics, features=self._batch_statistics(batch).features, resolution=batch.side)
+
+    def _batch_statistics(self, batch: SampleBatch) -> Statistics:
+        indices = sorted(shuffled(0, "reference", len(batch))[: self.scoring.max_reference].tolist())
+        return replace(self._cached_statistics(batch.read, indices, batch.stamp), resolution=batch.side)
 
     def _extractor(self, name: str) -> Extractor:
         if name != "dinov2":
@@ -102,25 +146,28 @@ class Scorer:
         autoencoder = space and Autoencoder(space.autoencoder)
         if autoencoder:
             log.info("The reference holds latents, so it is compared as the autoencoder reconstructs it.")
-        key = digest(source.stamp, len(indices), self.extractor.identity, autoencoder and autoencoder.name)
-        # All ranks compute unless all have it, because computing is shared work.
-        arrays = read_cached(_CACHE, key)
-        if not ranks.highest(arrays is None) and arrays:
-            return Statistics.from_arrays(arrays)
 
         def draw(batch: Sequence[int]) -> Tensor:
             records = torch.from_numpy(source.read_many(batch)).to(self.device)
             return autoencoder.decode(records.chunk(2, dim=1)[0]) if autoencoder else records
 
+        return self._cached_statistics(draw, indices, source.stamp, autoencoder and autoencoder.name)
+
+    def _cached_statistics(self, draw: Draw, indices: Sequence[int], *origin: object) -> Statistics:
+        key = digest(*origin, len(indices), self.extractor.identity)
+        # All ranks compute unless all have it, because computing is shared work.
+        arrays = read_cached(_CACHE, key)
+        if not ranks.highest(arrays is None) and arrays:
+            return Statistics.from_arrays(arrays)
         with frozen_in_bf16(False):  # These statistics are cached, for runs on any device.
             statistics = self._statistics(draw, indices, "Reference features")
         if ranks.rank() == 0:
             write_cached(_CACHE, key, statistics.to_arrays())
         return statistics
 
-    def _statistics(self, draw: Draw, items: Sequence[int], title: str) -> Statistics:
+    def _statistics(self, draw: Draw, items: Sequence[int], title: str, keep: int = KEPT_FEATURES) -> Statistics:
         def features(batch: Sequence[int]) -> Tensor:
-            return self.extractor(draw(batch).to(self.device))
+            return self.extractor.with_spatial(draw(batch).to(self.device))
 
         def batches() -> Iterator[Tensor]:
             with progress_bar(title, len(items), leave=False) as bar:
@@ -128,4 +175,4 @@ class Scorer:
                     yield batch
                     bar.update(len(batch))
 
-        return Statistics.of(batches(), self.extractor.identity)
+        return Statistics.of(batches(), self.extractor.identity, self.extractor.width, keep)

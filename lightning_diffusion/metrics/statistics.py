@@ -1,15 +1,14 @@
-"""A set of pictures reduced to what the distances need, and the distances themselves (through torchmetrics)."""
+"""A set of pictures reduced to what the scores need."""
 
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torchmetrics.image.fid import FrechetInceptionDistance
-from torchmetrics.image.kid import KernelInceptionDistance
+from torch import Tensor
 
 from lightning_diffusion.artifacts.checkpoints import check_version
 from lightning_diffusion.errors import UserError
@@ -18,12 +17,15 @@ from lightning_diffusion.files.cache import Arrays
 
 FORMAT_VERSION = 1
 
-_KEPT_FEATURES = 10_000
+KEPT_FEATURES = 10_000
 
 
 @dataclass
 class Statistics:
-    """float64 mean and unbiased covariance. ADM's files have only these; ours add features for the kernel distance."""
+    """float64 mean and unbiased covariance, and as `spatial` those of sFID's features.
+
+    ADM's files have only these. Ours add `features`, for the kernel distance, precision and recall.
+    """
 
     mu: Tensor
     sigma: Tensor
@@ -31,23 +33,33 @@ class Statistics:
     count: int | None = None
     extractor: str | None = None
     resolution: int | None = None
+    spatial: "Statistics | None" = None
 
     @classmethod
-    def of(cls, batches: Iterable[Tensor], extractor: str | None = None) -> "Statistics":
-        count, kept = 0, []
-        total = products = torch.zeros((), dtype=torch.float64)
+    def of(
+        cls,
+        batches: Iterable[Tensor],
+        extractor: str | None = None,
+        width: int | None = None,
+        keep: int = KEPT_FEATURES,
+    ) -> "Statistics":
+        """Columns past `width` are spatial features."""
+        pooled, spatial, kept = _Sums(), _Sums(), []
         for features in batches:
-            if count < _KEPT_FEATURES:
-                kept.append(features[: _KEPT_FEATURES - count])
-            wide = features.double()
-            count, total, products = count + len(wide), total + wide.sum(0), products + wide.T @ wide
-        if count < 2:
-            raise UserError(f"A distance needs at least 2 images on each side, and one side has {count}.")
-        mu = total / count
-        return cls(mu, (products - count * mu.outer(mu)) / (count - 1), torch.cat(kept), count, extractor)
+            if pooled.count < keep:
+                kept.append(features[: keep - pooled.count, :width].clone())
+            pooled.add(features[:, :width])
+            if width and features.shape[1] > width:
+                spatial.add(features[:, width:])
+        if pooled.count < 2:
+            raise UserError(f"A distance needs at least 2 images on each side, and one side has {pooled.count}.")
+        local = cls(*spatial.moments()) if spatial.count else None
+        return cls(*pooled.moments(), torch.cat(kept), pooled.count, extractor, spatial=local)
 
     def to_arrays(self) -> Arrays:
         values = {"format_version": FORMAT_VERSION, **vars(self)}
+        if spatial := values.pop("spatial"):
+            values.update(mu_s=spatial.mu, sigma_s=spatial.sigma)
         return {
             name: np.array(value.numpy() if isinstance(value, Tensor) else value)
             for name, value in values.items()
@@ -56,11 +68,13 @@ class Statistics:
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> "Statistics":
-        mu, sigma = (torch.from_numpy(arrays[name].astype(np.float64)) for name in ("mu", "sigma"))
-        if "features" not in arrays:
-            return cls(mu, sigma)
+        def moments(ending: str) -> list[Any]:
+            return [torch.from_numpy(arrays[name + ending].astype(np.float64)) for name in ("mu", "sigma")]
+
         facts = {name: arrays[name].item() for name in ("count", "extractor", "resolution") if name in arrays}
-        return cls(mu, sigma, torch.from_numpy(arrays["features"]), **facts)
+        if "features" in arrays:
+            facts["features"] = torch.from_numpy(arrays["features"])
+        return cls(*moments(""), **facts, spatial=cls(*moments("_s")) if "mu_s" in arrays else None)
 
     def save(self, path: Path) -> None:
         with atomic_file(path) as file:
@@ -71,41 +85,30 @@ class Statistics:
         try:
             with path.open("rb") as file:
                 archive = np.load(file, allow_pickle=False)
-                names = ["mu", "sigma"]  # ADM's files also hold gigabytes of pictures, which stay unread.
+                # ADM's files also hold gigabytes of pictures, which stay unread here.
+                names = ["mu", "sigma", *(["mu_s", "sigma_s"] if "mu_s" in archive else [])]
                 if "format_version" in archive:
                     check_version(path, int(archive["format_version"]), FORMAT_VERSION)
                     names = list(archive)
                 statistics = cls.from_arrays({name: archive[name] for name in names})
         except (OSError, ValueError, KeyError, IndexError, EOFError, zipfile.BadZipFile) as error:
             raise UserError(f"{path} is not an .npz file with `mu` and `sigma`.") from error
-        if statistics.mu.ndim != 1 or statistics.sigma.shape != (len(statistics.mu),) * 2:
-            raise UserError(f"In {path}, `mu` must be a vector and `sigma` a square matrix of the same width.")
+        for part in filter(None, (statistics, statistics.spatial)):
+            if part.mu.ndim != 1 or part.sigma.shape != (len(part.mu),) * 2:
+                raise UserError(f"In {path}, `mu` must be a vector and `sigma` a square matrix of the same width.")
         return statistics
 
 
-class _Precomputed(nn.Identity):
-    def __init__(self, num_features: int) -> None:
-        super().__init__()
-        self.num_features = num_features
+class _Sums:
+    def __init__(self) -> None:
+        self.count = 0
+        self.total = self.products = torch.zeros((), dtype=torch.float64)
 
+    def add(self, features: Tensor) -> None:
+        wide = features.double()
+        self.count += len(wide)
+        self.total, self.products = self.total + wide.sum(0), self.products + wide.T @ wide
 
-def frechet_distance(real: Statistics, generated: Statistics) -> float:
-    """‖μ − μ_r‖² + tr(Σ + Σ_r − 2(Σ·Σ_r)^½)"""
-    metric = FrechetInceptionDistance(_Precomputed(len(real.mu)), sync_on_compute=False)
-    for side, statistics in (("real", real), ("fake", generated)):
-        # The metric works from sums. Two points at the mean, with Σ added to their products, give exactly (μ, Σ).
-        metric.update(statistics.mu.expand(2, -1), real=side == "real")
-        getattr(metric, f"{side}_features_cov_sum").add_(statistics.sigma)
-    return float(metric.compute())
-
-
-def kernel_distance(real: Tensor, generated: Tensor) -> tuple[float, float]:
-    """The mean and deviation of the unbiased cubic-kernel MMD² over 100 fixed subsets of up to 1,000 features."""
-    size = min(1000, len(real), len(generated))
-    metric = KernelInceptionDistance(_Precomputed(real.shape[1]), subsets=100, subset_size=size, sync_on_compute=False)
-    metric.update(real.double(), real=True)
-    metric.update(generated.double(), real=False)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        mean, deviation = metric.compute()
-    return float(mean), float(deviation)
+    def moments(self) -> tuple[Tensor, Tensor]:
+        mu = self.total / self.count
+        return mu, (self.products - self.count * mu.outer(mu)) / (self.count - 1)

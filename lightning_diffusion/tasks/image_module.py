@@ -2,15 +2,19 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_diffusion.artifacts.sample_batches import names_a_batch, write_batch
 from lightning_diffusion.artifacts.samples import SampleRequest, check_replaceable, finite, save_undecoded
 from lightning_diffusion.data.stream import Batch
+from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.images import make_grid, save_png
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.progress import progress_bar
@@ -79,6 +83,9 @@ class ImageModule(DiffusionModule):
         )
 
     def write_samples(self, request: SampleRequest, sampling: Any) -> None:
+        if names_a_batch(request.out):
+            self._write_batch(request, sampling)
+            return
         _check_destination(request)
         if request.decode:
             self.check_sampling()
@@ -98,6 +105,27 @@ class ImageModule(DiffusionModule):
             save_png(
                 make_grid(torch.stack([tiles[seed] for seed in in_grid])), request.out / "grid.png", {"seed": "several"}
             )
+
+    def _write_batch(self, request: SampleRequest, sampling: Any) -> None:
+        if request.subdirs or not request.decode:
+            raise UserError(f"out={request.out} holds pictures in one array, so leave out subdirs and decode.")
+        check_replaceable([request.out])
+        self.check_sampling()
+
+        def batches() -> Iterator[Tensor]:
+            with progress_bar("Sampling", len(request.seeds)) as bar:
+                for batch in ranks.map_batches(
+                    partial(self.pictures, sampling=sampling), request.seeds, request.batch_size
+                ):
+                    yield batch
+                    bar.update(len(batch))
+
+        if ranks.rank() == 0:
+            classes = [self.describe(seed, sampling).get("class_idx") for seed in request.seeds]
+            labels = [int(label) for label in classes if label is not None]
+            write_batch(request.out, batches(), len(request.seeds), labels or None)
+        else:
+            deque(batches(), maxlen=0)
 
     def _write_sample(self, request: SampleRequest, seed: int, sample: Tensor, sampling: Any) -> None:
         if request.decode:

@@ -7,13 +7,23 @@ import scipy.linalg
 import torch
 import torch_fidelity
 from PIL import Image, ImageFilter
+from scipy.spatial.distance import cdist
+from scipy.special import softmax
+from scipy.stats import entropy
 from sklearn.metrics.pairwise import polynomial_kernel
+from sklearn.neighbors import NearestNeighbors
 from torch_fidelity import feature_extractor_inceptionv3 as fidelity_inception
 
 from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.files.images import centre_crop, open_image
 from lightning_diffusion.metrics.features import DINOv2, Inception
-from lightning_diffusion.metrics.statistics import Statistics, frechet_distance, kernel_distance
+from lightning_diffusion.metrics.formulas import (
+    frechet_distance,
+    inception_score,
+    kernel_distance,
+    precision_and_recall,
+)
+from lightning_diffusion.metrics.statistics import Statistics
 from tests.running import command, refusal
 
 
@@ -50,12 +60,34 @@ def test_distances_match_their_formulas():
     assert kernel_distance(ours[0].features, ours[1].features)[0] == pytest.approx(kernel, rel=1e-9)
 
 
+def test_inception_score_precision_and_recall_match_their_formulas():
+    random = np.random.default_rng(0)
+    logits = random.normal(size=(6000, 4)) * np.linspace(0.1, 4, 6000)[:, None]
+    parts = np.split(softmax(logits, axis=1), [5000])
+    wanted = np.mean([np.exp(entropy(part, part.mean(0), axis=1).mean()) for part in parts])
+    assert inception_score(torch.from_numpy(logits)) == pytest.approx(wanted)
+
+    def covered(points, others):
+        radii = NearestNeighbors(n_neighbors=3).fit(others).kneighbors()[0][:, -1]
+        return (cdist(points, others) <= radii).any(1).mean()
+
+    real, narrow = random.normal(size=(200, 3)), random.normal(0.5, 0.3, size=(300, 3))
+    precision, recall = precision_and_recall(torch.from_numpy(real), torch.from_numpy(narrow))
+    assert (precision, recall) == pytest.approx((covered(narrow, real), covered(real, narrow)))
+    assert precision > 0.9 > 0.3 > recall
+
+
 def test_inception_features_are_torch_fidelitys_when_shrinking(inception_weights):
     pixels = torch.randint(256, (2, 3, 512, 512), dtype=torch.uint8)
     theirs = fidelity_inception.FeatureExtractorInceptionV3("inception-v3-compat", ["2048"], str(inception_weights))
     with torch.autocast("cpu"):
         ours = Inception(inception_weights)(pixels)
+    blocks = []
+    theirs.Mixed_6d.register_forward_hook(lambda block, inputs, output: blocks.append(output))
     torch.testing.assert_close(ours, theirs(pixels)[0])
+    # In TensorFlow's graph, `mixed_6` is the seventh mixed block, and its `conv` branch has the first channels.
+    spatial = Inception(inception_weights).with_spatial(pixels)[:, 2048:].view(2, 17, 17, 7)
+    torch.testing.assert_close(spatial, blocks[0][:, :7].movedim(1, -1))
 
 
 @pytest.mark.slow
@@ -67,14 +99,27 @@ def test_fid_and_kid_are_torch_fidelitys_also_from_adm_statistics(inception_weig
     theirs = torch_fidelity.calculate_metrics(
         **{"input1": str(other), "input2": str(pictures), "samples_find_deep": True, "cuda": False, "verbose": False},
         **{"fid": True, "kid": True, "kid_subset_size": 12, "feature_extractor_weights_path": str(inception_weights)},
+        **{"isc": True, "isc_splits": 1, "prc": True, "feature_layer_prc": "2048"},
+        feature_extractor="inception-v3-compat",
         save_cpu_ram=True,
     )
     words = [f"images={other}", f"inception_weights={inception_weights}"]
     ours = evaluate(tmp_path, *words, f"reference={pictures}", f"save_statistics={tmp_path / 'ours.npz'}")
     assert ours["fid"] == pytest.approx(theirs["frechet_inception_distance"], rel=1e-4)
     assert ours["kid"] == pytest.approx(theirs["kernel_inception_distance_mean"], rel=1e-3)
+    assert ours["inception_score"] == pytest.approx(theirs["inception_score_mean"], rel=1e-5)
+    assert (ours["precision"], ours["recall"]) == (theirs["precision"], theirs["recall"])
 
     saved = np.load(tmp_path / "ours.npz")
+    real = np.stack([Image.open(path) for path in sorted(pictures.rglob("*.png"))])
+    np.savez_compressed(
+        tmp_path / "whole.npz", real, **{name: saved[name] for name in ("mu", "sigma", "mu_s", "sigma_s")}
+    )
+    from_batch = evaluate(tmp_path, *words, f"reference={tmp_path / 'whole.npz'}")
+    for name in ("fid", "sfid", "precision", "recall"):
+        assert from_batch[name] == pytest.approx(ours[name])
+    assert ours["sfid"] > 0
+
     np.savez(tmp_path / "adm.npz", mu=saved["mu"], sigma=saved["sigma"], arr_0=np.array([{"never": "read"}]))
     from_file = evaluate(tmp_path, *words, f"reference={tmp_path / 'adm.npz'}")
     assert from_file["fid"] == pytest.approx(ours["fid"])

@@ -13,11 +13,11 @@ from torch import Tensor
 from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.diffusion.ddpm import Prediction
 from lightning_diffusion.errors import UserError, first_line
-from lightning_diffusion.files.atomic import atomic_folder
 from lightning_diffusion.models.autoencoder import Autoencoder
-from lightning_diffusion.models.families.ddpm_schedule import ddim_scheduler, ddpm_objective
+from lightning_diffusion.models.families.ddpm_schedule import ddpm_objective
 from lightning_diffusion.models.families.stable_diffusion import StableDiffusion
 from lightning_diffusion.models.text_encoder import AnyTextEncoder, Condition
+from lightning_diffusion.recipes.latent_unet.diffusers_export import write_unet_folder
 from lightning_diffusion.recipes.latent_unet.supplied import read_array
 from lightning_diffusion.tasks.text_to_image import TextSampling, TextToImageModule
 
@@ -125,27 +125,7 @@ class LatentUNetModule(TextToImageModule):
         super().write_samples(request, sampling)
 
     def exporters(self) -> dict[str, Callable[[Path], None]]:
-        return {**super().exporters(), "diffusers": self._export_diffusers}
-
-    def _export_diffusers(self, out: Path) -> None:
-        """With CLIP and a plainly scaled AutoencoderKL, a Stable Diffusion pipeline; else its UNet and scheduler."""
-        from diffusers import AutoencoderKL, StableDiffusionPipeline
-
-        parts = {"unet": self.model, "scheduler": ddim_scheduler(self.hparams["scheduler"])}
-        text, vae = self.text, self.autoencoder and self.autoencoder.network
-        fits = isinstance(vae, AutoencoderKL) and not any(self.hparams["latent_shift"])
-        fits = fits and self.hparams["latent_scale"] == [vae.config.scaling_factor]  # type: ignore[union-attr]
-        with atomic_folder(out) as folder:
-            if fits and isinstance(text, AnyTextEncoder) and text.is_clip:
-                tokenizer = text.tokenize.tokenizers[0]
-                tokenizer.model_max_length = text.tokenize.length
-                parts["scheduler"].register_to_config(steps_offset=1)  # The pipeline insists; trailing ignores it.
-                parts.update(vae=vae, text_encoder=text.network[0], tokenizer=tokenizer)
-                unused = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
-                StableDiffusionPipeline(**parts, **unused).save_pretrained(folder)
-            else:
-                for name, part in parts.items():
-                    part.save_pretrained(folder / name)
+        return {**super().exporters(), "diffusers": lambda out: write_unet_folder(self, out)}
 
 
 def _build_unet(settings: Mapping[str, Any]) -> Any:

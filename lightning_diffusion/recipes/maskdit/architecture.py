@@ -39,6 +39,7 @@ class Architecture:
     swiglu: bool = False
     rope: bool = False
     qk_norm: bool = False
+    internal_block: int | None = None  # the encoder block that a second output layer follows
 
     def __post_init__(self) -> None:
         if self.resolution % self.patch:
@@ -52,6 +53,8 @@ class Architecture:
                 raise UserError(f"model.{part}width={width} must be a multiple of 4 and of model.{part}heads={heads}.")
             if self.rope and width % (4 * heads):
                 raise UserError(f"With model.rope, model.{part}width={width} must be a multiple of 4 × {heads} heads.")
+        if self.internal_block is not None and self.internal_block >= self.depth - (not self.use_decoder):
+            raise UserError(f"A block must follow model.internal_block={self.internal_block}. Lower it.")
         if self.direct_cls_token and not self.pad_cls_token:
             raise UserError("model.direct_cls_token=true needs model.pad_cls_token=true.")
 

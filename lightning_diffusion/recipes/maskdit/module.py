@@ -14,24 +14,25 @@ from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.edm import EDM
 from lightning_diffusion.diffusion.flow import Flow
-from lightning_diffusion.diffusion.guidance import Guide, per_example
+from lightning_diffusion.diffusion.guidance import per_example
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.files.images import from_pixels, to_pixels
 from lightning_diffusion.models.autoencoder import Autoencoder, sample_moments
+from lightning_diffusion.models.frozen import Frozen
 from lightning_diffusion.recipes.maskdit import original
 from lightning_diffusion.recipes.maskdit.alignment import Projector, Teacher, aligned_block, alignment_loss
 from lightning_diffusion.recipes.maskdit.architecture import Architecture, preset_numbers
+from lightning_diffusion.recipes.maskdit.diffusers_export import write_pipeline
 from lightning_diffusion.recipes.maskdit.loss import masked_loss
 from lightning_diffusion.recipes.maskdit.masking import MaskSchedule, check_ratios, kept_tokens, scheduled_ratio
 from lightning_diffusion.recipes.maskdit.network import MaskDiT, Observer
 from lightning_diffusion.recipes.maskdit.own_network import offers, own_network
 from lightning_diffusion.recipes.maskdit.routing import Route, route_span
-from lightning_diffusion.recipes.maskdit.sampling import MaskDiTSampling
+from lightning_diffusion.recipes.maskdit.sampling import NULL_CLASS, MaskDiTSampling, guidable
 from lightning_diffusion.tasks.image_module import ImageModule
 from lightning_diffusion.training.module import ImportedModel
 from lightning_diffusion.training.stepping import total_steps
-
-NULL_CLASS = -1
+from lightning_diffusion.training.stored_models import load_part
 
 MaskRatio = Annotated[float, Field(ge=0, lt=1)]
 
@@ -48,7 +49,7 @@ class MaskDiTModule(ImageModule):
     architecture_keys = (*_SHAPE_KEYS, "objective", "network")
     training_only = ("projector.",)
     free_keys = ("preset", "autoencoder", "class_names")
-    logged_terms, batch_names = ("dsm", "mae", "repa", "mask_ratio"), ("pixels", "labels")
+    logged_terms, batch_names = ("dsm", "mae", "repa", "internal", "mask_ratio"), ("pixels", "labels")
     always_autocast = True
     fp8_excluded = ("adaLN",)  # One row per example: nothing to gain, and the noise level to lose.
 
@@ -92,6 +93,8 @@ class MaskDiTModule(ImageModule):
         repa_block: NonNegativeInt | None = None,
         repa_hidden: PositiveInt = 2048,
         repa_width: PositiveInt | None = None,
+        internal_weight: NonNegativeFloat = 0.0,
+        internal_block: NonNegativeInt | None = None,
         label_dropout: Fraction = 0.1,
         label_init: NonNegativeFloat = 0.02,
         class_names: list[str] | None = None,
@@ -110,6 +113,10 @@ class MaskDiTModule(ImageModule):
             numbers["patch"] = 1
         if mask_ratio is None:
             settings["mask_ratio"] = mask_ratio = 0.5 if own is None or offers(own, "mask_ratio") else 0.0
+        if internal_weight and internal_block is None:  # The paper's is the 8th of 28.
+            settings["internal_block"] = max(0, round(numbers["depth"] * 2 / 7) - 1)
+        elif internal_block is not None and not internal_weight:
+            raise UserError("model.internal_block needs a model.internal_weight above 0, such as 0.5.")
         settings.update(latent_scale=list(latent_scale), latent_shift=list(latent_shift))
         sizes = {key: numbers.get(key, settings[key]) for key in _SHAPE_KEYS}
         self.shape = shape = Architecture(**sizes, mask_token=mae_loss_coef > 0)
@@ -124,6 +131,7 @@ class MaskDiTModule(ImageModule):
             self.projector = Projector(shape.width, repa_hidden, self.teacher.width)
         self.autoencoder = Autoencoder(autoencoder) if autoencoder else None
         self.set_latent_space(latent_scale, latent_shift)
+        self._weak_path: Path | None = None
 
     def blocks(self) -> Iterable[nn.Module]:
         return [*getattr(self.model, "blocks", [self.model]), *getattr(self.model, "decoder_blocks", [])]
@@ -180,24 +188,27 @@ class MaskDiTModule(ImageModule):
         features: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """`features` are the teacher's, for every patch."""
-        settings, aligned = self.hparams, {}
+        settings, patch, extras = self.hparams, self.shape.patch, {}
+        early, early_patches = self.training and self.shape.internal_block is not None, None
 
-        def align(index: int, tokens: Tensor, patches: Tensor | None) -> None:
+        def observe(index: int, tokens: Tensor, patches: Tensor | None) -> None:
+            nonlocal early_patches
             if features is not None and index == settings["repa_block"]:
-                aligned["repa"] = alignment_loss(self.projector(tokens), features, patches)
+                extras["repa"] = alignment_loss(self.projector(tokens), features, patches)
+            if index == self.shape.internal_block:
+                early_patches = patches
 
-        noisy = clean + per_example(sigma, clean) * noise
-        denoised = self(noisy, sigma, labels, keep, route, None if features is None else align)
-        weight = self.objective.loss_weight(sigma)
-        terms = masked_loss(denoised, clean, noisy, weight, keep, self.shape.patch, settings["mae_loss_coef"])
-        if not aligned:
+        noisy, weight = clean + per_example(sigma, clean) * noise, self.objective.loss_weight(sigma)
+        if early:
+            denoised, draft = self(noisy, sigma, labels, keep, route, observe, early=True)
+            extras["internal"] = masked_loss(draft, clean, noisy, weight, early_patches, patch, 0)["loss"]
+        else:
+            denoised = self(noisy, sigma, labels, keep, route, None if features is None else observe)
+        terms = masked_loss(denoised, clean, noisy, weight, keep, patch, settings["mae_loss_coef"])
+        if not extras:
             return terms
-        return {
-            "dsm": terms["loss"],
-            **terms,
-            **aligned,
-            "loss": terms["loss"] + settings["repa_weight"] * aligned["repa"],
-        }
+        total = sum((settings[f"{name}_weight"] * term for name, term in extras.items()), terms["loss"])
+        return {"dsm": terms["loss"], **terms, **extras, "loss": total}
 
     def forward(
         self,
@@ -207,17 +218,18 @@ class MaskDiTModule(ImageModule):
         keep: Tensor | None = None,
         route: Route | None = None,
         observe: Observer | None = None,
+        early: bool = False,
     ) -> Tensor:
         """The denoiser D(x, σ, labels), under either objective. Label −1 is the null class."""
-        used = {name: it for name, it in (("keep", keep), ("route", route), ("observe", observe)) if it is not None}
+        options = {"keep": keep, "route": route, "observe": observe, "early": early or None}
+        used = {name: option for name, option in options.items() if option is not None}
         return self.objective.denoise(lambda x, time: self.model(x, time, labels, **used), x, sigma)
 
     # Sampling.
 
     def sampling(self, **options: Any) -> MaskDiTSampling:
         sampling: MaskDiTSampling = super().sampling(**options)
-        if not self.shape.classes and (sampling.class_idx is not None or sampling.guidance != 1):
-            raise UserError("This model is unconditional, so it takes neither class_idx nor a guidance other than 1.")
+        sampling.check_guidance(self.shape)
         sampling.refuse_other_objectives_keys(self.hparams["objective"])
         self.objective.check(sampling)
         self._draw(0, sampling)  # Refuses a class that the model does not have.
@@ -262,16 +274,27 @@ class MaskDiTModule(ImageModule):
         self, noise: Tensor, labels: Tensor, fresh_noise: Callable[[], Tensor], sampling: MaskDiTSampling
     ) -> Tensor:
         sampling.refuse_other_objectives_keys(self.hparams["objective"])
-        both, noise = torch.cat([labels, torch.full_like(labels, NULL_CLASS)]).to(self.device), noise.to(self.device)
-
-        def network(x: Tensor, time: Tensor, guide: Guide | None) -> Tensor:
-            if guide is None:
-                return self.model(x, time, both[: len(x)])
-            return guide(*self.model(torch.cat([x, x]), torch.cat([time, time]), both).float().chunk(2))
-
+        network = guidable(self.model, self._weak_network(sampling), labels.to(self.device), sampling)
+        noise = noise.to(self.device)
         if isinstance(self.objective, EDM):
             return self.objective.sample(network, noise, sampling, fresh_noise)
         return self.objective.sample(network, noise, sampling)
+
+    def _weak_network(self, sampling: MaskDiTSampling) -> nn.Module | None:
+        if sampling.autoguidance == 1 or (path := sampling.weak_model) is None:
+            return None
+        if path != self._weak_path:
+            self._weak, self._weak_path = Frozen(lambda: self._load_weak(path)), path
+        return self._weak.on(self.device)
+
+    def _load_weak(self, path: Path) -> nn.Module:
+        weak = load_part(path, "weak_model", MaskDiTModule, "a MaskDiT model")
+        for key in ("objective", "channels", "resolution", "classes", "latent_scale", "latent_shift"):
+            if weak.hparams[key] != self.hparams[key]:
+                raise UserError(
+                    f"weak_model={path} has model.{key}={weak.hparams[key]}, and this model has {self.hparams[key]}."
+                )
+        return weak.model
 
     def describe(self, seed: int, sampling: MaskDiTSampling) -> dict[str, str]:
         notes = super().describe(seed, sampling)
@@ -279,6 +302,8 @@ class MaskDiTModule(ImageModule):
 
     def check_sampling(self) -> None:
         self.picture_side()
+        if self.run.data is not None:
+            self._weak_network(self.sampling())
 
     def picture_side(self) -> int:
         shape = self.shape
@@ -309,4 +334,5 @@ class MaskDiTModule(ImageModule):
         }
         if not self.hparams["network"]:
             formats["original"] = lambda out: original.write(weights, self.hparams, out)
+            formats["diffusers"] = lambda out: write_pipeline(self, out)
         return formats

@@ -53,6 +53,8 @@ class MaskDiT(nn.Module):
             self._add_turns("decoder_turns", last_width // shape.decoder_heads, shape.direct_cls_token)
         self.cls_token_embedder = nn.Linear(width, width) if decoder and shape.pad_cls_token else None
         self.final_layer = Projection(last_width, shape.patch**2 * shape.channels, width, shape.rms_norm)
+        if shape.internal_block is not None:
+            self.early_layer = Projection(width, shape.patch**2 * shape.channels, width, shape.rms_norm)
         self._initialize(label_init)
 
     def _add_turns(self, name: str, head_width: int, leading: int) -> None:
@@ -82,13 +84,25 @@ class MaskDiT(nn.Module):
         *,
         route: Route | None = None,
         observe: Observer | None = None,
+        early: bool = False,
     ) -> Tensor:
-        """F(x, time, labels). `keep` (B, k) holds the tokens that the encoder sees; without it, it sees all."""
-        shape = self.shape
+        """F(x, time, labels). `keep` (B, k) holds the tokens that the encoder sees; without it, it sees all.
+
+        With `early`, two outputs are stacked: the last layer's, and that of the one after `internal_block`.
+        """
+        shape, outputs = self.shape, []
         condition = self.t_embedder(time)
         if self.y_embedder is not None:
             condition = condition + self.y_embedder(labels)
-        tokens = self._encode(self._embed(patchify(x, shape.patch), keep), condition, keep, route, observe)
+
+        def watch(index: int, tokens: Tensor, patches: Tensor | None) -> None:
+            if early and index == shape.internal_block:
+                outputs.append(self._restore(self.early_layer(tokens, condition), patches, None))
+            if observe:
+                observe(index, tokens, patches)
+
+        tokens = self._embed(patchify(x, shape.patch), keep)
+        tokens = self._encode(tokens, condition, keep, route, watch if early else observe)
 
         if self.cls_token_embedder is not None:
             condition = condition + self.cls_token_embedder(normalize(tokens[:, 0], shape.rms_norm))
@@ -99,7 +113,8 @@ class MaskDiT(nn.Module):
             output = self.final_layer(self._decode(tokens, condition, keep), condition)[:, -shape.tokens :]
         else:
             output = self._restore(self.final_layer(tokens, condition), keep, None)
-        return unpatchify(output, shape.patch)
+        pictures = [unpatchify(part, shape.patch) for part in (output, *outputs)]
+        return torch.stack(pictures) if early else pictures[0]
 
     def _embed(self, patches: Tensor, keep: Tensor | None) -> Tensor:
         positions = self.pos_embed[0, -self.shape.tokens :]

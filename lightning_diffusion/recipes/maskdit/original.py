@@ -49,6 +49,7 @@ def read(cls: type[DiffusionModule], source: Path, given: Mapping[str, Any]) -> 
 def write(weights: State, settings: Mapping[str, Any], out: Path) -> None:
     """The original's sampler reads `ema` and its fine-tuning reads both; they share their storage in the file."""
     foreign = [f"model.{key}=true" for key in MODERN if settings[key]]
+    foreign += ["model.internal_weight"] * bool(settings["internal_weight"])
     if foreign := foreign + ["model.objective=flow"] * (settings["objective"] == "flow"):
         raise UserError(f"The original's code cannot run a model with {' '.join(foreign)}. Use format=safetensors.")
     if out.suffix == ".safetensors":

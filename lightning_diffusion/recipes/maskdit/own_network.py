@@ -14,7 +14,13 @@ from lightning_diffusion.recipes.maskdit.architecture import MODERN
 log = logging.getLogger(__name__)
 
 # Each technique's keys, and the argument of `forward` by which a network offers it.
-_OFFERED_BY = {"mask_ratio": "keep", "mask_ratio_min": "keep", "route_ratio": "route", "repa_weight": "observe"}
+_OFFERED_BY = {
+    "mask_ratio": "keep",
+    "mask_ratio_min": "keep",
+    "route_ratio": "route",
+    "repa_weight": "observe",
+    "internal_weight": "early",
+}
 _TRANSFORMERS_OWN = ("heads", "decoder_width", "decoder_depth", "decoder_heads", "pad_cls_token", "direct_cls_token")
 
 

@@ -1,11 +1,19 @@
-"""MaskDiT's sampling options."""
+"""MaskDiT's sampling options, and its three kinds of guidance."""
 
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Literal
+
+import torch
+from torch import Tensor, nn
 
 from lightning_diffusion.diffusion.edm_sampler import EDMSampling
 from lightning_diffusion.diffusion.flow import FlowSampling
+from lightning_diffusion.diffusion.guidance import GuidableNetwork, Guide, combine
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.recipes.maskdit.architecture import Architecture
+
+NULL_CLASS = -1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,10 +21,28 @@ class MaskDiTSampling(EDMSampling, FlowSampling):
     """`class_idx` is a number, a name, `all` (the seed modulo the class count) or None (drawn from the seed).
 
     `rng="cpu"` gives a seed the same noise on every device; the original draws on the sampling `device`.
+    `internal_guidance` steers away from the network's early output, and `autoguidance` from `weak_model`'s.
     """
 
     class_idx: int | str | None = None
     rng: Literal["cpu", "device"] = "cpu"
+    internal_guidance: float = 1.0
+    autoguidance: float = 1.0
+    weak_model: Path | None = None
+
+    @property
+    def is_guided(self) -> bool:
+        return (self.guidance, self.internal_guidance, self.autoguidance) != (1, 1, 1)
+
+    def check_guidance(self, shape: Architecture) -> None:
+        if not shape.classes and (self.class_idx is not None or self.guidance != 1):
+            raise UserError("This model is unconditional, so it takes neither class_idx nor a guidance other than 1.")
+        if self.internal_guidance != 1 and shape.internal_block is None:
+            raise UserError("internal_guidance needs a model that was trained with model.internal_weight=0.5.")
+        if self.autoguidance != 1 and self.weak_model is None:
+            raise UserError("autoguidance needs weak_model=, such as an early checkpoint of the same run.")
+        if self.guidance_rescale and self.guidance == 1 and self.is_guided:
+            raise UserError("guidance_rescale applies only to classifier-free guidance. Give guidance= too.")
 
     def refuse_other_objectives_keys(self, objective: str) -> None:
         if (objective, self.solver) == ("edm", "midpoint"):
@@ -26,3 +52,25 @@ class MaskDiTSampling(EDMSampling, FlowSampling):
         for name in sorted(names):
             if getattr(self, name) != getattr(MaskDiTSampling, name):
                 raise UserError(f"{name} applies only with model.objective={other}, and this model has {objective}.")
+
+
+def guidable(network: nn.Module, weak: nn.Module | None, labels: Tensor, sampling: MaskDiTSampling) -> GuidableNetwork:
+    """Internal guidance (arXiv 2512.24176), then autoguidance (Karras et al., 2024), then classifier-free guidance."""
+    both = torch.cat([labels, torch.full_like(labels, NULL_CLASS)])
+
+    def run(x: Tensor, time: Tensor, guide: Guide | None) -> Tensor:
+        if guide is None:
+            return network(x, time, labels)
+        copies = 1 + (sampling.guidance != 1)
+        inputs = torch.cat([x] * copies), torch.cat([time] * copies), both[: copies * len(x)]
+        if sampling.internal_guidance == 1:
+            output = network(*inputs).float()
+        else:
+            final, early = network(*inputs, early=True).float()
+            output = combine(final, early, sampling.internal_guidance)
+        wanted = output[: len(x)]
+        if weak is not None:
+            wanted = combine(wanted, weak(x, time, labels).float(), sampling.autoguidance)
+        return guide(wanted, output[len(x) :]) if copies > 1 else wanted
+
+    return run

@@ -16,7 +16,7 @@ from lightning_diffusion.data.stream import BatchPlan
 from lightning_diffusion.models.pretrained import locate
 from lightning_diffusion.models.text_encoder import AnyTextEncoder
 from tests.conftest import hub_model
-from tests.running import assert_same_run, checkpoint, command, refusal, train_text
+from tests.running import assert_same_run, checkpoint, command, refusal, run_model_card, train_text
 
 MINIATURE = ["model.autoencoder=miniature", "model.text_encoder=miniature", "data.resolution=16"]
 
@@ -154,6 +154,10 @@ def test_each_kind_of_text_encoder(captioned, tiny_autoencoder, tmp_path, kind):
     unet = UNet2DConditionModel.from_pretrained(tmp_path / "parts", subfolder="unet")
     torch.testing.assert_close(unet.state_dict(), load_model(run).model.state_dict())
     assert DDIMScheduler.from_pretrained(tmp_path / "parts", subfolder="scheduler").alphas_cumprod[-1] == 0
+    run_model_card(tmp_path / "parts")
+    command("sample", f"checkpoint={run}", f"out={tmp_path}", "seeds=0")
+    theirs = np.asarray(Image.open(tmp_path / "parts" / "sample.png"), int)
+    np.testing.assert_allclose(theirs, Image.open(tmp_path / "000000.png"), atol=1)
 
 
 @pytest.mark.slow

@@ -1,0 +1,132 @@
+"""`evaluate -m`: a score for each combination of settings, gathered in one table and one plot."""
+
+import json
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from lightning_diffusion.cluster.placement import is_first_process
+from lightning_diffusion.commands.execute import execute
+from lightning_diffusion.config.compose import compose, explain, flatten
+from lightning_diffusion.errors import UserError, require_extra
+from lightning_diffusion.files.atomic import atomic_file, write_text
+
+_DEFAULT_OUT = "scores.json"
+# Numbers in a result that are not scores.
+_DETAILS = ("count", "reference_count", "resolution", "step", "ema_length")
+
+Row = dict[str, Any]
+
+
+def score_table(overrides: Sequence[str]) -> None:
+    require_extra("The plot of evaluate -m", "plots", "matplotlib")
+    jobs, swept = _jobs(overrides)
+    if refused := {"out", "save_statistics"} & set(swept):
+        raise UserError(f"{min(refused)} cannot be swept or contain a comma: a sweep writes it once.")
+    configs = [compose("evaluate", job) for job in jobs]
+    out = Path(configs[0]["out"] or _DEFAULT_OUT)
+    _check_replaceable(out)
+    rows: list[Row] = []
+    for number, config in enumerate(configs, 1):
+        values = {**flatten(config), **config}
+        settings = {key: values[key] for key in swept}
+        if is_first_process():
+            print(f"Job {number} of {len(jobs)}: {_spelled(settings)}", file=sys.stderr)
+        if result := execute("evaluate", {**config, "out": None, "quiet": True}):
+            rows.append({"settings": settings, **result})
+            # After every job, so that a failure costs no finished one.
+            write_text(out, json.dumps(rows, indent=2) + "\n")
+            write_text(out.with_suffix(".md"), _table(rows))
+            _plot(rows, out.with_suffix(".png"))
+    if rows:
+        print(_table(rows), end="")
+        print(f"Wrote {out}, with the table as .md and the plot as .png.", file=sys.stderr)
+
+
+def _jobs(overrides: Sequence[str]) -> tuple[list[tuple[str, ...]], list[str]]:
+    """Each job's overrides, and the keys that differ between jobs."""
+    try:
+        parsed = OverridesParser.create().parse_overrides(list(overrides))
+    except HydraException as error:
+        raise explain(error, "evaluate", []) from error
+    choices, swept = [], []
+    for override in parsed:
+        if override.is_interval_sweep():
+            raise UserError(f"Give {override.key_or_group} a list of values, as in 1,1.5,2 or range(1,3,0.5).")
+        # In `seeds`, a comma already means "and".
+        if override.is_sweep_override() and override.key_or_group != "seeds":
+            swept.append(override.key_or_group)
+            choices.append([f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()])
+        elif override.is_sweep_override():
+            choices.append([f"++seeds='{','.join(override.sweep_string_iterator())}'"])
+        else:
+            choices.append([str(override.input_line)])
+    if not swept:
+        raise UserError("-m needs a key with several values, as in guidance=1,1.5,2.")
+    return list(product(*choices)), swept
+
+
+def _check_replaceable(out: Path) -> None:
+    if out.suffix.lower() != ".json":
+        raise UserError(f"out={out} must end in .json. The table and the plot are written beside it.")
+    try:
+        earlier = "settings" in json.loads(out.read_bytes())[0]
+    except (OSError, ValueError, LookupError, TypeError):
+        earlier = False
+    for path in () if earlier else (out, out.with_suffix(".md"), out.with_suffix(".png")):
+        if path.exists():
+            raise UserError(f"{path} exists and is not from an earlier sweep. Choose another out=.")
+
+
+def _spelled(settings: dict[str, Any]) -> str:
+    return " ".join(f"{key}={value}" for key, value in settings.items())
+
+
+def _score_names(rows: Sequence[Row]) -> list[str]:
+    names = (name for row in rows for name, value in row.items() if isinstance(value, float))
+    return [name for name in dict.fromkeys(names) if name not in _DETAILS and not name.endswith("_std")]
+
+
+def _table(rows: Sequence[Row]) -> str:
+    """In Markdown."""
+    names = _score_names(rows)
+    lines = [[*rows[0]["settings"], *names]]
+    for row in rows:
+        settings = [str(value).replace("|", r"\|") for value in row["settings"].values()]
+        lines.append([*settings, *(f"{row[name]:.4g}" if name in row else "" for name in names)])
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+
+
+def _plot(rows: Sequence[Row], path: Path) -> None:
+    """A panel for each score, against the first swept key, with a line for each combination of the others."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    names, (key, *others) = _score_names(rows), rows[0]["settings"]
+    numeric = all(isinstance(row["settings"][key], int | float) for row in rows)
+    lines = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row["settings"][key]) if numeric else rows:
+        lines[_spelled({other: row["settings"][other] for other in others})].append(row)
+    down = -(-len(names) // 3)
+    across = -(-len(names) // down)
+    with matplotlib.rc_context({"text.parse_math": False}):  # A `$` in a prompt is no formula.
+        figure = Figure(figsize=(3.6 * across, 2.8 * down), layout="constrained")
+        for number, name in enumerate(names, 1):
+            axes = figure.add_subplot(down, across, number, xlabel=key, ylabel=name)
+            for label, line in lines.items():
+                along = [row["settings"][key] if numeric else str(row["settings"][key]) for row in line]
+                axes.plot(along, [row.get(name, math.nan) for row in line], "o-", label=label)
+            axes.grid(alpha=0.3)
+        if others:
+            figure.axes[0].legend(fontsize=8)
+        with atomic_file(path) as file:
+            figure.savefig(file, format="png", dpi=130)

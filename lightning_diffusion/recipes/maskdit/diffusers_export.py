@@ -1,0 +1,52 @@
+"""`format=diffusers`: a pipeline that brings its own code, since diffusers has no MaskDiT."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_diffusion.artifacts.pipeline_folder import pipeline_usage, write_custom_pipeline, write_model_card
+from lightning_diffusion.files.atomic import atomic_folder
+
+
+def write_pipeline(module: Any, out: Path) -> None:
+    from diffusers import EDMDPMSolverMultistepScheduler, FlowMatchEulerDiscreteScheduler
+
+    from lightning_diffusion.recipes.maskdit.diffusers_model import MaskDiTModel
+
+    settings, shape, sampling, side = module.hparams, module.shape, module.sampling(), module.picture_side()
+    flow = settings["objective"] == "flow"
+    with torch.device("meta"):
+        transformer = MaskDiTModel(asdict(shape))
+    transformer.model = module.model
+    scheduler = (
+        FlowMatchEulerDiscreteScheduler(shift=math.exp(sampling.mu)) if flow else EDMDPMSolverMultistepScheduler()
+    )
+    parts = {
+        "transformer": transformer,
+        "scheduler": scheduler,
+        "vae": module.autoencoder and module.autoencoder.network,
+    }
+    stored = {key: settings[key] for key in ("objective", "latent_scale", "latent_shift")}
+    stored["class_names"] = settings["class_names"] or []
+
+    passes = 2 * sampling.steps - 1 if sampling.solver in ("heun", "midpoint") else sampling.steps
+    arguments = f"[{0 if shape.classes else -1}], num_inference_steps={passes}, guidance_scale={sampling.guidance}"
+    arguments += f", internal_guidance={sampling.internal_guidance}" * (shape.internal_block is not None)
+    summary = (
+        f"This diffusion transformer generates {side}×{side} images. It follows MaskDiT (Zheng et al., 2024). "
+        "The pipeline makes one image for each class label, which is a number, one of `pipeline.config.class_names`, "
+        "or -1 for no class."
+    )
+    facts = {
+        "Objective": "Flow matching" if flow else "EDM",
+        "Classes": shape.classes,
+        "Parameters": transformer.num_parameters(),
+        "Width / depth / patch size": f"{shape.width} / {shape.depth} / {shape.patch}",
+        "Training steps": module.progress.step,
+    }
+    with atomic_folder(out) as folder:
+        write_custom_pipeline(folder, f"{__package__}.diffusers_pipeline", "MaskDiTPipeline", parts, stored)
+        write_model_card(folder, "unconditional-image-generation", summary, pipeline_usage(arguments), facts)
