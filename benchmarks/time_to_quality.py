@@ -1,4 +1,4 @@
-"""Fashion-MNIST quality against training time: `maskdit_fashion` beside `maskdit_fashion_fast`, and an ablation.
+"""Fashion-MNIST quality against training time: `maskdit_fashion_fast` beside the baselines, and an ablation.
 
 Every run has one thread, and `--jobs` of them go at once. Results are kept in the folder, so the command resumes.
 """
@@ -14,27 +14,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.fashion_judge import DEBIAN_FOLDER, Judge
 from benchmarks.race import hardware
 from lightning_diffusion import load_model
-from lightning_diffusion.artifacts.checkpoints import find_checkpoint
 from lightning_diffusion.files.atomic import write_text
 
 SAMPLES = 1000
 
-# The experiment, the seconds of training after which it is scored, and whether its rate falls.
-CURVES = {"maskdit_fashion": ((200, 400, 600), False), "maskdit_fashion_fast": ((50, 100, 200), True)}
+# Each experiment, and the seconds of training after which it is scored.
+CURVES = {"maskdit_fashion": (600,), "maskdit_fashion_dit": (600,), "maskdit_fashion_fast": (30, 60)}
 # Each changes one thing about the fast experiment.
 ABLATIONS = {
-    "Patch 4, routing half": "model.patch=4 model.route_ratio=0.5 data.batch_size=32",
-    "With REPA": "model.repa_weight=0.5 model.repa_teacher=facebook/dinov2-small model.repa_hidden=256",
-    "Routing half": "model.route_ratio=0.5",
     "AdamW for Muon": "optimizer=adamw ~optimizer.momentum ~optimizer.ns_steps optimizer.lr=3e-3",
     "EDM for flow": "model.objective=edm model.noise_mean=null model.noise_std=null",
-    "The original block": "model.rms_norm=false model.swiglu=false model.rope=false model.qk_norm=false",
-    "The original class embedding": "model.label_init=0.02",
-    "A constant rate": "schedule.shape=constant optimizer.lr=4e-3",
+    "With an early output": "model.internal_weight=0.5",
 }
 # Neighbours of the faithful experiment's rate and batch size.
 TUNINGS = {
@@ -50,7 +45,6 @@ class Trial:
     words: str
     seed: int
     stops: tuple[int, ...]
-    falling_rate: bool = False
 
 
 def _run(*words: object) -> str:
@@ -61,31 +55,33 @@ def _run(*words: object) -> str:
     return result.stdout
 
 
-def score(checkpoint: Path, root: Path) -> dict[str, Any]:
-    """Unguided, with the run's own sampler, and the classes in turn."""
+def score(checkpoint: Path, root: Path, **options: Any) -> dict[str, Any]:
+    """By default unguided, with the run's own sampler. The classes take turns."""
     module = load_model(checkpoint)
-    sampling = module.sampling(class_idx="all", guidance=1)
+    sampling = module.sampling(class_idx="all", **options)
+    with FlopCounterMode(display=False) as counter:
+        module.pictures([0], sampling)
     pictures = torch.cat([module.pictures(range(first, first + 50), sampling) for first in range(0, SAMPLES, 50)])
     found = Judge(root).score(pictures, torch.arange(SAMPLES) % 10)
-    return {**asdict(found), "examples": module.progress.step * module.config["data"]["batch_size"]}
+    examples = module.progress.step * module.config["data"]["batch_size"]
+    return {**asdict(found), "examples": examples, "gflop": counter.get_total_flops() / 1e9}
+
+
+def trained(trial: Trial, stop: int, out: Path, root: Path) -> Path:
+    """The folder of a run of `stop` seconds."""
+    folder = out / f"{trial.name} {trial.seed} {stop}"
+    keys = [*trial.words.split(), f"seed={trial.seed}", f"data.root={root}", f"run_dir={folder}"]
+    _run("lightning_diffusion", "train", *keys, f"trainer.max_time=00:00:{stop // 60:02}:{stop % 60:02}")
+    return folder
 
 
 def measure(trial: Trial, out: Path, root: Path) -> dict[int, dict[str, Any]]:
-    """At a constant rate, one run is extended from stop to stop. A falling rate needs a run for each."""
+    """Each stop has a run of its own, since the learning rate may decay over it."""
     results = {}
     for stop in trial.stops:
-        folder = out / f"{trial.name} {trial.seed} {stop if trial.falling_rate else trial.stops[-1]}"
-        path = folder / f"score-{stop}.json"
+        path = out / f"{trial.name} {trial.seed} {stop}" / f"score-{stop}.json"
         if not path.exists():
-            keys = [*trial.words.split(), f"seed={trial.seed}", f"data.root={root}", f"run_dir={folder}"]
-            _run(
-                "lightning_diffusion",
-                "train",
-                *keys,
-                f"trainer.max_time=00:00:{stop // 60:02}:{stop % 60:02}",
-                "keep_checkpoints=null",
-            )
-            write_text(path, _run(__spec__.name, "--score", find_checkpoint(folder, "run"), "--root", root))
+            write_text(path, _run(__spec__.name, "--score", trained(trial, stop, out, root), "--root", root))
         results[stop] = json.loads(path.read_text())
     return results
 
@@ -98,11 +94,9 @@ def plot(results: dict[Trial, dict[int, dict[str, Any]]], path: Path) -> None:
     for axes, (key, label) in zip(figure.subplots(1, 2), labels.items(), strict=True):
         for trial, scores in results.items():
             if trial.name in CURVES:
-                style = f"C{list(CURVES).index(trial.name)}o{'--' if trial.seed else '-'}"
-                axes.plot(
-                    list(scores), [s[key] for s in scores.values()], style, label=f"{trial.name}, seed {trial.seed}"
-                )
-        axes.set(xlabel="Seconds of training", ylabel=label, xlim=(0, None))
+                style, name = f"C{list(CURVES).index(trial.name)}o-", None if trial.seed else trial.name
+                axes.plot(list(scores), [s[key] for s in scores.values()], style, label=name)
+        axes.set(xlabel="Seconds of training", ylabel=label, xscale="log")
         axes.grid(alpha=0.3)
     figure.axes[0].legend(fontsize=8)
     figure.savefig(path, dpi=110)
@@ -113,6 +107,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/time_to_quality"))
     parser.add_argument("--root", type=Path, default=DEBIAN_FOLDER)
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--ablate", action="store_true")
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--score", type=Path, help="only score this checkpoint")
@@ -121,9 +116,13 @@ def main() -> None:
         print(json.dumps(score(options.score, options.root)))
         return
 
-    trials = [Trial(name, f"experiment={name}", seed, *curve) for name, curve in CURVES.items() for seed in (0, 1)]
+    trials = [
+        Trial(name, f"experiment={name}", seed, stops)
+        for name, stops in CURVES.items()
+        for seed in range(options.seeds)
+    ]
     if options.ablate:
-        trials += [Trial(name, f"{trials[-1].words} {words}", 0, (200,), True) for name, words in ABLATIONS.items()]
+        trials += [Trial(name, f"{trials[-1].words} {words}", 0, (60,)) for name, words in ABLATIONS.items()]
     if options.tune:
         trials[:0] = [Trial(name, f"{trials[0].words} {words}", 0, (600,)) for name, words in TUNINGS.items()]
     Judge(options.root)  # Trained once, before anything is timed.

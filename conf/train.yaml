@@ -39,6 +39,7 @@ assumed:                         # by `plan`, for an experiment that lacks its d
   root: null                     # the data.root that stands for the published data
   data: null                     # its shapes
   base: null                     # model.* keys, in the place of model.pretrained
+former: null                     # an experiment's earlier form, for the commands and runs that need it
 monitor: null                    # the metric for keep_best and sweepers; null: val/loss, or else train/loss
 monitor_mode: auto               # min or max, for keep_best; auto: max for PSNR and F1, else min
 requeue: true                    # under SLURM, after saving on a signal

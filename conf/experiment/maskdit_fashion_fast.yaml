@@ -1,27 +1,36 @@
 # @package _global_
-# Our quickest way to good Fashion-MNIST samples, with maskdit_fashion's encoder. See docs/fast-training.md.
+# Our quickest way to good Fashion-MNIST samples: a small U-Net with flow matching and Muon. See docs/fast-training.md.
 defaults:
-  - maskdit_fashion
+  - override /recipe: maskdit
   - override /optimizer: muon
 
 run_dir: runs/maskdit_fashion_fast
+eval_every: 0
+save_every: 2000
+
+assumed:
+  root: /usr/share/datasets/fashion-mnist
+  data: {shape: [1, 28, 28], classes: 10}
+former:
+  experiment: maskdit_fashion_flow
+  keys: [model.preset, model.patch, model.width, model.depth, model.heads, model.use_decoder, model.decoder_,
+         model.pad_cls_token, model.direct_cls_token, model.mask_, model.mae_, model.route_, model.repa_,
+         model.label_init, model.rms_norm, model.swiglu, model.rope, model.qk_norm, trainer.precision=fp8]
 
 model:
-  patch: 7  # At this size, 16 whole tokens beat dropping or routing some of 49.
-  use_decoder: false
-  mask_ratio: 0.0
+  network:
+    _target_: lightning_diffusion.recipes.maskdit.ConvNet
+    widths: [32, 64]
+    depths: [1, 1]
+    patch: 2
   objective: flow
-  noise_mean: 0.4
+  noise_mean: 0.3
   noise_std: 1.1
-  label_init: 1.0
-  rms_norm: true
-  swiglu: true
-  rope: true
-  qk_norm: true
 data:
-  batch_size: 48
+  root: /usr/share/datasets/fashion-mnist  # where Debian's dataset-fashion-mnist puts it
+  batch_size: 32
 optimizer:
-  lr: 1.2e-2
+  lr: 1.0e-2
   momentum: 0.9
   ns_steps: 3
   betas: [0.9, 0.99]
@@ -30,4 +39,8 @@ schedule:
   warmup_steps: 20
   final_factor: 0.1
 trainer:
-  max_time: "00:00:03:20"
+  max_steps: -1
+  max_time: "00:00:01:00"
+callbacks:
+  ema:
+    decay: 0.9999

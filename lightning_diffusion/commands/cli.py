@@ -13,6 +13,7 @@ from lightning_diffusion.cluster.launch import LaunchedJob
 from lightning_diffusion.commands.execute import LostRankError, execute, explained
 from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.compose import TRAINING_VERBS, compose, to_yaml
+from lightning_diffusion.config.former_experiments import for_former_experiment
 from lightning_diffusion.config.search_path import CONF, choices, searching
 from lightning_diffusion.errors import UserError, suggestion
 
@@ -79,6 +80,8 @@ def _run(verb: str, words: list[str], flags: Namespace) -> None:
     show, searched = flags.cfg, [f"--config-dir={flags.config_dir}"] * bool(flags.config_dir)
     if verb not in TRAINING_VERBS:  # There `recipe` is a plain value, which Hydra would take for the group.
         words = [f"recipe_name={word[7:]}" if word.startswith("recipe=") else word for word in words]
+    else:
+        words = for_former_experiment(words)
     sweeping = flags.multirun or any(word.startswith("hydra/launcher=") for word in words)
     if sweeping and not show:
         if verb == "train":

@@ -11,7 +11,9 @@ from lightning_diffusion.models.weightless import without_weights
 MILLIONS = {
     "latent_unet_original": 223,
     "maskdit_fashion": 2,
-    "maskdit_fashion_fast": 2,
+    "maskdit_fashion_dit": 2,
+    "maskdit_fashion_fast": 0.31,
+    "maskdit_fashion_flow": 2,
     "maskdit_imagenet256": 730,
     "maskdit_imagenet256_fast": 675,
     "maskdit_imagenet256_finetune": 730,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lightning_diffusion.artifacts.pipeline_folder import pipeline_usage, write_custom_pipeline, write_model_card
+from lightning_diffusion.config.build import settings_of
 from lightning_diffusion.files.atomic import atomic_folder
 
 
@@ -18,8 +19,12 @@ def write_pipeline(module: Any, out: Path) -> None:
 
     settings, shape, sampling, side = module.hparams, module.shape, module.sampling(), module.picture_side()
     flow = settings["objective"] == "flow"
+    architecture, network = asdict(shape), settings["network"]
+    if network:
+        architecture = {key: settings[key] for key in ("channels", "resolution", "classes")}
+        architecture |= {"early": bool(settings["internal_weight"]), **settings_of(network, "model.network")}
     with torch.device("meta"):
-        transformer = MaskDiTModel(asdict(shape))
+        transformer = MaskDiTModel(architecture, convolutional=bool(network))
     transformer.model = module.model
     scheduler = (
         FlowMatchEulerDiscreteScheduler(shift=math.exp(sampling.mu)) if flow else EDMDPMSolverMultistepScheduler()
@@ -34,9 +39,9 @@ def write_pipeline(module: Any, out: Path) -> None:
 
     passes = 2 * sampling.steps - 1 if sampling.solver in ("heun", "midpoint") else sampling.steps
     arguments = f"[{0 if shape.classes else -1}], num_inference_steps={passes}, guidance_scale={sampling.guidance}"
-    arguments += f", internal_guidance={sampling.internal_guidance}" * (shape.internal_block is not None)
+    arguments += f", internal_guidance={sampling.internal_guidance}" * bool(settings["internal_weight"])
     summary = (
-        f"This diffusion transformer generates {side}×{side} images. It follows MaskDiT (Zheng et al., 2024). "
+        f"This diffusion model generates {side}×{side} images. "
         "The pipeline makes one image for each class label, which is a number, one of `pipeline.config.class_names`, "
         "or -1 for no class."
     )
@@ -44,7 +49,7 @@ def write_pipeline(module: Any, out: Path) -> None:
         "Objective": "Flow matching" if flow else "EDM",
         "Classes": shape.classes,
         "Parameters": transformer.num_parameters(),
-        "Width / depth / patch size": f"{shape.width} / {shape.depth} / {shape.patch}",
+        "Network": "A convolutional U-Net" if network else "A transformer after MaskDiT (Zheng et al., 2024)",
         "Training steps": module.progress.step,
     }
     with atomic_folder(out) as folder:

@@ -22,6 +22,7 @@ from lightning_diffusion.models.frozen import Frozen
 from lightning_diffusion.recipes.maskdit import original
 from lightning_diffusion.recipes.maskdit.alignment import Projector, Teacher, aligned_block, alignment_loss
 from lightning_diffusion.recipes.maskdit.architecture import Architecture, preset_numbers
+from lightning_diffusion.recipes.maskdit.convnet import ConvNet
 from lightning_diffusion.recipes.maskdit.diffusers_export import write_pipeline
 from lightning_diffusion.recipes.maskdit.loss import masked_loss
 from lightning_diffusion.recipes.maskdit.masking import MaskSchedule, check_ratios, kept_tokens, scheduled_ratio
@@ -113,7 +114,7 @@ class MaskDiTModule(ImageModule):
             numbers["patch"] = 1
         if mask_ratio is None:
             settings["mask_ratio"] = mask_ratio = 0.5 if own is None or offers(own, "mask_ratio") else 0.0
-        if internal_weight and internal_block is None:  # The paper's is the 8th of 28.
+        if internal_weight and internal_block is None and own is None:  # The paper's is the 8th of 28.
             settings["internal_block"] = max(0, round(numbers["depth"] * 2 / 7) - 1)
         elif internal_block is not None and not internal_weight:
             raise UserError("model.internal_block needs a model.internal_weight above 0, such as 0.5.")
@@ -189,7 +190,7 @@ class MaskDiTModule(ImageModule):
     ) -> dict[str, Tensor]:
         """`features` are the teacher's, for every patch."""
         settings, patch, extras = self.hparams, self.shape.patch, {}
-        early, early_patches = self.training and self.shape.internal_block is not None, None
+        early, early_patches = self.training and settings["internal_weight"], keep
 
         def observe(index: int, tokens: Tensor, patches: Tensor | None) -> None:
             nonlocal early_patches
@@ -199,11 +200,12 @@ class MaskDiTModule(ImageModule):
                 early_patches = patches
 
         noisy, weight = clean + per_example(sigma, clean) * noise, self.objective.loss_weight(sigma)
+        watcher = observe if features is not None or (early and route is not None) else None
         if early:
-            denoised, draft = self(noisy, sigma, labels, keep, route, observe, early=True)
+            denoised, draft = self(noisy, sigma, labels, keep, route, watcher, early=True)
             extras["internal"] = masked_loss(draft, clean, noisy, weight, early_patches, patch, 0)["loss"]
         else:
-            denoised = self(noisy, sigma, labels, keep, route, None if features is None else observe)
+            denoised = self(noisy, sigma, labels, keep, route, watcher)
         terms = masked_loss(denoised, clean, noisy, weight, keep, patch, settings["mae_loss_coef"])
         if not extras:
             return terms
@@ -229,7 +231,7 @@ class MaskDiTModule(ImageModule):
 
     def sampling(self, **options: Any) -> MaskDiTSampling:
         sampling: MaskDiTSampling = super().sampling(**options)
-        sampling.check_guidance(self.shape)
+        sampling.check_guidance(self.shape.classes, has_early_output=bool(self.hparams["internal_weight"]))
         sampling.refuse_other_objectives_keys(self.hparams["objective"])
         self.objective.check(sampling)
         self._draw(0, sampling)  # Refuses a class that the model does not have.
@@ -334,5 +336,6 @@ class MaskDiTModule(ImageModule):
         }
         if not self.hparams["network"]:
             formats["original"] = lambda out: original.write(weights, self.hparams, out)
+        if not self.hparams["network"] or type(self.model) is ConvNet:
             formats["diffusers"] = lambda out: write_pipeline(self, out)
         return formats

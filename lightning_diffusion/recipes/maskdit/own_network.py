@@ -30,6 +30,9 @@ def offers(network: nn.Module, key: str) -> bool:
 
 def own_network(settings: Mapping[str, Any]) -> nn.Module:
     sizes = {key: settings[key] for key in ("channels", "resolution", "classes")}
+    if settings["internal_block"] is not None:
+        raise UserError("model.internal_block cannot shape model.network, which places its early output itself.")
+    sizes["early"] = bool(settings["internal_weight"])
     network = build(settings["network"], nn.Module, "model.network", offered=sizes)
     try:
         inspect.signature(network.forward).bind("x", "time", "labels")

@@ -11,7 +11,6 @@ from lightning_diffusion.diffusion.edm_sampler import EDMSampling
 from lightning_diffusion.diffusion.flow import FlowSampling
 from lightning_diffusion.diffusion.guidance import GuidableNetwork, Guide, combine
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.recipes.maskdit.architecture import Architecture
 
 NULL_CLASS = -1
 
@@ -34,10 +33,10 @@ class MaskDiTSampling(EDMSampling, FlowSampling):
     def is_guided(self) -> bool:
         return (self.guidance, self.internal_guidance, self.autoguidance) != (1, 1, 1)
 
-    def check_guidance(self, shape: Architecture) -> None:
-        if not shape.classes and (self.class_idx is not None or self.guidance != 1):
+    def check_guidance(self, classes: int, has_early_output: bool) -> None:
+        if not classes and (self.class_idx is not None or self.guidance != 1):
             raise UserError("This model is unconditional, so it takes neither class_idx nor a guidance other than 1.")
-        if self.internal_guidance != 1 and shape.internal_block is None:
+        if self.internal_guidance != 1 and not has_early_output:
             raise UserError("internal_guidance needs a model that was trained with model.internal_weight=0.5.")
         if self.autoguidance != 1 and self.weak_model is None:
             raise UserError("autoguidance needs weak_model=, such as an early checkpoint of the same run.")
