@@ -3,7 +3,7 @@
 #   lightning-diffusion export checkpoint=runs/maskdit format=safetensors out=maskdit.safetensors
 #
 # Besides safetensors, the formats are:
-#   maskdit      original
+#   maskdit      diffusers, original
 #   latent_unet  diffusers
 #   sd_finetune  diffusers, diffusers_lora, kohya, single_file
 #   ultratex     diffusers_lora, original

@@ -70,6 +70,8 @@ def shrunk(words):
     if "--cfg" in words or "--config-dir" in words:
         return words + SHORT.split()
     recipe = compose(verb, to_overrides(words[1:], ("trainer.",)))["recipe"] if verb == "train" else keys.get("recipe")
+    if "experiment=maskdit_fashion_fast" in words or "run_dir=runs/convnet" in words:  # They have no transformer.
+        recipe = None
     further = [SHORT * (verb == "train"), *(SMALLER.get(name, "") for name in [f"{verb} {recipe}", *words])]
     return [*words, *" ".join(further).split(), *["seeds=0-3"] * (verb == "evaluate" and "checkpoint" in keys)]
 

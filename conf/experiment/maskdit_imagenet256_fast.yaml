@@ -8,7 +8,7 @@ run_dir: runs/maskdit_imagenet256_fast
 published_batch_size: null
 
 model:
-  # The winners on Fashion-MNIST:
+  # As in maskdit_fashion_flow:
   use_decoder: false
   mask_ratio: 0.0
   objective: flow
