@@ -116,6 +116,7 @@ def briefly(experiment: str) -> list[str]:
     config = compose("train", [f"experiment={experiment}"])
     words = ["trainer.max_steps=2", "trainer.max_time=null", "trainer.max_epochs=null", "trainer.devices=1"]
     words += ["trainer.enable_checkpointing=false", "logger=none", "data.num_workers=0", "eval_every=2"]
+    words.append("compile=false")  # `plan` traces eager kernels.
     previews = config["callbacks"]["previews"]
     words.append(f"callbacks.previews.count={min(previews['count'], previews['batch_size'])}")
     # MaskDiT's sampler needs two steps, and the second of qwen21's reads a cache.

@@ -33,11 +33,12 @@ def peak(experiment: str, folder: Path) -> None:
 
 
 def _ours(*words: str) -> list[str]:
-    return ["benchmarks.full_size", *ours(*words, "trainer.devices=1")[1:]]
+    """Eager unless `words` say otherwise, since only MaskDiT's few kinds of block compile within the report's time."""
+    return ["benchmarks.full_size", *ours("compile=false", *words, "trainer.devices=1")[1:]]
 
 
 def maskdit(folder: Path) -> Contest:
-    words = [*stand_ins("maskdit_imagenet256", folder), "trainer.precision=auto"]
+    words = [*stand_ins("maskdit_imagenet256", folder), "trainer.precision=auto", "compile=auto"]
     plain = script("plain_maskdit", size=XL, batch=128, side=SIDE, classes=CLASSES)
     return "MaskDiT-XL/2 at batch 128", {"plain loop": plain, "ours": _ours(*words)}, 10
 

@@ -119,7 +119,7 @@ def train_with_average(network: nn.Module, loss: Callable[[], Tensor]) -> None:
         clock.tick(loss)
 
 
-def train(size: dict[str, int], batch: int, side: int, classes: int) -> None:
+def train(size: dict[str, int], batch: int, side: int, classes: int, bf16: bool = False) -> None:
     network, batches = PlainMaskDiT(side, classes, size).to(DEVICE), latent_batches(batch, side, classes)
 
     def loss() -> Tensor:
@@ -127,7 +127,7 @@ def train(size: dict[str, int], batch: int, side: int, classes: int) -> None:
         y = F.one_hot(labels, classes) * (torch.rand(batch, 1, device=DEVICE) >= 0.1).float()
         sigma = (torch.randn(batch, device=DEVICE) * 1.2 - 1.2).exp()
         order = torch.rand(batch, (side // 2) ** 2, device=DEVICE).argsort(1)
-        with mixed_precision():
+        with mixed_precision(bf16):
             return plain_loss(network, clean, y, sigma, torch.randn_like(clean), order).mean()
 
     train_with_average(network, loss)

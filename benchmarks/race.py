@@ -18,6 +18,7 @@ from typing import IO, Any, cast
 import torch
 
 from lightning_diffusion.planning.cards import listed_card
+from lightning_diffusion.runtime.hardware import has_bf16
 
 
 @dataclass
@@ -80,6 +81,7 @@ def race(commands: Mapping[str, Sequence[str]], rounds: int, window: int) -> dic
 def hardware() -> str:
     gpu = torch.cuda.is_available()
     device = torch.cuda.get_device_name() if gpu else f"{platform.machine()}, {torch.get_num_threads()} threads"
+    device += "" if gpu else f", {'with' if has_bf16('cpu') else 'without'} bf16"
     return f"{device}, torch {torch.__version__}"
 
 

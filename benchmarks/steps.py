@@ -14,6 +14,7 @@ from benchmarks.plain_sd import save_random_sd15
 from benchmarks.race import hardware, known_peak_tflops, ours, race, script, table
 from lightning_diffusion.commands.console import configure_console
 from lightning_diffusion.data.labelled.latent_lmdb import latent_writer
+from lightning_diffusion.runtime.hardware import has_bf16
 
 GPU = torch.cuda.is_available()
 SIDE, CLASSES = 32, 1000
@@ -45,6 +46,8 @@ def maskdit(folder: Path) -> Iterator[Race]:
     shape = {"size": DIT, "batch": DIT_BATCH, "side": SIDE, "classes": CLASSES}
     mine = {"ours": _maskdit(folder, DIT_BATCH), "ours, compiled": _maskdit(folder, DIT_BATCH, "compile=true")}
     baselines = {"plain loop": script("plain_maskdit", **shape), "diffusers' dense DiT": script("plain_dit", **shape)}
+    if not GPU and has_bf16("cpu"):
+        baselines["plain loop in bf16"] = script("plain_maskdit", **shape, bf16=True)
     for name, baseline in baselines.items():
         # Three at full size would not fit on one GPU.
         for group in [{key: mine[key]} for key in mine] if GPU else [mine]:

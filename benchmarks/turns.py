@@ -20,10 +20,12 @@ from lightning_diffusion.training.precision import resolve_precision
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def mixed_precision() -> torch.autocast:
-    """For the baselines: what `train` would choose on this device."""
+def mixed_precision(on_cpu: bool = False) -> torch.autocast:
+    """For the baselines: what `train` would choose on a GPU, and on a CPU fp32 unless `on_cpu`."""
     allow_tf32(True)
-    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=resolve_precision("auto", DEVICE.type) == "bf16-mixed")
+    return torch.autocast(
+        DEVICE.type, torch.bfloat16, enabled=on_cpu or resolve_precision("auto", DEVICE.type) == "bf16-mixed"
+    )
 
 
 def extra_memory_mb(work: Callable[[], Any]) -> float:

@@ -29,7 +29,7 @@ keep_best: 0                     # how many of the best checkpoints, by monitor,
 log_every: 50
 eval_every: 1000                 # validation loss and previews; 0 turns them off
 allow_changes: []                # keys that may differ from the checkpoint being resumed
-compile: false                   # true, or a torch.compile backend
+compile: false                   # true, auto (on a GPU that can), reduce-overhead (CUDA graphs) or a backend
 activation_checkpointing: false  # less memory, for a second forward pass
 fp16_loss_scale: 65536           # where the dynamic scale of 16-mixed starts
 tf32: true                       # on GPUs that have it

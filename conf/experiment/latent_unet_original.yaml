@@ -4,6 +4,7 @@ defaults:
   - override /recipe: latent_unet
 
 run_dir: runs/latent_unet_original
+compile: auto
 required: [data.root]
 seed: 42
 log_every: 2530

@@ -4,6 +4,7 @@ defaults:
   - override /recipe: maskdit
 
 run_dir: runs/maskdit_imagenet256
+compile: auto
 required: [data.root]
 published_batch_size: 1024
 log_every: 500

@@ -4,6 +4,7 @@ defaults:
   - override /recipe: osufusion
 
 run_dir: runs/osufusion_original
+compile: auto
 required: [data.root]
 save_every: 1000
 eval_every: 1000

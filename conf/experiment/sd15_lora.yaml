@@ -4,6 +4,7 @@ defaults:
   - override /recipe: sd_finetune
 
 run_dir: runs/sd15_lora
+compile: auto
 required: [data.root]
 condition_dropout: 0.0  # The base already knows the empty prompt.
 

@@ -4,6 +4,7 @@ required: [data.root]
 seed: 42
 save_every: 1000
 eval_every: 2000
+compile: auto
 activation_checkpointing: true
 
 assumed:

@@ -4,7 +4,7 @@ import json
 import logging
 import shlex
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import reduce
@@ -41,7 +41,7 @@ from lightning_diffusion.planning.rehearsal import Rehearsal
 from lightning_diffusion.planning.summary import as_text, as_values
 from lightning_diffusion.runtime.hardware import resident_bytes
 from lightning_diffusion.training.module import DiffusionModule
-from lightning_diffusion.training.precision import resolve_precision
+from lightning_diffusion.training.precision import resolve_precision, training_precision
 from lightning_diffusion.training.strategies import FSDPSettings
 from lightning_diffusion.training.trainer import TrainerSettings
 
@@ -110,6 +110,8 @@ class Planner:
         complete_from(self.data, config)
         if not self.assumes_data:
             log.info(self.data.summary())
+        if kind == "cpu" and self.trainer.precision == "auto":
+            self.precision = training_precision(kind, self._blocks(), self.placement.nodes)
         self.libraries = resident_bytes()
         self._rehearsals: dict[str, Rehearsal] = {}
 
@@ -163,6 +165,9 @@ class Planner:
         with torch.device("meta"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
             return build_module(config, take(RunSettings, {**config, "compile": False}), self.data)
+
+    def _blocks(self) -> Iterator[torch.nn.Module]:
+        yield from self.module({}).blocks()  # Built only if they are asked for.
 
     def _rehearsal(self, overrides: Overrides) -> Rehearsal:
         config = self._with(overrides)

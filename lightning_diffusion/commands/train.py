@@ -11,6 +11,7 @@ from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.loggers.logger import DummyLogger
 
+from lightning_diffusion.artifacts.checkpoints import read_checkpoint
 from lightning_diffusion.artifacts.run_folder import RunFolder
 from lightning_diffusion.callbacks.checkpointer import Checkpointer
 from lightning_diffusion.callbacks.ema import EMA, find_ema
@@ -33,8 +34,10 @@ from lightning_diffusion.config.compose import Config, flatten, missing_key
 from lightning_diffusion.errors import UserError, first_line, suggestion
 from lightning_diffusion.files.atomic import locked
 from lightning_diffusion.runtime.hardware import allow_tf32
+from lightning_diffusion.training.acceleration import chosen_compiler
 from lightning_diffusion.training.lightning_internals import set_max_steps
 from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.precision import precision_plugin, resumed_precision, training_precision
 from lightning_diffusion.training.resume import run_identity, vet_checkpoint
 from lightning_diffusion.training.stored_models import initialize_from
 from lightning_diffusion.training.strategies import FSDPSettings
@@ -77,12 +80,14 @@ def _train(config: Config, settings: RunSettings, trainer_settings: TrainerSetti
         data.endless, data.validation_limit = True, trainer_settings.limit_val_batches
         complete_from(data, config)
         log.info(data.summary())
-        module = build_module(config, settings, data)
+        module = build_module(config, replace(settings, compile=chosen_compiler(settings.compile, trainer)), data)
         global_batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
         set_max_steps(trainer, trainer_settings.step_limit(lambda n: data.steps_for(n, global_batch)))
         module.run.identity = run_identity(module, data, global_batch)
         checkpoint = folder.resume_point()
         step = _starting_point(checkpoint, settings, trainer, module)
+        if trainer_settings.precision == "auto":
+            _choose_precision(checkpoint, settings, trainer, module)
 
         if trainer.is_global_zero:
             if not lock_now:
@@ -143,6 +148,16 @@ def _starting_point(checkpoint: Path | None, settings: RunSettings, trainer: Tra
     done = " That reaches trainer.max_steps; raise it to train on." if 0 <= trainer.max_steps <= step else ""
     log.info("Resuming from %s at step %s.%s", checkpoint, f"{step:,}", done)
     return step
+
+
+def _choose_precision(
+    checkpoint: Path | None, settings: RunSettings, trainer: Trainer, module: DiffusionModule
+) -> None:
+    device = trainer.strategy.root_device.type
+    kept = resumed_precision(device, read_checkpoint(checkpoint).get("precision")) if checkpoint else None
+    name = kept or training_precision(device, module.blocks(), trainer.num_nodes)
+    if name != trainer.precision:
+        trainer.strategy.precision_plugin = precision_plugin(name, device, settings.fp16_loss_scale)
 
 
 def _announce(

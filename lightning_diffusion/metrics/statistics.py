@@ -71,10 +71,14 @@ class Statistics:
         def moments(ending: str) -> list[Any]:
             return [torch.from_numpy(arrays[name + ending].astype(np.float64)) for name in ("mu", "sigma")]
 
-        facts = {name: arrays[name].item() for name in ("count", "extractor", "resolution") if name in arrays}
+        facts: dict[str, Any] = {
+            key: arrays[key].item() for key in ("count", "extractor", "resolution") if key in arrays
+        }
         if "features" in arrays:
             facts["features"] = torch.from_numpy(arrays["features"])
-        return cls(*moments(""), **facts, spatial=cls(*moments("_s")) if "mu_s" in arrays else None)
+        if "mu_s" in arrays:
+            facts["spatial"] = cls(*moments("_s"))
+        return cls(*moments(""), **facts)
 
     def save(self, path: Path) -> None:
         with atomic_file(path) as file:

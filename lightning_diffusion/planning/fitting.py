@@ -21,7 +21,8 @@ def cheapest_fit(
 ) -> Overrides | None:
     """`settings` are the run's, by dotted key. Smaller batches add no arithmetic, so each rung tries them first."""
     if estimate({}).fits:
-        return {}
+        faster = {"activation_checkpointing": False}
+        return faster if settings["activation_checkpointing"] and estimate(faster).fits else {}
 
     def new(overrides: Overrides) -> Overrides:
         return {key: value for key, value in overrides.items() if settings.get(key) != value}

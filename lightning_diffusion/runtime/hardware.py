@@ -34,6 +34,13 @@ def device_type(accelerator: str, placement: Placement) -> str:
     return chosen
 
 
+def has_bf16(device: str) -> bool:
+    """In hardware. Emulated, it can be 60 times as slow as fp32."""
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def share_cores(placement: Placement) -> None:
     """Keep the ranks of one node from each taking every core."""
     if placement.devices > 1 and "OMP_NUM_THREADS" not in os.environ:

@@ -285,6 +285,7 @@ class DiffusionModule(LightningModule, ABC):
         checkpoint.update(
             checkpoints.header(self.stored_config(), self.run.identity, asdict(self.progress), window),
             epoch=checkpoint["epoch"],
+            precision={"name": self.trainer.precision, "device": self.device.type},
             state_dict={name: tensor for name, tensor in checkpoint["state_dict"].items() if name in stored},
         )
 

@@ -1,6 +1,7 @@
 """Number formats. In all of them a batch arrives in fp32, and buffers, schedules and losses stay so."""
 
 import logging
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 import torch
@@ -8,12 +9,15 @@ from lightning.pytorch.plugins import MixedPrecision, Precision
 from torch import nn
 
 from lightning_diffusion.errors import UserError, missing_extra, suggestion
+from lightning_diffusion.runtime import hardware
 from lightning_diffusion.training.module import DiffusionModule
 
 log = logging.getLogger(__name__)
 
 _SPELLINGS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "fp32": "32-true", "fp16": "16-mixed"}
 _PRECISIONS = ("auto", "32-true", "bf16-mixed", "bf16-true", "16-mixed", "fp8")
+# On a CPU, bf16 repays its casts from this many weights, in matrices with at least this many rows and columns.
+_MANY_WEIGHTS, _WIDE = 8_000_000, 256
 
 
 def resolve_precision(precision: Any, device: str, has_bf16: bool | None = None) -> str:
@@ -26,8 +30,32 @@ def resolve_precision(precision: Any, device: str, has_bf16: bool | None = None)
     if device != "cuda":
         return "32-true"
     if has_bf16 is None:
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        has_bf16 = hardware.has_bf16(device)
     return "bf16-mixed" if has_bf16 else "16-mixed"
+
+
+def training_precision(device: str, blocks: Iterable[nn.Module], nodes: int = 1) -> str:
+    """What `auto` means for a new run. It is a rule and not a timing, so that a run can be repeated."""
+    # Nodes may differ in their processors, and their ranks must agree.
+    if device == "cpu" and nodes == 1 and hardware.has_bf16(device):
+        matrices = (weight for block in blocks for weight in block.parameters() if weight.ndim > 1)
+        if sum(weight.numel() for weight in matrices if min(weight.shape[:2]) >= _WIDE) >= _MANY_WEIGHTS:
+            return "bf16-mixed"
+    return resolve_precision("auto", device)
+
+
+def resumed_precision(device: str, stored: Mapping[str, str] | None) -> str | None:
+    """What `auto` means on resuming: the checkpoint's precision, or None if that does not suit this device."""
+    if stored is None:
+        return resolve_precision("auto", device)
+    name = stored["name"]
+    emulated = name not in ("32-true", "16-mixed") and not hardware.has_bf16(device)
+    if stored["device"] != device or (emulated and device == "cuda"):
+        log.info("The run was in %s on other hardware, so its precision is chosen again.", name)
+        return None
+    if emulated:
+        log.warning("The run keeps its %s, which is slow on this processor. trainer.precision=32 changes that.", name)
+    return name
 
 
 def precision_plugin(precision: str, device: str, loss_scale: float = 2.0**16) -> Precision:

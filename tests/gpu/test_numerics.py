@@ -35,6 +35,8 @@ def test_draws_are_the_cpus():
         ("trainer.precision=bf16-true", 0.05),
         pytest.param("trainer.precision=fp8", 0.05, marks=needs_real_gpu),
         pytest.param("compile=true activation_checkpointing=true", 0.05, marks=needs_real_gpu),
+        pytest.param("compile=reduce-overhead", 0.05, marks=needs_real_gpu),
+        ("compile=auto", 0.05),
     ],
 )
 def test_losses_track_the_cpus(on_cpu, tmp_path, words, tolerance):

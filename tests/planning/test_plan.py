@@ -98,6 +98,13 @@ def test_fit_shards_only_when_nothing_cheaper_will_do(tmp_path, monkeypatch, cap
     assert (hopeless["fits"], hopeless["overrides"]) == (False, []) and "No setting" in capsys.readouterr().out
 
 
+def test_fit_drops_activation_checkpointing_on_a_card_that_does_not_need_it(tmp_path, monkeypatch):
+    words = [*WIDE, "eval_every=0", "activation_checkpointing=true"]
+    peak = planned(tmp_path, *words, "card=h100", "activation_checkpointing=false")["peak_memory_gib"]
+    for share, wanted in ((1.01, ["activation_checkpointing=false"]), (0.99, [])):
+        assert planned(tmp_path, *words, *with_room_for(share * peak, monkeypatch))["overrides"] == wanted
+
+
 def test_fit_shards_across_nodes_that_have_one_card_each(tmp_path, monkeypatch):
     words = [*WIDE, "trainer.num_nodes=8", "data.batch_size=1", "eval_every=0", "model.depth=16"]
     room = 0.5 * planned(tmp_path, *words, "card=h100")["peak_memory_gib"]
@@ -168,6 +175,7 @@ def growth_of_a_run(*words):
 def test_on_a_cpu_the_peak_is_the_growth_of_resident_memory(words, captioned, tmp_path):
     words = [*words.format(captioned=captioned).split(), "trainer.accelerator=cpu", f"run_dir={tmp_path / 'run'}"]
     words += ["trainer.max_steps=3", "sample.steps=2", "callbacks.previews.count=2", "data.val_size=2"]
+    words.append("trainer.precision=32")
     plan, growth = planned(tmp_path, *words)["peak_memory_gib"], in_a_fork(growth_of_a_run, *words)
     print(f"planned {plan:.2f} GiB, resident {growth:.2f} GiB")
     assert plan == pytest.approx(growth, rel=0.25)

@@ -10,9 +10,10 @@ def adapt(values):
 
     configure_console()  # The libraries read its settings as they are imported.
     from lightning_diffusion.recipes.ultratex import sparse
-    from lightning_diffusion.training import loaders
+    from lightning_diffusion.training import acceleration, loaders
 
     sparse._compiled_flex = lambda: kernels.flex_with_values if values else kernels.flex_without_values
+    acceleration.compiler_fault = lambda device: "the GPU is simulated"
     loaders._unchanged = _pinned
 
 

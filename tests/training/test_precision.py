@@ -4,8 +4,21 @@ import torch
 
 from lightning_diffusion import MaskDiTData, MaskDiTModule
 from lightning_diffusion.data.stream import BatchPlan
-from lightning_diffusion.training.precision import precision_plugin
-from tests.running import TINY, assert_same_run, checkpoint, command, on_two_ranks, refusal, series, train
+from lightning_diffusion.recipes.maskdit.block import attend
+from lightning_diffusion.runtime import hardware
+from lightning_diffusion.training.precision import precision_plugin, resumed_precision
+from tests.running import (
+    TINY,
+    assert_same_run,
+    assert_same_weights,
+    checkpoint,
+    command,
+    on_two_ranks,
+    planned,
+    refusal,
+    series,
+    train,
+)
 
 WORDS = ["model.width=32", "model.decoder_width=16", "trainer.max_steps=40", "log_every=5", "eval_every=40"]
 # Too large for fp16's gradients, so the first steps overflow while the scale halves.
@@ -116,3 +129,41 @@ def test_every_precision_under_every_strategy(full, tmp_path, strategy, precisio
         assert series(tmp_path / "two")[40] == pytest.approx(series(full)[40], rel=0.1)
     else:
         assert_tracks(tmp_path / "two", full)
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "words", "wanted"),
+    [
+        (True, "model.width=288 model.depth=7", "bf16-mixed"),
+        (False, "model.width=288 model.depth=7", "32-true"),
+        (True, "model.width=288 model.depth=2", "32-true"),
+        (True, "model.width=128 model.depth=32", "32-true"),
+    ],
+)
+def test_auto_on_a_cpu_goes_by_the_processor_and_the_size(tmp_path, monkeypatch, has_bf16, words, wanted):
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: has_bf16)
+    words = [*words.split(), "trainer.max_steps=1", "data.batch_size=1", "eval_every=0"]
+    assert planned(tmp_path, *TINY, *words)["precision"] == wanted
+    assert checkpoint(train(tmp_path / "run", *words))["precision"] == {"name": wanted, "device": "cpu"}
+
+
+def test_a_resumed_run_keeps_its_precision_unless_told(tmp_path):
+    train(tmp_path / "parts", "trainer.precision=bf16-mixed", "trainer.max_steps=2")
+    assert_same_weights(train(tmp_path / "parts"), train(tmp_path / "whole", "trainer.precision=bf16-mixed"))
+    train(tmp_path / "parts", "trainer.precision=32", "trainer.max_steps=8")
+    assert checkpoint(tmp_path / "parts")["precision"]["name"] == "32-true"
+
+
+def test_a_precision_is_not_kept_for_another_kind_of_device_or_made_up(monkeypatch):
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: device == "cpu")
+    assert resumed_precision("cpu", None) == "32-true"
+    assert resumed_precision("cpu", {"name": "16-mixed", "device": "cuda"}) is None
+    assert resumed_precision("cuda", {"name": "bf16-mixed", "device": "cuda"}) is None
+
+
+def test_attention_in_bf16_on_a_cpu_agrees_with_the_fused_kernel():
+    parts = torch.randn(3, 2, 2, 16, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    ours, fused = attend(*parts.bfloat16()).float(), torch.nn.functional.scaled_dot_product_attention(*parts)
+    torch.testing.assert_close(ours, fused, rtol=0.02, atol=0.03)
+    gradients = [torch.autograd.grad(output.square().sum(), parts)[0] for output in (ours, fused)]
+    assert torch.dist(*gradients) < 0.02 * gradients[1].norm()

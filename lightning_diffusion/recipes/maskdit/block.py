@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from lightning_diffusion.recipes.maskdit.architecture import Architecture
 from lightning_diffusion.recipes.maskdit.layers import Modulation, modulate, normalize
 
+_FEW_TOKENS = 256  # Up to here, the matrix of scores is a small part of a block's activations.
+
 
 def rotary_table(grid: int, head_width: int, leading: int = 0) -> Tensor:
     """(tokens, head_width/2, 2): the cosine and sine of [col·ω, row·ω], ω_i = 100^(−4i/head_width).
@@ -38,6 +40,15 @@ def gelu(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Over (B, heads, tokens, width)."""
+    # On a CPU the fused kernel's backward pass is slow in bf16. (`plan` traces a card's tensors as cpu:0.)
+    on_cpu = query.is_cpu and query.device.index is None
+    if on_cpu and query.dtype == torch.bfloat16 and query.requires_grad and query.shape[2] <= _FEW_TOKENS:
+        return (query * query.shape[3] ** -0.5 @ key.mT).softmax(-1) @ value
+    return F.scaled_dot_product_attention(query, key, value)
+
+
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int, qk_norm: bool) -> None:
         super().__init__()
@@ -54,7 +65,7 @@ class Attention(nn.Module):
             query, key = (normalize(query, rms=True) * self.qk_gain).to(value.dtype), normalize(key, rms=True)
         if turns is not None:
             query, key = rotate(query, turns), rotate(key, turns)
-        attended = F.scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
+        attended = attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
         return self.proj(attended.transpose(1, 2).flatten(2))
 
 
