@@ -11,9 +11,9 @@ from pathlib import Path
 from lightning_diffusion import __version__
 from lightning_diffusion.cluster.launch import LaunchedJob
 from lightning_diffusion.commands.execute import LostRankError, execute, explained
+from lightning_diffusion.commands.former_experiments import edition_for
 from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.compose import TRAINING_VERBS, compose, to_yaml
-from lightning_diffusion.config.former_experiments import for_former_experiment
 from lightning_diffusion.config.search_path import CONF, choices, searching
 from lightning_diffusion.errors import UserError, suggestion
 
@@ -73,16 +73,16 @@ def _dispatch(verb: str | None, typed: list[str]) -> None:
         elif flags.help:
             sys.stdout.write(f"{_help(verb)}\n")
         else:
-            _run(verb, [word for word in words if not (flags.cfg and word == "job")], flags)  # Hydra has `--cfg job`.
+            words = [word for word in words if not (flags.cfg and word == "job")]  # Hydra has `--cfg job`.
+            sweeping = flags.multirun or any(word.startswith("hydra/launcher=") for word in words)
+            with edition_for(words, sweeping) if verb in TRAINING_VERBS else nullcontext():
+                _run(verb, words, flags, sweeping)
 
 
-def _run(verb: str, words: list[str], flags: Namespace) -> None:
+def _run(verb: str, words: list[str], flags: Namespace, sweeping: bool) -> None:
     show, searched = flags.cfg, [f"--config-dir={flags.config_dir}"] * bool(flags.config_dir)
     if verb not in TRAINING_VERBS:  # There `recipe` is a plain value, which Hydra would take for the group.
         words = [f"recipe_name={word[7:]}" if word.startswith("recipe=") else word for word in words]
-    else:
-        words = for_former_experiment(words)
-    sweeping = flags.multirun or any(word.startswith("hydra/launcher=") for word in words)
     if sweeping and not show:
         if verb == "train":
             from lightning_diffusion.commands.sweep import sweep

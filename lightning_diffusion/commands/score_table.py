@@ -80,6 +80,8 @@ def _check_replaceable(out: Path) -> None:
         earlier = "settings" in json.loads(out.read_bytes())[0]
     except (OSError, ValueError, LookupError, TypeError):
         earlier = False
+    if earlier and is_first_process():
+        print(f"Replacing the earlier sweep in {out}.", file=sys.stderr)
     for path in () if earlier else (out, out.with_suffix(".md"), out.with_suffix(".png")):
         if path.exists():
             raise UserError(f"{path} exists and is not from an earlier sweep. Choose another out=.")

@@ -18,12 +18,15 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 _added: list[Path] = []
+_preferred: list[Path] = []
 
 
 class _AddedFolders(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         for folder in _added:
             search_path.append("--config-dir", f"file://{folder}")
+        for folder in _preferred:
+            search_path.prepend("former", f"file://{folder}")
 
 
 @contextmanager
@@ -40,6 +43,17 @@ def searching(folder: Path) -> Iterator[None]:
         yield
     finally:
         _added.pop()
+
+
+@contextmanager
+def formerly() -> Iterator[None]:
+    """Within the block, the files in conf/former take the place of those with the same names."""
+    Plugins.instance().register(_AddedFolders)
+    _preferred.append(CONF / "former")
+    try:
+        yield
+    finally:
+        _preferred.pop()
 
 
 def choices(group: str) -> list[str]:

@@ -78,7 +78,7 @@ class Scorer:
         with torch.autocast("cpu", enabled=False):
             scores = {frechet: formulas.frechet_distance(self.reference, generated)}
             if real is not None:
-                scores[kernel], scores[f"{kernel}_std"] = formulas.kernel_distance(real, features[:KEPT_FEATURES])
+                scores[kernel], scores[f"{kernel}_std"] = formulas.kernel_distance(real, _some(features))
             return {**scores, **self._other_scores(generated, features)} if self.complete else scores
 
     def _other_scores(self, generated: Statistics, features: Tensor) -> dict[str, float]:
@@ -112,11 +112,14 @@ class Scorer:
         except UserError as error:
             log.warning("%s Only its statistics are used.", error)
             return statistics
-        return replace(statistics, features=self._batch_statistics(batch).features, resolution=batch.side)
+        features, extractor = self._batch_statistics(batch).features, self.extractor.identity
+        return replace(statistics, features=features, extractor=extractor, resolution=batch.side)
 
     def _batch_statistics(self, batch: SampleBatch) -> Statistics:
         indices = sorted(shuffled(0, "reference", len(batch))[: self.scoring.max_reference].tolist())
-        return replace(self._cached_statistics(batch.read, indices, batch.stamp), resolution=batch.side)
+        return replace(
+            self._cached_statistics(batch.read, indices, batch.stamp, keep=len(indices)), resolution=batch.side
+        )
 
     def _extractor(self, name: str) -> Extractor:
         if name != "dinov2":
@@ -153,19 +156,22 @@ class Scorer:
 
         return self._cached_statistics(draw, indices, source.stamp, autoencoder and autoencoder.name)
 
-    def _cached_statistics(self, draw: Draw, indices: Sequence[int], *origin: object) -> Statistics:
+    def _cached_statistics(
+        self, draw: Draw, indices: Sequence[int], *origin: object, keep: int = KEPT_FEATURES
+    ) -> Statistics:
         key = digest(*origin, len(indices), self.extractor.identity)
         # All ranks compute unless all have it, because computing is shared work.
         arrays = read_cached(_CACHE, key)
         if not ranks.highest(arrays is None) and arrays:
             return Statistics.from_arrays(arrays)
         with frozen_in_bf16(False):  # These statistics are cached, for runs on any device.
-            statistics = self._statistics(draw, indices, "Reference features")
+            statistics = self._statistics(draw, indices, "Reference features", keep)
+        statistics.features = _some(cast(Tensor, statistics.features))
         if ranks.rank() == 0:
             write_cached(_CACHE, key, statistics.to_arrays())
         return statistics
 
-    def _statistics(self, draw: Draw, items: Sequence[int], title: str, keep: int = KEPT_FEATURES) -> Statistics:
+    def _statistics(self, draw: Draw, items: Sequence[int], title: str, keep: int) -> Statistics:
         def features(batch: Sequence[int]) -> Tensor:
             return self.extractor.with_spatial(draw(batch).to(self.device))
 
@@ -176,3 +182,10 @@ class Scorer:
                     bar.update(len(batch))
 
         return Statistics.of(batches(), self.extractor.identity, self.extractor.width, keep)
+
+
+def _some(features: Tensor) -> Tensor:
+    """Not the first ones, since a sample batch may be sorted by class."""
+    if len(features) <= KEPT_FEATURES:
+        return features
+    return features[shuffled(0, "features", len(features))[:KEPT_FEATURES]]

@@ -41,6 +41,7 @@ def chosen_compiler(asked: bool | str, trainer: Trainer) -> bool | str:
         return asked
     if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
         return False
+    torch.cuda.set_device(device)  # Before Lightning does, or every rank would take memory on the first card.
     if fault := compiler_fault(device):
         log.warning("Training without compilation, which is slower, because torch.compile fails here: %s", fault)
         return False

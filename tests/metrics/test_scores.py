@@ -196,3 +196,11 @@ def test_dinov2_ranks_real_above_blurred_above_noise(shared, dinov2, tmp_path):
     scores = [evaluate(tmp_path, f"images={tmp_path / name}", *words) for name in ("real", "blurred", "noise")]
     for key in ("fd_dinov2", "kd_dinov2"):
         assert scores[0][key] < scores[1][key] < scores[2][key]
+
+
+def test_a_batch_that_is_sorted_by_class_keeps_features_of_every_class(tmp_path, tiny_dinov2, monkeypatch):
+    monkeypatch.setattr("lightning_diffusion.metrics.scorer.KEPT_FEATURES", 10)
+    np.savez(batch := tmp_path / "a.npz", np.repeat(np.uint8([0, 255]), 20 * 8 * 8 * 3).reshape(40, 8, 8, 3))
+    evaluate(tmp_path, f"images={batch}", f"reference={batch}", *tiny_dinov2, f"save_statistics={tmp_path / 's.npz'}")
+    kept = np.load(tmp_path / "s.npz")["features"]
+    assert len(kept) == 10 and 0 < (np.abs(kept - kept[0]).max(1) > 1e-3).sum() < 10

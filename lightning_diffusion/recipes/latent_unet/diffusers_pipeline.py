@@ -22,8 +22,8 @@ class LatentUNetPipeline(DiffusionPipeline):
         max_tokens: int = 77,
         mask_padding: bool = True,
         factor: int = 8,
-        latent_scale: Sequence[float] = (1.0,),
-        latent_shift: Sequence[float] = (0.0,),
+        latent_scale: Any = (1.0,),
+        latent_shift: Any = (0.0,),
     ) -> None:
         super().__init__()
         self.register_modules(unet=unet, scheduler=scheduler, vae=vae, text_encoder=text_encoder, tokenizer=tokenizer)
@@ -51,7 +51,7 @@ class LatentUNetPipeline(DiffusionPipeline):
         generator: torch.Generator | list[torch.Generator] | None = None,
         output_type: str = "pil",
     ) -> Any:
-        """One image for each prompt. `output_type` is pil, np or latent."""
+        """One image for each prompt. `output_type` is pil, np, pt or latent."""
         prompts, copies = [prompt] if isinstance(prompt, str) else list(prompt), 1 + (guidance_scale != 1)
         unet, scheduler, device = self.unet, self.scheduler, self._execution_device
         hidden = self.encode_prompts(prompts + [negative_prompt] * len(prompts) * (copies - 1)).to(unet.dtype)
@@ -71,5 +71,8 @@ class LatentUNetPipeline(DiffusionPipeline):
         scale, shift = (latents.new_tensor(self.config[f"latent_{key}"]).view(-1, 1, 1) for key in ("scale", "shift"))
         decoded = self.vae.decode((latents / scale + shift).to(self.vae.dtype), return_dict=False)[0]
         self.maybe_free_model_hooks()
-        images = (decoded.float() / 2 + 0.5).clamp(0, 1).permute(0, 2, 3, 1).cpu().numpy()
-        return ImagePipelineOutput(self.numpy_to_pil(images) if output_type == "pil" else images)
+        images = (decoded.float() / 2 + 0.5).clamp(0, 1)
+        array = images.permute(0, 2, 3, 1).cpu().numpy()
+        return ImagePipelineOutput(
+            self.numpy_to_pil(array) if output_type == "pil" else {"np": array, "pt": images}[output_type]
+        )

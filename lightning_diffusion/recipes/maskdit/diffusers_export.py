@@ -42,9 +42,9 @@ def write_pipeline(module: Any, out: Path) -> None:
     arguments += f", internal_guidance={sampling.internal_guidance}" * bool(settings["internal_weight"])
     summary = (
         f"This diffusion model generates {side}×{side} images. "
-        "The pipeline makes one image for each class label, which is a number, one of `pipeline.config.class_names`, "
-        "or -1 for no class."
+        "The pipeline makes one image for each class label, which is a number, or -1 for no class."
     )
+    summary += " A label may also be one of `pipeline.config.class_names`." * bool(stored["class_names"])
     facts = {
         "Objective": "Flow matching" if flow else "EDM",
         "Classes": shape.classes,

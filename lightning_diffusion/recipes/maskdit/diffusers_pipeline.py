@@ -18,9 +18,9 @@ class MaskDiTPipeline(DiffusionPipeline):
         scheduler: Any,
         vae: Any = None,
         objective: str = "edm",
-        class_names: Sequence[str] = (),
-        latent_scale: Sequence[float] = (1.0,),
-        latent_shift: Sequence[float] = (0.0,),
+        class_names: Any = (),  # diffusers warns of generic annotations here.
+        latent_scale: Any = (1.0,),
+        latent_shift: Any = (0.0,),
     ) -> None:
         super().__init__()
         self.register_modules(transformer=transformer, scheduler=scheduler, vae=vae)
@@ -38,7 +38,7 @@ class MaskDiTPipeline(DiffusionPipeline):
         generator: torch.Generator | list[torch.Generator] | None = None,
         output_type: str = "pil",
     ) -> Any:
-        """One image for each label: a class's number or name, or −1 for none. `output_type` is pil, np or latent."""
+        """One image for each label: a class's number or name, or −1. `output_type` is pil, np, pt or latent."""
         shape, device, scheduler = self.transformer.config.architecture, self._execution_device, self.scheduler
         numbers = [self.config.class_names.index(label) if isinstance(label, str) else label for label in class_labels]
         if not all(-1 <= number < shape["classes"] for number in numbers):
@@ -70,5 +70,8 @@ class MaskDiTPipeline(DiffusionPipeline):
             scale, shift = (x.new_tensor(self.config[key]).view(-1, 1, 1) for key in ("latent_scale", "latent_shift"))
             x = self.vae.decode((x / scale + shift).to(self.vae.dtype), return_dict=False)[0]
         self.maybe_free_model_hooks()
-        images = (x.float() / 2 + 0.5).clamp(0, 1).permute(0, 2, 3, 1).cpu().numpy()
-        return ImagePipelineOutput(self.numpy_to_pil(images) if output_type == "pil" else images)
+        images = (x.float() / 2 + 0.5).clamp(0, 1)
+        array = images.permute(0, 2, 3, 1).cpu().numpy()
+        return ImagePipelineOutput(
+            self.numpy_to_pil(array) if output_type == "pil" else {"np": array, "pt": images}[output_type]
+        )

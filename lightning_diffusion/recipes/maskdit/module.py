@@ -283,7 +283,7 @@ class MaskDiTModule(ImageModule):
         return self.objective.sample(network, noise, sampling)
 
     def _weak_network(self, sampling: MaskDiTSampling) -> nn.Module | None:
-        if sampling.autoguidance == 1 or (path := sampling.weak_model) is None:
+        if sampling.weak_scale == 1 or (path := sampling.weak_model) is None:
             return None
         if path != self._weak_path:
             self._weak, self._weak_path = Frozen(lambda: self._load_weak(path)), path

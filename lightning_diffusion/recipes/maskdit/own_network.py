@@ -44,7 +44,7 @@ def own_network(settings: Mapping[str, Any]) -> nn.Module:
                 f"model.{key}={settings[key]} needs a network whose forward takes `{argument}`. Set it to 0."
             )
     unused = [*_TRANSFORMERS_OWN, *MODERN]
-    if not any(offers(network, key) for key in _OFFERED_BY):
+    if not any(offers(network, key) for key in ("mask_ratio", "route_ratio", "repa_weight")):
         unused += ["patch", "width", "depth"]
     if given := [f"model.{key}" for key in unused if settings[key]]:
         log.warning("%s cannot shape model.network. Give its arguments beside its _target_.", ", ".join(given))

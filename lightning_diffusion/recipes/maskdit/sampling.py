@@ -26,19 +26,25 @@ class MaskDiTSampling(EDMSampling, FlowSampling):
     class_idx: int | str | None = None
     rng: Literal["cpu", "device"] = "cpu"
     internal_guidance: float = 1.0
-    autoguidance: float = 1.0
+    autoguidance: float | None = None
     weak_model: Path | None = None
 
     @property
+    def weak_scale(self) -> float:
+        return 1.0 if self.autoguidance is None else self.autoguidance
+
+    @property
     def is_guided(self) -> bool:
-        return (self.guidance, self.internal_guidance, self.autoguidance) != (1, 1, 1)
+        return (self.guidance, self.internal_guidance, self.weak_scale) != (1, 1, 1)
 
     def check_guidance(self, classes: int, has_early_output: bool) -> None:
         if not classes and (self.class_idx is not None or self.guidance != 1):
             raise UserError("This model is unconditional, so it takes neither class_idx nor a guidance other than 1.")
         if self.internal_guidance != 1 and not has_early_output:
             raise UserError("internal_guidance needs a model that was trained with model.internal_weight=0.5.")
-        if self.autoguidance != 1 and self.weak_model is None:
+        if self.autoguidance is None and self.weak_model:
+            raise UserError("weak_model needs a scale, such as autoguidance=1.5.")
+        if self.weak_scale != 1 and self.weak_model is None:
             raise UserError("autoguidance needs weak_model=, such as an early checkpoint of the same run.")
         if self.guidance_rescale and self.guidance == 1 and self.is_guided:
             raise UserError("guidance_rescale applies only to classifier-free guidance. Give guidance= too.")
@@ -69,7 +75,7 @@ def guidable(network: nn.Module, weak: nn.Module | None, labels: Tensor, samplin
             output = combine(final, early, sampling.internal_guidance)
         wanted = output[: len(x)]
         if weak is not None:
-            wanted = combine(wanted, weak(x, time, labels).float(), sampling.autoguidance)
+            wanted = combine(wanted, weak(x, time, labels).float(), sampling.weak_scale)
         return guide(wanted, output[len(x) :]) if copies > 1 else wanted
 
     return run

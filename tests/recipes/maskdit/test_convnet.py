@@ -42,3 +42,8 @@ def test_it_learns_guides_itself_and_exports_to_diffusers(tmp_path):
 )
 def test_sizes_that_cannot_work_are_refused(tmp_path, word, message):
     assert message in refusal(command, *WORDS, f"run_dir={tmp_path}", word)
+
+
+def test_the_transformers_sizes_are_not_ignored_in_silence(tmp_path, capsys):
+    command(*WORDS, f"run_dir={tmp_path}", "model.width=64", "trainer.max_steps=1")
+    assert "model.width cannot shape model.network" in capsys.readouterr().err

@@ -73,6 +73,7 @@ def test_a_run_guides_itself_by_its_early_output_and_an_early_checkpoint(tmp_pat
         command(*words, *given, f"out={tmp_path / str(index)}")
     assert len({np.load(tmp_path / str(index) / "000000.npy").tobytes() for index in range(3)}) == 3
     words.append(f"out={tmp_path / 'no'}")
+    assert "needs a scale" in refusal(command, *words, f"weak_model={early}")
     assert "needs weak_model" in refusal(command, *words, "autoguidance=2")
     assert "model.classes=10" in refusal(command, *words, "autoguidance=2", f"weak_model={trained}")
     assert "internal_weight" in refusal(command, *words, f"checkpoint={trained}", "internal_guidance=2")
