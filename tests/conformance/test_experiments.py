@@ -12,7 +12,7 @@ MILLIONS = {
     "latent_unet_original": 223,
     "maskdit_fashion": 2,
     "maskdit_fashion_dit": 2,
-    "maskdit_fashion_fast": 0.31,
+    "maskdit_fashion_fast": 0.24,
     "maskdit_fashion_flow": 2,
     "maskdit_imagenet256": 730,
     "maskdit_imagenet256_fast": 675,
