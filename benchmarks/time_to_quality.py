@@ -91,14 +91,17 @@ def plot(results: dict[Trial, dict[int, dict[str, Any]]], path: Path) -> None:
 
     figure = Figure(figsize=(8, 3), layout="constrained")
     labels = {"distance": "Fréchet distance", "accuracy": "Class accuracy"}
+    stops = sorted({stop for stops in CURVES.values() for stop in stops})
     for axes, (key, label) in zip(figure.subplots(1, 2), labels.items(), strict=True):
         for trial, scores in results.items():
             if trial.name in CURVES:
                 style, name = f"C{list(CURVES).index(trial.name)}o-", None if trial.seed else trial.name
                 axes.plot(list(scores), [s[key] for s in scores.values()], style, label=name)
         axes.set(xlabel="Seconds of training", ylabel=label, xscale="log")
+        axes.set_xticks(stops, map(str, stops))
+        axes.minorticks_off()
         axes.grid(alpha=0.3)
-    figure.axes[0].legend(fontsize=8)
+    figure.axes[0].legend(fontsize=8, loc="upper center")
     figure.savefig(path, dpi=110)
 
 
