@@ -3,9 +3,11 @@
 import ctypes
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import torch
@@ -77,6 +79,9 @@ def peak_memory_mb(device: torch.device) -> float:
         return torch.cuda.max_memory_allocated(device) / 2**20
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset / 2**20
+    # On Linux, getrusage starts from the peak of the process that launched this one, such as a notebook.
+    if sys.platform == "linux" and (own := re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())):
+        return int(own[1]) / 2**10
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
