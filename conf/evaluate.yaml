@@ -23,6 +23,7 @@ save_statistics: null     # writes the reference's statistics to this .npz
 batch_size: null          # of pictures, as in `sample`
 weights: ema              # or model
 ema_length: null          # 0.01 to 0.28 of a run trained with callbacks.posthoc_ema.every
+trust: []                 # modules of other projects that the checkpoint may import
 model:
   autoencoder: null       # replaces the stored hub id or folder
 data:

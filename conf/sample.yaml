@@ -33,6 +33,7 @@ batch_size: null     # pictures or osufusion's windows per device; null: up to 6
 subdirs: false       # a folder per 1,000 seeds
 weights: ema         # or model
 ema_length: null     # 0.01 to 0.28 of a run trained with callbacks.posthoc_ema.every
+trust: []            # modules of other projects that the checkpoint may import
 model:
   pretrained: null   # another base for an adapter, such as a distilled one
   autoencoder: null  # replaces the stored hub id or folder

@@ -31,6 +31,7 @@ keep_best: 0                     # how many of the best checkpoints, by monitor,
 log_every: 50
 eval_every: 1000                 # validation loss and previews; 0 turns them off
 allow_changes: []                # keys that may differ from the checkpoint being resumed
+trust: []                        # modules of other projects that a checkpoint may import
 compile: false                   # true, auto (on a GPU that can), reduce-overhead (CUDA graphs) or a backend
 activation_checkpointing: false  # less memory, for a second forward pass
 fp16_loss_scale: 65536           # where the dynamic scale of 16-mixed starts
@@ -41,7 +42,6 @@ assumed:                         # by `plan`, for an experiment that lacks its d
   root: null                     # the data.root that stands for the published data
   data: null                     # its shapes
   base: null                     # model.* keys, in the place of model.pretrained
-former: null                     # an experiment's earlier form, for the commands and runs that need it
 monitor: null                    # the metric for keep_best and sweepers; null: val/loss, or else train/loss
 monitor_mode: auto               # min or max, for keep_best; auto: max for PSNR and F1, else min
 stall_timeout: 600               # seconds without progress after which the job ends; 0 turns this off
@@ -59,6 +59,6 @@ path_keys: []                    # a recipe's keys that take paths,
 text_keys: []                    # text or null,
 free_text_keys: []               # or any text, all as typed
 prepared_marker: null            # the file by which a recipe's prepared sets are known
-hydra:                           # either stands in for run_dir, unless that is given too
+hydra:                           # either stands in for run_dir
   run: {dir: ""}
   sweep: {dir: ""}               # with -m

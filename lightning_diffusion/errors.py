@@ -69,6 +69,16 @@ def failed_allocation(error: BaseException | None) -> BaseException | None:
     return None
 
 
+def failed_read(error: BaseException | None) -> OSError | None:
+    """Returns the disk's or the network's failure behind `error`, if any, which says nothing of the file's content."""
+    while error is not None:
+        # Damage can make a reader seek to before the file's start, which is EINVAL.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
+
+
 def as_problem(error: UserError) -> str:
     """The line for a list of faulty examples. A lack of memory is no fault of the example, so that is raised."""
     if failed_allocation(error):

@@ -52,3 +52,17 @@ def mixed(root):
     Image.fromarray(noise(14)[:10, :, 0]).save(folder / "turned.tif", tiffinfo={274: 6})
     Image.fromarray((noise(15)[..., 0] // 128).astype(np.uint16) * 999).save(folder / "deep.png", transparency=0)
     return folder
+
+
+def small_sets(root):
+    """The data of the runs in tests/formats/v2_runs. None of the twenty pictures has a hash below 5%."""
+    for number in range(20):
+        picture(root / "twenty" / f"{number}.png", 20 + number, f"digit {number}")
+    (root / "faded").mkdir()
+    for number in range(3):
+        Image.fromarray(np.dstack([noise(number), np.full((16, 16), 127, np.uint8)])).save(root / f"faded/{number}.png")
+        picture(root / "dated" / "2023_holiday" / f"{number}.png", number, "holiday")
+    picture(root / "dated" / "garden" / "0.png", 9, "garden")
+    start = "[[datasets]]\nresolution = 16\n[[datasets.subsets]]\n"
+    (root / "plain.toml").write_text(f"{start}image_dir = 'twenty'\nnum_repeats = 2\nflip_aug = true")
+    (root / "alpha.toml").write_text(f"{start}image_dir = 'faded'\nclass_tokens = 'dog'\nalpha_mask = true")

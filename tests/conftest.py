@@ -160,3 +160,20 @@ def captioned(tmp_path_factory):
         coarse.resize([(20, 20), (36, 18), (18, 36)][index % 3]).save(folder / f"{index:02d}.png")
         (folder / f"{index:02d}.txt").write_text(captions[index] if index < 6 else f"digit {index}", "utf-8")
     return folder
+
+
+@pytest.fixture(scope="session")
+def bases(tmp_path_factory):
+    """Gives a miniature as a folder of its own, which the commands take for a real base. Tests must not change it."""
+    from lightning_diffusion.models.families.flow_families import open_family
+    from lightning_diffusion.models.pretrained import locate
+
+    root = tmp_path_factory.mktemp("bases")
+
+    def base(name):
+        if not (root / name).exists():
+            stable = {"sd": "miniature", "sdxl": "miniature-xl"}.get(name)
+            shutil.copytree(locate(stable) if stable else open_family("miniature", name).source, root / name)
+        return root / name
+
+    return base

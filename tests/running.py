@@ -9,11 +9,13 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import pytest
 import torch
 
 from lightning_diffusion.commands.cli import main
+from lightning_diffusion.recipes.latent_unet.prepared import is_encoded
 from tests.forks import first_to_end, forked
 
 TINY = [
@@ -25,6 +27,7 @@ TINY = [
 
 QUICK = ["data.batch_size=4", "trainer.accelerator=cpu", "trainer.max_steps=4", "schedule.warmup_steps=0"]
 QUICK += ["log_every=1", "eval_every=0", "sample.steps=2", "callbacks.previews.count=2"]
+MINIATURE_ENCODERS = ["model.autoencoder=miniature", "model.text_encoder=miniature"]
 
 
 def command(*words):
@@ -37,7 +40,8 @@ def train(folder, *words):
 
 
 def train_text(recipe, folder, data, *words):
-    command("train", f"recipe={recipe}", *QUICK, f"run_dir={folder}", f"data.root={data}", *words)
+    encoders = MINIATURE_ENCODERS if recipe == "latent_unet" and not is_encoded(Path(data)) else []
+    command("train", f"recipe={recipe}", *QUICK, *encoders, f"run_dir={folder}", f"data.root={data}", *words)
     return folder
 
 

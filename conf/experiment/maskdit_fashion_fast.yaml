@@ -11,13 +11,6 @@ save_every: 2000
 assumed:
   root: /usr/share/datasets/fashion-mnist
   data: {shape: [1, 28, 28], classes: 10}
-former:  # These keys, and a side that the U-Net cannot halve twice, get conf/former's transformer.
-  name: maskdit_fashion_fast
-  multiples: {data.resolution: 4}
-  keys: [model.preset, model.patch, model.width, model.depth, model.heads, model.use_decoder, model.decoder_,
-         model.pad_cls_token, model.direct_cls_token, model.mask_, model.mae_, model.route_, model.repa_,
-         model.label_init, model.rms_norm, model.swiglu, model.rope, model.qk_norm, trainer.precision=fp8]
-
 model:
   network:
     _target_: lightning_diffusion.recipes.maskdit.ConvNet

@@ -15,6 +15,7 @@ model:
   pretrained: miniature  # or a hub id, a diffusers folder, or a transformer's .safetensors file
   family: null           # flux2, zimage, krea2 or qwen21; null: detected, and flux2 for the miniature
   base_pipeline: null    # has the other parts of a single file; null: the published one
+  distilled: null        # whether the base samples in a few unguided steps; null: known from its pipeline or its name
   autoencoder: null      # replaces the pipeline's own
   adapter: lora          # or dora; none trains the whole transformer
   rank: 32

@@ -13,13 +13,12 @@ condition_dropout: 0.1  # the share of examples trained without their caption, f
 
 model:
   _target_: lightning_diffusion.recipes.latent_unet.LatentUNetModule
-  autoencoder: null   # a diffusers hub id or folder; null: a prepared set's own, or a miniature
+  autoencoder: null   # a diffusers hub id or folder; null: a prepared set's own, or for the digits a miniature
   text_encoder: null  # a CLIP, T5 or BERT-like hub id or folder; null: likewise
   max_tokens: 77
   widths: [32, 32]
   attention: null     # true or false for each width; null: all but the first
   depth: 1            # residual blocks in a level
-  layers: null        # another name for depth
   heads: 2
   unet: null          # further arguments of diffusers' UNet2DConditionModel
   prediction_type: v_prediction

@@ -1,8 +1,11 @@
 """A folder of checkpoints, each of which is a file, or a folder itself if it is sharded."""
 
 import logging
+import os
 import re
-from contextlib import suppress
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -34,6 +37,11 @@ def _newest(folder: Path, without: frozenset[Path] = frozenset()) -> list[Path]:
     if last.exists() and last not in without and not any(path.exists() and path.samefile(last) for path in candidates):
         candidates.append(last)
     return candidates
+
+
+def checkpoints_by_age(folder: Path) -> list[Path]:
+    """Returns the folder's checkpoints, newest first, without opening any."""
+    return [*reversed(numbered_checkpoints(folder)), *filter(Path.exists, [folder / LAST])]
 
 
 def newest_checkpoint(folder: Path) -> Path | None:
@@ -69,14 +77,21 @@ def set_aside_damaged(folder: Path) -> None:
 def _faults(paths: list[Path]) -> dict[Path, DamagedFileError]:
     faults = {}
     for path in paths:
-        try:
-            verify(path)
-            read_checkpoint(path)
-        except DamagedFileError as error:
-            if failed_allocation(error):
-                raise
+        # Readers do not all tell a failed read from a bad file, so it must fail twice.
+        if _fault(path) and (error := _fault(path)):
             faults[path] = error
     return faults
+
+
+def _fault(path: Path) -> DamagedFileError | None:
+    try:
+        verify(path)
+        read_checkpoint(path)
+    except DamagedFileError as error:
+        if failed_allocation(error):
+            raise
+        return error
+    return None
 
 
 def find_checkpoint(path: Path, key: str) -> Path:
@@ -91,6 +106,29 @@ def find_checkpoint(path: Path, key: str) -> Path:
     if found := newest_checkpoint(path / "checkpoints") or newest_checkpoint(path):
         return found
     raise UserError(f"{key}={path} has no checkpoints. Give a run folder, a .ckpt file or an exported .safetensors.")
+
+
+@contextmanager
+def pinned(paths: Sequence[Path]) -> Iterator[list[Path]]:
+    """Yields second names for checkpoints, which outlast a live run's saving and pruning.
+
+    They are hard links in a hidden folder of the run. Where there can be none, the checkpoint's own name serves.
+    """
+    names, folders = [], []
+    try:
+        for path in paths:
+            names.append(path)
+            if path.absolute().parent.name in ("checkpoints", "best"):
+                folders.append(partial_beside(path.absolute().parent))
+                with suppress(OSError):
+                    folders[-1].mkdir()
+                    link = folders[-1] / path.name
+                    shutil.copytree(path, link, copy_function=os.link) if path.is_dir() else link.hardlink_to(path)
+                    names[-1] = link
+        yield names
+    finally:
+        for folder in folders:
+            discard(folder)
 
 
 def link_checkpoint(source: Path, path: Path) -> None:

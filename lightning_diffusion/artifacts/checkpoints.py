@@ -9,6 +9,7 @@ import lightning
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from lightning_diffusion.artifacts import sharded
+from lightning_diffusion.artifacts.migration import SCHEMA, upgrade_checkpoint
 from lightning_diffusion.errors import UserError, newer_format
 from lightning_diffusion.files.checksums import zip_is_intact
 from lightning_diffusion.files.tensors import DamagedFileError, ForeignFileError, read_torch_file, write_torch_file
@@ -24,14 +25,24 @@ def header(
     """What we add to Lightning's entries; docs/formats.md describes them."""
     return {
         "format_version": FORMAT_VERSION,
+        "schema": SCHEMA,
         "config": config,
         "identity": identity,
+        "contents": {},
+        "split": None,
+        "validation": None,
+        "notes": {},
         "progress": progress,
         "log_window": log_window,
         "global_step": progress["step"],
         "epoch": 0,
         "pytorch-lightning_version": lightning.__version__,
     }
+
+
+def is_imported(checkpoint: Mapping[str, Any]) -> bool:
+    """Returns whether `import` wrote it, so that it knows its network and nothing of a run."""
+    return bool(checkpoint["identity"]) and "seed" not in checkpoint["identity"]
 
 
 def verify(path: Path) -> None:
@@ -74,6 +85,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if not isinstance(checkpoint, dict) or not {"format_version", "config"} <= checkpoint.keys():
         raise UserError(f"{path} is not a lightning_diffusion checkpoint. {advice}")
     check_version(path, checkpoint["format_version"], sharded.FORMAT_VERSION)
+    upgrade_checkpoint(checkpoint, path)
     return checkpoint
 
 

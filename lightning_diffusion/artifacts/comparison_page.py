@@ -49,7 +49,8 @@ def check_page_replaceable(out: Path) -> None:
         raise UserError(f"{page} exists and is not an earlier comparison. Choose another out=.")
 
 
-def write_comparison(out: Path, rows: Sequence[Row], columns: Sequence[Column]) -> None:
+def write_comparison(out: Path, rows: Sequence[Row], columns: Sequence[Column], losses_compare: bool) -> None:
+    """Marks the lowest validation loss only if all were measured alike, as `losses_compare` says."""
     count = len(rows) * len(columns)
     grid = _grid(rows, columns, _cell_side(rows[0].files, count, _GRID_PIXELS, _LARGEST_CELL))
     save_png(torch.from_numpy(to_array(grid)), out / GRID, {"seed": "several"})
@@ -59,7 +60,12 @@ def write_comparison(out: Path, rows: Sequence[Row], columns: Sequence[Column]) 
     page = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(template)
     lowest = min((row.loss for row in rows if row.loss is not None), default=None)
     text = page.render(
-        rows=rows, columns=columns, lowest=lowest, side=min(side, 320), embed=lambda path: _embedded(path, side)
+        rows=rows,
+        columns=columns,
+        lowest=lowest if losses_compare else None,
+        has_losses=lowest is not None,
+        side=min(side, 320),
+        embed=lambda path: _embedded(path, side),
     )
     write_text(out / PAGE, text.encode(errors="replace").decode())
 

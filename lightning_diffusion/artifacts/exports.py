@@ -1,13 +1,15 @@
 """Weights as a safetensors file that carries what is needed to build their model."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from lightning_diffusion.artifacts.checkpoints import check_version
+from lightning_diffusion.artifacts.migration import SCHEMA, upgrade_config
+from lightning_diffusion.artifacts.privacy import with_local_paths
 from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.files.tensors import load_tensors, save_tensors
 
@@ -17,13 +19,10 @@ _ENTRY = "lightning_diffusion"
 
 
 def write_safetensors(
-    path: Path, weights: Mapping[str, Tensor], config: Mapping[str, Any], data_keys: Collection[str] = ()
+    path: Path, weights: Mapping[str, Tensor], config: Mapping[str, Any], contents: Mapping[str, str]
 ) -> None:
-    # Exports get shared, so the run's own folder and its data's stay behind.
-    shared = {key: config[key] for key in ("recipe", "model", "sample") if key in config}
-    if data := {key: value for key, value in config.get("data", {}).items() if key in data_keys}:
-        shared["data"] = data
-    entry = json.dumps({"format_version": FORMAT_VERSION, "config": shared})
+    """Writes an export. `config` must be fit to publish, and `contents` are the hashes of its pretrained parts."""
+    entry = json.dumps({"format_version": FORMAT_VERSION, "schema": SCHEMA, "config": config, "contents": contents})
     save_tensors(path, weights, {"format": "pt", _ENTRY: entry})
 
 
@@ -39,8 +38,8 @@ def is_foreign_safetensors(path: Path) -> bool:
     return path.is_file() and is_safetensors(path) and _ENTRY not in load_tensors(path)[1]
 
 
-def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The weights and the configuration."""
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any], dict[str, str]]:
+    """Returns the weights, the configuration, and the hashes of the pretrained parts."""
     weights, metadata = load_tensors(path)
     if _ENTRY not in metadata:
         raise UserError(
@@ -50,6 +49,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         header = json.loads(metadata[_ENTRY])
         check_version(path, header["format_version"], FORMAT_VERSION)
-        return weights, header["config"]
-    except (ValueError, KeyError) as error:
+        upgrade_config(header["config"], header.get("schema", 1), path)
+        return weights, with_local_paths(header["config"]), header.get("contents", {})
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}.") from error

@@ -2,7 +2,8 @@
 
 import ast
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,18 @@ from typing import Any
 import yaml
 
 from lightning_diffusion import __version__
+from lightning_diffusion.artifacts.privacy import remove_local_paths
+from lightning_diffusion.files.atomic import atomic_folder
 
 _PACKAGE = __name__.partition(".")[0]
+
+
+@contextmanager
+def pipeline_folder(out: Path) -> Iterator[Path]:
+    """Yields an empty folder for a pipeline. Once filled, it is rid of local paths and becomes `out`."""
+    with atomic_folder(out) as folder:
+        yield folder
+        remove_local_paths(folder)
 
 
 def standalone_source(module: str) -> str:

@@ -7,7 +7,7 @@ import math
 import os
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import count, islice
 from pathlib import Path
@@ -17,7 +17,7 @@ from lightning_diffusion.artifacts.checkpoint_folder import newest_checkpoint
 from lightning_diffusion.artifacts.ema_snapshots import FOLDER
 from lightning_diffusion.config.compose import to_yaml
 from lightning_diffusion.data.history import Roster
-from lightning_diffusion.errors import UserError
+from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.atomic import atomic_file, write_text
 from lightning_diffusion.files.partial import remove_partial_files
 
@@ -34,6 +34,7 @@ class RunFolder:
         self.averages = path / FOLDER
         self.metrics = MetricsFile(path / "metrics.jsonl")
         self.substitutions = MetricsFile(path / "substitutions.jsonl")
+        self.held_out = path / "held_out.txt"
         self.stall_report = path / "stall.txt"
         self.roster = RosterFile(path / "examples.jsonl.gz")
         self._id = path / ".run-id"
@@ -64,8 +65,31 @@ class RunFolder:
         write_text(self.config, to_yaml(config))
         return self._id.read_text()
 
+    def list_held_out(self, names: Sequence[str]) -> None:
+        if not names:
+            self.held_out.unlink(missing_ok=True)
+            return
+        with atomic_file(self.held_out, durable=False) as file:
+            file.write(os.fsencode("".join(f"{name}\n" for name in names)))
+        log.info(
+            "Held out for validation: %s. %s lists them.", listing([Path(n).name for n in names], 3), self.held_out
+        )
+
+    def set_aside_best(self, step: int) -> None:
+        """Moves away the best checkpoints, whose scores cannot be compared with those on another validation set."""
+        if self.best.is_dir() and not (target := self.path / f"best-until-{step}").exists():
+            self.best.rename(target)
+            log.info("The validation set has changed, so the best checkpoints so far are now in %s.", target)
+
     def _set_aside_earlier_attempt(self) -> None:
-        outputs = [self.config, self.metrics.path, self.previews, self.averages, self.path / "tensorboard"]
+        outputs = [
+            self.config,
+            self.metrics.path,
+            self.previews,
+            self.averages,
+            self.path / "tensorboard",
+            self.held_out,
+        ]
         found = [path for path in outputs if path.exists()]
         if found and not self._id.exists():
             raise UserError(f"{self.path} is not a run folder, and its {found[0].name} is in the way. Change run_dir.")

@@ -16,18 +16,24 @@ from lightning_diffusion.artifacts.checkpoint_folder import (
 )
 from lightning_diffusion.artifacts.run_folder import RunFolder
 from lightning_diffusion.callbacks.base import StepCallback
+from lightning_diffusion.callbacks.ema import EMA
 from lightning_diffusion.errors import DataError, UserError
+from lightning_diffusion.files.disk import require_space
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.training.lightning_internals import callbacks_of
+from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.saving import Saver
 
 log = logging.getLogger(__name__)
 
 
 class Checkpointer(StepCallback):
-    """Saves every `every` steps and at the end, and keeps the newest `keep` (None: all)."""
+    """Saves every `every` steps and at the end. It keeps the newest `keep` (None: all), and a monitor `best` more."""
 
-    def __init__(self, folder: RunFolder, every: int, keep: int | None, sharded: bool, background: bool) -> None:
+    def __init__(
+        self, folder: RunFolder, every: int, keep: int | None, sharded: bool, background: bool, best: int
+    ) -> None:
+        self.best = best
         self.folder, self.every, self.keep, self.background = folder, every, keep, background
         self._saver = Saver(sharded)
         self._saved_step: int | None = None
@@ -37,7 +43,21 @@ class Checkpointer(StepCallback):
     def path(self) -> Path:
         return self.folder.checkpoints / step_name(self.step)
 
+    def require_space(self, trainer: Trainer, module: DiffusionModule, step: int) -> None:
+        """Refuses a run whose further checkpoints will not fit on the disk. Every rank must call this."""
+        present = len(numbered_checkpoints(self.folder.checkpoints)) + len(numbered_checkpoints(self.folder.best))
+        count = checkpoints_to_come(step, trainer.max_steps, self.every, self.keep and self.keep + self.best, present)
+        size, problem = _checkpoint_bytes(trainer, module), None
+        try:
+            remedy = "Free some space, choose another run_dir, or keep fewer with keep_checkpoints or save_every."
+            require_space(self.folder.checkpoints, count * size, f"{count:,} further checkpoints", remedy)
+        except UserError as error:
+            problem = str(error)
+        if problem := ranks.gather(problem)[0]:
+            raise UserError(problem)
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.require_space(trainer, self.module, self.step)  # Again, since the cache may have taken some.
         self._saved_step = self.step if trainer.ckpt_path else None
         if trainer.is_global_zero and trainer.ckpt_path and self.path.exists():
             link_checkpoint(self.path, self.folder.checkpoints / LAST)  # The last save may not have got this far.
@@ -90,3 +110,22 @@ class Checkpointer(StepCallback):
         link_checkpoint(path, self.folder.checkpoints / LAST)
         for old in numbered_checkpoints(self.folder.checkpoints)[: -self.keep] if self.keep else []:
             remove_checkpoint(old)
+
+
+def checkpoints_to_come(step: int, last_step: int, every: int, keep: int | None, present: int = 0) -> int:
+    """Returns how many more checkpoints than now the disk will hold at most. One is written before one is removed."""
+    if 0 <= last_step <= step:
+        return 0
+    if last_step < 0:  # Only the clock ends the run.
+        saves = keep + 1 if keep and every else 1
+    else:
+        saves = -(-last_step // every) - step // every if every else 1
+    return max(1, min(saves, keep + 1 - present)) if keep else saves
+
+
+def _checkpoint_bytes(trainer: Trainer, module: DiffusionModule) -> int:
+    """Estimates a checkpoint's size. Adam has two values for each weight, and others count as having none."""
+    weights = sum(weight.numel() for weight in module.trainable().values())
+    optimizer = str(module.config.get("optimizer", {}).get("_target_"))
+    values = 1 + 2 * optimizer.startswith("torch.optim.Adam") + len(callbacks_of(trainer, EMA))
+    return weights * values * (2 if trainer.precision == "bf16-true" else 4)

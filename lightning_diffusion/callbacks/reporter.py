@@ -15,6 +15,7 @@ from lightning_diffusion.callbacks.ema import find_ema
 from lightning_diffusion.callbacks.posthoc_ema import PostHocEMA
 from lightning_diffusion.callbacks.preemption import EvaluationAbandoned, abandon_if_stopping
 from lightning_diffusion.callbacks.validation import Validation
+from lightning_diffusion.errors import DataError, UserError
 from lightning_diffusion.models.frozen import unloading
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.hardware import peak_memory_mb
@@ -84,6 +85,10 @@ class Reporter(StepCallback):
                 self._evaluate(evaluations, values)
         except EvaluationAbandoned:
             return
+        except DataError:
+            raise
+        except UserError as error:  # Such as a base that has moved. The step is whole, so the run can be saved.
+            raise DataError(str(error)) from error
         finally:
             self._line = None
         if training and self.module.stepping.losses.window:

@@ -1,7 +1,6 @@
 """From `train`'s configuration to its data, module and callbacks, which `plan` builds too."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -9,12 +8,15 @@ from lightning import Callback
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lightning_diffusion.callbacks.monitor import Mode
+from lightning_diffusion.commands.defaults import apply_defaults
+from lightning_diffusion.commands.protected_paths import refuse_inside_data
 from lightning_diffusion.commands.recipes import refuse_other_recipes_data
 from lightning_diffusion.config.arguments import key_kinds
 from lightning_diffusion.config.build import Fraction, build, checked, settings_of, take
 from lightning_diffusion.config.compose import Config, no_recipe
+from lightning_diffusion.config.origin import Origin
+from lightning_diffusion.config.trust import modules_named_in, trust
 from lightning_diffusion.data.captioned.kohya_toml import is_toml
-from lightning_diffusion.files.atomic import refuse_inside
 from lightning_diffusion.models.frozen_base import postponing_bases
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.module import DiffusionModule
@@ -46,27 +48,29 @@ class RunSettings:
     requeue: bool
     published_batch_size: PositiveInt | None
     allow_changes: list[str]
+    trust: list[str]
     condition_dropout: Fraction | None = None  # A recipe that has one passes it on in its YAML file.
-    typed: Sequence[str] = ()  # The keys on the command line, which win over those of a data or LoRA file.
+    origin: Origin = field(default_factory=Origin)
 
 
-def read_settings(config: Config) -> RunSettings:
-    """Also makes the paths in `config` absolute, so that it holds from any working directory once it is stored."""
+def new_run_config(config: Config) -> Origin:
+    """Turns a composed `config` into that of a new run, and returns which of its keys the user gave."""
+    origin = Origin(**config.pop("origin"))
     if config["recipe"] is None:
         raise no_recipe()
+    trust([*modules_named_in(config), *checked(RunSettings, {"trust": config["trust"]})["trust"]])
+    # Absolute paths hold from any working directory once they are stored.
     for section in (config, config["data"], config["model"], config["sample"]):
         for key in section.keys() & key_kinds().paths:
             # What is not on the disk may be the id of something on the hub.
             if isinstance(section[key], str | Path) and (section is config or Path(section[key]).exists()):
                 section[key] = str(Path(section[key]).absolute())
-    return take(RunSettings, {"typed": config.pop("typed", ()), **config})
+    apply_defaults(config, origin)
+    return origin
 
 
-def prefer_typed_epochs(config: Config, settings: RunSettings) -> None:
-    """A recipe's or an experiment's length gives way to one on the command line."""
-    typed, epochs = settings.typed, config["trainer"].get("max_epochs")
-    if "trainer.max_epochs" in typed and "trainer.max_steps" not in typed and isinstance(epochs, int) and epochs >= 0:
-        config["trainer"]["max_steps"] = -1
+def read_settings(config: Config, origin: Origin) -> RunSettings:
+    return take(RunSettings, {**config, "origin": origin})
 
 
 def build_data(config: Config, settings: RunSettings) -> DiffusionData:
@@ -75,13 +79,13 @@ def build_data(config: Config, settings: RunSettings) -> DiffusionData:
     refuse_other_recipes_data(config)
     section = config["data"]
     if has_subsets := is_toml(section.get("root")) and "overrides" in section:
-        typed = [key.replace("condition_dropout", "data.caption_dropout") for key in settings.typed]
-        section["overrides"] = [*section["overrides"], *(key[5:] for key in typed if key.startswith("data."))]
+        typed = [key.replace("condition_dropout", "data.caption_dropout") for key in settings.origin.typed]
+        names = [key.removeprefix("data.") for key in typed if key.startswith("data.")]
+        section["overrides"] = list(dict.fromkeys([*section["overrides"], *names]))
     data = build(section, DiffusionData, "data", seed=settings.seed)
     if has_subsets:
         section["batch_size"] = data.batch_size
-    if data.root is not None:
-        refuse_inside(settings.run_dir, "run_dir", data.root, "data.root")
+    refuse_inside_data(settings.run_dir, "run_dir", config)
     return data
 
 
@@ -97,6 +101,7 @@ def build_module(config: Config, settings: RunSettings, data: DiffusionData | No
         module = build(config["model"], DiffusionModule, "model")
     config["model"].update(module.hparams)
     module.run = Run.of(config, data)
+    module.run.origin = settings.origin
     checked(module.sampling_type, config["sample"], "sample.")
     module.sampling()
     return module.accelerate(compile=settings.compile, activation_checkpointing=settings.activation_checkpointing)

@@ -12,10 +12,11 @@ from lightning_diffusion import __version__
 from lightning_diffusion.cluster.interrupts import quitting_on_second_interrupt
 from lightning_diffusion.cluster.launch import LaunchedJob, StalledError
 from lightning_diffusion.cluster.watchdog import STALLED
+from lightning_diffusion.commands.console import configure_console
 from lightning_diffusion.commands.execute import LostRankError, execute, explained
-from lightning_diffusion.commands.former_experiments import edition_for
-from lightning_diffusion.config.arguments import to_overrides, typed_keys
-from lightning_diffusion.config.compose import TRAINING_VERBS, compose, to_yaml
+from lightning_diffusion.config.arguments import to_overrides
+from lightning_diffusion.config.compose import TRAINING_VERBS, Config, compose, to_yaml
+from lightning_diffusion.config.origin import Origin
 from lightning_diffusion.config.search_path import CONF, choices, searching
 from lightning_diffusion.errors import UserError, suggestion
 
@@ -28,6 +29,7 @@ VERBS = {
     "evaluate": ("",),
     "export": ("model.", "recipe_name"),
     "import": ("model.",),
+    "cache": (),
 }
 
 
@@ -57,7 +59,7 @@ def main(verb: str | None = None, words: Sequence[str] | None = None) -> None:
 
 def _flags() -> ArgumentParser:
     parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for spellings in (["-h", "--help"], ["--version"], ["--cfg"], ["--resolve"], ["-m", "--multirun"]):
+    for spellings in (["-h", "--help"], ["--version"], ["--cfg"], ["-m", "--multirun"]):
         parser.add_argument(*spellings, action="store_true")
     parser.add_argument("--config-dir")
     return parser
@@ -80,8 +82,7 @@ def _dispatch(verb: str | None, typed: list[str]) -> None:
         else:
             words = [word for word in words if not (flags.cfg and word == "job")]  # Hydra has `--cfg job`.
             sweeping = flags.multirun or any(word.startswith("hydra/launcher=") for word in words)
-            with edition_for(words, sweeping) if verb in TRAINING_VERBS else nullcontext():
-                _run(verb, words, flags, sweeping)
+            _run(verb, words, flags, sweeping)
 
 
 def _run(verb: str, words: list[str], flags: Namespace, sweeping: bool) -> None:
@@ -101,11 +102,26 @@ def _run(verb: str, words: list[str], flags: Namespace, sweeping: bool) -> None:
         return
     config = compose(verb, to_overrides(words, VERBS[verb]), allow_missing=show)
     if show:
-        print(to_yaml(config), end="")
+        print(to_yaml(_as_it_would_run(verb, config)), end="")
         return
-    if verb in TRAINING_VERBS:
-        config["typed"] = typed_keys(words)
     execute(verb, {**config, "words": [*searched, *words]} if verb == "plan" else config)
+
+
+def _as_it_would_run(verb: str, config: Config) -> Config:
+    """Returns the configuration of a new run, with the defaults that follow from the user's model and data."""
+    if verb not in TRAINING_VERBS:
+        return config
+    origin = Origin(**config.pop("origin"))
+    if config["recipe"] and (
+        origin.gives_within("model") or origin.gives_within("data") or origin.gives_within("sample")
+    ):
+        configure_console()  # This loads torch, which the other cases are spared.
+        from lightning_diffusion.commands.defaults import apply_defaults
+        from lightning_diffusion.models.weightless import without_weights
+
+        with without_weights():
+            apply_defaults(config, origin)
+    return config
 
 
 def _help(verb: str) -> str:

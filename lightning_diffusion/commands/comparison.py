@@ -7,13 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_diffusion.artifacts.checkpoint_folder import find_checkpoint
+from lightning_diffusion.artifacts.checkpoint_folder import find_checkpoint, pinned
 from lightning_diffusion.artifacts.comparison_page import Column, Row, check_page_replaceable, write_comparison
 from lightning_diffusion.artifacts.run_folder import RunFolder
 from lightning_diffusion.artifacts.sample_batches import names_a_batch
 from lightning_diffusion.artifacts.samples import SampleRequest, check_replaceable
 from lightning_diffusion.commands.inference import InferenceDevice
-from lightning_diffusion.commands.model_choice import ModelChoice, refuse_inside_data, sampling_options
+from lightning_diffusion.commands.model_choice import ModelChoice, announce_sampling, sampling_options
+from lightning_diffusion.commands.protected_paths import refuse_inside_data
 from lightning_diffusion.commands.sample_axes import Axes
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.errors import UserError
@@ -22,7 +23,8 @@ from lightning_diffusion.models.lora import set_strength
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.progress import progress_bar
 from lightning_diffusion.tasks.image_module import ImageModule
-from lightning_diffusion.training.stored_models import StoredModel, chosen_weights, read_stored, replaced
+from lightning_diffusion.training.module import ADAPTER_KEYS
+from lightning_diffusion.training.stored_models import StoredModel, chosen_weights, read_stored
 
 log = logging.getLogger(__name__)
 
@@ -44,25 +46,27 @@ def compare(
 ) -> None:
     if request.subdirs or not request.decode or names_a_batch(request.out):
         raise UserError("A comparison is a folder of pictures, so leave out subdirs, decode and an .npz file as out=.")
-    paths = [find_checkpoint(path, "checkpoint") for path in axes.checkpoints]
+    paths = ranks.gather([find_checkpoint(path, "checkpoint") for path in axes.checkpoints])[0]
     strengths: Sequence[float | None] = axes.strengths or [None]
     check_page_replaceable(request.out)
     rows: list[Row] = []
     settings: list[dict[str, str]] = []
-    module, requests = None, list[_Request]()
-    with progress_bar("Sampling", None) as bar:
-        for path, name in zip(paths, _names(paths), strict=True):
+    module, setup, requests = None, None, list[_Request]()
+    bases: set[str] = set()  # on which the rows' validation losses were measured
+    with pinned(paths) as held, progress_bar("Sampling", None) as bar:
+        for original, path, name in zip(paths, held, _names(paths), strict=True):
             stored = read_stored(path, "checkpoint")
-            wanted = [replaced(stored.config["model"], choice.settings), stored.config.get("sample")]
-            if module is not None and [module.config["model"], module.config.get("sample")] == wanted:
+            if module is not None and _setup(stored) == setup:
                 module.load_weights(chosen_weights(stored, choice.weights, choice.ema_length), path)  # The base stays.
+                module.progress.step = stored.step
             else:
-                module = None
+                module, setup = None, _setup(stored)
                 gc.collect()
                 module = _picture_model(replace(choice, checkpoint=path), request.out, axes.strengths)
                 # Every model gets the first one's prompts, but keeps its own steps and guidance.
                 requests = _requests(module, axes, options, request.seeds or [0], [one.title for one in requests])
                 bar.total = _count(len(paths) * len(strengths), requests)
+                announce_sampling(module, requests[0].sampling)
                 module.prepare_sampling([one.sampling for one in requests], runtime.device)
                 runtime.place(module)
                 module.check_sampling()
@@ -70,9 +74,11 @@ def compare(
                 parts = [*[name] * (len(paths) > 1), *[f"strength-{strength or 0:g}"] * (len(strengths) > 1)]
                 if strength is not None:
                     set_strength(module, strength)
+                    module.run.choices["lora_scale"] = strength
                 size = None if automatic else request.batch_size
                 files = list(_draw(module, requests, request.out.joinpath(*parts), size, bar))
-                rows.append(Row(name, stored.step, strength, _validation_loss(stored, choice), files))
+                rows.append(Row(name, stored.step, strength, _validation_loss(original, stored.step, choice), files))
+                bases.update([] if rows[-1].loss is None else [_basis_of_loss(stored)])
                 settings.append(_settings(module, requests[0].sampling))
     if differing := [key for key in settings[0] if any(own.get(key) != settings[0][key] for own in settings)]:
         log.warning("Each run has its own %s, so more than the weights differs between the rows.", ", ".join(differing))
@@ -81,7 +87,8 @@ def compare(
             for row, own in zip(rows, settings, strict=True)
         ]
     if ranks.rank() == 0:
-        write_comparison(request.out, rows, [Column(one.title, seed) for one in requests for seed in one.seeds])
+        columns = [Column(one.title, seed) for one in requests for seed in one.seeds]
+        write_comparison(request.out, rows, columns, losses_compare=len(bases) == 1)
     log.info("Wrote %s pictures to %s. Open its index.html or grid.png.", f"{len(rows) * len(files):,}", request.out)
 
 
@@ -97,7 +104,7 @@ def _picture_model(choice: ModelChoice, out: Path, strengths: Sequence[float]) -
     module = choice.load()
     if not isinstance(module, ImageModule):
         raise UserError("Only recipes that make pictures take several checkpoints or strengths, or a file of prompts.")
-    refuse_inside_data(out, module)
+    refuse_inside_data(out, "out", module.config)
     for strength in strengths[:1]:  # A model without adapters is refused before its base is read.
         set_strength(module, strength)
     return module
@@ -151,14 +158,23 @@ def _draw(module: ImageModule, requests: Sequence[_Request], out: Path, size: in
         yield from files.values()
 
 
-def _validation_loss(stored: StoredModel, choice: ModelChoice) -> float | None:
-    """What the checkpoint's run logged at its step for these weights."""
-    metrics = RunFolder(stored.path.absolute().parent.parent).metrics
-    if (
-        stored.path.absolute().parent.name not in ("checkpoints", "best")
-        or not metrics.path.is_file()
-        or choice.ema_length
-    ):
+def _setup(stored: StoredModel) -> list[Any]:
+    return [stored.config["model"], stored.config.get("sample"), stored.contents]
+
+
+def _basis_of_loss(stored: StoredModel) -> str:
+    """Returns all that a validation loss depends on, apart from the trained weights."""
+    keys = [key for key in stored.identity if key.startswith("model.") or key == "seed"]
+    ignored = [f"model.{key}" for key in ("adapter", *ADAPTER_KEYS)]
+    settings = {key: stored.identity[key] for key in sorted(keys) if key not in ignored}
+    return str([stored.validation or stored.identity.get("data.root"), settings, stored.contents])
+
+
+def _validation_loss(path: Path, step: int, choice: ModelChoice) -> float | None:
+    """Returns what the checkpoint's run logged at its step for these weights."""
+    folder = path.absolute().parent
+    metrics = RunFolder(folder.parent).metrics
+    if folder.name not in ("checkpoints", "best") or not metrics.path.is_file() or choice.ema_length:
         return None
-    line = next((line for line in metrics.lines() if line["step"] == stored.step), {})
+    line = next((line for line in metrics.lines() if line["step"] == step), {})
     return line.get("val/loss_ema" if choice.weights == "ema" and "val/loss_ema" in line else "val/loss")

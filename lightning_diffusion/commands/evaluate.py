@@ -14,7 +14,8 @@ from lightning_diffusion.artifacts.sample_batches import SampleBatch, names_a_ba
 from lightning_diffusion.cluster.placement import is_first_process
 from lightning_diffusion.commands.inference import InferenceDevice, inference
 from lightning_diffusion.commands.model_choice import ModelChoice, given, sampling_options
-from lightning_diffusion.config.build import build, checked, take
+from lightning_diffusion.commands.protected_paths import refuse_inside_data
+from lightning_diffusion.config.build import Side, build, checked, take
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.config.seeds import Seeds, parse_seeds
 from lightning_diffusion.data.labelled.image_files import Checking, ImageFiles
@@ -25,9 +26,10 @@ from lightning_diffusion.diffusion.randomness import shuffled
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import write_text
 from lightning_diffusion.files.folders import names_under
-from lightning_diffusion.metrics.scorer import Draw, Scorer, Scoring
+from lightning_diffusion.metrics.scorer import RECONSTRUCTIONS, Draw, Scorer, Scoring
 from lightning_diffusion.metrics.statistics import Statistics
 from lightning_diffusion.tasks.image_module import ImageModule
+from lightning_diffusion.tasks.text_to_image import TextToImageModule
 from lightning_diffusion.training.datamodule import DiffusionData
 
 log = logging.getLogger(__name__)
@@ -45,7 +47,7 @@ class EvaluateSettings:
 
 @dataclass(frozen=True)
 class ReferenceSettings:
-    resolution: PositiveInt | None = None
+    resolution: Side | None = None
     skip_unreadable: bool = False
 
 
@@ -107,7 +109,10 @@ def _scores(
         scorer.reference.save(request.save_statistics)
     counts = {"count": len(subject.items), "reference_count": scorer.reference.count}
     reference = str(request.reference or "the training data")
-    return {**scores, **counts, "features": scorer.extractor.identity, **subject.details, "reference": reference}
+    if scorer.reference_kind == RECONSTRUCTIONS:
+        reference += ", as the autoencoder reconstructs it"
+    about = {"reference": reference, "reference_kind": scorer.reference_kind, "reference_hash": scorer.reference_hash}
+    return {**scores, **counts, "features": scorer.extractor.identity, **subject.details, **about}
 
 
 def _is_replaceable(path: Path, key: str) -> bool:
@@ -122,7 +127,7 @@ def _is_replaceable(path: Path, key: str) -> bool:
 
 
 def _stored_pictures(request: EvaluateSettings, reading: ReferenceSettings, config: Config) -> Subject:
-    for key in given(config).keys() - {"weights", "model"}:
+    for key in given(config).keys() - {"weights", "model", "trust"}:
         raise UserError(f"Unknown key {key}, or one that applies only with checkpoint=. See `evaluate --help`.")
     if request.reference is None:
         raise UserError("reference is required with images=. Give a folder of real pictures, or an .npz file.")
@@ -150,12 +155,18 @@ def _model(
 ) -> dict[str, Any]:
     choice = take(ModelChoice, config)
     module = choice.load()
+    for key, path in given({"out": request.out, "save_statistics": request.save_statistics}).items():
+        refuse_inside_data(path, key, module.config)
     seeds = parse_seeds(module.evaluation_seeds if request.seeds is None else request.seeds)
     sampling = sampling_options(module, config, "evaluate")
     module.prepare_sampling([sampling], runtime.device)
     runtime.place(module)
     details = {"checkpoint": str(choice.checkpoint), "step": module.progress.step, "sampling": asdict(sampling)}
-    details |= given({"ema_length": choice.ema_length})
+    details |= given({"weights": choice.weights, "ema_length": choice.ema_length})
+    details |= {
+        "seeds": str(module.evaluation_seeds if request.seeds is None else request.seeds),
+        "sampling_precision": runtime.precision.precision,
+    }
     if not isinstance(module, ImageModule):
         if request.save_statistics or reading.resolution:
             raise UserError("save_statistics and data.resolution apply only to recipes that make pictures.")
@@ -181,11 +192,11 @@ def _model(
 def _training_data(module: ImageModule, reading: ReferenceSettings) -> LabelledDataset:
     if "_target_" not in module.config.get("data", {}):
         raise UserError("This checkpoint does not record its training data. Give reference=<folder or .npz>.")
-    section = {**module.config["data"], **{key: value for key, value in asdict(reading).items() if value}}
-    data = build(section, DiffusionData, "data")
+    skipping = {"skip_unreadable": True} if reading.skip_unreadable else {}
+    trained = {"resolution": module.hparams["resolution"]} if isinstance(module, TextToImageModule) else {}
+    module.run.reopen_data(DiffusionData, **skipping, **trained)  # It refuses data that has changed.
+    data = build({**module.config["data"], **skipping, "resolution": reading.resolution}, DiffusionData, "data")
     try:
-        if data.fingerprint() != module.run.identity.get("data.root"):
-            log.warning("%s has changed since the model was trained on it.", data.root)
         return data.reference(module.hparams.get("autoencoder"))
     except UserError as error:
         raise UserError(f"The run's training data cannot be the reference, so give reference=. {error}") from error

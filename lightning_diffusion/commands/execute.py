@@ -25,6 +25,7 @@ _SAVING_MEMORY = {
         ("sample", "evaluate"),
         "Lower batch_size, or make the samples smaller with the keys that `sample --help` lists.",
     ),
+    "cache": "Close other programs, and try again.",
     "prepare": "Lower data.num_workers, or where the recipe takes them, data.batch_size or data.resolution.",
     **dict.fromkeys(("export", "import"), "This verb holds the whole model on the host, so it needs a larger machine."),
 }

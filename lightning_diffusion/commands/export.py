@@ -9,10 +9,12 @@ import torch
 
 from lightning_diffusion.artifacts.exports import is_safetensors
 from lightning_diffusion.commands.model_choice import ModelChoice
+from lightning_diffusion.commands.protected_paths import refuse_onto_inputs
 from lightning_diffusion.config.build import take
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.files.atomic import refuse_overwrite
+from lightning_diffusion.files.locks import exclusive
 from lightning_diffusion.tasks.fine_tuning import FineTuningModule
 
 log = logging.getLogger(__name__)
@@ -27,16 +29,26 @@ class ExportSettings:
     overwrite: bool
     dtype: Literal["fp16", "bf16", "fp32"] | None = None
     metadata: bool = True
+    captions: bool = False
 
 
 def run(config: Config) -> None:
     request, choice = take(ExportSettings, config), take(ModelChoice, config)
+    with exclusive(request.out, wait=False):
+        _export(request, choice)
+
+
+def _export(request: ExportSettings, choice: ModelChoice) -> None:
     refuse_overwrite(request.out, request.overwrite)
+    if request.captions and not request.metadata:
+        raise UserError("captions=true adds to the metadata, so it cannot go with metadata=false.")
     if request.out.suffix == ".ckpt":
         raise UserError(f"out={request.out} would pass for a checkpoint. Give it another ending.")
     if request.out.suffix in ((".pt", ".pth", ".bin") if request.format == "safetensors" else ()):
         raise UserError(f"out={request.out} would be a safetensors file. Change its ending, or format=.")
     module = choice.load()
+    refuse_onto_inputs(request.out, "out", module.config)
+    module.run.export_captions = request.captions
     if request.dtype is None and request.metadata:
         exporters = module.exporters()
     elif isinstance(module, FineTuningModule):

@@ -10,12 +10,14 @@ from lightning_diffusion.artifacts.checkpoint_folder import LAST
 from lightning_diffusion.artifacts.run_folder import RunFolder
 from lightning_diffusion.commands.inheritance import READ_KEYS
 from lightning_diffusion.commands.model_choice import given
+from lightning_diffusion.commands.protected_paths import refuse_onto_inputs
 from lightning_diffusion.commands.recipes import recipe_defaults
 from lightning_diffusion.config.arguments import key_kinds
 from lightning_diffusion.config.build import find_class, take
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import refuse_overwrite
+from lightning_diffusion.files.locks import exclusive
 from lightning_diffusion.files.tensors import write_torch_file
 from lightning_diffusion.models.pretrained import lasting_name
 from lightning_diffusion.training.module import DiffusionModule, ImportedModel
@@ -35,6 +37,12 @@ class ImportSettings:
 
 def run(config: Config) -> None:
     request = take(ImportSettings, config)
+    refuse_onto_inputs(request.out, "out", {"model": request.model})
+    with exclusive(request.out, wait=False):
+        _import(request)
+
+
+def _import(request: ImportSettings) -> None:
     target = recipe_defaults(request.recipe_name)["model"]["_target_"]
     path = request.out
     if path.suffix == ".ckpt":

@@ -35,6 +35,7 @@ class InferenceDevice:
     precision: Precision
 
     def place(self, module: DiffusionModule) -> DiffusionModule:
+        module.check_pretrained_parts()
         module.load_base()
         self.precision.convert_module(module)
         if self.device.type == "cuda" and module.always_autocast and self.precision.precision.endswith("-mixed"):

@@ -1,31 +1,118 @@
 """Settings that a run takes from elsewhere: from the checkpoint that it resumes, or from the file in `init_from`."""
 
 import logging
-from collections.abc import Collection
+from copy import deepcopy
 from pathlib import Path
 
 from lightning_diffusion.artifacts.checkpoint_folder import find_checkpoint
-from lightning_diffusion.artifacts.checkpoints import read_checkpoint
+from lightning_diffusion.artifacts.checkpoints import Checkpoint, is_imported, read_checkpoint
 from lightning_diffusion.artifacts.exports import is_foreign_safetensors, is_safetensors, read_safetensors
 from lightning_diffusion.commands.assembly import RunSettings
 from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.build import find_class, settings_of
-from lightning_diffusion.config.compose import Config
-from lightning_diffusion.errors import UserError
+from lightning_diffusion.config.compose import Config, flatten
+from lightning_diffusion.config.origin import Origin
+from lightning_diffusion.config.overlay import class_name, overlay, value_at
+from lightning_diffusion.config.trust import untrusted_modules
+from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.training.module import DiffusionModule, ForeignWeights
 
 log = logging.getLogger(__name__)
 
 READ_KEYS = "read_from_file"  # In a stored configuration, the `model.*` keys that a LoRA file decided.
 
+# These describe a launch and its machine, or the configuration files, and not the run.
+_OF_THE_LAUNCH = (
+    *("recipe", "run_dir", "allow_changes", "requeue", "stall_timeout", "fsdp", "data.num_workers"),
+    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.fast_dev_run"),
+    *("required", "assumed", "path_keys", "text_keys", "free_text_keys", "prepared_marker"),
+)
+# Keys that decide one thing together. A new value for one is meant to go with the command's values for the others.
+_TOGETHER = (
+    ("data.batch_size", "trainer.accumulate_grad_batches"),
+    ("trainer.max_steps", "trainer.max_epochs"),
+)
 
-def inherit(config: Config, settings: RunSettings, checkpoint: Path | None = None) -> ForeignWeights | None:
-    """Completes `config`. Returns the weights of `init_from` if it is another program's file and the run is new."""
-    if checkpoint:
-        stored = read_checkpoint(checkpoint)["config"]
-        _keep_former_defaults(config, stored, settings.typed)
-        _keep_read_keys(config, stored, settings.typed)
-        return None
+
+def resume_settings(config: Config, origin: Origin, checkpoint: Checkpoint, path: Path) -> None:
+    """Gives `config` the checkpoint's value for every key that the user has not typed or written."""
+    stored = deepcopy(checkpoint["config"])
+    if is_imported(checkpoint):
+        _keep_read_keys(config, stored, origin)
+        return
+    _refuse_other_classes(config, stored, path)
+    if config["experiment"] and stored.get("experiment", config["experiment"]) != config["experiment"]:
+        return  # Naming another experiment chooses all of its values, which are then compared with the run's.
+
+    def is_changed(key: str) -> bool:
+        return origin.gives(key) and value_at(config, key) != value_at(stored, key)
+
+    own = [*_OF_THE_LAUNCH, *(key for keys in _TOGETHER if any(map(is_changed, keys)) for key in keys)]
+    for source, keys in find_class(config["model"]["_target_"], DiffusionModule, "model").derived_keys.items():
+        own += [f"model.{key}" for key in keys] if is_changed(f"model.{source}") else []
+    for group in ("callbacks", "logger"):
+        own += [f"{group}.{name}" for name, part in (stored.get(group) or {}).items() if untrusted_modules(part)]
+    own += [key for key in ("optimizer", "model.network") if untrusted_modules(value_at(stored, key))]
+    own += [key for key, source in origin.references.items() if source == "run_dir"]
+    if config["experiment"]:
+        own.append("experiment")
+
+    before = flatten(config)
+    if not origin.gives("logger") and not origin.gives_within("logger") and "logger" in stored:
+        stored["logger"] = _moved(stored["logger"], stored.get("run_dir"), config["run_dir"])
+        config["logger"] = {
+            name: part for name, part in (config.get("logger") or {}).items() if name in stored["logger"]
+        }
+    if class_name(value_at(stored, "optimizer._target_")) == class_name(value_at(config, "optimizer._target_")):
+        removed = config["optimizer"].keys() - stored["optimizer"].keys()
+        config["optimizer"] = {
+            key: value
+            for key, value in config["optimizer"].items()
+            if key not in removed or origin.gives(f"optimizer.{key}")
+        }
+    overlay(config, stored, Origin(origin.typed, [*origin.written, *own], origin.references))
+    _report_kept(before, flatten(config))
+
+
+def _moved(loggers: Config | None, before: str | None, now: str) -> Config:
+    """A logger that wrote into the run's folder follows it."""
+    return {
+        name: {**part, "save_dir": now} if part and part.get("save_dir") == before else part
+        for name, part in (loggers or {}).items()
+    }
+
+
+def _refuse_other_classes(config: Config, stored: Config, path: Path) -> None:
+    """Classes never come from a checkpoint: the command without one's own loss is the baseline, and another run."""
+    if (recipe := stored.get("recipe")) not in (None, config["recipe"]):
+        raise UserError(f"{path} belongs to the recipe {recipe}, not {config['recipe']}. Choose another run_dir.")
+    for key in ("model._target_", "data._target_"):
+        then, now = value_at(stored, key), value_at(config, key)
+        if then and class_name(then) != class_name(now) and key not in config["allow_changes"]:
+            raise UserError(
+                f"Cannot resume from {path}, because it has another class:\n  {key}: {then} there, {now} now\n"
+                f"To continue it, give {as_argument(key, then)}. For a new run choose another run_dir. "
+                f'If the class has only moved, add "allow_changes=[{key}]".'
+            )
+
+
+def _report_kept(before: Config, after: Config) -> None:
+    """Values that the command leaves to be detected are no news."""
+    kept = [
+        as_argument(key, after.get(key))
+        for key, value in before.items()
+        if after.get(key) != value
+        and (value is not None or key == "data.root")
+        and not key.startswith("logger.")
+        and key not in ("data.overrides", "sample.prompts")
+        and (key in after or not key.startswith("callbacks."))
+    ]
+    if kept:
+        log.info("Keeping the run's own %s.", listing(kept, 8, " "))
+
+
+def initial_settings(config: Config, settings: RunSettings) -> ForeignWeights | None:
+    """Completes a new run's `config` from `init_from`. Returns its weights if it is another program's file."""
     if settings.init_from is None:
         return None
     model = settings_of(config["model"], "model")
@@ -34,12 +121,11 @@ def inherit(config: Config, settings: RunSettings, checkpoint: Path | None = Non
         path = find_checkpoint(settings.init_from, "init_from")
         if not is_foreign_safetensors(path):
             stored = read_safetensors(path)[1] if is_safetensors(path) else read_checkpoint(path)["config"]
-            _keep_former_defaults(config, stored, settings.typed)
-            _keep_read_keys(config, stored, settings.typed)
+            _keep_read_keys(config, stored, settings.origin)
         return None
     if settings.init_optimizer:
         raise UserError(f"init_from={settings.init_from} has no optimizer state, so leave out init_optimizer.")
-    typed = [key.removeprefix("model.") for key in settings.typed]
+    typed = [key.removeprefix("model.") for key in settings.origin.typed]
     config["model"].update(foreign.completed(model, typed))
     config[READ_KEYS] = list(read := foreign.untyped(typed))
     sizes = (as_argument(f"model.{key}", value) for key, value in read.items() if not key.endswith("targets"))
@@ -47,16 +133,12 @@ def inherit(config: Config, settings: RunSettings, checkpoint: Path | None = Non
     return foreign
 
 
-def _keep_former_defaults(config: Config, stored: Config, typed: Collection[str]) -> None:
+def _keep_read_keys(config: Config, stored: Config, origin: Origin) -> None:
+    """The weights were learnt under these settings, so they carry over to a run that starts from them."""
     if stored.get("recipe") != config["recipe"]:  # It is refused later.
         return
-    settings_of(config["model"], "model")
-    for key, former in find_class(config["model"]["_target_"], DiffusionModule, "model").former_defaults.items():
-        if key in config["model"] and f"model.{key}" not in typed:
-            config["model"][key] = stored["model"].get(key, former)
-
-
-def _keep_read_keys(config: Config, stored: Config, typed: Collection[str]) -> None:
-    if (keys := stored.get(READ_KEYS)) and stored.get("recipe") == config["recipe"]:
-        config["model"].update({key: stored["model"][key] for key in keys if f"model.{key}" not in typed})
-        config[READ_KEYS] = keys
+    kind, read = find_class(config["model"]["_target_"], DiffusionModule, "model"), stored.get(READ_KEYS) or []
+    keys = [key for key in (*read, *kind.carried_keys) if key in stored["model"] and f"model.{key}" not in origin.typed]
+    config["model"].update({key: stored["model"][key] for key in keys})
+    if read:
+        config[READ_KEYS] = read

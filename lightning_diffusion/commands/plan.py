@@ -15,21 +15,22 @@ import torch
 
 from lightning_diffusion.artifacts.ema_snapshots import LENGTHS
 from lightning_diffusion.callbacks.base import Evaluation
+from lightning_diffusion.callbacks.checkpointer import checkpoints_to_come
 from lightning_diffusion.callbacks.ema import EMA
 from lightning_diffusion.callbacks.fid import FID
 from lightning_diffusion.callbacks.posthoc_ema import PostHocEMA
 from lightning_diffusion.callbacks.previews import Previews
 from lightning_diffusion.cluster.placement import Placement
 from lightning_diffusion.commands.assembly import (
-    RunSettings,
     build_data,
     build_module,
     complete_from,
     configured_callbacks,
-    prefer_typed_epochs,
+    new_run_config,
     read_settings,
 )
-from lightning_diffusion.commands.inheritance import inherit
+from lightning_diffusion.commands.defaults import fit_batch_to_data
+from lightning_diffusion.commands.inheritance import initial_settings
 from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.build import checked, take
 from lightning_diffusion.config.compose import Config, flatten
@@ -37,6 +38,7 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import write_text
 from lightning_diffusion.models.weightless import without_weights
 from lightning_diffusion.planning.cards import Card, find_card
+from lightning_diffusion.planning.disk import DiskNeeds
 from lightning_diffusion.planning.estimate import Estimate, RunLayout, estimate
 from lightning_diffusion.planning.fitting import Overrides, cheapest_fit
 from lightning_diffusion.planning.rehearsal import Rehearsal
@@ -75,6 +77,7 @@ def run(config: Config) -> None:
         planner = Planner(config, request.card)
         overrides = planner.fit() if request.fit else {}
         result = planner.estimate(overrides or {})
+        disk = planner.disk(overrides or {}, result)
     words = [as_argument(key, value) for key, value in (overrides or {}).items()]
     values = {
         **as_values(
@@ -83,6 +86,7 @@ def run(config: Config) -> None:
             planner.card,
             planner.precision_with(overrides or {}),
             planner.steps(),
+            disk,
         ),
         "overrides": words,
         "command": _command(request.words, overrides or {}, words),
@@ -107,19 +111,20 @@ def _command(typed: Sequence[str], overrides: Overrides, added: Sequence[str]) -
 
 class Planner:
     def __init__(self, config: Config, card: str | None) -> None:
-        self.config, self.settings = config, read_settings(config)
-        prefer_typed_epochs(config, self.settings)
+        self.config, self.settings = config, read_settings(config, new_run_config(config))
         self.trainer = TrainerSettings.parse(config["trainer"])
         self.card: Card = find_card(card, self.trainer.accelerator)
         kind = "cuda" if self.card.is_gpu else "cpu"
         self.precision = resolve_precision(self.trainer.precision, kind, has_bf16=bool(self.card.tf32_tflops))
         self.placement = Placement.asked_for(config["trainer"])
-        inherit(config, self.settings)
+        initial_settings(config, self.settings)
         self.data = build_data(config, self.settings)
         self.assumes_data = self._assume(Assumed(**checked(Assumed, config["assumed"], "assumed.")))
         complete_from(self.data, config)
         if not self.assumes_data:
             log.info(self.data.summary())
+            batches = self.placement.world_size * self.trainer.accumulate_grad_batches
+            fit_batch_to_data(config, self.settings.origin, self.data, batches)
         if kind == "cpu" and self.trainer.precision == "auto":
             self.precision = training_precision(kind, self._blocks(), self.placement.nodes)
         self.libraries = resident_bytes()
@@ -177,7 +182,7 @@ class Planner:
         config = self._with(overrides)
         with torch.device("meta"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
-            return build_module(config, take(RunSettings, {**config, "compile": False}), self.data)
+            return build_module(config, read_settings({**config, "compile": False}, self.settings.origin), self.data)
 
     def _blocks(self) -> Iterator[torch.nn.Module]:
         yield from self.module({}).blocks()  # Built only if they are asked for.
@@ -194,6 +199,13 @@ class Planner:
 
     def estimate(self, overrides: Overrides) -> Estimate:
         return estimate(self._rehearsal(overrides), self.layout(overrides), self.card, self.libraries)
+
+    def disk(self, overrides: Overrides, result: Estimate) -> DiskNeeds:
+        settings, steps = self.settings, self.steps()
+        kept = settings.keep_checkpoints and settings.keep_checkpoints + int(settings.keep_best)
+        count = checkpoints_to_come(0, -1 if steps is None else steps, settings.save_every, kept)
+        cache = None if self.assumes_data else self.data.cache_bytes(self._rehearsal(overrides).module)
+        return DiskNeeds(settings.run_dir, count * result.checkpoint if self.trainer.enable_checkpointing else 0, cache)
 
     def fit(self) -> Overrides | None:
         return cheapest_fit(

@@ -1,14 +1,17 @@
 """Finding where a run stopped, and the examples that it had."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from lightning_diffusion.artifacts.checkpoint_folder import set_aside_damaged
-from lightning_diffusion.artifacts.checkpoints import Checkpoint
+from lightning_diffusion.artifacts.checkpoint_folder import checkpoints_by_age, find_checkpoint, set_aside_damaged
+from lightning_diffusion.artifacts.checkpoints import Checkpoint, read_checkpoint
+from lightning_diffusion.artifacts.exports import is_safetensors
 from lightning_diffusion.artifacts.run_folder import RunFolder
 from lightning_diffusion.commands.assembly import RunSettings, complete_from
 from lightning_diffusion.config.compose import Config
-from lightning_diffusion.data.history import History
+from lightning_diffusion.data.history import History, empty_split
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.tensors import DamagedFileError
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.training.datamodule import DiffusionData
 
@@ -26,16 +29,32 @@ def agreed_checkpoint(folder: RunFolder) -> Path | None:
     return folder.checkpoints / name
 
 
-def follow_rules(data: DiffusionData, saved: Checkpoint) -> None:
-    if (rules := History.rules_of(saved)) != data.history.rules:
-        data.follow(History(rules, data.root))
+def stored_run(folder: RunFolder) -> tuple[Path, Checkpoint] | None:
+    """Returns the newest checkpoint that opens, for its settings. Those are needed before the ranks can meet."""
+    for path in checkpoints_by_age(folder.checkpoints):
+        with suppress(DamagedFileError, FileNotFoundError):  # `agreed_checkpoint` deals with it.
+            return path, read_checkpoint(path)
+    return None
+
+
+def borrow_split(data: DiffusionData, config: Config, start: Path) -> None:
+    """Holds out what the run in `init_from` held out, since it has trained on all of its other examples."""
+    path = find_checkpoint(start, "init_from")
+    if not is_safetensors(path):
+        saved = read_checkpoint(path)
+        if all(saved["config"].get("data", {}).get(key) == config["data"].get(key) for key in ("val_size", "val_max")):
+            split = None if callable(saved["split"]) else saved["split"]
+            data.follow(History(data.root, split=split, borrowed=True))
 
 
 def complete_as_begun(
     data: DiffusionData, config: Config, saved: Checkpoint, folder: RunFolder, settings: RunSettings
 ) -> None:
-    """If examples were only lost or changed, and those may be skipped, they get their places back."""
-    wanted = saved["identity"].get("data.root")
+    """Gives the data the run's split. Examples that were lost or changed keep their places if they may be skipped."""
+    wanted, split = saved["identity"].get("data.root"), saved["split"]
+    if config["data"].get("val_size") == 0 and isinstance(split, dict):
+        split = empty_split()
+    data.follow(History(data.root, split=split))
     may_skip = wanted and getattr(data, "skip_unreadable", False) and "data.root" not in settings.allow_changes
     try:
         complete_from(data, config)
@@ -44,5 +63,5 @@ def complete_as_begun(
         if not (roster := may_skip and folder.roster.read(wanted)):
             raise
     if roster:
-        data.follow(History(data.history.rules, data.root, roster))
+        data.follow(History(data.root, roster, split))
         complete_from(data, config)

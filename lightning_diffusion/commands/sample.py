@@ -7,7 +7,8 @@ from lightning_diffusion.artifacts.sample_batches import names_a_batch
 from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.commands.comparison import compare
 from lightning_diffusion.commands.inference import inference
-from lightning_diffusion.commands.model_choice import ModelChoice, refuse_inside_data, sampling_options
+from lightning_diffusion.commands.model_choice import ModelChoice, announce_sampling, sampling_options
+from lightning_diffusion.commands.protected_paths import refuse_inside_data
 from lightning_diffusion.commands.sample_axes import Axes
 from lightning_diffusion.config.build import take
 from lightning_diffusion.config.compose import Config
@@ -34,12 +35,14 @@ def run(config: Config) -> None:
             compare(axes, choice, request, config, runtime, automatic)
             return
         module = choice.load()
-        refuse_inside_data(request.out, module)
+        refuse_inside_data(request.out, "out", module.config)
         if (request.subdirs or names_a_batch(request.out)) and not isinstance(module, ImageModule):
             raise UserError("subdirs and an .npz file as out= apply only to recipes that make pictures.")
         sampling = sampling_options(module, config, "sample")
         for strength in axes.strengths:
             set_strength(module, strength)
+            module.run.choices["lora_scale"] = strength
+        announce_sampling(module, sampling)
         module.prepare_sampling([sampling], runtime.device)
         runtime.place(module)
         request = replace(request, seeds=request.seeds or parse_seeds(module.sample_seeds))

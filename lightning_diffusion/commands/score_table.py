@@ -1,10 +1,13 @@
 """`evaluate -m`: a score for each combination of settings, gathered in one table and one plot."""
 
+import html
 import json
 import math
+import re
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,8 +16,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from lightning_diffusion.cluster.placement import is_first_process
+from lightning_diffusion.commands.console import configure_console
 from lightning_diffusion.commands.execute import execute
-from lightning_diffusion.config.compose import compose, explain, flatten
+from lightning_diffusion.config.compose import Config, compose, explain, flatten
 from lightning_diffusion.errors import UserError, require_extra
 from lightning_diffusion.files.atomic import atomic_file, write_text
 
@@ -34,20 +38,34 @@ def score_table(overrides: Sequence[str]) -> None:
     out = Path(configs[0]["out"] or _DEFAULT_OUT)
     _check_replaceable(out)
     rows: list[Row] = []
-    for number, config in enumerate(configs, 1):
-        values = {**flatten(config), **config}
-        settings = {key: values[key] for key in swept}
-        if is_first_process():
-            print(f"Job {number} of {len(jobs)}: {_spelled(settings)}", file=sys.stderr)
-        if result := execute("evaluate", {**config, "out": None, "quiet": True}):
-            rows.append({"settings": settings, **result})
-            # After every job, so that a failure costs no finished one.
-            write_text(out, json.dumps(rows, indent=2) + "\n")
-            write_text(out.with_suffix(".md"), _table(rows))
-            _plot(rows, out.with_suffix(".png"))
+    with _fixed_checkpoints(configs) as fixed:
+        for number, config in enumerate(configs, 1):
+            values = {**flatten(config), **config}
+            settings = {key: values[key] for key in swept}
+            if is_first_process():
+                print(f"Job {number} of {len(jobs)}: {_spelled(settings)}", file=sys.stderr)
+            job = {**config, "checkpoint": fixed.get(config["checkpoint"]), "out": None, "quiet": True}
+            named = {"checkpoint": config["checkpoint"]} if config["checkpoint"] else {}
+            if result := execute("evaluate", job):
+                rows.append({"settings": settings, **result, **named})
+                # After every job, so that a failure costs no finished one.
+                write_text(out, json.dumps(rows, indent=2) + "\n")
+                write_text(out.with_suffix(".md"), _table(rows))
+                _plot(rows, out.with_suffix(".png"))
     if rows:
         print(_table(rows), end="")
         print(f"Wrote {out}, with the table as .md and the plot as .png.", file=sys.stderr)
+
+
+@contextmanager
+def _fixed_checkpoints(configs: Sequence[Config]) -> Iterator[dict[str, str]]:
+    """Yields a lasting path for each `checkpoint`, so that all rows score what a live run had at the start."""
+    configure_console()
+    from lightning_diffusion.artifacts.checkpoint_folder import find_checkpoint, pinned
+
+    names = list(dict.fromkeys(config["checkpoint"] for config in configs if config["checkpoint"]))
+    with pinned([find_checkpoint(Path(str(name)), "checkpoint") for name in names]) as paths:
+        yield dict(zip(names, map(str, paths), strict=True))
 
 
 def _jobs(overrides: Sequence[str]) -> tuple[list[tuple[str, ...]], list[str]]:
@@ -96,12 +114,17 @@ def _score_names(rows: Sequence[Row]) -> list[str]:
     return [name for name in dict.fromkeys(names) if name not in _DETAILS and not name.endswith("_std")]
 
 
+def _as_cell(value: Any) -> str:
+    """Keeps a value from being read as Markdown or HTML."""
+    return html.escape(re.sub(r"([\\`*\[\]|$])", r"\\\1", " ".join(str(value).split())), quote=False)
+
+
 def _table(rows: Sequence[Row]) -> str:
     """In Markdown."""
     names = _score_names(rows)
     lines = [[*rows[0]["settings"], *names]]
     for row in rows:
-        settings = [str(value).replace("|", r"\|") for value in row["settings"].values()]
+        settings = [_as_cell(value) for value in row["settings"].values()]
         lines.append([*settings, *(f"{row[name]:.4g}" if name in row else "" for name in names)])
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])

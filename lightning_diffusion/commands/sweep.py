@@ -20,8 +20,9 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_diffusion.cluster.placement import is_first_process
 from lightning_diffusion.cluster.slurm import gpus_to_request
 from lightning_diffusion.commands.execute import execute
-from lightning_diffusion.config.arguments import as_text, typed_keys
+from lightning_diffusion.config.arguments import as_text, as_typed
 from lightning_diffusion.config.compose import compose, explain, no_recipe, resolve
+from lightning_diffusion.config.origin import find_origin
 from lightning_diffusion.config.search_path import CONF
 from lightning_diffusion.errors import UserError, first_line, require_extra
 from lightning_diffusion.files.atomic import write_text
@@ -104,7 +105,7 @@ def _run_job(config: DictConfig, fixed: Collection[str], folder: Path, outcomes:
     """The job's monitored metric, or the worst value if it failed: an exception or NaN would end the sweep."""
     current = HydraConfig.get()
     words = [word.lstrip("+") for word in current.overrides.task]
-    settings = [word for word in words if word.lstrip("~").partition("=")[0] not in fixed]
+    settings = [as_typed(word) for word in words if word.lstrip("~").partition("=")[0] not in fixed]
     name = re.sub(r"[^\w.,=+-]+", "_", ",".join(settings))[:100]
     run_dir = folder / f"{current.job.num}-{name}" if settings else folder
     if "hydra.sweep.subdir" in fixed:
@@ -125,10 +126,12 @@ def _run_job(config: DictConfig, fixed: Collection[str], folder: Path, outcomes:
     if is_first_process():
         print(f"\nJob {current.job.num}: {outcome['settings'] or run_dir}", file=sys.stderr)
     try:
+        about = {
+            "experiment": current.runtime.choices.get("experiment"),
+            "origin": find_origin("train", list(current.overrides.task), config),
+        }
         # submitit has already given the job processes of its own.
-        result = execute(
-            "train", {**resolve(config), "typed": typed_keys(words)}, fresh_process="SUBMITIT_FOLDER" not in os.environ
-        )
+        result = execute("train", {**resolve(config), **about}, fresh_process="SUBMITIT_FOLDER" not in os.environ)
         outcome.update(result, status="done")
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -30,11 +30,12 @@ from lightning_diffusion.commands.assembly import (
     build_module,
     complete_from,
     configured_callbacks,
-    prefer_typed_epochs,
+    new_run_config,
     read_settings,
 )
-from lightning_diffusion.commands.inheritance import inherit
-from lightning_diffusion.commands.resuming import agreed_checkpoint, complete_as_begun, follow_rules
+from lightning_diffusion.commands.defaults import fit_batch_to_data, refuse_unused_keys
+from lightning_diffusion.commands.inheritance import initial_settings, resume_settings
+from lightning_diffusion.commands.resuming import agreed_checkpoint, borrow_split, complete_as_begun, stored_run
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.config.compose import Config, flatten, missing_key
 from lightning_diffusion.errors import UserError, first_line, suggestion
@@ -43,7 +44,7 @@ from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.hardware import allow_tf32, without_full_collections
 from lightning_diffusion.training.acceleration import chosen_compiler
 from lightning_diffusion.training.datamodule import DiffusionData
-from lightning_diffusion.training.lightning_internals import set_max_steps
+from lightning_diffusion.training.lightning_internals import callbacks_of, set_max_steps
 from lightning_diffusion.training.module import DiffusionModule, ForeignWeights
 from lightning_diffusion.training.precision import precision_plugin, resumed_precision, training_precision
 from lightning_diffusion.training.resume import run_identity, vet_checkpoint
@@ -56,7 +57,13 @@ log = logging.getLogger(__name__)
 
 def run(config: Config) -> dict[str, Any] | None:
     """On rank 0, the final `metrics`, and the name (`monitor`) and `value` of the one that sweepers optimise."""
-    settings = read_settings(config)
+    origin = new_run_config(config)
+    folder = RunFolder(read_settings(config, origin).run_dir)
+    folder.refuse_part_of_a_run()
+    if not config["trainer"].get("fast_dev_run") and (stored := stored_run(folder)):
+        resume_settings(config, origin, stored[1], stored[0])
+        del stored  # It maps a file that the run will want to replace.
+    settings = read_settings(config, origin)
     for key in config["required"]:
         if flatten(config).get(key) is None:
             raise missing_key(key)
@@ -70,13 +77,10 @@ def run(config: Config) -> dict[str, Any] | None:
 
 def _train(config: Config, settings: RunSettings, trainer_settings: TrainerSettings) -> dict[str, Any] | None:
     folder = RunFolder(settings.run_dir)
-    folder.refuse_part_of_a_run()
     preemption, watch = Preemption(settings.requeue), StallWatch(folder, settings.stall_timeout or 0, settings.requeue)
     callbacks = [watch, *_callbacks(config, settings, trainer_settings, folder), preemption]
     sharding = FSDPSettings(**checked(FSDPSettings, config["fsdp"], "fsdp."))
-    trainer = build_trainer(
-        trainer_settings, callbacks, folder.path, sharding, settings.fp16_loss_scale, watch.watchdog.timeout
-    )
+    trainer = build_trainer(trainer_settings, callbacks, folder.path, sharding, settings.fp16_loss_scale)
     allow_tf32(settings.tf32)
 
     with ExitStack() as stack:
@@ -89,20 +93,22 @@ def _train(config: Config, settings: RunSettings, trainer_settings: TrainerSetti
         _meet(trainer, watch.watchdog)
         stack.enter_context(watch.watchdog)
         checkpoint = agreed_checkpoint(folder)
-        foreign = inherit(config, settings, checkpoint)
-        data = _open_data(config, settings, folder, checkpoint)
+        foreign = None if checkpoint else initial_settings(config, settings)
+        data = _open_data(config, settings, folder, checkpoint, foreign is None)
+        if checkpoint is None:
+            fit_batch_to_data(config, settings.origin, data, trainer.world_size * trainer.accumulate_grad_batches)
         data.endless, data.validation_limit = True, trainer_settings.limit_val_batches
-        if not data.history.former:  # An earlier run's schedule may follow the length that it began with.
-            prefer_typed_epochs(config, settings)
-            trainer_settings = TrainerSettings.parse(config["trainer"])
         module = build_module(config, replace(settings, compile=chosen_compiler(settings.compile, trainer)), data)
         global_batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
         set_max_steps(trainer, trainer_settings.step_limit(lambda n: data.steps_for(n, global_batch)))
         module.run.identity = run_identity(module, data, global_batch)
+        module.run.contents = {name: find() for name, find in module.pretrained_parts().items()}
         step = _starting_point(checkpoint, foreign, settings, trainer, module)
         if trainer_settings.precision == "auto":
             _choose_precision(checkpoint, settings, trainer, module)
 
+        for checkpointer in callbacks_of(trainer, Checkpointer):
+            checkpointer.require_space(trainer, module, step)
         if trainer.is_global_zero:
             if not lock_now:
                 stack.enter_context(locked(folder.path, "run_dir"))
@@ -111,6 +117,9 @@ def _train(config: Config, settings: RunSettings, trainer_settings: TrainerSetti
             run_id = folder.begin(config, resuming=checkpoint is not None)
             if data.root is not None:
                 folder.roster.update(module.run.identity["data.root"], data.history.roster)
+                folder.list_held_out(data.held_out_names())
+            if checkpoint and read_checkpoint(checkpoint)["validation"] not in (None, data.validation_fingerprint()):
+                folder.set_aside_best(step)
             trainer.loggers = build_loggers(config, run_id, step) if trainer_settings.logger else []
         trainer.loggers = trainer.loggers or [DummyLogger()]  # Some callbacks refuse to run without one.
         _announce(settings, trainer, module, global_batch, len(data.splits[0].indices))
@@ -128,16 +137,20 @@ def _meet(trainer: Trainer, watchdog: Watchdog) -> None:
     """Before Lightning would, so that the ranks can divide the checking of the data."""
     if trainer.world_size > 1:
         trainer.strategy.setup_environment()
+        ranks.wait_without_limit()
         watchdog.connect(ranks.own_store(), ranks.rank(), ranks.world_size())
 
 
-def _open_data(config: Config, settings: RunSettings, folder: RunFolder, checkpoint: Path | None) -> DiffusionData:
+def _open_data(
+    config: Config, settings: RunSettings, folder: RunFolder, checkpoint: Path | None, starts_from_ours: bool
+) -> DiffusionData:
     data, saved = build_data(config, settings), checkpoint and read_checkpoint(checkpoint)
     with ranks.in_step(), without_full_collections():
         if saved:
-            follow_rules(data, saved)
             complete_as_begun(data, config, saved, folder, settings)
         else:
+            if settings.init_from and starts_from_ours:
+                borrow_split(data, config, settings.init_from)
             complete_from(data, config)
         log.info(data.summary())
     return data
@@ -162,7 +175,7 @@ def _callbacks(config: Config, settings: RunSettings, trainer: TrainerSettings, 
     return [
         SubstitutionLog(folder.substitutions),
         *(callback for callback in configured if isinstance(callback, EMA | PostHocEMA)),
-        *([Checkpointer(folder, *saving)] if saves else []),
+        *([Checkpointer(folder, *saving, int(settings.keep_best))] if saves else []),
         reporter,
         Monitor(reporter, settings.monitor, settings.monitor_mode, int(settings.keep_best)),
         *(callback for callback in configured if not isinstance(callback, EMA | PostHocEMA)),
@@ -181,7 +194,7 @@ def _starting_point(
     if checkpoint is None:
         if settings.init_optimizer and settings.init_from is None:
             raise UserError("init_optimizer=true needs init_from.")
-        module.check_new_run()
+        refuse_unused_keys(module, settings.origin)
         if foreign:
             foreign.load_into(module)
         elif settings.init_from is not None:
@@ -216,6 +229,8 @@ def _announce(
         *(f"{parameters:,}", trainer.world_size, trainer.strategy.root_device.type, trainer.precision),
         *(f"{global_batch:,}", settings.run_dir),
     )
+    if module.run.data.root is not None and (advice := module.toy_advice()):
+        log.info("This is a toy-sized model, which shows that training works and will not learn much more. %s", advice)
     if examples < global_batch:
         log.warning(
             "A step takes more examples than the %s that there are, so it repeats them, each time with new noise. "

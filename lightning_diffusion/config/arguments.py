@@ -38,6 +38,10 @@ def key_kinds() -> KeyKinds:
 
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)(?:=(?P<value>.*))?", re.DOTALL)
 
+_ENTRY = re.compile(
+    r"""\s*(?P<quote>['"])(?P<quoted>(?:\\.|[^\\])*?)(?P=quote)\s*(?=,|$)|(?:\$\{[^}]*\}|\\,|[^,])+""", re.DOTALL
+)
+
 # Text travels through Hydra and OmegaConf as hexadecimal, which neither can mistake for syntax.
 OmegaConf.register_new_resolver("text", lambda code: os.fsdecode(bytes.fromhex(code[1:])), replace=True)
 
@@ -56,7 +60,12 @@ def to_overrides(words: Iterable[str], open_keys: Sequence[str] = (), *, sweep: 
         prefix, key, value = match.group("prefix", "key", "value")
         if prefix != "~":
             is_list = key.endswith("prompts") and value.startswith("[") and value.endswith("]")  # or else a file
-            if any(key.rpartition(".")[2] in keys for keys in kinds) and not (is_list or (sweep and "," in value)):
+            is_text = any(key.rpartition(".")[2] in keys for keys in kinds)
+            if is_list:
+                value = f"[{_protect_entries(value[1:-1])}]"
+            elif is_text and sweep and "," in value:
+                value = _protect_entries(value)
+            elif is_text:
                 value = _protect(key, value, kinds)
             if key.startswith(tuple(open_keys)) and not key.startswith("hydra"):
                 prefix = "++"
@@ -65,8 +74,19 @@ def to_overrides(words: Iterable[str], open_keys: Sequence[str] = (), *, sweep: 
     return overrides
 
 
-def typed_keys(words: Iterable[str]) -> list[str]:
-    return [word.lstrip("+").partition("=")[0] for word in words if "=" in word]
+def _protect_entries(entries: str) -> str:
+    """Keeps `${...}` as text in each of some comma-separated values, which may be in Hydra's quotes."""
+
+    def protected(entry: re.Match[str]) -> str:
+        text = entry["quoted"].replace(f"\\{entry['quote']}", entry["quote"]) if entry["quote"] else entry[0].strip()
+        return as_text(text) if "${" in text else entry[0]
+
+    return _ENTRY.sub(protected, entries)
+
+
+def as_typed(word: str) -> str:
+    """Returns an override with its protected text spelled out again, for people to read."""
+    return re.sub(r"""['"]?\$\{text:x([0-9a-f]*)\}['"]?""", lambda code: os.fsdecode(bytes.fromhex(code[1])), word)
 
 
 def _protect(key: str, value: str, kinds: KeyKinds) -> str:

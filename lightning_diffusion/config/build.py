@@ -13,6 +13,7 @@ from lightning_diffusion.errors import UserError, first_line, suggestion
 T = TypeVar("T")
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Side = Annotated[int, Field(gt=0, le=8192)]  # of an image, in pixels
 TimeShift = Annotated[float, Field(ge=-10, le=10)]  # The `mu` of a flow.
 
 

@@ -1,6 +1,5 @@
 """Compose a verb's configuration with Hydra, and hand it on as plain dictionaries."""
 
-import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,29 +13,34 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from lightning_diffusion.config.arguments import as_text, key_kinds
-from lightning_diffusion.config.search_path import CONF, choices
+from lightning_diffusion.config.origin import find_origin
+from lightning_diffusion.config.search_path import CONF, MAX_YAML_DEPTH, choices
 from lightning_diffusion.errors import UserError, first_line, suggestion
-
-log = logging.getLogger(__name__)
 
 Config = dict[str, Any]
 
 TRAINING_VERBS = ("train", "plan")
+_OPEN_VERBS = ("sample", "evaluate")  # Their further keys are a recipe's sampling options, which it checks.
 # Each with a key that its error message can offer.
 _SECTIONS = {"data": "root", "model": "<name>", "schedule": "shape", "sample": "steps", "fsdp": "hybrid"}
 
 
 def compose(verb: str, overrides: Sequence[str] = (), *, allow_missing: bool = False, sweep: bool = False) -> Config:
+    """Returns the verb's configuration. That of a training verb also has its `origin`, and its `experiment`'s name."""
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         try:
             composed = hydra.compose(verb, list(overrides), return_hydra_config=True)
+            experiment = composed.hydra.runtime.choices.get("experiment")
             if verb in TRAINING_VERBS:
                 _follow_hydras_folder(composed, overrides, "sweep" if sweep else "run")
             with open_dict(composed):
                 del composed["hydra"]
+            origin = None if verb in _OPEN_VERBS else find_origin(verb, overrides, composed)
             config = resolve(composed, allow_missing=allow_missing)
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as error:
             raise explain(error, verb, overrides) from error
+    if verb in TRAINING_VERBS:
+        config.update(experiment=experiment, origin=origin)
     # In other verbs, `schedule` is a sampler's option.
     for key in _SECTIONS if verb in TRAINING_VERBS else ("data", "model"):
         if not isinstance(config.get(key, {}), dict):
@@ -50,12 +54,12 @@ def _follow_hydras_folder(config: DictConfig, overrides: Sequence[str], mode: st
     given = any(word.lstrip("+").startswith("run_dir=") for word in overrides)
     if (folder := config.hydra[mode].dir) and not given:
         config.run_dir = as_text(str(Path(str(folder)).expanduser()))
-    elif folder:
-        log.warning("hydra.%s.dir does not apply, because run_dir is given.", mode)
-    elif mode == "run" and config.hydra.sweep.dir:
-        log.warning("hydra.sweep.dir applies only with -m.")
-    elif mode == "sweep" and config.hydra.run.dir:
-        log.warning("hydra.run.dir applies only without -m.")
+    elif any(word.lstrip("+").startswith(f"hydra.{mode}.dir=") for word in overrides):
+        raise UserError(f"Give either run_dir or hydra.{mode}.dir, not both.")
+    elif mode == "run" and any(word.lstrip("+").startswith("hydra.sweep.dir=") for word in overrides):
+        raise UserError("hydra.sweep.dir applies only with -m.")
+    elif mode == "sweep" and any(word.lstrip("+").startswith("hydra.run.dir=") for word in overrides):
+        raise UserError("hydra.run.dir applies only without -m.")
 
 
 def resolve(config: DictConfig, *, allow_missing: bool = False) -> Config:
@@ -95,6 +99,8 @@ def to_yaml(config: Config) -> str:
 def explain(error: Exception, verb: str, overrides: Sequence[str]) -> UserError:
     if isinstance(error, OverrideParseException):
         return UserError(f"Cannot read {error.override!r}. Put text with special characters in quotes: \"key='text'\".")
+    if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
+        return UserError(f"The configuration is nested too deeply. The limit is {MAX_YAML_DEPTH} levels.")
     if isinstance(error, yaml.YAMLError):
         return UserError(f"A configuration file is not valid YAML: {' '.join(str(error).split())}")
     if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):

@@ -17,16 +17,16 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries `conf` inside the package; a checkout keeps it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
+USERS_PROVIDER = "--config-dir"
+MAX_YAML_BYTES, MAX_YAML_DEPTH, MAX_YAML_VALUES = 2**20, 32, 100_000
+
 _added: list[Path] = []
-_preferred: list[Path] = []
 
 
 class _AddedFolders(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         for folder in _added:
-            search_path.append("--config-dir", f"file://{folder}")
-        for folder in _preferred:
-            search_path.prepend("former", f"file://{folder}")
+            search_path.append(USERS_PROVIDER, f"file://{folder}")
 
 
 @contextmanager
@@ -35,6 +35,7 @@ def searching(folder: Path) -> Iterator[None]:
     if not folder.is_dir():
         raise UserError(f"--config-dir {folder} is not a folder.")
     for path in folder.glob("*/*.yaml"):
+        check_yaml_limits(path)
         if (CONF / path.relative_to(folder)).exists() and not folder.samefile(CONF):
             raise UserError(f"{path} has the name of a built-in file, which would be used instead. Rename it.")
     Plugins.instance().register(_AddedFolders)
@@ -45,15 +46,25 @@ def searching(folder: Path) -> Iterator[None]:
         _added.pop()
 
 
-@contextmanager
-def formerly() -> Iterator[None]:
-    """Within the block, the files in conf/former take the place of those with the same names."""
-    Plugins.instance().register(_AddedFolders)
-    _preferred.append(CONF / "former")
-    try:
-        yield
-    finally:
-        _preferred.pop()
+def check_yaml_limits(path: Path) -> None:
+    """Refuses a file that would take Hydra minutes or overflow its stack. An alias counts as all that it stands for."""
+    if path.stat().st_size > MAX_YAML_BYTES:
+        raise UserError(f"{path} is larger than the limit of {MAX_YAML_BYTES >> 20} MB for a configuration file.")
+    values, sizes, opened = 0, dict[str | None, int](), list[tuple[str | None, int]]()
+    with suppress(yaml.YAMLError):  # Hydra explains the fault when the file is used.
+        for event in yaml.parse(path.read_bytes()):
+            if isinstance(event, yaml.CollectionStartEvent):
+                opened.append((event.anchor, values))
+                sizes[event.anchor] = MAX_YAML_VALUES  # It would hold itself.
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, before = opened.pop()
+                sizes[anchor] = values - before
+            values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            if len(opened) > MAX_YAML_DEPTH or values > MAX_YAML_VALUES:
+                raise UserError(
+                    f"{path} is past the limits of {MAX_YAML_DEPTH} levels and {MAX_YAML_VALUES:,} values "
+                    "for a configuration file."
+                )
 
 
 def choices(group: str) -> list[str]:

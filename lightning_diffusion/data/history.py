@@ -3,17 +3,20 @@
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
-from lightning_diffusion.errors import newer_format
+import numpy as np
+
+from lightning_diffusion.data.splitting import Split, split_by_content
+from lightning_diffusion.data.twins import ExampleHashes, as_numbers
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.cache import digest
 from lightning_diffusion.files.fault_lists import fault_list
 from lightning_diffusion.files.folders import prefix_of
 
 log = logging.getLogger(__name__)
-
-# How files become examples and splits. docs/formats.md says what rules 1 did otherwise.
-RULES = 2
 
 _ROOT = "<root>/"
 
@@ -21,35 +24,66 @@ T = TypeVar("T")
 Roster = Mapping[str, Sequence[Sequence[Any]]]  # For each part of the data, a row for each example: its name first.
 
 
-class History:
-    """With the `roster` of an earlier launch, examples whose files have since gone bad keep their places."""
+# Splits so many examples, given a way to their hashes, `data.val_size` and `data.val_max`.
+SplitRule = Callable[[int, Callable[[], ExampleHashes], float, int], Split]
 
-    def __init__(self, rules: int = RULES, root: Path | None = None, roster: Roster | None = None) -> None:
-        self.rules, self._earlier = rules, roster or {}
+
+class SplitRecord(TypedDict):
+    """A run's split as its checkpoints keep it. The indices hold while the hash of all `examples` is the same."""
+
+    examples: str
+    held_out: list[int]
+    unused: list[int]  # twins of held-out examples that came later
+    train_order: list[int] | None  # None: rising
+    contents: list[str]  # the hashes of the held-out examples
+
+
+def empty_split() -> SplitRecord:
+    return SplitRecord(examples="", held_out=[], unused=[], train_order=None, contents=[])
+
+
+class History:
+    """What an earlier launch knew of the data.
+
+    With its `roster`, examples whose files have since gone bad keep their places. With its `split`, the run holds out
+    what it held out then, and nothing else. A split that is `borrowed` from another run holds only if the data
+    has any of its held-out examples.
+    """
+
+    def __init__(
+        self,
+        root: Path | None = None,
+        roster: Roster | None = None,
+        split: SplitRecord | SplitRule | None = None,
+        borrowed: bool = False,
+    ) -> None:
+        self.earlier_split, self._borrowed, self._earlier = split, borrowed, roster or {}
+        self.split_record = empty_split()
         self._prefix = prefix_of(root.parent if root.is_file() else root) if root else _ROOT
         self._parts: dict[str, tuple[Sequence[Any], Callable[[Any], Sequence[Any]]]] = {}
-
-    @classmethod
-    def rules_of(cls, checkpoint: Mapping[str, Any]) -> int:
-        """An imported checkpoint has not seen any of our examples."""
-        imported = bool(checkpoint["identity"]) and "seed" not in checkpoint["identity"]
-        if (rules := checkpoint.get("data_rules", RULES if imported else 1)) > RULES:
-            raise newer_format("This run's reading of data", rules, RULES)
-        return rules
-
-    @property
-    def former(self) -> bool:
-        return self.rules < RULES
 
     @property
     def has_roster(self) -> bool:
         return bool(self._earlier)
 
-    def notice(self, what: str, names: Sequence[str]) -> None:
-        if names:
-            log.warning(
-                "This run or prepared set goes on as it began, but a new one would %s: %s.", what, fault_list(names)
-            )
+    def split(self, count: int, hashes: Callable[[], ExampleHashes], size: float, limit: int) -> Split:
+        """Returns the training and validation indices, and keeps them in `split_record`."""
+        hashes, earlier = cache(hashes), self.earlier_split
+        if self._borrowed and isinstance(earlier, dict) and not (earlier["contents"] and _found(earlier, hashes())):
+            earlier = None
+        if callable(earlier):
+            train, held = earlier(count, hashes, size, limit)
+        elif earlier and earlier["contents"]:
+            train, held = _recalled(earlier, hashes())
+        elif size and not earlier:
+            train, held = split_by_content(hashes(), size, limit)
+        else:
+            train, held = np.arange(count), np.arange(0)
+        if not len(train):
+            raise UserError("Only examples that this run holds out are left. Restore the others, or start a new run.")
+        if len(held):
+            self.split_record = _recorded(train, held, hashes())
+        return train, held
 
     def complete(
         self, part: str, examples: list[T], describe: Callable[[T], Sequence[Any]], restore: Callable[..., T]
@@ -78,3 +112,28 @@ class History:
             part: [[name.replace(self._prefix, _ROOT, 1), *rest] for name, *rest in map(describe, examples)]
             for part, (examples, describe) in self._parts.items()
         }
+
+
+def _recorded(train: np.ndarray, held: np.ndarray, hashes: ExampleHashes) -> SplitRecord:
+    return SplitRecord(
+        examples=digest(hashes.content),
+        held_out=held.tolist(),
+        unused=np.setdiff1d(np.arange(len(hashes)), np.concatenate([train, held])).tolist(),
+        train_order=None if (np.diff(train) > 0).all() else train.tolist(),
+        contents=[f"{content:016x}" for content in hashes.content[held].tolist()],
+    )
+
+
+def _found(record: SplitRecord, hashes: ExampleHashes) -> list[int]:
+    contents = as_numbers(dict.fromkeys(record["contents"]))
+    return [index for content in contents for index in hashes.copies_of(content).tolist()]
+
+
+def _recalled(record: SplitRecord, hashes: ExampleHashes) -> Split:
+    if record["examples"] == digest(hashes.content):
+        held, unused, order = record["held_out"], record["unused"], record["train_order"]
+    else:
+        held, order = _found(record, hashes), None
+        unused = [twin for index in held for twin in hashes.twins_of(index).tolist()]
+    train = np.setdiff1d(np.arange(len(hashes)), held + unused) if order is None else np.array(order)
+    return train, np.array(held, np.int64)

@@ -70,21 +70,9 @@ def content_of(image: Image.Image) -> str:
     return digest(image.size, image.tobytes())
 
 
-def first_reading(picture: Picture, decoding: Decoding) -> tuple[Image.Image, bool]:
-    """The picture, and whether a new run would read it differently."""
-    image = picture.open("colours")
-    if decoding != "former":
-        return image, False
-    try:
-        former = picture.open(decoding)
-    except UserError as error:
-        raise UserError(f"{error} (a new run would read it)") from error
-    return former, content_of(former) != content_of(image)
-
-
-def as_checked(picture: Picture, decoding: Decoding, stamp: str, content: str) -> Image.Image:
+def as_checked(picture: Picture, stamp: str, content: str) -> Image.Image:
     """The picture, unless it is no longer the one that had this stamp and content."""
-    image = picture.open(decoding)
+    image = picture.open("colours")
     if picture.stamp != stamp and content_of(image) != content:
         raise UserError(f"{picture.name}: it has changed since the run began")
     return image

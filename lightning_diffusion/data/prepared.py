@@ -11,7 +11,7 @@ from lightning_diffusion.errors import UserError, newer_format
 from lightning_diffusion.files.atomic import locked, write_text
 from lightning_diffusion.files.folders import visible_entries
 from lightning_diffusion.files.partial import remove_partial_files
-from lightning_diffusion.files.text import decode_text
+from lightning_diffusion.files.text import MAX_JSON_BYTES, decode_text, read_bytes
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -46,7 +46,7 @@ def read_versioned(path: Path, model: type[M]) -> M | None:
     if not path.is_file():
         return None
     try:
-        return model.model_validate_json(decode_text(path.read_bytes(), path, has_key=False))
+        return model.model_validate_json(decode_text(read_bytes(path, 4 * MAX_JSON_BYTES), path))
     except ValidationError as error:
         problem = min(error.errors(), key=lambda found: found["loc"] != ("format_version",))
         if problem["loc"] == ("format_version",):

@@ -1,59 +1,95 @@
 """Which examples are held out. The run's seed plays no part, so that all runs are validated on the same ones."""
 
-from collections.abc import Callable, Iterable
-from typing import cast
+import logging
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lightning_diffusion.data.survey import survey
+from lightning_diffusion.data.survey import survey_strictly
+from lightning_diffusion.data.twins import ExampleHashes, as_numbers
 from lightning_diffusion.diffusion.randomness import shuffled
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.cache import digest
+from lightning_diffusion.files.fault_lists import fault_list
+
+log = logging.getLogger(__name__)
 
 Split = tuple[np.ndarray, np.ndarray]  # training and validation indices
 
 _BLOCK = 1024  # records, in which ranks divide the work
+_SMALL_SPLIT = 10  # Below this many held-out examples, chance would move their count too far.
+_SPARE_CANDIDATES = 200
 
 
-def as_draws(digests: Iterable[str]) -> np.ndarray:
-    """Hexadecimal hashes as numbers that are uniform below 2⁶⁴."""
-    return np.frombuffer(bytes.fromhex("".join([digest[:16] for digest in digests])), ">u8").astype(np.uint64)
-
-
-def draws_of(stamp: str, count: int, read: Callable[[int], np.ndarray]) -> np.ndarray:
-    """Of the arrays that `read` gives, cached under `stamp`."""
+def hashes_of_arrays(stamp: str, count: int, read: Callable[[int], np.ndarray]) -> ExampleHashes:
+    """Hashes the arrays that `read` gives, and caches the result under `stamp`."""
 
     def hashed(start: int) -> bytes:
-        return as_draws(digest(read(index)) for index in range(start, min(start + _BLOCK, count))).tobytes()
+        return as_numbers(digest(read(index)) for index in range(start, min(start + _BLOCK, count))).tobytes()
 
     starts, title = range(0, count, _BLOCK), "Choosing the validation set"
-    _, blocks = survey(digest("draws", stamp, count), starts, digest, hashed, title, threads=1)
-    if problem := next((block for block in blocks if isinstance(block, str)), None):
-        raise UserError(problem)
-    return np.frombuffer(b"".join(cast(list[bytes], blocks)), np.uint64)
+    blocks = survey_strictly(digest("draws", stamp, count), starts, digest, hashed, title)
+    return ExampleHashes(np.frombuffer(b"".join(blocks), np.uint64))
 
 
-def split_by_content(draws: np.ndarray, size: float, limit: int) -> Split:
-    """Holds out the lowest draws: `size` of them, or if that is a fraction, up to `limit` of those below it.
+def split_by_content(hashes: ExampleHashes, size: float, limit: int) -> Split:
+    """Holds out the examples with the lowest content hashes, each together with its twins.
 
-    More examples can only lower that bar, so none that was trained on is ever held out. Copies share a side.
+    `size` is a count, or a fraction that gives at most `limit`. A group of twins that would exceed it is passed over.
     """
-    distinct = np.unique(draws)
-    held = _held(int((distinct / 2.0**64 < size).sum()), len(distinct), size, limit)
-    order = np.argsort(draws, kind="stable")
-    end = int((draws < distinct[held]).sum())
-    return np.sort(order[end:]), order[: end if size >= 1 else min(end, limit)]
+    count, expected = len(hashes), size * len(hashes)
+    share = round(expected)
+    if expected >= _SMALL_SPLIT:
+        # A fixed bar on the hash keeps each example on its side as the set grows.
+        share = int(np.clip((hashes.content / 2.0**64 < size).sum(), expected / 2, expected * 1.5))
+    wanted = held_out_count(share, count, size, limit)
+    # Even where one example is wanted, a few copies of it are better than no validation.
+    room = max(wanted, min(4, count // 4)) if wanted else 0
+    held: list[int] = []
+    decided = np.zeros(count, bool)
+    for candidate in hashes.order[: 2 * wanted + _SPARE_CANDIDATES].tolist():
+        if room <= 0:
+            break
+        if not decided[candidate] and (group := _group_of(candidate, hashes, decided, room)):
+            held += group
+            room = wanted - len(held)
+    return np.setdiff1d(np.arange(count), held), np.array(held, np.int64)
+
+
+def _group_of(first: int, hashes: ExampleHashes, decided: np.ndarray, room: int) -> list[int]:
+    """Returns an example with its twins and theirs, or nothing if they exceed `room`. Marks those that it has seen."""
+    group, seen = [first], {first}
+    for member in group:
+        twins = [twin for twin in hashes.twins_of(member).tolist() if twin not in seen]
+        group += twins
+        seen.update(twins)
+        if len(group) > room or decided[twins].any():  # A decided twin is of a group that was too large.
+            decided[group] = True
+            return []
+    decided[group] = True
+    return group
 
 
 def split_by_position(count: int, size: float, limit: int) -> Split:
-    """For data that cannot grow, and for runs that began so."""
-    held = _held(round(size * count), count, size, limit)
+    """Holds out the start of a fixed shuffle, which suits data that cannot change."""
+    held = held_out_count(round(size * count), count, size, limit)
     order = shuffled(0, "hold out", count).numpy()
     return np.sort(order[held:]), order[:held]
 
 
-def _held(share: int, count: int, size: float, limit: int) -> int:
-    held = int(size) if size >= 1 else min(max(share, size > 0), limit, count - 1)
-    if held >= count:
+def held_out_count(share: int, count: int, size: float, limit: int) -> int:
+    """Returns `size` if it is a count. For a fraction, returns `share`, but at least one and never all."""
+    if size >= max(1, count):
         raise UserError(f"data.val_size={size:g} leaves none of the {count} examples to train on.")
-    return held
+    if size >= 1:
+        return int(size)
+    return min(max(share, 1), limit, count - 1) if size else 0
+
+
+def report_leaks(train: ExampleHashes, val: ExampleHashes, indices: Sequence[int], name: Callable[[int], str]) -> None:
+    """Warns of those `indices` of a dataset's own validation split that have a twin in its training split."""
+    if leaked := [name(index) for index in sorted(indices) if len(val.twins_of(index, train))]:
+        log.warning(
+            "%s of %s validation images have a copy in the training set, so the validation loss is too low: %s.",
+            *(f"{len(leaked):,}", f"{len(indices):,}", fault_list(leaked)),
+        )

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from lightning_diffusion.errors import UserError, as_problem
 from lightning_diffusion.files.atomic import WriteError
@@ -32,7 +32,7 @@ def survey(
     `scope` is a hash of what is surveyed and how.
     """
     rank, count = (ranks.rank(), ranks.world_size()) if ranks.are_in_step() else (0, 1)
-    packs, mine = Packs(cache_folder() / "checks-2" / scope), things[rank::count]
+    packs, mine = Packs(cache_folder() / "checks-3" / scope), things[rank::count]
     known: dict[str, Finding] = {**packs.everything()}
     stamps, cached = list(map(stamp, mine)), len(known)
     unknown = {key: thing for key, thing in zip(stamps, mine, strict=True) if key not in known}
@@ -48,6 +48,16 @@ def survey(
     if not rank:
         packs.tidy(keep=set(stamps) if cached > 2 * len(stamps) + 1000 else None)
     return stamps, findings
+
+
+def survey_strictly(
+    scope: str, things: Sequence[T], stamp: Callable[[T], str], inspect: Callable[[T], bytes], title: str
+) -> list[bytes]:
+    """Like `survey` in one thread, for things that must all be sound. It raises the first problem."""
+    _, findings = survey(scope, things, stamp, inspect, title, threads=1)
+    if problem := next((finding for finding in findings if isinstance(finding, str)), None):
+        raise UserError(problem)
+    return cast(list[bytes], findings)
 
 
 def attempt(inspect: Callable[[T], bytes], thing: T) -> Finding:

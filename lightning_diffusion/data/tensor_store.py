@@ -3,19 +3,17 @@
 So an edit re-encodes one example, an interrupted run continues, and ranks can share the work.
 """
 
-import os
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
 from lightning_diffusion.errors import UserError, as_problem
 from lightning_diffusion.files.cache import digest
-from lightning_diffusion.files.cache_location import cache_folder
+from lightning_diffusion.files.cache_location import VARIABLE, cache_folder, in_cache
+from lightning_diffusion.files.disk import require_space
 from lightning_diffusion.files.packs import Packs
 from lightning_diffusion.heartbeat import report_progress
 from lightning_diffusion.runtime import ranks
@@ -23,31 +21,27 @@ from lightning_diffusion.runtime.threads import map_in_threads
 
 Tensors = Mapping[str, Tensor]
 
+_SAMPLED_ENTRIES = 32  # after which the size of the rest is estimated
+
 
 class LostEntryError(UserError):
     """Filling the store again puts it right."""
 
 
 class TensorStore:
-    """Entries are safetensors, in packs. Version 1 had a file for each, without a checksum, which is still read."""
+    """Entries are safetensors, in packs."""
 
     def __init__(self, folder: Path, threads: int | None = None, remedy: str | None = None) -> None:
         """`threads` read what is to be encoded. A store that cannot be filled again has a `remedy` for damage."""
         self.folder, self.threads, self.remedy = folder, threads, remedy
         self.unreadable: dict[str, str] = {}  # why the latest `fill` could not make an entry
         self._packs = Packs(folder)
-        self._bad_files: set[str] = set()
 
     def lacking(self, keys: Collection[str]) -> list[str]:
-        absent = self._packs.lacking(keys)
-        files = {name for start in {key[:2] for key in absent} for name in _names_in(self.folder / start)}
-        return [key for key in absent if f"{key}.safetensors" not in files or key in self._bad_files]
+        return self._packs.lacking(keys)
 
     def find(self, key: str) -> dict[str, Tensor] | None:
         if (data := self._packs.get(key)) is None:
-            with suppress(OSError, SafetensorError):
-                return load((self.folder / key[:2] / f"{key}.safetensors").read_bytes())
-            self._bad_files.add(key)
             self._packs.refresh()
             data = self._packs.get(key)
         return None if data is None else load(data)
@@ -112,24 +106,30 @@ class TensorStore:
                 self.unreadable[key] = as_problem(error)
 
         keys = [key for key in keys if key not in self.unreadable]
+        written = 0
         with self._packs.adding() as add:
             # One at a time: in a batch, rounding would make a result depend on its neighbours.
-            for key, value in zip(keys, map_in_threads(attempt, keys, title, self.threads), strict=True):
+            for done, (key, value) in enumerate(
+                zip(keys, map_in_threads(attempt, keys, title, self.threads), strict=True), 1
+            ):
                 if key not in self.unreadable:
-                    add(key, _serialised({name: tensor[0] for name, tensor in encode(value).items()}))
+                    entry = _serialised({name: tensor[0] for name, tensor in encode(value).items()})
+                    add(key, entry)
+                    written += len(entry)
+                if done == _SAMPLED_ENTRIES:
+                    self.require_space(written // done * (len(keys) - done))
+
+    def require_space(self, size: int) -> None:
+        """Refuses to go on if the disk cannot take so many bytes of further entries."""
+        remedy = "Free some space"
+        if in_cache(self.folder):
+            remedy += f" with `lightning-diffusion cache prune=true`, or set {VARIABLE} to a folder on a larger disk"
+        require_space(self.folder, size, "The encoded examples", f"{remedy}.")
 
 
 def encoded_cache() -> TensorStore:
-    """The folder has the name that it had in version 1, whose entries are in it too."""
     return TensorStore(cache_folder() / "encoded-1")
 
 
 def _serialised(tensors: Tensors) -> bytes:
     return save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
-
-
-def _names_in(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)  # noqa: PTH208
-    except OSError:
-        return []

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import PositiveInt
+from pydantic import Field
 from torch import Tensor
 
 from lightning_diffusion.config.build import Fraction
@@ -41,7 +41,7 @@ Sampler = Callable[[Denoiser, Tensor, Sequence[NoiseLevel]], Tensor]
 class SamplerOptions:
     """The sampling keys of every recipe; see docs/sampling.md."""
 
-    steps: PositiveInt = 50
+    steps: Annotated[int, Field(gt=0, le=10_000)] = 50
     solver: str = "euler"
     guidance: float = 1.0
     guidance_rescale: Fraction = 0.0

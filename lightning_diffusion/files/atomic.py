@@ -147,6 +147,14 @@ def refuse_overwrite(path: Path, overwrite: bool) -> None:
         raise UserError(f"out={path} is a folder with files in it. Choose another out=.")
     if path.is_file() and not overwrite:
         raise UserError(f"{path} already exists. Choose another out=, or add overwrite=true.")
+    if path.is_file() and path.stat().st_size and not _holds_weights(path):
+        raise UserError(f"{path} is not a file of weights, so overwrite=true does not replace it. Choose another out=.")
+
+
+def _holds_weights(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(256)
+    return start[8:10] == b'{"' or (start.startswith(b"PK") and b"/data.pkl" in start)  # safetensors, or PyTorch's
 
 
 def refuse_inside(path: Path, key: str, data: Path, data_key: str) -> None:

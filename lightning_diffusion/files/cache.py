@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import atomic_file
-from lightning_diffusion.files.cache_location import cache_folder
+from lightning_diffusion.files.cache_location import cache_folder, mark_used
 from lightning_diffusion.files.checksums import zip_is_intact
 from lightning_diffusion.heartbeat import report_progress
 
@@ -60,7 +60,8 @@ def cached(kind: str, key: str, compute: Callable[[], Arrays]) -> Arrays:
 
 def read_cached(kind: str, key: str) -> Arrays | None:
     try:
-        with (cache_folder() / kind / f"{key}.npz").open("rb") as file:
+        mark_used(path := cache_folder() / kind / f"{key}.npz")
+        with path.open("rb") as file:
             if not zip_is_intact(file):
                 return None
             file.seek(0)

@@ -4,6 +4,7 @@ import logging
 import os
 import stat
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -36,6 +37,13 @@ def cache_permissions(path: Path) -> int:
     """The permissions to add to `path`: whoever may write to the cache folder may use and extend all of it."""
     mode = _wanted().stat().st_mode if in_cache(path) and _wanted().is_dir() else 0
     return (0o070 if mode & stat.S_IWGRP else 0) | (0o007 if mode & stat.S_IWOTH else 0)
+
+
+def mark_used(path: Path) -> None:
+    """Gives a cache entry the present time, by which `cache prune=true` tells what is still in use."""
+    if path.is_relative_to(cache_folder()):
+        with suppress(OSError):  # It may be read-only, or gone.
+            os.utime(path)
 
 
 def in_cache(path: Path) -> bool:

@@ -12,7 +12,7 @@ from filelock import FileLock
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import WriteError, atomic_folder, make_folder, writing
 from lightning_diffusion.files.cache import file_stamp
-from lightning_diffusion.files.cache_location import cache_permissions
+from lightning_diffusion.files.cache_location import cache_permissions, mark_used
 from lightning_diffusion.files.checksums import checksum, have_checksums
 from lightning_diffusion.files.partial import discard, partial_beside
 
@@ -29,6 +29,7 @@ def shared_folder(path: Path, fill: Callable[[Path], object]) -> Path:
     if not _is_whole(path):
         _make_once(path, fill)
     _makers[path] = fill
+    mark_used(path)
     return path
 
 
@@ -74,9 +75,7 @@ def _make(path: Path, fill: Callable[[Path], object]) -> None:
 def _is_whole(path: Path) -> bool:
     try:
         wanted = dict(json.loads((path / _CHECKSUMS).read_bytes()))
-    except (FileNotFoundError, NotADirectoryError):
-        return path.is_dir() and path not in _verified  # Version 1 of the cache has no checksums.
-    except (ValueError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
         return False
     stamp = file_stamp(path / name for name in [_CHECKSUMS, *wanted])
     with suppress(FileNotFoundError):

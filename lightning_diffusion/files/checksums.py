@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
+from lightning_diffusion.errors import failed_read
+
 # What a flipped bit in a zip file's headers can raise.
 _FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, RuntimeError, OverflowError, OSError)
 
@@ -17,7 +19,9 @@ def zip_is_intact(file: IO[bytes]) -> bool:
         with zipfile.ZipFile(file) as archive:
             # PyTorch's reader takes a member with the MS-DOS attribute of a folder for one, and leaves its data out.
             return not any(entry.external_attr & 0x10 for entry in archive.infolist()) and archive.testzip() is None
-    except _FAULTS:
+    except _FAULTS as error:
+        if cause := failed_read(error):
+            raise OSError(cause.errno, cause.strerror, getattr(file, "name", None)) from error
         return False
 
 

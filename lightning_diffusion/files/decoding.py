@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import IO, Literal
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, UnidentifiedImageError
 from PIL.ExifTags import Base
 
 from lightning_diffusion.errors import UserError, first_line, missing_extra
 from lightning_diffusion.files import png_chunks
 from lightning_diffusion.files.colour_profiles import in_srgb, is_grey
 
-# `values` ignores RGB and grey profiles, for masks and normals. `former` is for runs begun with the first data rules.
-Decoding = Literal["colours", "values", "former"]
+# `values` ignores RGB and grey profiles, for masks and normals.
+Decoding = Literal["colours", "values"]
 File = Path | str | IO[bytes]
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000")
@@ -57,9 +57,6 @@ def on_white(image: Image.Image) -> Image.Image:
 def _open(file: File, name: str | None, decoding: Decoding) -> Image.Image:
     path = name or file
     try:
-        if decoding == "former":
-            with _within_limit(file, _FORMATS) as image:
-                return to_8_bits(ImageOps.exif_transpose(image), keyed=False)
         # Given a path, Pillow maps an uncompressed TIFF with the turned size, which scrambles its rows.
         with Path(file).open("rb") if isinstance(file, Path | str) else nullcontext(file) as stream:
             image, profile = _upright(stream)
@@ -115,14 +112,14 @@ def _enable_heif() -> None:
     register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
-def to_8_bits(image: Image.Image, keyed: bool = True) -> Image.Image:
-    """RGB or RGBA. `keyed` honours a deep grey picture's transparent value."""
+def to_8_bits(image: Image.Image) -> Image.Image:
+    """RGB or RGBA."""
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips deep values, which turns mid-grey white.
         values, key = np.asarray(image, dtype=np.float32), image.info.get("transparency")
         white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-        if keyed and key is not None:
+        if key is not None:
             image.putalpha(Image.fromarray(values != key))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(ImageCms.PyCMSError):  # Viewers also ignore a profile that does not fit the picture.

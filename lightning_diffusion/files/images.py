@@ -13,14 +13,18 @@ from PIL.ExifTags import Base
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
+from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import atomic_file
+from lightning_diffusion.files.decoding import MAX_PIXELS
 
 
-def centre_crop(image: Image.Image, side: int) -> Image.Image:
+def centre_crop(image: Image.Image, side: int, name: str = "An image") -> Image.Image:
     """ADM's preprocessing: halve with a box filter while that is possible, resize bicubically, keep the middle."""
     while min(image.size) >= 2 * side:
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
     scale = side / min(image.size)
+    if image.width * image.height * scale**2 > MAX_PIXELS:
+        raise UserError(f"{name}: it is so thin that, enlarged to {side} px, it has more than {MAX_PIXELS:,} pixels")
     image = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
     left, top = (image.width - side) // 2, (image.height - side) // 2
     return image.crop((left, top, left + side, top + side))

@@ -1,7 +1,7 @@
 """Many small values in a few SQLite files, each value with a checksum.
 
-A pack is written under a temporary name by one process, and never changed once it has its own. So nothing is locked
-or mapped, which makes packs safe on a network file system, and any number of processes may add to one folder.
+A pack is written under a temporary name by one process, and never changed once it has its own. So reading and
+adding need no lock, which makes packs safe on a network file system. Only merging takes one.
 """
 
 import os
@@ -16,8 +16,10 @@ from typing import Any
 
 import numpy as np
 
+from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import WriteError, replacing
-from lightning_diffusion.files.cache_location import in_cache
+from lightning_diffusion.files.cache_location import in_cache, mark_used
+from lightning_diffusion.files.locks import exclusive
 from lightning_diffusion.files.partial import remove_abandoned_files
 
 _MAX_BYTES = 2**32
@@ -48,6 +50,7 @@ class Packs:
         self._names: list[str] | None = None
         self._suspects: set[str] = set()
         self._replaced: set[str] = set()  # These may not be ours to delete.
+        self._used: set[str] = set()
         self._connections: dict[tuple[int, str], sqlite3.Connection] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -89,12 +92,15 @@ class Packs:
             name = (self._names or [])[pack]
             found, value = self._row(name, int(place - self._starts[pack]) + 1)
             if found == key:
+                self._mark_used(name)
                 return value
             self._suspects.add(name)
         return None
 
     def everything(self) -> dict[str, bytes]:
         self.refresh()
+        for name in self._names or []:
+            self._mark_used(name)
         return {key: value for name in self._names or [] for key, value in self._entries(name)}
 
     @contextmanager
@@ -112,22 +118,41 @@ class Packs:
         `verify` reads all packs, not only those that have failed. With `keep`, all other keys are dropped.
         """
         remove_abandoned_files(self.folder)
+        damaged, chosen = self._to_rewrite(verify, keep is not None)
+        # A read-only cache is used as it is, and a folder that another job is merging is left to it.
+        if chosen:
+            with suppress(UserError), exclusive(self.folder, wait=False):
+                if all((self.folder / name).exists() for name in chosen):  # Otherwise a job has just merged them.
+                    self._merge(chosen, keep)
+        self._replaced.update(damaged)
+        self._suspects.clear()
+
+    def _to_rewrite(self, verify: bool, everything: bool) -> tuple[list[str], list[str]]:
+        """Returns the damaged packs, and all that are to be merged."""
         self.refresh()
         names = self._names or []
         damaged = [name for name in names if (verify or name in self._suspects) and self._is_damaged(name)]
         small = [name for name in names if _is_small_and_ours(self.folder / name)]
-        chosen = names if keep is not None else sorted({*damaged, *small * (len(small) > _MAX_SMALL_PACKS)})
-        with suppress(WriteError):  # A read-only cache is used as it is.
-            with self.adding() as add:
-                for key, value in (entry for name in chosen for entry in self._entries(name)):
-                    if keep is None or key in keep:
-                        add(key, value)
-            for name in chosen:
-                self._replaced.add(name)
-                with suppress(OSError):
-                    (self.folder / name).unlink()
-        self._replaced.update(damaged)
-        self._suspects.clear()
+        if everything:
+            return damaged, names
+        return damaged, sorted({*damaged, *small}) if len(small) > _MAX_SMALL_PACKS else damaged
+
+    def _merge(self, names: Sequence[str], keep: Collection[str] | None) -> None:
+        merged: set[str] = set()
+        with self.adding() as add:
+            for key, value in (entry for name in names for entry in self._entries(name)):
+                if key not in merged and (keep is None or key in keep):
+                    add(key, value)
+                    merged.add(key)
+        for name in names:
+            self._replaced.add(name)
+            with suppress(OSError):
+                (self.folder / name).unlink()
+
+    def _mark_used(self, name: str) -> None:
+        if name not in self._used:
+            self._used.add(name)
+            mark_used(self.folder / name)
 
     def _connection(self, name: str) -> sqlite3.Connection:
         """A forked worker opens its own."""

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.errors import UserError, failed_read, first_line
 from lightning_diffusion.files.atomic import atomic_file, replacing
 
 
@@ -59,8 +59,8 @@ def read_torch_file(path: Path, allowed: Sequence[type] = ()) -> Any:
         refused = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         if refused:
             raise ForeignFileError(f"{path} holds a pickled {refused[1]}, which is not safe to load.") from error
-        if isinstance(error, PermissionError | IsADirectoryError):
-            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        if cause := failed_read(error):
+            raise UserError(f"Cannot read {path}: {cause.strerror}.") from error
         raise DamagedFileError(f"Cannot read {path}: it is cut short, or not a PyTorch file.") from error
 
 

@@ -1,25 +1,38 @@
-"""Text as editors, Windows and Excel save it."""
+"""Text files as editors, Windows and Excel save them."""
 
 import json
-from contextlib import suppress
+import logging
+import re
 from pathlib import Path
 from typing import Any
 
+from bs4 import UnicodeDammit
+
 from lightning_diffusion.errors import UserError
 
+MAX_JSON_BYTES = 2**30
 
-def decode_text(data: bytes, name: object, encoding: str | None = None, *, has_key: bool = True) -> str:
-    """With `\\n` line ends. `encoding` is the user's `data.encoding`, if `has_key`, for files that are not Unicode."""
-    try:
-        # UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
-        return _plain(data.decode(json.detect_encoding(data)))
-    except UnicodeError:
-        if encoding:
-            with suppress(UnicodeError):
-                return _plain(data.decode(encoding))
-    other_way = ", or name it, as in data.encoding=cp1252" if has_key else ""
-    cause = ", which has NUL characters" if b"\0" in data else ""
-    raise UserError(f"Cannot tell the encoding of {name}{cause}. Save it as UTF-8{other_way}.")
+_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19\x1b]")  # No text has these, but UTF-8 would let them pass.
+
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
+
+
+def decode_text(data: bytes, name: object, encoding: str | None = None, *, remedy: str = "") -> str:
+    """Decodes by a byte-order mark, else as UTF-8, else as `encoding`, and makes all line ends `\\n`.
+
+    The `encoding` "any" takes the library's guess, for formats in which only labels can come out wrong.
+    """
+    named = [encoding] if encoding and encoding != "any" else []
+    unfit = ["utf-8"] if encoding != "any" and _CONTROL_BYTES.search(data) else []
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", *named], exclude_encodings=unfit)
+    # The library goes on to guess, but a guess could turn a caption into mojibake.
+    allowed = (decoded.detector.sniffed_encoding or "utf-8", *map(str.lower, named))
+    is_sure = decoded.original_encoding in allowed and not decoded.contains_replacement_characters
+    text = decoded.unicode_markup or ""
+    if not (is_sure or encoding == "any") or "\0" in text:
+        cause = ", which has NUL characters" if b"\0" in data else ""
+        raise UserError(f"Cannot tell the encoding of {name}{cause}. Save it as UTF-8{remedy}.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").removesuffix("\x1a")
 
 
 def check_encoding(encoding: str | None) -> None:
@@ -29,21 +42,26 @@ def check_encoding(encoding: str | None) -> None:
         raise UserError(f"data.encoding={encoding} is not an encoding. Try cp1252 or shift_jis.") from error
 
 
-def _plain(text: str) -> str:
-    if "\0" in text:
-        raise UnicodeError
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").removesuffix("\x1a")
+def check_size(size: int, limit: int, name: object) -> None:
+    if size > limit:
+        raise UserError(f"{name} is larger than the limit of {limit >> 20:,} MB for such a file.")
 
 
-def read_json(path: Path) -> Any:
+def read_bytes(path: Path, limit: int) -> bytes:
+    """Returns the content of a file of at most `limit` bytes."""
     try:
-        return parse_json(path.read_bytes(), path)
+        check_size(path.stat().st_size, limit, path)
+        return path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def read_json(path: Path) -> Any:
+    return parse_json(read_bytes(path, MAX_JSON_BYTES), path)
+
+
 def parse_json(data: bytes, name: object) -> Any:
     try:
-        return json.loads(decode_text(data, name, has_key=False))
+        return json.loads(decode_text(data, name))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{name} is not valid JSON: {error}.") from error

@@ -20,6 +20,7 @@ from lightning_diffusion.metrics import formulas
 from lightning_diffusion.metrics.features import DINOv2, Extractor, Inception, InceptionUnavailableError
 from lightning_diffusion.metrics.statistics import KEPT_FEATURES, Statistics
 from lightning_diffusion.models.autoencoder import Autoencoder
+from lightning_diffusion.models.contents import file_hash
 from lightning_diffusion.models.frozen import frozen_in_bf16
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.hardware import without_tf32
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 # uint8 pictures for some seeds or indices.
 Draw = Callable[[Sequence[int]], Tensor]
 
+RECONSTRUCTIONS = "reconstructions"  # the kind of a reference that holds latents
 _CACHE = "statistics-2"
 
 
@@ -59,17 +61,24 @@ class Scorer:
         complete: bool = False,
     ) -> None:
         self.scoring, self.device, self.batch_size, self.complete = scoring, device, batch_size, complete
+        self.reference_kind = "statistics"
         if isinstance(reference, Path) and reference.is_file():
             self.reference = self._file_statistics(reference)
+            self.reference_hash = file_hash(reference)[:24]
             if self.reference.resolution not in (None, side):
-                log.warning("%s is of %s px pictures, and these have %s.", reference, self.reference.resolution, side)
+                raise UserError(
+                    f"reference={reference} is of {self.reference.resolution} px pictures, and these have {side} px. "
+                    "Give a reference of that size, or a folder of pictures."
+                )
         else:
             if isinstance(reference, Path):
                 reference = open_dataset(
                     reference, side, conditional=False, skip_unreadable=skip_unreadable, key="reference"
                 )
             self.extractor = self._extractor(scoring.features)
+            self.reference_kind = RECONSTRUCTIONS if reference.latent_space else "images"
             self.reference = replace(self._dataset_statistics(reference), resolution=side)
+            self.reference_hash = digest(reference.train.fingerprint)
 
     def score(self, draw: Draw, items: Sequence[int]) -> dict[str, float]:
         generated = self._statistics(draw, items, "Scoring", keep=len(items))
@@ -116,6 +125,7 @@ class Scorer:
         return replace(statistics, features=features, extractor=extractor, resolution=batch.side)
 
     def _batch_statistics(self, batch: SampleBatch) -> Statistics:
+        self.reference_kind = "images"
         indices = sorted(shuffled(0, "reference", len(batch))[: self.scoring.max_reference].tolist())
         return replace(
             self._cached_statistics(batch.read, indices, batch.stamp, keep=len(indices)), resolution=batch.side
@@ -154,7 +164,7 @@ class Scorer:
             records = torch.from_numpy(source.read_many(batch)).to(self.device)
             return autoencoder.decode(records.chunk(2, dim=1)[0]) if autoencoder else records
 
-        return self._cached_statistics(draw, indices, source.stamp, autoencoder and autoencoder.name)
+        return self._cached_statistics(draw, indices, source.stamp, autoencoder and autoencoder.weights_hash())
 
     def _cached_statistics(
         self, draw: Draw, indices: Sequence[int], *origin: object, keep: int = KEPT_FEATURES

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.images import from_pixels, to_pixels
 from lightning_diffusion.models.autoencoder_file import read_autoencoder
+from lightning_diffusion.models.contents import weights_hash
 from lightning_diffusion.models.frozen import Frozen, without_autocast
 from lightning_diffusion.models.pretrained import lasting_name, load_pretrained, read_first
 from lightning_diffusion.models.weightless import only_measuring
@@ -100,7 +101,14 @@ class Autoencoder(Frozen):
         cls = getattr(diffusers, str(config.get("_class_name")), None)
         if not (hasattr(cls, "encode") and hasattr(cls, "decode")):
             raise UserError(f"{self.key}={name} is not a diffusers autoencoder.")
+        if config["_class_name"] == "AutoencoderRAE":  # Its latents would be wrong without a word.
+            raise UserError(
+                f"{self.key}={name} is an AutoencoderRAE, whose range and size of pixels are not supported."
+            )
         return cls, config, subfolder
+
+    def weights_hash(self) -> str:
+        return weights_hash(self.name, self.key, [self.subfolder] if self.subfolder else [None, "vae"])
 
     def latent_space(self) -> LatentSpace:
         return LatentSpace.of(self.name, self.network.config)

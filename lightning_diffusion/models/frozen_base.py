@@ -13,7 +13,7 @@ from torch import nn
 
 from lightning_diffusion.errors import UserError, require_extra
 from lightning_diffusion.models.late_weights import LateWeights
-from lightning_diffusion.models.lora import start_magnitudes
+from lightning_diffusion.models.lora import refuse_zero_rows, start_magnitudes
 from lightning_diffusion.models.packed_linear import PackedLinear
 from lightning_diffusion.models.packing import Quantization
 from lightning_diffusion.models.weightless import only_measuring
@@ -98,6 +98,7 @@ class FrozenBase:
         if self.late:
             self.late.fill(copy=True)
             start_magnitudes(self.network)
+        refuse_zero_rows(self.network)
         if stored:
             self.network.add_module("swapper", swapper := Swapper(stored))
             for index, layers in enumerate(places):

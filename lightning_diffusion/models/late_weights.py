@@ -1,9 +1,7 @@
 """A pretrained network that exists before its weights are read, and then reads them a few at a time."""
 
-import json
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,14 +9,13 @@ from torch import Tensor, nn
 
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.tensors import read_weights
+from lightning_diffusion.models.contents import weight_files
 from lightning_diffusion.models.pretrained import read_first
 
 # Gives tensors that are mapped from their files. Their pages are let go when the last of them is.
 Reader = Callable[[], Mapping[str, Tensor]]
 
 _ALWAYS_COPIED = 2**22
-_STEM = "diffusion_pytorch_model"
-_ENDINGS = ("safetensors.index.json", "safetensors", "fp16.safetensors", "bin.index.json", "bin")
 
 
 class LateWeights:
@@ -64,21 +61,5 @@ class LateWeights:
 
 def folder_reader(name: str, key: str, subfolder: str) -> Reader:
     """For a diffusers model in a folder or on the hub. Nothing is downloaded before the first reading."""
-    files = cache(lambda: read_first(_weight_files, name, key, [subfolder])[0])
+    files = cache(lambda: read_first(weight_files, name, key, [subfolder])[0])
     return lambda: {entry: tensor for path in files() for entry, tensor in read_weights(path).items()}
-
-
-def _weight_files(source: str, subfolder: str) -> list[Path]:
-    from transformers.utils import cached_file
-
-    def found(file: str, required: bool = True) -> str | None:
-        return cached_file(source, file, subfolder=subfolder, _raise_exceptions_for_missing_entries=required)
-
-    path = next(filter(None, (found(f"{_STEM}.{ending}", required=False) for ending in _ENDINGS)), None)
-    if path is None:
-        raise OSError(f"its {subfolder} has no weights")
-    if not path.endswith(".json"):
-        return [Path(path)]
-    return [
-        Path(str(found(shard))) for shard in sorted(set(json.loads(Path(path).read_bytes())["weight_map"].values()))
-    ]

@@ -31,7 +31,8 @@ class Adapter:
         """Freeze `network`, and adapt each layer whose name ends in one of `targets`, which `key` names."""
         from peft import LoraConfig, inject_adapter_in_model
 
-        settings = {"r": self.rank, "lora_alpha": self.alpha, "use_dora": self.dora, "init_lora_weights": "gaussian"}
+        settings = {"r": self.rank, "lora_alpha": self.alpha, "use_dora": self.dora}
+        # peft's default start is that of kohya's scripts: Kaiming-uniform A and zero B.
         config = LoraConfig(target_modules=_matching(network, targets, key), **settings)
         inject_adapter_in_model(config, network.requires_grad_(False), ADAPTER)
         for layer in adapted_layers(network).values() if self.dora else ():
@@ -90,6 +91,17 @@ def start_magnitudes(network: nn.Module) -> None:
             magnitude.data = adapted_norm(layer, ADAPTER).view_as(magnitude)
 
 
+def refuse_zero_rows(network: nn.Module) -> None:
+    """DoRA divides each row by its norm, here and in every program that loads the result."""
+    for name, layer in adapted_layers(network).items():
+        magnitude = layer.lora_magnitude_vector[ADAPTER].weight if layer.use_dora[ADAPTER] else None
+        if magnitude is not None and not magnitude.is_meta and not magnitude.all():
+            raise UserError(
+                f"The base's layer {name} has a row of zeros, which DoRA cannot normalise. "
+                "Use model.adapter=lora, or leave that layer out of the targets."
+            )
+
+
 def set_strength(network: nn.Module, strength: float) -> None:
     """Each layer's weight becomes W + strength·(W′ − W), as in ComfyUI. Only for sampling: exports would be wrong."""
     if not (layers := adapted_layers(network)):
@@ -104,6 +116,9 @@ def set_strength(network: nn.Module, strength: float) -> None:
 def merge_adapters(network: nn.Module) -> None:
     """Fold the adapters into the weights, and put the plain layers back."""
     for name, layer in adapted_layers(network).items():
+        weight, dtype = layer.get_base_layer().weight, layer.get_base_layer().weight.dtype
+        weight.data = weight.data.float()  # In 16 bits, peft would round the update and then the sum.
         layer.merge()
+        weight.data = weight.data.to(dtype)
         network.set_submodule(name, layer.get_base_layer())
     network.__dict__.pop("peft_config", None)

@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import functional
 
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.tensors import load_tensors
+from lightning_diffusion.files.text import read_json
 from lightning_diffusion.models.lora import ADAPTER, Adapter, adaptable_layers, target_endings
 from lightning_diffusion.models.lora_files import DIFFUSERS_NAME, Networks
 
@@ -50,7 +51,10 @@ class ReadLora:
 
 
 def lora_path(path: Path) -> Path:
-    return path / DIFFUSERS_NAME if (path / DIFFUSERS_NAME).is_file() else path
+    """Returns the weights' file in a folder that diffusers or peft wrote, or else `path`."""
+    return next(
+        (path / name for name in (DIFFUSERS_NAME, "adapter_model.safetensors") if (path / name).is_file()), path
+    )
 
 
 def read_lora(path: Path, networks: Networks, aliases: Aliases) -> ReadLora:
@@ -64,10 +68,11 @@ def read_lora(path: Path, networks: Networks, aliases: Aliases) -> ReadLora:
     entries = _entries(tensors, path)
     if strange := [name for name in entries if _flat(name) not in known]:
         raise UserError(f"{path} is not a LoRA for model.pretrained, which has no {listing(strange, 3)}.")
+    stated = {part: stated_alpha(metadata, part, path) for part in networks}
     updates: dict[_Layer, _Update] = {}
     for name, entry in entries.items():
         fused = sorted(places := known[_flat(name)], key=places.__getitem__)
-        updates.update(_updates(f"{name} in {path}", entry, fused, _stated_settings(metadata, fused[0].part, path)))
+        updates.update(_updates(f"{name} in {path}", entry, fused, stated[fused[0].part]))
 
     rank = max(len(update.down) for update in updates.values())
     ((scale, _),) = Counter(update.scale for update in updates.values()).most_common(1)
@@ -105,17 +110,26 @@ def _entries(tensors: Mapping[str, Tensor], path: Path) -> dict[str, dict[str, T
     return entries
 
 
-def _stated_settings(metadata: Mapping[str, str], part: str, path: Path) -> tuple[float | None, bool]:
-    """The alpha that diffusers notes for a part, and whether it is divided by the rank's root."""
+def stated_alpha(metadata: Mapping[str, str], part: str, path: Path) -> tuple[float | None, bool]:
+    """Returns the alpha that is noted outside the tensors, if any, and whether it is divided by the rank's root.
+
+    peft writes it to a file beside them, diffusers to a JSON entry of the header, and others to a plain entry.
+    """
+    beside = path.with_name("adapter_config.json")
+    has_config = beside.is_file() and path.stem == "adapter_model"
     try:
-        stated: dict[str, Any] = dict(json.loads(metadata.get("lora_adapter_metadata", "{}")))
-        alpha = stated.get(f"{part}.lora_alpha")
-        alpha = None if alpha is None else float(alpha)
+        noted = dict(json.loads(metadata.get("lora_adapter_metadata", "{}")))
+        stated = {
+            "lora_alpha": metadata.get("lora_alpha") or metadata.get("ss_network_alpha"),
+            **(dict(read_json(beside)) if has_config else {}),
+            **{key.removeprefix(f"{part}."): value for key, value in noted.items()},
+        }
+        alpha = None if stated["lora_alpha"] in (None, "None", "Dynamic") else float(stated["lora_alpha"])
     except (ValueError, TypeError) as error:
-        raise UserError(f"Cannot read the lora_adapter_metadata of {path}.") from error
-    if stated.get(f"{part}.alpha_pattern"):
+        raise UserError(f"Cannot read the alpha that is noted for {path}.") from error
+    if stated.get("alpha_pattern"):
         raise UserError(f"{path} has an alpha_pattern, which is not supported.")
-    return alpha, bool(stated.get(f"{part}.use_rslora"))
+    return alpha, bool(stated.get("use_rslora"))
 
 
 def _updates(

@@ -12,7 +12,7 @@ from torch import nn
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.cache import digest
 from lightning_diffusion.files.cached_folders import restore_folders
-from lightning_diffusion.models.hub import MOVED, current_name, hub_failure
+from lightning_diffusion.models.hub import hub_failure
 from lightning_diffusion.models.weightless import build_architecture, known_architecture, only_measuring
 
 MINIATURES = ("miniature", "miniature-xl")
@@ -24,7 +24,7 @@ def locate(name: str) -> str:
         from lightning_diffusion.models.miniature import miniature_folder
 
         return str(miniature_folder(xl=name.endswith("xl")))
-    return str(known_architecture(MOVED.get(name, name)) or current_name(name))
+    return str(known_architecture(name) or name)
 
 
 def lasting_name(name: str) -> str:

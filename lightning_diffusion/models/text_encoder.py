@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.cache import digest
+from lightning_diffusion.models.contents import weights_hash
 from lightning_diffusion.models.frozen import Frozen, without_autocast
 from lightning_diffusion.models.pretrained import load_pretrained, load_tokenizer, read_first
 
@@ -77,6 +78,7 @@ class Tokenizers:
 
 class PromptEncoder(Frozen, ABC):
     trained = False
+    stored_dtype = torch.float32  # of the cached embeddings
 
     @abstractmethod
     def embed(self, texts: Sequence[str], device: torch.device) -> Condition: ...
@@ -89,9 +91,13 @@ class PromptEncoder(Frozen, ABC):
     def token_limit(self) -> tuple[Any, int | None]:
         """A tokenizer, and how many of its tokens are read."""
 
+    @abstractmethod
+    def stored_values(self, text: str) -> int:
+        """Returns about how many values a caption's embedding has."""
+
     def encode(self, text: str, device: torch.device) -> Condition:
-        """A batch of one, to store."""
-        return self.embed([text], device)
+        """Returns a batch of one, to store."""
+        return {name: tensor.to(self.stored_dtype) for name, tensor in self.embed([text], device).items()}
 
     def leave_device(self) -> None:
         """Make room for the denoiser."""
@@ -113,9 +119,18 @@ class TextEncoder(PromptEncoder):
     def tokenize(self) -> Tokenizers:
         return self.load_tokenizers()
 
-    @cached_property
+    @property
     def embedding_identity(self) -> str:
-        return digest(self.kind, self.identity)
+        if self.stored_dtype == torch.float32:
+            return digest(self.kind, self.identity)
+        return digest(self.kind, self.identity, str(self.stored_dtype))
+
+    @cached_property
+    def _width(self) -> int:
+        return sum(network.config.hidden_size for network in self.network)
+
+    def stored_values(self, text: str) -> int:
+        return self.tokenize.limit * self._width
 
     def storage_key(self, text: str) -> str:
         return digest(self.embedding_identity, *(tensor.numpy() for tensor in self.tokenize([text]).values()))
@@ -166,6 +181,9 @@ class AnyTextEncoder(TextEncoder):
     @property
     def is_clip(self) -> bool:
         return self.config.model_type == "clip_text_model"
+
+    def weights_hash(self) -> str:
+        return weights_hash(self.name, _KEY, [self._found[1]])
 
     def load(self) -> nn.Module:
         from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, CLIPTextModel

@@ -4,13 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_diffusion.planning.cards import GIB, Card
+from lightning_diffusion.planning.disk import DiskNeeds
 from lightning_diffusion.planning.estimate import Estimate, RunLayout
 
 
-def as_values(result: Estimate, layout: RunLayout, card: Card, precision: str, steps: int | None) -> dict[str, Any]:
+def as_values(
+    result: Estimate, layout: RunLayout, card: Card, precision: str, steps: int | None, disk: DiskNeeds
+) -> dict[str, Any]:
     def gib(size: float) -> float:
         return float(f"{size / GIB:.5g}")
 
+    shortage = disk.shortage()
     return {
         "card": card.name,
         "devices": layout.world_size,
@@ -19,9 +23,12 @@ def as_values(result: Estimate, layout: RunLayout, card: Card, precision: str, s
         "parts_gib": {name: gib(size) for name, size in result.parts.items()},
         "peak_memory_gib": gib(result.peak),
         "usable_memory_gib": gib(result.room),
-        "fits": result.fits,
+        "fits": result.fits and not shortage,
+        "disk_shortage": shortage,
         "host_memory_gib": gib(result.host),
         "checkpoint_gib": gib(result.checkpoint),
+        "all_checkpoints_gib": gib(disk.checkpoints),
+        "cache_gib": None if disk.cache is None else gib(disk.cache),
         "flops_per_step": result.flops[1],
         "least_flops_per_step": result.flops[0],
         "steps": steps,
@@ -39,17 +46,22 @@ def as_text(values: Mapping[str, Any], searched: bool) -> str:
     time = f"at least {_duration(values['least_step_seconds'])} a step"
     if values["steps"] is not None:
         time += f", and {_duration(values['least_run_seconds'])} for {values['steps']:,} steps"
+    cache = f"{_digits(values['cache_gib'] or 0)} GiB of encoded examples"
     lines = [
         f"On {values['devices']} × {values['card']} in {values['precision']}, with "
         f"a global batch of {values['global_batch_size']:,}, each device holds:",
         *(row(name.replace("ema", "EMA"), size, notes.get(name, "")) for name, size in values["parts_gib"].items()),
         row("peak", values["peak_memory_gib"], f"of {values['usable_memory_gib']:.1f} usable"),
         f"Host memory: {values['host_memory_gib']:.1f} GiB on each node",
-        f"Checkpoint:  {values['checkpoint_gib']:.3g} GiB",
+        f"Checkpoints: {values['checkpoint_gib']:.3g} GiB each, and {values['all_checkpoints_gib']:.3g} GiB in all",
+        f"Cache:       {'unknown without the data' if values['cache_gib'] is None else cache}",
         f"Arithmetic:  {most if least == most else f'{least} to {most}'} TFLOP a step",
         f"Time:        {time}, at the card's peak rate",
     ]
-    if values["overrides"]:
+    if values["disk_shortage"]:
+        lines.append(f"It does not fit. {values['disk_shortage']}")
+        lines += [f"For the card, it needs {' '.join(values['overrides'])}."] if values["overrides"] else []
+    elif values["overrides"]:
         lines += [f"It fits with {' '.join(values['overrides'])}:", f"  {values['command']}"]
     elif values["fits"]:
         lines.append("It fits.")

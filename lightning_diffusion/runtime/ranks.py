@@ -18,6 +18,7 @@ from lightning_diffusion.runtime.progress import progress_bar
 T = TypeVar("T")
 R = TypeVar("R")
 
+_NO_LIMIT = timedelta(days=365)
 _in_step = ContextVar("in_step", default=False)
 
 
@@ -36,7 +37,12 @@ def _host_group(world: Any) -> Any:
 
 def new_host_group() -> Any:
     # Talking over gloo leaves the GPUs' queues running. One rank may spend hours encoding while another waits.
-    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    return dist.new_group(backend="gloo", timeout=_NO_LIMIT)
+
+
+def wait_without_limit(group: Any = None) -> None:
+    """Lifts PyTorch's timeout, which a suspended job would run into. The watchdog ends one that has stalled."""
+    cast(Any, group or dist.group.WORLD).set_timeout(_NO_LIMIT)
 
 
 def own_store() -> Any:

@@ -7,20 +7,26 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
-import numpy as np
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from lightning_diffusion.config.build import Fraction
+from lightning_diffusion.config.build import Fraction, Side
 from lightning_diffusion.data.captioned.augmentation import Augmentation, Treatment
 from lightning_diffusion.data.captioned.buckets import Bucketing, BucketOrder, Framing, Interpolation, Size
-from lightning_diffusion.data.captioned.encoding import cut_captions, encode_captions, encode_pictures
+from lightning_diffusion.data.captioned.encoding import (
+    assign_caption_keys,
+    assign_latent_keys,
+    caption_bytes,
+    cut_captions,
+    encode_pictures,
+    latent_bytes,
+)
 from lightning_diffusion.data.captioned.examples import CaptionedExamples, Encoding
 from lightning_diffusion.data.captioned.folder import SIDECARS
-from lightning_diffusion.data.captioned.items import Item, RecordCheck, Tolerance
+from lightning_diffusion.data.captioned.items import Item, RecordCheck, Tolerance, hashes_of
 from lightning_diffusion.data.captioned.prompt_file import plain_prompts
 from lightning_diffusion.data.captioned.records import Reading
 from lightning_diffusion.data.captioned.sidecars import what_was_sought
@@ -28,9 +34,10 @@ from lightning_diffusion.data.captioned.source import CaptionedSource, updated
 from lightning_diffusion.data.captioned.square_crops import SquareCrops
 from lightning_diffusion.data.history import History
 from lightning_diffusion.data.labelled.source import LabelledDataset
-from lightning_diffusion.data.splitting import as_draws
+from lightning_diffusion.data.splitting import report_leaks
 from lightning_diffusion.data.stream import Examples, Order
 from lightning_diffusion.data.tensor_store import encoded_cache
+from lightning_diffusion.data.twins import ExampleHashes
 from lightning_diffusion.diffusion.randomness import shuffled
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.cache import digest
@@ -64,11 +71,11 @@ class CaptionedData(DiffusionData):
         *,
         batch_size: PositiveInt = 32,
         num_workers: NonNegativeInt = 0,
-        resolution: PositiveInt | None = None,
+        resolution: Side | None = None,
         buckets: bool = False,
         bucket_step: PositiveInt | None = None,
         bucket_min: PositiveInt | None = None,
-        bucket_max: PositiveInt | None = None,
+        bucket_max: Annotated[int, Field(gt=0, le=16_384)] | None = None,
         bucket_no_upscale: bool = False,
         interpolation: Interpolation = "lanczos",
         flip: bool = False,
@@ -114,7 +121,7 @@ class CaptionedData(DiffusionData):
         self.bucketing = Bucketing(buckets, bucket_step, bucket_min, bucket_max, bucket_no_upscale, interpolation)
         self.encoding = Encoding(encoded_cache())
         self.layout = ""
-        self.batch_size = self.source.batch_size() or batch_size
+        self.batch_size, self.states_batch_size = self.source.batch_size() or batch_size, bool(self.source.batch_size())
         self.resolution = self.source.resolution() or resolution
         if cache_latents and self.live_pictures:
             raise UserError("A cache would freeze data.random_crop. Set data.cache_latents=false, or leave it out.")
@@ -172,21 +179,23 @@ class CaptionedData(DiffusionData):
         if any(subset.is_prior for subset in self.source.subsets):
             raise UserError(f"{self.root} has is_reg, which only the fine-tuning recipes support.")
 
-    def held_out(self, count: int, draws: Callable[[], np.ndarray]) -> tuple[Sequence[int], Sequence[int]]:
+    def held_out(self, count: int, hashes: Callable[[], ExampleHashes]) -> tuple[Sequence[int], Sequence[int]]:
         """A set too small to spare a whole example, as DreamBooth's are, keeps them all."""
-        train, val = self.hold_out(count, draws, self.val_size if self.val_size * count >= 1 else 0, self.val_max)
+        train, val = self.hold_out(count, hashes, self.val_size if self.val_size * count >= 1 else 0, self.val_max)
         return train.tolist(), val.tolist()
 
     def open(self) -> tuple[Examples, Examples | None]:
         train, val = self.items
         if val:
             val = [val[index] for index in shuffled(0, "validation", len(val))[: self.val_max].tolist()]
+            report_leaks(hashes_of(train), hashes_of(val), range(len(val)), [item.name for item in val].__getitem__)
         elif self.source.subsets:  # A picture may be in several, at different sizes.
-            contents = list(dict.fromkeys(item.content for item in train))
-            held = {contents[index] for index in self.held_out(len(contents), lambda: as_draws(contents))[1]}
-            train, val = ([item for item in train if (item.content in held) == side] for side in (False, True))
+            distinct = list({item.content: item for item in train}.values())
+            sides = self.held_out(len(distinct), partial(hashes_of, distinct))
+            contents = [{distinct[index].content for index in indices} for indices in sides]
+            train, val = [[item for item in train if item.content in side] for side in contents]
         else:
-            sides = self.held_out(len(train), partial(as_draws, (item.content for item in train)))
+            sides = self.held_out(len(train), partial(hashes_of, train))
             train, val = ([train[index] for index in indices] for indices in sides)
         training = CaptionedExamples(train, self.framing, self.encoding, self.augmentation, repeat=True)
         return training, CaptionedExamples(val, self.framing, self.encoding) if val else None
@@ -224,6 +233,11 @@ class CaptionedData(DiffusionData):
         content = digest([(item.content, item.bucket, item.captions, item.repeats, *item.extras) for item in items])
         return f"{len(items):,} examples at {self.framing.resolution} px with fingerprint {content[:12]}"
 
+    def validation_fingerprint(self) -> str:
+        if not isinstance(held_out := self.splits[1], CaptionedExamples):
+            return super().validation_fingerprint()
+        return digest([(item.content, item.bucket, item.captions, item.mask_content) for item in held_out.items])
+
     def sample_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(file := configured.get("prompts"), str):
             return {**configured, "prompts": plain_prompts(Path(file), "sample.prompts")}
@@ -255,6 +269,19 @@ class CaptionedData(DiffusionData):
             sizes = [item.bucket for item in self.training_items]
         extremes = dict.fromkeys(pick(sizes, key=math.prod) for pick in (max, min))
         return [self.batch_of(size, module) for size in extremes]
+
+    def cache_bytes(self, module: TextToImageModule) -> int:
+        text, usual, size = cast(PromptEncoder, module.text), Treatment(self.framing, self.augmentation), 0
+        items = [(item, (item.treatment or usual).augmentation) for item in self.all_items()]
+        if not self.live_pictures:
+            buckets = (item.bucket for item, augmentation in items for _ in range(1 + augmentation.flip))
+            size += latent_bytes(buckets, *module.latent_geometry)
+        if not self.live_text(text):
+            text.stored_dtype = module.text_dtype(module.trainer.precision)
+            fixed = {caption for item, one in items if not one.rewrites_captions for caption in item.captions}
+            rewritten = [caption for item, one in items if one.rewrites_captions for caption in item.captions]
+            size += caption_bytes(sorted(fixed), text) + self.caption_variants * caption_bytes(rewritten, text)
+        return size
 
     def batch_of(self, size: Size, module: TextToImageModule) -> dict[str, Tensor]:
         """The shapes of a batch from one bucket."""
@@ -292,6 +319,7 @@ class CaptionedData(DiffusionData):
         """Fill the caches with the module's encoders, apart from those that must run in every step."""
         text = cast(PromptEncoder, module.text)
         self.check_buckets(module.side_multiple)
+        text.stored_dtype = module.text_dtype(self.trainer.precision if self.trainer else "32-true")
         self.restock(module, device)
         self.report_long_captions(text)
         self.encoding.tokenizers = cast(TextEncoder, text).tokenize if self.live_text(text) else None
@@ -319,13 +347,21 @@ class CaptionedData(DiffusionData):
         self, items: Sequence[Item], autoencoder: Autoencoder | None, text: PromptEncoder | None, device: torch.device
     ) -> None:
         store, usual, pictures, captions = self.encoding.store, Treatment(self.framing, self.augmentation), 0, 0
+        latents, texts, size = {}, {}, 0
         if autoencoder is not None:
-            pictures = encode_pictures(items, store, autoencoder, usual, device)
+            latents = assign_latent_keys(items, autoencoder, usual)
+            if missing := store.lacking(latents):
+                size += latent_bytes((latents[key][0].bucket for key in missing), *autoencoder.geometry)
+        if text is not None:
+            keys = assign_caption_keys(items, text, usual, self.caption_variants, self.origin)
+            self.encoding.empty_caption, texts = keys[""], {key: caption for caption, key in keys.items()}
+            size += caption_bytes([texts[key] for key in store.lacking(texts)], text)
+        store.require_space(size)
+        if autoencoder is not None:
+            pictures = encode_pictures(latents, store, autoencoder, usual, device)
             autoencoder.unload()  # A large text encoder may need all of the card.
         if text is not None:
-            self.encoding.empty_caption, captions = encode_captions(
-                items, store, text, usual, self.caption_variants, device, self.origin
-            )
+            captions = store.fill(texts, str, partial(text.encode, device=device), "Encoding captions")
         self.refuse_unreadable(list(store.unreadable.values()))
         if pictures or captions:
             log.info("Encoded %s pictures and %s captions into %s", f"{pictures:,}", f"{captions:,}", store.folder)

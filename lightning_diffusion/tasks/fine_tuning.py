@@ -5,14 +5,15 @@ import logging
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import nn
 
-from lightning_diffusion.artifacts.exports import is_foreign_safetensors, write_safetensors
+from lightning_diffusion.artifacts.exports import is_foreign_safetensors
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.models.autoencoder import Autoencoder
 from lightning_diffusion.models.frozen_base import postponing_bases
 from lightning_diffusion.models.lora import Adapter, merge_adapters
 from lightning_diffusion.models.lora_files import Finish
@@ -30,6 +31,7 @@ class FineTuningModule(TextToImageModule):
     """`hparams` must also hold `pretrained` and the adapter's keys."""
 
     denoiser_name: ClassVar[str]  # in a pipeline
+    text_parts: ClassVar[tuple[str, ...]] = ("text_encoder",)  # that a pipeline may have
     free_savings: ClassVar = {"half_precision_base": True}
     fits_by_bf16_weights = True
     single_file_keys = ("base_pipeline", "single_file_config")
@@ -57,6 +59,23 @@ class FineTuningModule(TextToImageModule):
     def trained_networks(self) -> dict[str, nn.Module]:
         """By their names in a pipeline."""
         return {self.denoiser_name if name == "model" else name: network for name, network in self.named_children()}
+
+    @classmethod
+    def method_defaults(cls, config: Mapping[str, Any]) -> list[str]:
+        model = config["model"]
+        return ["whole_model"] if model["pretrained"] not in MINIATURES and model["adapter"] == "none" else []
+
+    def toy_advice(self) -> str | None:
+        return "Add model.pretrained=<hub id, folder or file>." if self.hparams["pretrained"] in MINIATURES else None
+
+    def pretrained_parts(self) -> dict[str, Callable[[], str]]:
+        parts = list(self.text_parts)
+        if not self.hparams["autoencoder"]:
+            return self.family.weight_hashes([*parts, "vae"])
+        return {
+            **self.family.weight_hashes(parts),
+            "model.autoencoder/vae": cast(Autoencoder, self.autoencoder).weights_hash,
+        }
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
@@ -100,28 +119,36 @@ class FineTuningModule(TextToImageModule):
         def write_own(out: Path) -> None:
             if not metadata:
                 raise UserError(f"format=safetensors needs its metadata. With metadata=false, choose {listed}.")
-            write_safetensors(out, finish.cast(self.stored_state()), self.stored_config(), self.exported_data_keys)
+            self.write_export(out, finish.cast(self.stored_state()))
             log.info("Only this program reads format=safetensors. Others read %s.", listed)
 
         return {"safetensors": write_own, **formats}
 
     def file_notes(self) -> dict[str, str]:
-        """Under the names of kohya's scripts and of Stability AI's model specification. No folder is named."""
+        """Under the names of kohya's scripts and of Stability AI's model specification. No local file is named."""
         name, side, learnt = self.hparams["pretrained"], self.hparams["resolution"], self.run.notes
+        is_local = Path(name).is_absolute() or Path(name).exists()
         notes = {
-            "ss_sd_model_name": Path(name).name if Path(name).is_absolute() or Path(name).exists() else name,
+            **({} if is_local else {"ss_sd_model_name": name}),
             "ss_resolution": f"({side}, {side})",
             "modelspec.resolution": f"{side}x{side}",
             "ss_steps": str(self.progress.step),
             **self.base_notes(),
         }
-        if "tags" in learnt:
+        if "examples" in learnt:
             notes["ss_num_train_images"] = str(learnt["examples"])
+        if "tags" in learnt and self.run.export_captions:
             notes["ss_tag_frequency"] = json.dumps({"dataset": learnt["tags"]})
         return notes
 
-    def merge(self) -> None:
-        """In place, which spares a copy of the base and leaves this module fit only for sampling."""
+    def merge(self, dtype: torch.dtype | None = None) -> None:
+        """Merges in place, which spares a copy of the base and leaves this module fit only for sampling.
+
+        A base that is held in bf16 is first widened, unless the result is to be in bf16 too.
+        """
+        self.check_pretrained_parts()
+        for weight in self.parameters() if dtype in (torch.float16, torch.float32) else ():
+            weight.data = weight.data.float()
         if self.frozen_base:
             self.frozen_base.load_whole()
         for network in self.trained_networks().values():

@@ -57,7 +57,7 @@ class ImageModule(DiffusionModule):
 
     def describe(self, seed: int, sampling: Any) -> dict[str, str]:
         """Notes to store in a sample's PNG file."""
-        return {"seed": str(seed)}
+        return {"seed": str(seed), **self.sample_notes(sampling)}
 
     def pictures(self, seeds: Sequence[int], sampling: Any = None) -> Tensor:
         """uint8 (N, channels, height, width), one per seed."""
@@ -102,9 +102,8 @@ class ImageModule(DiffusionModule):
                 bar.update(min(count * ranks.world_size(), len(request.seeds) - bar.n))
         tiles = {seed: tile for share in ranks.gather(tiles) for seed, tile in share.items()}
         if request.decode and ranks.rank() == 0:
-            save_png(
-                make_grid(torch.stack([tiles[seed] for seed in in_grid])), request.out / "grid.png", {"seed": "several"}
-            )
+            grid = make_grid(torch.stack([tiles[seed] for seed in in_grid]))
+            save_png(grid, request.out / "grid.png", {"seed": "several", **self.sample_notes(sampling)})
 
     def _write_batch(self, request: SampleRequest, sampling: Any) -> None:
         if request.subdirs or not request.decode:

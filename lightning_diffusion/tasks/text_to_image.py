@@ -115,6 +115,10 @@ class TextToImageModule(ImageModule):
         masked = {"mask": self.latent_mask(tensors["loss_mask"] / 255)} if "loss_mask" in tensors else {}
         return self.objective_for(clean).loss(lambda x, time: self(x, time, condition), clean, random, noise, **masked)
 
+    def text_dtype(self, precision: str) -> torch.dtype:
+        """Returns the type in which training uses embeddings, so that the cache holds no more bits than that."""
+        return {"32-true": torch.float32, "16-mixed": torch.float16}.get(precision, torch.bfloat16)
+
     def objective_for(self, latents: Tensor) -> Objective:
         """A subclass may let the noise levels follow the pictures' size."""
         return self.objective
@@ -227,6 +231,10 @@ class TextToImageModule(ImageModule):
         if self.autoencoder is None:  # Latents of an unknown kind: a preview can only show their first channels.
             return to_pixels(samples[:, : 3 if samples.shape[1] >= 3 else 1] / 2)
         return self.autoencoder.decode(self.unscale_latents(samples), rounded=True)
+
+    def sample_notes(self, sampling: Prompting) -> dict[str, str]:
+        width, height = self._size(sampling)
+        return super().sample_notes(replace(sampling, width=width, height=height))
 
     def describe(self, seed: int, sampling: Prompting) -> dict[str, str]:
         return {**super().describe(seed, sampling), "prompt": sampling.prompt_for(seed)}

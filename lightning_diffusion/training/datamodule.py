@@ -7,7 +7,6 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
-import numpy as np
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
@@ -15,10 +14,12 @@ from torch.utils.data import DataLoader
 
 from lightning_diffusion.data.history import History
 from lightning_diffusion.data.labelled.source import LabelledDataset
-from lightning_diffusion.data.splitting import Split, split_by_content, split_by_position
+from lightning_diffusion.data.splitting import Split, split_by_position
 from lightning_diffusion.data.stream import Batch, BatchPlan, EpochOrder, Examples, Order
+from lightning_diffusion.data.twins import ExampleHashes
 from lightning_diffusion.diffusion.randomness import example_keys
 from lightning_diffusion.errors import DataError, UserError
+from lightning_diffusion.files.cache import digest
 from lightning_diffusion.files.fault_lists import fault_list
 from lightning_diffusion.training.loaders import ValidationBatches, stream_loader
 from lightning_diffusion.training.recovery import Failure, Substitution, attempt, recovered
@@ -28,6 +29,7 @@ class DiffusionData(LightningDataModule, ABC):
     # Arguments that may change on resuming, since they do not shape the examples or `fingerprint` covers them.
     free_keys: ClassVar[tuple[str, ...]] = ("num_workers", "resolution", "skip_unreadable")
 
+    states_batch_size = False  # whether the data's own files decide it
     endless = False  # whether Lightning sees one epoch without an end
     validation_limit: int | float = 1.0  # a count of batches, or a share of the examples
 
@@ -36,7 +38,7 @@ class DiffusionData(LightningDataModule, ABC):
         self.root = None if root is None else Path(root)
         self.batch_size, self.num_workers, self.seed = batch_size, num_workers, seed
         self.allow_zero_length_dataloader_with_multiple_devices = True  # There may be no validation set.
-        self.history, self.substitutions = History(root=self.root), list[Substitution]()
+        self.history, self.substitutions = History(self.root), list[Substitution]()
 
     @abstractmethod
     def open(self) -> tuple[Examples, Examples | None]:
@@ -94,16 +96,23 @@ class DiffusionData(LightningDataModule, ABC):
             delattr(self, name)
         self.history = history
 
-    @property
-    def splits_by_content(self) -> bool:
-        """The built-in data never grows."""
-        return self.root is not None and not self.history.former
+    def hold_out(self, count: int, hashes: Callable[[], ExampleHashes], size: float, limit: int) -> Split:
+        """Returns the training and validation indices. `size` is a fraction if below 1, else a count."""
+        if self.root is None:  # The built-in data never changes.
+            return split_by_position(count, size, limit)
+        return self.history.split(count, hashes, size, limit)
 
-    def hold_out(self, count: int, draws: Callable[[], np.ndarray], size: float, limit: int) -> Split:
-        """Training and validation indices. `size` is a fraction if below 1, else a count."""
-        if size and self.splits_by_content:
-            return split_by_content(draws(), size, limit)
-        return split_by_position(count, size, limit)
+    def held_out_names(self) -> list[str]:
+        held_out = self.splits[1]
+        return [] if held_out is None else [held_out.name(index) for index in held_out.indices]
+
+    def validation_fingerprint(self) -> str:
+        """Returns a hash that differs between validation sets, whose losses must not be compared."""
+        return digest(self.history.split_record["contents"], [Path(name).name for name in self.held_out_names()])
+
+    def cache_bytes(self, module: Any) -> int:
+        """Returns about how much the encoded examples take in an empty cache."""
+        return 0
 
     def restock(self, module: Any, device: torch.device) -> None:
         """Encode whatever the cache lacks. Every rank must call this."""

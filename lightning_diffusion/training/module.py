@@ -1,5 +1,6 @@
 """The base module. A recipe says how a batch becomes a loss and a request becomes samples; this does the rest."""
 
+import json
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -15,6 +16,8 @@ from torch.optim import Optimizer
 
 from lightning_diffusion.artifacts import checkpoints
 from lightning_diffusion.artifacts.exports import write_safetensors
+from lightning_diffusion.artifacts.migration import upgrade_checkpoint
+from lightning_diffusion.artifacts.privacy import publishable
 from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.artifacts.sharded import read_whole
 from lightning_diffusion.config.arguments import as_argument
@@ -33,6 +36,8 @@ from lightning_diffusion.training.loss_log import DivergedError
 from lightning_diffusion.training.optimization import keeps_an_average, optimizers_average, parameter_groups
 from lightning_diffusion.training.run import Run
 from lightning_diffusion.training.stepping import Progress, Stepping, total_steps
+
+ADAPTER_KEYS = ("rank", "alpha", "targets", "text_targets", "block_indices")  # Each has a meaning only for an adapter.
 
 
 @dataclass
@@ -85,8 +90,10 @@ class DiffusionModule(LightningModule, ABC):
 
     # Arguments that do not shape the weights, and so may change on resuming.
     free_keys: ClassVar[tuple[str, ...]] = ()
-    # Arguments with the value that a stored run had if it does not record them. It keeps that value on resuming.
-    former_defaults: ClassVar[Mapping[str, Any]] = {}
+    # For some arguments, those that the constructor works out from them and stores.
+    derived_keys: ClassVar[Mapping[str, Sequence[str]]] = {}
+    # Arguments that give the weights their meaning, and that a run therefore takes from its `init_from`.
+    carried_keys: ClassVar[tuple[str, ...]] = ()
     # Arguments that complete a `pretrained` that is one file, and so go when a folder or a hub id replaces it.
     single_file_keys: ClassVar[tuple[str, ...]] = ()
     # Prefixes of weights that only help to train the others. `init_from` does without them, or leaves them behind.
@@ -172,8 +179,43 @@ class DiffusionModule(LightningModule, ABC):
         """In a batch from a user's own DataLoader."""
         return len(next(iter(tensors.values())))
 
-    def check_new_run(self) -> None:
-        """Refuse what only runs that have already begun may go on with."""
+    def check_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        """Refuses a batch from a user's own DataLoader whose values the loss would misread."""
+
+    @classmethod
+    def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
+        """Names the files in conf/defaults that replace the recipe's settings, if the model is no miniature."""
+        return []
+
+    @classmethod
+    def method_defaults(cls, config: Mapping[str, Any]) -> list[str]:
+        """Names those that follow from how the model is trained, and so also replace an experiment's settings."""
+        return []
+
+    def unused_keys(self) -> dict[str, str]:
+        """Returns the arguments that have no effect beside the others, each with the reason."""
+        if self.hparams.get("adapter") != "none":
+            return {}
+        return dict.fromkeys(ADAPTER_KEYS, "model.adapter=none trains every weight. Use model.adapter=lora.")
+
+    def toy_advice(self) -> str | None:
+        """If the model is too small to learn real data, returns what to type for a real one."""
+        return None
+
+    def pretrained_parts(self) -> dict[str, Callable[[], str]]:
+        """Returns a way to the hash of each pretrained part, under `<the setting that names it>/<part>`."""
+        return {}
+
+    def check_pretrained_parts(self) -> None:
+        """Refuses pretrained parts that are no longer those of the stored run."""
+        for name, find in self.pretrained_parts().items():
+            if name in self.run.contents and find() != self.run.contents[name]:
+                key, _, part = name.partition("/")
+                word = as_argument(key, self.hparams.get(key.removeprefix("model.")))
+                raise UserError(
+                    f"The {part} of {word} has changed since this model was trained. "
+                    f"Give the {key} that it had, or type that one to use it all the same."
+                )
 
     def check_sampling(self) -> None:
         """Try whatever only sampling needs, so that its absence shows before the first step."""
@@ -200,8 +242,31 @@ class DiffusionModule(LightningModule, ABC):
 
     def exporters(self) -> dict[str, Callable[[Path], None]]:
         """Functions that write the current weights, by format name."""
-        keys = self.exported_data_keys
-        return {"safetensors": lambda out: write_safetensors(out, self.stored_state(), self.stored_config(), keys)}
+        return {"safetensors": lambda out: self.write_export(out, self.stored_state())}
+
+    def write_export(self, out: Path, weights: Mapping[str, Tensor], **settings: Any) -> None:
+        """Writes `format=safetensors`, with `settings` in the place of the model's own."""
+        config = self.stored_config()
+        config = {**config, "model": {**config["model"], **settings}}
+        write_safetensors(
+            out, weights, publishable(config, self.exported_data_keys, self.run.export_captions), self.run.contents
+        )
+
+    def refuse_subclass(self, format_name: str) -> None:
+        """Refuses a format that brings its own sampling code, which knows nothing of what a subclass has changed."""
+        ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("lightning_diffusion."))
+        if ours is not type(self):
+            raise UserError(
+                f"format={format_name} samples as {ours.__name__} does, and this is a {type(self).__name__}. Use "
+                "format=safetensors. If only its training differs, add "
+                f"model._target_=lightning_diffusion.{ours.__name__}."
+            )
+
+    def sample_notes(self, sampling: Any) -> dict[str, str]:
+        """Returns the settings that shape a sample, for its file. A path becomes its name, since files get shared."""
+        options = {key: value.name if isinstance(value, Path) else value for key, value in vars(sampling).items()}
+        used = {key: value for key, value in options.items() if key not in ("prompt", "prompts") and value is not None}
+        return {"settings": json.dumps({**used, **self.run.choices, "step": self.progress.step}, default=str)}
 
     # The frozen base.
 
@@ -354,8 +419,9 @@ class DiffusionModule(LightningModule, ABC):
         self.stepping.settle(self.trainer)
         if not total_norm(self.trainable().values(), self.device).isfinite():
             raise DivergedError(f"Non-finite weights after step {self.progress.step}.")
+        about_data = {}
         if isinstance(data := internals.datamodule_of(self.trainer), DiffusionData):
-            checkpoint["data_rules"] = data.history.rules
+            about_data = {"split": data.history.split_record, "validation": data.validation_fingerprint()}
             checkpoint.pop("loops", None)  # It counts batches, whose size a resumed run may change.
         if "ema" not in checkpoint and any(map(keeps_an_average, self.trainer.optimizers)):
             with optimizers_average(self.trainer.optimizers):
@@ -363,19 +429,34 @@ class DiffusionModule(LightningModule, ABC):
         stored, window = self.stored_state().keys(), self.stepping.losses.window
         checkpoint.update(
             checkpoints.header(self.stored_config(), self.run.identity, asdict(self.progress), window),
+            **about_data,
+            contents=self.run.contents,
             notes=self.run.notes,
             epoch=checkpoint["epoch"],
             precision={"name": self.trainer.precision, "device": self.device.type},
             state_dict={name: tensor for name, tensor in checkpoint["state_dict"].items() if name in stored},
         )
 
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Lightning's own, with the stored arguments brought up to date."""
+        if (
+            isinstance(checkpoint_path, str | Path)
+            and Path(checkpoint_path).is_file()
+            and not kwargs.get("hparams_file")
+        ):
+            kwargs = {**checkpoints.read_checkpoint(Path(checkpoint_path)).get("hyper_parameters", {}), **kwargs}
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        upgrade_checkpoint(checkpoint, "the checkpoint")  # A user's own Trainer reads it as it is.
         self.check_weights(checkpoint["state_dict"], "the checkpoint")
         own = self.state_dict()
         checkpoint["state_dict"] = {**own, **read_whole(checkpoint["state_dict"], into=own)}
-        data, rules = internals.attached_datamodule(self), History.rules_of(checkpoint)
-        if isinstance(data, DiffusionData) and data.history.rules != rules:  # Only under a user's own Trainer.
-            data.follow(History(rules, data.root))
+        data, split = internals.attached_datamodule(self), checkpoint["split"]
+        is_unaware = isinstance(data, DiffusionData) and data.root and not data.history.earlier_split
+        if data and is_unaware and split not in (None, data.history.split_record):  # Only under a user's own Trainer.
+            data.follow(History(data.root, split=split))
             data.setup("fit")
         self.stepping.progress = Progress(**checkpoint["progress"])
         self.stepping.losses.window, self.stepping.lightning_counts = checkpoint["log_window"], "loops" in checkpoint

@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from lightning_diffusion.artifacts.checkpoint_folder import numbered_checkpoints
-from lightning_diffusion.artifacts.checkpoints import Checkpoint, read_checkpoint
+from lightning_diffusion.artifacts.checkpoints import Checkpoint, is_imported, read_checkpoint
+from lightning_diffusion.artifacts.migration import explains_other_examples
 from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.compose import flatten
-from lightning_diffusion.data.history import RULES, History
+from lightning_diffusion.config.overlay import class_name
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.models.hub import MOVED
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.module import DiffusionModule
-from lightning_diffusion.training.stored_models import defaults_beyond
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +23,12 @@ _BINDING = (
     *("recipe", "seed", "init_from", "model.", "data.", "optimizer.", "schedule."),
     *("callbacks.ema", "trainer.gradient_clip_"),
 )
-_FREE = frozenset({"model._target_", "callbacks.ema._target_", "data._target_"})
 
 
 def run_identity(module: DiffusionModule, data: DiffusionData, global_batch: int) -> dict[str, Any]:
     """What two launches of one run share. The data is known by its content, and the batch by its total size."""
     config, settings = module.run.config, flatten(module.run.config)
-    free = _FREE | {f"model.{key}" for key in module.free_keys} | {f"data.{key}" for key in data.free_keys}
+    free = {f"model.{key}" for key in module.free_keys} | {f"data.{key}" for key in data.free_keys}
     identity = {key: value for key, value in settings.items() if key.startswith(_BINDING) and key not in free}
     identity.update({key: settings.get(key) for key in data.depends_on()})
     identity["data.root"] = data.fingerprint()
@@ -44,10 +42,8 @@ def run_identity(module: DiffusionModule, data: DiffusionData, global_batch: int
 def vet_checkpoint(path: Path, module: DiffusionModule, keep: int | None, allowed: Collection[str]) -> int:
     """Make sure that `module` can continue from `path` and will lose nothing by it. Returns the checkpoint's step."""
     saved = read_checkpoint(path)
-    _compare(path, {**_implied(saved, module), **saved["identity"]}, module, allowed)
+    _compare(path, saved, module, allowed)
     module.check_weights(saved["state_dict"], path)
-    if History.rules_of(saved) < RULES and saved["identity"].get("data.root") != module.run.identity["data.root"]:
-        log.warning("This run is split by position, so its changed data may hold out examples that it has trained on.")
     present, kept_before = len(numbered_checkpoints(path.parent)), saved["config"].get("keep_checkpoints") or math.inf
     if keep and keep < min(present, kept_before) and "keep_checkpoints" not in allowed:
         raise UserError(
@@ -60,46 +56,71 @@ def vet_checkpoint(path: Path, module: DiffusionModule, keep: int | None, allowe
     return saved["global_step"]
 
 
-def _implied(saved: Checkpoint, module: DiffusionModule) -> dict[str, Any]:
-    """The model's settings that are newer than the checkpoint. An imported one is bound by its architecture alone."""
-    imported = "seed" not in saved["identity"]
-    return {
-        f"model.{key}": value
-        for key, value in defaults_beyond(module, saved["config"]["model"]).items()
-        if f"model.{key}" in module.run.identity and (key in module.architecture_keys or not imported)
+def _stored_identity(saved: Checkpoint, module: DiffusionModule) -> dict[str, Any]:
+    """Completes the identity from the stored settings. An imported checkpoint is bound by its architecture alone."""
+    bound = [f"model.{key}" for key in module.architecture_keys] if is_imported(saved) else module.run.identity
+    settings = flatten(saved["config"])
+    completed = {key: settings[key] for key in bound if key in settings and key not in ("data.root", "data.batch_size")}
+    return {**completed, **saved["identity"]}
+
+
+def _differences(saved: Checkpoint, module: DiffusionModule) -> dict[str, str]:
+    """Returns how each key differs. A pretrained part is known by its content where both sides have that."""
+    then, now, contents = _stored_identity(saved, module), module.run.identity, module.run.contents
+    # A key that the checkpoint lacks counts if the user gives it, or if the stored weights or moments depend on it.
+    added = [
+        key
+        for key in sorted(now.keys() - then.keys())
+        if ("seed" in then and (module.run.origin.gives(key) or key.startswith("optimizer.")))
+        or key.startswith(_nested_sections(module, then))
+    ]
+    differences = {
+        key: f"{then.get(key)} there, {now.get(key)} now"
+        for key in [*then, *added]
+        if _comparable(key, then.get(key)) != _comparable(key, now.get(key))
     }
+    known = sorted(contents.keys() & saved["contents"].keys())
+    for name in known:
+        differences.pop(name.partition("/")[0], None)
+    for name in known:
+        if contents[name] != saved["contents"][name]:
+            key, _, part = name.partition("/")
+            differences[key] = f"the {part} of {now.get(key) or 'this base'} has other weights than the run's"
+    if now.get("init_from") is None:
+        differences.pop("init_from", None)  # It has done its work, so it may be left out.
+    if "data.root" in differences and explains_other_examples(saved, module.run.config["data"]):
+        del differences["data.root"]
+    return differences
 
 
-def _same(now: Any, before: Any) -> bool:
-    """A repository that has moved is still the same model."""
-    return now == before or any([now, before] in ([old, new], [new, old]) for old, new in MOVED.items())
+def _comparable(key: str, value: Any) -> Any:
+    return class_name(value) if key.endswith("._target_") else value
 
 
-def _compare(path: Path, saved: Mapping[str, Any], module: DiffusionModule, allowed: Collection[str]) -> None:
-    """Keys that the checkpoint lacks pass: it was imported, or written before they existed."""
-    current = module.run.identity
-    if (recipe := saved.get("recipe")) not in (None, current.get("recipe")):
-        raise UserError(f"{path} belongs to the recipe {recipe}, not {current.get('recipe')}. Choose another run_dir.")
-    # An optimizer's arguments are the exception, since any of them may change what its state holds.
-    added = [key for key in current.keys() - saved.keys() if key.startswith("optimizer.") and "optimizer.lr" in saved]
-    # So are those of a network that is named by its class.
-    nested = tuple(
-        f"model.{key}." for key in module.architecture_keys if f"model.{key}._target_" in {**saved, **current}
-    )
-    added += [key for key in current.keys() - saved.keys() if key.startswith(nested)]
-    differing = [key for key in [*saved, *sorted(added)] if not _same(current.get(key), saved.get(key))]
-    if current.get("init_from") is None and "init_from" in differing:
-        differing.remove("init_from")  # It has done its work, so it may be left out.
-    fixed = {"optimizer._target_", *added, *(f"model.{key}" for key in module.architecture_keys)}
-    fixed.update(key for key in saved if key.startswith(nested))
-    refused = [key for key in differing if key in fixed or key not in allowed]
+def _nested_sections(module: DiffusionModule, saved: Mapping[str, Any]) -> tuple[str, ...]:
+    """Returns the prefixes of the networks that are named by their class."""
+    keys = {**saved, **module.run.identity}
+    return tuple(f"model.{key}." for key in module.architecture_keys if f"model.{key}._target_" in keys)
+
+
+def _compare(path: Path, saved: Checkpoint, module: DiffusionModule, allowed: Collection[str]) -> None:
+    then, now = _stored_identity(saved, module), module.run.identity
+    if (recipe := then.get("recipe")) not in (None, now.get("recipe")):
+        raise UserError(f"{path} belongs to the recipe {recipe}, not {now.get('recipe')}. Choose another run_dir.")
+    differences = _differences(saved, module)
+    fixed = {"optimizer._target_", *(f"model.{key}" for key in module.architecture_keys)}
+    fixed.update(key for key in differences if key.startswith(_nested_sections(module, then)))
+    fixed.update(key for key in differences if key.startswith("optimizer.") and key not in then)
+    if now.get("data.val_size") != 0:  # Another split would hold out examples that the run has trained on.
+        fixed.update(("data.val_size", "data.val_max"))
+    refused = [key for key in differences if key in fixed or key not in allowed]
     if not refused:
         return
-    lines = "".join(f"  {key}: {saved.get(key)} there, {current.get(key)} now\n" for key in refused)
-    if restore := [as_argument(key, saved[key]) if key in saved else f"no {key}" for key in refused if key in fixed]:
+    lines = "".join(f"  {key}: {differences[key]}\n" for key in refused)
+    if restore := [as_argument(key, then[key]) if key in then else f"no {key}" for key in refused if key in fixed]:
         onward = f"To continue it, give {' '.join(restore)}."
     else:
-        onward = f'To continue it with these changes, add "allow_changes=[{",".join(differing)}]".'
+        onward = f'To continue it with these changes, add "allow_changes=[{",".join(differences)}]".'
     raise UserError(
         f"Cannot resume from {path}, because the configuration differs:\n{lines}"
         f"{onward} For a new run choose another run_dir; init_from= carries the weights over."

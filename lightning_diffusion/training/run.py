@@ -8,7 +8,9 @@ import torch
 
 from lightning_diffusion.config.build import build, checked
 from lightning_diffusion.config.compose import Config
-from lightning_diffusion.data.history import RULES, History
+from lightning_diffusion.config.origin import Origin
+from lightning_diffusion.config.trust import require_trust
+from lightning_diffusion.data.history import History, SplitRecord, SplitRule
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.optimization import OptimizerFactory, Schedule, optimizer_factory
@@ -30,7 +32,11 @@ class Run:
     data: Any = None  # the recipe's data module, for previews
     notes: dict[str, Any] = field(default_factory=dict)  # about the data, for the metadata of exports
     optimizer_states: list[dict[str, Any]] | None = None  # another run's, to start with
-    data_rules: int = RULES  # of a stored run
+    contents: dict[str, str] = field(default_factory=dict)  # the hashes of the pretrained parts
+    split: SplitRecord | SplitRule | None = None  # of a stored run
+    origin: Origin = field(default_factory=Origin)
+    choices: dict[str, Any] = field(default_factory=dict)  # a command's, such as `lora_scale`, for samples' notes
+    export_captions: bool = False  # whether exports hold the preview prompts and the captions' tags
 
     @classmethod
     def of(cls, config: Config, data: DiffusionData | None = None) -> "Run":
@@ -42,17 +48,17 @@ class Run:
         """The defaults of the sampling options."""
         return self.config.get("sample") or {}
 
-    def reopen_data(self, kind: type[D]) -> D:
+    def reopen_data(self, kind: type[D], **settings: Any) -> D:
         """The data that was trained on. If that has changed, what it now holds out may have been seen."""
         if "_target_" not in self.config.get("data", {}):
-            raise UserError("This checkpoint does not record its data. Give reference=<a prepared dataset>.")
+            raise UserError("This checkpoint does not record its data. Give reference=<other data>.")
         try:
-            data = build(self.config["data"], kind, "data")
-            if data.history.rules != self.data_rules:
-                data.follow(History(self.data_rules, data.root))
+            require_trust(self.config["data"], "The run's data")
+            data = build({**self.config["data"], **settings}, kind, "data")
+            data.follow(History(data.root, split=self.split))
             fingerprint = data.fingerprint()
         except UserError as error:
-            raise UserError(f"The run's data cannot be read, so give reference=<held-out data>. {error}") from error
+            raise UserError(f"The run's data cannot be read, so give reference=<other data>. {error}") from error
         if fingerprint != self.identity.get("data.root"):
-            raise UserError(f"{data.root} has changed since training, so give reference=<held-out data>.")
+            raise UserError(f"{data.root} has changed since training, so give reference=<other data>.")
         return data

@@ -1,6 +1,5 @@
 """The bookkeeping of optimizer steps: counters, learning rates, clipping and the check for divergence."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +18,6 @@ from lightning_diffusion.training.loss_log import LossLog
 from lightning_diffusion.training.optimization import Schedule, keep_configured_settings, put_in_training_mode
 from lightning_diffusion.training.run import Run
 from lightning_diffusion.training.stochastic_rounding import round_stochastically
-
-log = logging.getLogger(__name__)
 
 # A run that has diverged is stopped within this many steps, however rarely it logs.
 _MAX_UNSETTLED = 50
@@ -63,10 +60,10 @@ class Stepping:
         rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
         scheduled = run.schedule != Schedule() and not trainer.lr_scheduler_configs and None not in rates
         self._base_rates = rates if scheduled else []
-        if run.schedule != Schedule() and not scheduled:
-            log.warning("schedule.* does not apply: the optimizer has a scheduler of its own, or no learning rate.")
-        if "optimizer" in run.config and not self.own_optimizer:
-            log.warning("optimizer.* does not apply, because the module makes its own optimizer.")
+        if run.schedule != Schedule() and not scheduled and run.origin.gives_within("schedule"):
+            raise UserError("Leave out schedule.*: the optimizer has a scheduler of its own, or no learning rate.")
+        if not self.own_optimizer and run.origin.gives_within("optimizer"):
+            raise UserError("Leave out optimizer.*: the module makes its own optimizer.")
         if self.own_optimizer and not trainer.lr_scheduler_configs:
             keep_configured_settings(optimizer)
         if trainer.precision == "bf16-true":

@@ -4,7 +4,6 @@ A few weights at a time are stepped in float32, and then rounded up or down at r
 et al., 2020). So are their moments, which would otherwise stall too.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any
@@ -13,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_diffusion.errors import UserError
 from lightning_diffusion.runtime.sharding import local
-
-log = logging.getLogger(__name__)
 
 _VALUES_AT_ONCE = 2**24
 # Those whose step for one weight does not depend on the others'.
@@ -26,8 +24,7 @@ def round_stochastically(optimizer: Optimizer, step_number: Callable[[], int]) -
     """The draws depend on the step alone, so that ranks agree and a resumed run is exact."""
     if not type(optimizer).__module__.startswith(_SEPARABLE) or isinstance(optimizer, torch.optim.LBFGS):
         name = type(optimizer).__name__
-        log.warning("%s cannot round stochastically, so in bf16-true it loses small updates. AdamW can.", name)
-        return
+        raise UserError(f"{name} cannot round stochastically, so bf16-true would lose small updates. Use bf16-mixed.")
     plain_step = optimizer.step
 
     @wraps(plain_step)

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,11 +14,15 @@ from lightning_diffusion.artifacts.checkpoint_folder import find_checkpoint
 from lightning_diffusion.artifacts.checkpoints import read_checkpoint, verify
 from lightning_diffusion.artifacts.ema_snapshots import rebuild
 from lightning_diffusion.artifacts.exports import is_safetensors, read_safetensors
+from lightning_diffusion.artifacts.privacy import require_local_paths
 from lightning_diffusion.artifacts.sharded import read_whole
 from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.build import build, find_class
-from lightning_diffusion.data.history import RULES, History
+from lightning_diffusion.config.trust import modules_named_in, require_trust
+from lightning_diffusion.config.trust import trust as trust_modules
+from lightning_diffusion.data.history import SplitRecord, SplitRule
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.models.frozen_base import bases_are_postponed
 from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.run import Run
 
@@ -41,14 +45,16 @@ class StoredModel:
     optimizer_states: list[dict[str, Any]] = field(default_factory=list)
     posthoc_ema: dict[str, Any] | None = None
     notes: dict[str, Any] = field(default_factory=dict)
-    data_rules: int = RULES
+    contents: dict[str, str] = field(default_factory=dict)
+    split: SplitRecord | SplitRule | None = None
+    validation: str | None = None
 
 
 def read_stored(path: Path, key: str) -> StoredModel:
     path = find_checkpoint(path, key)
     if is_safetensors(path):
-        weights, config = read_safetensors(path)
-        return StoredModel(path, config, weights)
+        weights, config, contents = read_safetensors(path)
+        return StoredModel(path, config, weights, contents=contents)
     checkpoint = read_checkpoint(path)
     verify(path)
     return StoredModel(
@@ -60,41 +66,59 @@ def read_stored(path: Path, key: str) -> StoredModel:
         checkpoint["identity"],
         checkpoint.get("optimizer_states", []),
         checkpoint.get("posthoc_ema"),
-        checkpoint.get("notes", {}),
-        History.rules_of(checkpoint),
+        checkpoint["notes"],
+        checkpoint["contents"],
+        checkpoint["split"],
+        checkpoint["validation"],
     )
 
 
 def load_model(
-    checkpoint: str | Path, weights: Weights = "ema", *, ema_length: float | None = None, **settings: Any
+    checkpoint: str | Path,
+    weights: Weights = "ema",
+    *,
+    ema_length: float | None = None,
+    trust: Iterable[str] = (),
+    **settings: Any,
 ) -> DiffusionModule:
     """The model in evaluation mode, on the CPU, with its averaged weights if it has them.
 
     `ema_length` rebuilds a post-hoc average instead. `settings` replace stored `model.*` values, such as the path
-    of an autoencoder that has moved.
+    of an autoencoder that has moved. `trust` names modules of other projects that the checkpoint may import.
     """
     stored = read_stored(Path(checkpoint), "checkpoint")
     chosen = chosen_weights(stored, weights, ema_length)
-    config = {**stored.config, "model": replaced(stored.config["model"], settings)}
+    trust_modules([*trust, *modules_named_in(settings)])
+    config = {**stored.config, "model": replaced(stored, settings)}
     module = build(config["model"], DiffusionModule, "model")
-    theirs = {**defaults_beyond(module, stored.config["model"]), **stored.config["model"]}
     for key in settings.keys() & module.architecture_keys:
-        if settings[key] != theirs.get(key):
-            raise UserError(f"model.{key} is fixed by the weights, at {theirs.get(key)}.")
+        if settings[key] != stored.config["model"].get(key):
+            raise UserError(f"model.{key} is fixed by the weights, at {stored.config['model'].get(key)}.")
     module.load_weights(chosen, stored.path)
-    module.run, module.progress.step = (
-        Run(config, stored.identity, notes=stored.notes, data_rules=stored.data_rules),
-        stored.step,
-    )
+    # Whoever names another base means to use that one.
+    named = {f"model.{key}" for key in (*settings, *(module.single_file_keys if "pretrained" in settings else ()))}
+    contents = {name: content for name, content in stored.contents.items() if name.partition("/")[0] not in named}
+    module.run = Run(config, stored.identity, notes=stored.notes, contents=contents, split=stored.split)
+    module.progress.step = stored.step
+    if not bases_are_postponed():
+        module.check_pretrained_parts()
     return module.eval()
 
 
-def replaced(model: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored `model` section with `settings` in the place of its own."""
-    stale: tuple[str, ...] = ()
-    if "pretrained" in settings and not Path(str(settings["pretrained"])).is_file():
-        stale = find_class(model["_target_"], DiffusionModule, "model").single_file_keys
-    return {**{key: None if key in stale else value for key, value in model.items()}, **settings}
+def replaced(stored: StoredModel, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the stored `model` section with `settings` in the place of its own."""
+    model = {**stored.config["model"], **settings}
+    require_trust(model, stored.path)
+    kind = find_class(model["_target_"], DiffusionModule, "model")
+    parameters = inspect.signature(kind).parameters
+    if "_target_" in settings and not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+        model = {key: value for key, value in model.items() if key in parameters or key in settings}
+    if "pretrained" in settings:
+        stale = [*kind.derived_keys.get("pretrained", ())]
+        stale += [] if Path(str(settings["pretrained"])).is_file() else kind.single_file_keys
+        model.update({key: None for key in stale if key in model and key not in settings})
+    require_local_paths(model, stored.path)
+    return model
 
 
 def chosen_weights(stored: StoredModel, weights: Weights, ema_length: float | None) -> dict[str, Tensor]:
@@ -102,12 +126,6 @@ def chosen_weights(stored: StoredModel, weights: Weights, ema_length: float | No
         raise UserError("ema_length chooses an average, so it cannot go with weights=model.")
     average = stored.ema if ema_length is None else rebuild(stored.path, read_whole(stored.posthoc_ema), ema_length)
     return {**stored.weights, **(average if weights == "ema" and average else {})}
-
-
-def defaults_beyond(module: DiffusionModule, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that stored `settings` lack. They are newer, and their defaults are how things were before."""
-    parameters = inspect.signature(type(module)).parameters
-    return {key: p.default for key, p in parameters.items() if key not in settings and p.default is not p.empty}
 
 
 def load_part(path: Path, key: str, kind: type[M], description: str) -> M:
@@ -126,7 +144,6 @@ def initialize_from(module: DiffusionModule, path: Path, optimizer: bool = False
     recipe, theirs = stored.config.get("recipe"), stored.config["model"]
     if recipe and module.run.config.get("recipe") not in (None, recipe):
         raise UserError(f"init_from={path} belongs to the recipe {recipe}, not {module.run.config['recipe']}.")
-    theirs = {**defaults_beyond(module, theirs), **theirs}
     differing = [key for key in module.architecture_keys if key in theirs and theirs[key] != module.hparams[key]]
     if differing:
         found = " ".join(as_argument(f"model.{key}", theirs[key]) for key in differing)

@@ -25,11 +25,14 @@ from torch.optim import Optimizer
 from lightning_diffusion.artifacts.sharded import Unread, placed_like, read_whole
 from lightning_diffusion.cluster.placement import Placement
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.sharding import for_saving
 from lightning_diffusion.training.lightning_internals import note_device
 from lightning_diffusion.training.module import DiffusionModule
 
 StrategyName = Literal["auto", "ddp", "fsdp"]
+
+MEETING_TIMEOUT = timedelta(minutes=30)  # for all ranks to start
 
 
 @dataclass(frozen=True)
@@ -53,19 +56,16 @@ def cluster_environment(placement: Placement) -> ClusterEnvironment:
     return SLURMEnvironment(auto_requeue=False)  # Its own requeueing saves mid-step and restarts in another folder.
 
 
-def build_strategy(
-    name: StrategyName, sharding: FSDPSettings, placement: Placement, device: str, stall_timeout: float
-) -> Strategy | str:
-    timeout = timedelta(seconds=max(1800, 2 * stall_timeout))  # PyTorch's own must not come first.
+def build_strategy(name: StrategyName, sharding: FSDPSettings, placement: Placement, device: str) -> Strategy | str:
     if name == "fsdp":
-        return FSDP(sharding, "cpu:gloo,cuda:nccl" if sharding.cpu_offload and device == "cuda" else None, timeout)
+        return FSDP(sharding, "cpu:gloo,cuda:nccl" if sharding.cpu_offload and device == "cuda" else None)
     sharding.check(name)
     if name == "auto" and placement.world_size == 1:
         return "auto"
     # Buffers are constants here. Newer versions of torch have renamed the argument that says so.
     renamed = "forward_sync_buffers" in inspect.signature(nn.parallel.DistributedDataParallel).parameters
     constant: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    return DDPStrategy(gradient_as_bucket_view=True, timeout=timeout, **constant)
+    return DDPStrategy(gradient_as_bucket_view=True, timeout=MEETING_TIMEOUT, **constant)
 
 
 class FSDP(DDPStrategy):
@@ -77,8 +77,8 @@ class FSDP(DDPStrategy):
 
     strategy_name = "fsdp2"
 
-    def __init__(self, sharding: FSDPSettings, backend: str | None, timeout: timedelta) -> None:
-        super().__init__(process_group_backend=backend, timeout=timeout)
+    def __init__(self, sharding: FSDPSettings, backend: str | None) -> None:
+        super().__init__(process_group_backend=backend, timeout=MEETING_TIMEOUT)
         self.sharding = sharding
 
     @property
@@ -95,6 +95,8 @@ class FSDP(DDPStrategy):
             "reshard_after_forward": True,
             "offload_policy": CPUOffloadPolicy(device.type == "cuda") if self.sharding.cpu_offload else OffloadPolicy(),
         }
+        for group in options["mesh"].get_all_groups():
+            ranks.wait_without_limit(group)
         if self.precision_plugin.precision in ("bf16-mixed", "bf16-true"):
             # Inputs are left alone, since bf16 would round noise levels and positions.
             options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)

@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from lightning_diffusion.artifacts.checkpoints import AtomicCheckpointIO
+from lightning_diffusion.artifacts.nested import map_leaves
 from lightning_diffusion.cluster.placement import Placement
 from lightning_diffusion.config.build import Fraction, build, checked
 from lightning_diffusion.config.compose import Config
@@ -92,7 +93,6 @@ def build_trainer(
     root: Path,
     sharding: FSDPSettings,
     loss_scale: float,
-    stall_timeout: float,
 ) -> Trainer:
     placement = Placement.of(vars(settings))
     device = device_type(settings.accelerator, placement)
@@ -110,7 +110,7 @@ def build_trainer(
             accelerator=device,
             devices=list(placement.gpus) if placement.gpus else placement.devices,
             num_nodes=placement.nodes,
-            strategy=build_strategy(settings.strategy, sharding, placement, device, stall_timeout),
+            strategy=build_strategy(settings.strategy, sharding, placement, device),
             max_steps=settings.max_steps,
             max_epochs=-1,
             accumulate_grad_batches=settings.accumulate_grad_batches,
@@ -148,6 +148,11 @@ def build_loggers(config: Config, run_id: str, step: int) -> list[Logger]:
             raise (
                 missing_extra("logger=wandb", name) if name == "wandb" else UserError(f"logger.{name}: {error}")
             ) from error
-        logger.log_hyperparams(config)
+        logger.log_hyperparams(_for_logging(config))
         loggers.append(logger)
     return loggers
+
+
+def _for_logging(config: Config) -> Config:
+    """Lightning's loggers pass hyperparameters through OmegaConf, which would read `${...}` in a caption as syntax."""
+    return map_leaves(lambda value, _: value.replace("${", "$ {") if isinstance(value, str) else value, config)

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from datetime import timedelta
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
@@ -17,7 +18,8 @@ from lightning import Callback
 from lightning_diffusion.cluster.stall_reports import RankReport, verdict
 from lightning_diffusion.files.cache import file_stamp
 from lightning_diffusion.heartbeat import report_progress
-from tests.running import checkpoint, finish, forked_training, series, training, wait_until
+from lightning_diffusion.training import strategies
+from tests.running import TINY, checkpoint, finish, forked_training, on_two_ranks, series, training, wait_until
 from tests.soak.faults import is_gone
 
 ENDLESS = "trainer.max_steps=100000"
@@ -137,3 +139,21 @@ def test_a_killed_worker_saves_the_run_and_ends_it(tmp_path):
         output = finish(child, 1)
     assert "worker was killed by SIGKILL" in output and "Traceback" not in output
     assert checkpoint(tmp_path)["global_step"] == max(series(tmp_path))
+
+
+class Suspended(Callback):
+    """Shortens the time that ranks have to meet, and then keeps one away for longer than that."""
+
+    def __init__(self):
+        strategies.MEETING_TIMEOUT = timedelta(seconds=8)
+
+    def on_train_batch_start(self, trainer, *args):
+        if trainer.global_step == 3 and trainer.global_rank == 1:
+            time.sleep(10)
+
+
+@pytest.mark.slow
+def test_ranks_outwait_pytorchs_timeout(tmp_path):
+    callback = f"+callbacks.suspended={{_target_:{__name__}.Suspended}}"
+    on_two_ranks("train", *TINY, f"run_dir={tmp_path}", "trainer.devices=2", callback)
+    assert checkpoint(tmp_path)["global_step"] == 6

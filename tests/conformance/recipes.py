@@ -34,6 +34,7 @@ class Recipe:
 
 _PICTURE_SCORES = "seeds=0-3 features=dinov2 dinov2_model={tiny_teacher} dinov2_size=28"
 _CAPTIONED = "data.root={captioned} data.buckets=true data.flip=true data.val_size=3 sample.steps=2"
+_FLOW = "data.root={captioned} data.flip=true data.val_size=3 data.resolution=32 sample.steps=2 optimizer.lr=1e-3"
 _LORA = "model.adapter=lora model.rank=4"
 
 RECIPES = {
@@ -57,7 +58,7 @@ RECIPES = {
         learnable="data.root=null",
     ),
     "latent_unet": Recipe(
-        train=_CAPTIONED,
+        train=f"{_CAPTIONED} model.autoencoder=miniature model.text_encoder=miniature",
         variants={"buckets": ""},
         sample="prompt=red guidance=2",
         evaluate=_PICTURE_SCORES,
@@ -90,14 +91,14 @@ RECIPES = {
         from_the_hub="train model.pretrained",
     ),
     "flow_finetune": Recipe(
-        train="data.root={captioned} data.flip=true data.val_size=3 data.resolution=32 model.rank=4 sample.steps=2 "
-        "optimizer.lr=1e-3",
+        train=f"{_FLOW} model.rank=4",
         variants={
             "int8": "model.quantize=int8 model.swap_blocks=3 data.buckets=true data.bucket_step=16 data.bucket_min=16",
             "zimage_dora": "model.family=zimage model.adapter=dora model.quantize=nf4 data.shuffle_tags=true",
             "krea2_full": "model.family=krea2 model.adapter=none",
             "qwen21": "model.family=qwen21 model.quantize=fp8",
         },
+        replacing={"krea2_full": _FLOW},
         sample="prompt=red guidance=2",
         evaluate=_PICTURE_SCORES,
         score="fd_dinov2",

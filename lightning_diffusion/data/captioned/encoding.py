@@ -1,8 +1,7 @@
 """Filling a store with the latents of pictures and the embeddings of captions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,22 +9,17 @@ from torch import Tensor
 from lightning_diffusion.data.captioned.augmentation import Treatment
 from lightning_diffusion.data.captioned.buckets import Framing, Size
 from lightning_diffusion.data.captioned.items import Item
-from lightning_diffusion.data.survey import survey
+from lightning_diffusion.data.survey import survey_strictly
 from lightning_diffusion.data.tensor_store import TensorStore
-from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.cache import digest, joined_digest, part_digest
 from lightning_diffusion.models.autoencoder import Autoencoder
 from lightning_diffusion.models.text_encoder import PromptEncoder, TextEncoder, count_tokens, tokenizer_identity
 
 
-def encode_pictures(
-    items: Sequence[Item],
-    store: TensorStore,
-    autoencoder: Autoencoder,
-    usual: Treatment,
-    device: torch.device,
-) -> int:
-    """Store each item's moments, and note their keys on it."""
+def assign_latent_keys(
+    items: Sequence[Item], autoencoder: Autoencoder, usual: Treatment
+) -> dict[str, tuple[Item, bool]]:
+    """Notes the keys of each item's moments on it. Returns the item for each key, and whether it is mirrored."""
 
     @cache
     def framed(own: Framing | None, size: Size, bucket: Size) -> bytes:
@@ -39,6 +33,17 @@ def encode_pictures(
         item.latents = tuple([joined_digest(recipe, side) for side in sides[: 1 + (own or usual).augmentation.flip]])
         for mirrored, key in enumerate(item.latents):
             wanted[key] = item, bool(mirrored)
+    return wanted
+
+
+def encode_pictures(
+    wanted: Mapping[str, tuple[Item, bool]],
+    store: TensorStore,
+    autoencoder: Autoencoder,
+    usual: Treatment,
+    device: torch.device,
+) -> int:
+    """Stores the moments that are missing, and returns their count."""
 
     def read(job: tuple[Item, bool]) -> Tensor:
         (item, mirrored), framing = job, (job[0].treatment or usual).framing
@@ -49,16 +54,10 @@ def encode_pictures(
     )
 
 
-def encode_captions(
-    items: Sequence[Item],
-    store: TensorStore,
-    encoder: PromptEncoder,
-    usual: Treatment,
-    variants: int,
-    device: torch.device,
-    dataset: str,
-) -> tuple[str, int]:
-    """Store each caption's embedding and note their keys on the items. Also returns the empty one's key."""
+def assign_caption_keys(
+    items: Sequence[Item], encoder: PromptEncoder, usual: Treatment, variants: int, dataset: str
+) -> dict[str, str]:
+    """Notes the keys of each item's embeddings on it. Returns the key of each text, the empty one included."""
 
     def captions_of(item: Item) -> Sequence[str]:
         augmentation = (item.treatment or usual).augmentation
@@ -75,10 +74,18 @@ def encode_captions(
         keys = {text: encoder.storage_key(text) for text in texts}
     for item, own in zip(items, captions, strict=True):
         item.embeddings = tuple([keys[caption] for caption in own])
-    wanted = {key: text for text, key in keys.items()}
-    return keys[""], store.fill(
-        wanted, lambda text: text, lambda text: encoder.encode(text, device), "Encoding captions"
-    )
+    return keys
+
+
+def latent_bytes(buckets: Iterable[Size], channels: int, factor: int) -> int:
+    """Returns the size of the float32 means and log-variances of images of these sizes."""
+    return sum(width * height for width, height in buckets) // factor**2 * 2 * channels * 4
+
+
+def caption_bytes(texts: Sequence[str], encoder: PromptEncoder) -> int:
+    """Returns about the size of these texts' embeddings, from some that are spread over them."""
+    some = texts[:: max(1, len(texts) // 100)]
+    return sum(map(encoder.stored_values, some)) * encoder.stored_dtype.itemsize * len(texts) // max(1, len(some))
 
 
 def cut_captions(items: Sequence[Item], tokenizer: Callable[..., object], limit: int, dataset: str) -> list[str]:
@@ -98,7 +105,5 @@ def _remembered(scope: str, texts: Sequence[str], tokenize: Callable[[str], str]
     def stamp(text: str) -> str:
         return joined_digest(text.encode(errors="surrogatepass"))
 
-    _, findings = survey(scope, texts, stamp, lambda text: tokenize(text).encode(), "Tokenizing captions", threads=1)
-    if problem := next((finding for finding in findings if isinstance(finding, str)), None):
-        raise UserError(problem)
-    return dict(zip(texts, map(bytes.decode, cast(list[bytes], findings)), strict=True))
+    findings = survey_strictly(scope, texts, stamp, lambda text: tokenize(text).encode(), "Tokenizing captions")
+    return dict(zip(texts, map(bytes.decode, findings), strict=True))

@@ -15,8 +15,11 @@ from lightning_diffusion.data.captioned.items import Item
 from lightning_diffusion.data.stream import Examples
 from lightning_diffusion.data.tensor_store import TensorStore
 from lightning_diffusion.diffusion.randomness import ExampleRandom
+from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.text_encoder import Tokenizers
 from lightning_diffusion.runtime.ragged import TEXT, padded
+
+MAX_EXAMPLES = 100_000_000  # in an epoch
 
 
 @dataclass
@@ -39,7 +42,12 @@ class CaptionedExamples(Examples):
     ) -> None:
         self.items, self.encoding, self.usual = items, encoding, Treatment(framing, augmentation or Augmentation())
         self.has_masks = any(item.mask for item in items)
-        self.indices = np.repeat(np.arange(len(items)), [item.repeats if repeat else 1 for item in items]).tolist()
+        repeats = [item.repeats if repeat else 1 for item in items]
+        if sum(repeats) > MAX_EXAMPLES:
+            raise UserError(
+                f"With its repeats the data has {sum(repeats):,} examples, and the limit is {MAX_EXAMPLES:,}."
+            )
+        self.indices = np.repeat(np.arange(len(items)), repeats).tolist()
         # Class pictures for prior preservation; one joins each example.
         self.prior: CaptionedExamples | None = None
 
@@ -73,9 +81,7 @@ class CaptionedExamples(Examples):
             else:
                 row = {"pixels": torch.from_numpy(framing.frame(item.image(), item.bucket, mirrored, position))}
             if self.has_masks:
-                mask = (
-                    item.mask.open(item.decoding).resize(item.size) if item.mask else Image.new("L", item.size, "white")
-                )
+                mask = item.mask.open("values").resize(item.size) if item.mask else Image.new("L", item.size, "white")
                 row["loss_mask"] = torch.from_numpy(framing.frame(mask, item.bucket, mirrored, position))
             _, left, top = framing.place(item.size, item.bucket, position)
             # As SDXL is told them: the original size, the crop's corner and the target size, heights first.

@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 
 SIDECARS = "sidecar captions"
 
-_REPEATS = re.compile(r"(0*[1-9][0-9]{0,5})_(.*)")
-_YEARS = 1000  # From here on, the number of a folder that stands alone is likelier a date.
+_REPEATS = re.compile(r"(0*[1-9][0-9]{0,2})_(.*)")
+_DATE = re.compile(r"0*[1-9][0-9]{3,}_")  # A number from 1,000 on is likelier a year or a date than a count of repeats.
 
 
 def read_folder(root: Path, names: Sequence[str], reading: Reading) -> Found:
@@ -60,13 +60,14 @@ def _within(folder: Path, names: Sequence[str]) -> list[str]:
 def _captioned(folder: Path, names: Sequence[str], reading: Reading) -> tuple[str, list[Record]]:
     inner = subfolders(folder)
     repeated = {path.name: match for path in inner if (match := _REPEATS.fullmatch(path.name))}
-    # Folders numbered from zero are merely in order: nothing is repeated no times.
-    if not repeated or any(re.match("0+_", path.name) for path in inner):
+    # Folders numbered from zero are merely in order, since nothing is repeated no times. So are those among dates.
+    odd = next((path.name for path in inner if re.match("0+_", path.name) or _DATE.match(path.name)), None)
+    if repeated and odd:
+        log.info("Because of %s, the numbers of the folders in %s are not taken as repeats.", odd, folder)
+    if odd or not repeated:
         _refuse_project(inner)
         own = _REPEATS.fullmatch(folder.name)
-        fallback, repeats = (
-            (as_captions(own[2], folder), _own_repeats(folder, int(own[1]), reading)) if own else ((), 1)
-        )
+        fallback, repeats = (as_captions(own[2], folder), int(own[1])) if own else ((), 1)
         return SIDECARS, with_sidecars(images_among(names), names, reading, fallback, repeats)
     start, groups = len(prefix_of(folder)), dict[str, list[str]]()
     for name in names:
@@ -78,16 +79,6 @@ def _captioned(folder: Path, names: Sequence[str], reading: Reading) -> tuple[st
         group = groups.get(key, [])
         records += with_sidecars(images_among(group), group, reading, as_captions(match[2], folder), int(match[1]))
     return "kohya folders", records
-
-
-def _own_repeats(folder: Path, number: int, reading: Reading) -> int:
-    if number >= _YEARS:
-        log.warning("The %s in %s is not taken as repeats. If it is, give the folder above.", number, folder.name)
-        return 1
-    if reading.history.former:
-        reading.history.notice("repeat the pictures of this folder", [str(folder)] * (number > 1))
-        return 1
-    return number
 
 
 def _refuse_project(folders: Sequence[Path]) -> None:

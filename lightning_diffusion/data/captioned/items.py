@@ -14,11 +14,11 @@ from lightning_diffusion.data.captioned.augmentation import Treatment
 from lightning_diffusion.data.captioned.buckets import Framing, Size
 from lightning_diffusion.data.captioned.records import Record
 from lightning_diffusion.data.history import History
-from lightning_diffusion.data.pictures import LostPicture, Picture, as_checked, content_of, first_reading
+from lightning_diffusion.data.pictures import LostPicture, Picture, as_checked, content_of
 from lightning_diffusion.data.survey import survey
+from lightning_diffusion.data.twins import ExampleHashes, perceptual_hash
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.cache import digest
-from lightning_diffusion.files.decoding import Decoding
 from lightning_diffusion.files.fault_lists import fault_list
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Item:
     repeats: int = 1
     picture: Picture | None = None  # None in a prepared set
     stamp: str = ""  # the picture's, when it was checked
-    decoding: Decoding = "colours"
+    perceptual: str = ""  # a hash that its copies nearly share
     treatment: Treatment | None = None  # None: the dataset's
     mask: Picture | None = None
     mask_content: str = ""
@@ -50,7 +50,7 @@ class Item:
         return tuple(filter(None, (self.mask_content, self.treatment and _spelled(self.treatment))))
 
     def image(self) -> Image.Image:
-        return as_checked(cast(Picture, self.picture), self.decoding, self.stamp, self.content)
+        return as_checked(cast(Picture, self.picture), self.stamp, self.content)
 
 
 _spelled: Callable[[Treatment | None], str] = cache(repr)
@@ -73,37 +73,34 @@ class RecordCheck:
 
     def items(self, records: Sequence[Record], origin: object, part: str) -> list[Item]:
         """Decode each new or changed picture once, and report every problem together."""
-        decoding: Decoding = "former" if self.history.former else "colours"
         pictures = [picture for record in records for picture in (record.picture, record.mask) if picture]
-        scope, inspect = digest("captioned", origin, part, decoding), partial(_inspect, decoding=decoding)
+        scope = digest("captioned", origin, part)
         results = zip(
-            *survey(scope, pictures, attrgetter("stamp"), inspect, "Checking images", self.threads), strict=True
+            *survey(scope, pictures, attrgetter("stamp"), _inspect, "Checking images", self.threads), strict=True
         )
         default = () if self.tolerance.default_caption is None else (self.tolerance.default_caption,)
         usual_bucket, own_bucket = cache(self.framing.bucket), cache(Framing.bucket)
-        items, unreadable, uncaptioned, changed = [], [], [], []
+        items, unreadable, uncaptioned = [], [], []
         for record in records:
             picture, own = record.picture, record.treatment
             (stamp, finding), mask = next(results), next(results)[1] if record.mask else b""
             if isinstance(finding, str) or isinstance(mask, str):
                 unreadable += [problem for problem in (finding, mask) if isinstance(problem, str)]
                 continue
-            size, content, differs = _parsed(finding)
+            size, content, perceptual = _parsed(finding)
             if mask and (misfit := _misfit(record, size, _parsed(mask)[0])):
                 unreadable.append(misfit)
             elif captions := record.captions or default:
                 bucket = own_bucket(own.framing, size) if own else usual_bucket(size)
                 item = Item(
-                    picture.name, content, size, bucket, captions, record.repeats, picture, stamp, decoding, own
+                    picture.name, content, size, bucket, captions, record.repeats, picture, stamp, perceptual, own
                 )
                 if mask:
                     item.mask, item.mask_content = record.mask, _parsed(mask)[1]
                 items.append(item)
-                changed += [picture.name] * differs
             else:
                 uncaptioned.append(picture.name)
         self._report(unreadable, uncaptioned, bool(items))
-        self.history.notice("read the colours, orientation or transparency of these correctly", changed)
         items.sort(key=attrgetter("content", "captions", "repeats", "extras"))
         return self.history.complete(part, items, _row, partial(_restored, records))
 
@@ -125,14 +122,18 @@ class RecordCheck:
             raise UserError("\n".join(errors))
 
 
-def _inspect(picture: Picture, decoding: Decoding) -> bytes:
-    image, differs = first_reading(picture, decoding)
-    return f"{image.width} {image.height} {content_of(image)} {differs:d}".encode()
+def hashes_of(items: Sequence[Item]) -> ExampleHashes:
+    return ExampleHashes.of([item.content for item in items], [item.perceptual for item in items])
 
 
-def _parsed(finding: bytes) -> tuple[Size, str, bool]:
-    width, height, content, differs = finding.decode().split()
-    return (int(width), int(height)), content, differs == "1"
+def _inspect(picture: Picture) -> bytes:
+    image = picture.open("colours")
+    return f"{image.width} {image.height} {content_of(image)} {perceptual_hash(image)}".encode()
+
+
+def _parsed(finding: bytes) -> tuple[Size, str, str]:
+    width, height, content, perceptual = finding.decode().split()
+    return (int(width), int(height)), content, perceptual
 
 
 def _misfit(record: Record, size: Size, mask: Size) -> str | None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from lightning_diffusion.config.build import Fraction
+from lightning_diffusion.config.build import Fraction, Side
+from lightning_diffusion.data.captioned.records import Reading
 from lightning_diffusion.errors import UserError, listing
-from lightning_diffusion.files.text import decode_text
 
 log = logging.getLogger(__name__)
 
-_MAX_BYTES = 2**22
+_MAX_BYTES, _MAX_KEY_PARTS = 2**22, 32
+_LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_MAX_KEY_PARTS}}}""")
 # Keys that we lack, with the value at which they do nothing.
 _IDLE: Mapping[str, Any] = {
     **dict.fromkeys(("color_aug", "enable_wildcard"), False),
@@ -34,12 +36,12 @@ class _Keys(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
 
-    resolution: PositiveInt | Annotated[list[PositiveInt], Field(min_length=1, max_length=2)] | None = None
+    resolution: Side | Annotated[list[Side], Field(min_length=1, max_length=2)] | None = None
     batch_size: PositiveInt | None = None
     buckets: bool | None = Field(None, alias="enable_bucket")
     bucket_step: PositiveInt | None = Field(None, alias="bucket_reso_steps")
     bucket_min: PositiveInt | None = Field(None, alias="min_bucket_reso")
-    bucket_max: PositiveInt | None = Field(None, alias="max_bucket_reso")
+    bucket_max: Annotated[int, Field(gt=0, le=16_384)] | None = Field(None, alias="max_bucket_reso")
     bucket_no_upscale: bool | None = None
     flip: bool | None = Field(None, alias="flip_aug")
     random_crop: bool | None = None
@@ -104,8 +106,11 @@ def _content(path: Path, encoding: str | None) -> dict[str, Any]:
         raise UserError(f"data.root={path} does not exist.")
     if path.stat().st_size > _MAX_BYTES:
         raise UserError(f"data.root={path} is larger than {_MAX_BYTES // 2**20} MB, so it is no dataset file.")
+    text = Reading(encoding=encoding).decode(path.read_bytes(), path)
+    if _LONG_KEY.search(text):  # The parser's time grows with the square of a key's parts.
+        raise UserError(f"{path} has a key of more than {_MAX_KEY_PARTS} parts, so it is no dataset file.")
     try:
-        return tomllib.loads(decode_text(path.read_bytes(), path, encoding))
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UserError(f"{path} is not valid TOML: {error}. A path with backslashes needs 'single' quotes.") from error
 

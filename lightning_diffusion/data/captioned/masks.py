@@ -4,8 +4,9 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
-from PIL import Image
+from PIL import Image, ImageChops
 
 from lightning_diffusion.data.captioned.records import Record
 from lightning_diffusion.data.pictures import PictureFile
@@ -20,23 +21,40 @@ log = logging.getLogger(__name__)
 _LABEL = "-masklabel"  # OneTrainer's ending
 
 
+# kohya's scripts read a mask's red channel, or an image's alpha. Elsewhere any full colour counts as white does.
+Channel = Literal["brightest", "red", "alpha"]
+
+
 @dataclass(frozen=True)
 class MaskFile(PictureFile):
-    alpha: bool = False  # whether the mask is the file's alpha channel
+    channel: Channel = "brightest"
 
     @property
     def stamp(self) -> str:
-        return digest(file_stamp([self.name]), "alpha" if self.alpha else "mask")
+        return digest(file_stamp([self.name]), self.channel)
 
     def open(self, decoding: Decoding) -> Image.Image:
-        """What is transparent does not count."""
-        image = open_rgba(self.name, decoding="former" if decoding == "former" else "values")
-        if self.alpha:
+        """Returns the weights as a grey image, in which whatever was transparent is black."""
+        image = open_rgba(self.name, decoding="values")
+        if self.channel == "alpha":
             return image.getchannel("A")
-        return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image).convert("L")
+        red, green, blue, _ = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image).split()
+        return red if self.channel == "red" else ImageChops.lighter(red, ImageChops.lighter(green, blue))
 
 
-def with_masks(records: Sequence[Record], root: Path, folder: Path | None) -> list[Record]:
+@dataclass(frozen=True)
+class AlphaMaskedFile(PictureFile):
+    """An image whose alpha channel weights the loss, and so must not also fade its colours."""
+
+    @property
+    def stamp(self) -> str:
+        return digest(file_stamp([self.name]), "without alpha")
+
+    def open(self, decoding: Decoding) -> Image.Image:
+        return open_rgba(self.name, decoding=decoding).convert("RGB")
+
+
+def with_masks(records: Sequence[Record], root: Path, folder: Path | None, channel: Channel) -> list[Record]:
     """A picture's mask is `<its name>-masklabel` beside it, or has its name or that one in `folder`."""
     if not all(isinstance(record.picture, PictureFile) for record in records):
         raise UserError("Masks need pictures that are files in a folder.")
@@ -53,7 +71,7 @@ def with_masks(records: Sequence[Record], root: Path, folder: Path | None) -> li
         # A mask folder may repeat the pictures' subfolders, or have none.
         names = (name + ending for name in (_key(path, root), path.stem)[: len(endings)] for ending in endings)
         found = next(filter(None, (masks.get(name) or loose.get(name.casefold()) for name in names)), None)
-        return replace(record, mask=MaskFile(str(found))) if found else record
+        return replace(record, mask=MaskFile(str(found), channel)) if found else record
 
     inside = [Path(r.picture.name).resolve().is_relative_to(folder.resolve()) if folder else False for r in records]
     return [masked(record) for record, is_a_mask in zip(records, inside, strict=True) if not is_a_mask]

@@ -22,10 +22,11 @@ from lightning_diffusion.data.captioned.records import (
 from lightning_diffusion.data.pictures import PictureFile
 from lightning_diffusion.errors import UserError, first_line, missing_extra
 from lightning_diffusion.files.folders import prefix_of
-from lightning_diffusion.files.text import decode_text
+from lightning_diffusion.files.text import read_bytes
 
 SUFFIXES = (".jsonl", ".csv", ".parquet")
 
+_MAX_BYTES = 2**32
 _OUTSIDE = re.compile(r"/|\.\.(/|$)|[A-Za-z]:/")
 
 # Where the row is, its file name, and its caption or captions.
@@ -64,7 +65,7 @@ def _folded(name: str) -> str:
 
 
 def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
-    text = decode_text(path.read_bytes(), path, reading.encoding)
+    text = reading.decode(read_bytes(path, _MAX_BYTES), path)
     decoder, gap = json.JSONDecoder(parse_int=str, parse_float=str, strict=False), re.compile(r"[\s,]*")
     position, line, rows = 0, 1, []
     # Value by value, so that indented objects and one enclosing array read as well as lines do.
@@ -89,7 +90,7 @@ def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
 
 
 def _csv_rows(path: Path, reading: Reading) -> Iterator[Row]:
-    lines = io.StringIO(decode_text(path.read_bytes(), path, reading.encoding)).readlines()
+    lines = io.StringIO(reading.decode(read_bytes(path, _MAX_BYTES), path)).readlines()
     start, separator, header = _find_header(lines, path)
     file_at = header.index(find_column(header, ["file_name"], path))
     caption_at = header.index(reading.caption_key(header, path))

@@ -25,7 +25,7 @@ def read_prompts(path: Path, key: str) -> list[PromptLine]:
         raise UserError(
             f"{key}={path} must be plain text with a prompt on each line, of at most {MAX_PROMPTS:,} lines."
         )
-    lines = enumerate(map(str.strip, decode_text(path.read_bytes(), path, has_key=False).split("\n")), 1)
+    lines = enumerate(map(str.strip, decode_text(path.read_bytes(), path).split("\n")), 1)
     prompts = [_line(line, f"{path} line {number}") for number, line in lines if line and not line.startswith("#")]
     if not 0 < len(prompts) <= MAX_PROMPTS:
         raise UserError(f"{key}={path} has {len(prompts):,} prompts. Give between 1 and {MAX_PROMPTS:,}.")

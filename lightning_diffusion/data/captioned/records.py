@@ -10,6 +10,7 @@ from lightning_diffusion.data.captioned.augmentation import Treatment
 from lightning_diffusion.data.history import History
 from lightning_diffusion.data.pictures import Picture
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.text import decode_text
 
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt")
 
@@ -23,6 +24,9 @@ class Reading:
     caption_lines: Literal["first", "all"] = "first"
     encoding: str | None = None
     history: History = field(default_factory=History, repr=False)
+
+    def decode(self, data: bytes, name: object) -> str:
+        return decode_text(data, name, self.encoding, remedy=", or name it, as in data.encoding=cp1252")
 
     def caption_key(self, columns: Iterable[str], origin: object) -> str:
         wanted = [self.caption_column] if self.caption_column else CAPTION_COLUMNS

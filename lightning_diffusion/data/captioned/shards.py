@@ -15,7 +15,7 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.archives import tar_members
 from lightning_diffusion.files.cache import Arrays, cached, digest, file_stamp
 from lightning_diffusion.files.decoding import IMAGE_SUFFIXES, Decoding, open_image
-from lightning_diffusion.files.text import decode_text
+from lightning_diffusion.files.text import check_size
 from lightning_diffusion.runtime.threads import map_in_threads
 
 
@@ -45,7 +45,7 @@ def read_shards(paths: Sequence[Path], reading: Reading) -> list[Record]:
     def records(path: Path) -> list[Record]:
         stamp = file_stamp([path])
         rows = json.loads(
-            cached("captioned-shard-1", digest(stamp, reading), lambda: _index(path, reading))["rows"].tobytes()
+            cached("captioned-shard-2", digest(stamp, reading), lambda: _index(path, reading))["rows"].tobytes()
         )
         return [Record(PictureInShard(path, stamp, *place), tuple(captions)) for *place, captions in rows]
 
@@ -63,8 +63,9 @@ def _index(path: Path, reading: Reading) -> Arrays:
                 raise UserError(f"{path} has two pictures for one example: {pictures[key][0]} and {member.name}.")
             pictures[key] = (member.name, member.offset_data, member.size)
         elif suffix in (".txt", ".caption", ".json"):
-            texts[key][suffix] = decode_text(read(), f"{member.name} in {path}", reading.encoding)
-    rows = [[*place, _captions(texts[key], reading, f"{key}.json in {path}")] for key, place in pictures.items()]
+            check_size(member.size, 2**24, place := f"{member.name} in {path}")
+            texts[key][suffix] = reading.decode(read(), place)
+    rows = [[*found, _captions(texts[key], reading, f"{key}.json in {path}")] for key, found in pictures.items()]
     return {"rows": np.frombuffer(json.dumps(rows).encode(), np.uint8)}
 
 

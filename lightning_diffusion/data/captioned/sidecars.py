@@ -14,13 +14,14 @@ from lightning_diffusion.files.cache import digest, file_stamp
 from lightning_diffusion.files.decoding import IMAGE_SUFFIXES
 from lightning_diffusion.files.fault_lists import fault_list
 from lightning_diffusion.files.folders import file_name, names_under, with_suffix_in, without_suffix
-from lightning_diffusion.files.text import decode_text
+from lightning_diffusion.files.text import check_size
 
 log = logging.getLogger(__name__)
 
 ENDINGS = (".txt", ".caption")
 
 _CACHED_FROM = 2000
+_MAX_BYTES = 2**20
 
 
 def with_sidecars(
@@ -34,10 +35,6 @@ def with_sidecars(
     """`names` are all files of the folder. A picture without a caption gets the `fallback`."""
     sidecars = list(with_suffix_in(names, endings))
     found = _matched(pictures, sidecars, endings)
-    if reading.history.former:
-        right, found = found, _matched_ignoring_case(pictures, sidecars, endings)
-        wrong = [picture for picture, one, other in zip(pictures, right, found, strict=True) if one != other]
-        reading.history.notice("tell these pictures' captions apart by their letter case", wrong)
     records, problems, longer, contents = [], [], [], _contents(list(filter(None, found)))
     for picture, sidecar in zip(pictures, found, strict=True):
         captions: tuple[str, ...] = ()
@@ -45,7 +42,7 @@ def with_sidecars(
             try:
                 if isinstance(content := contents[sidecar], str):
                     raise UserError(content)
-                text = decode_text(content, sidecar, reading.encoding)
+                text = reading.decode(content, sidecar)
             except UserError as error:
                 problems.append(str(error))
                 continue
@@ -78,10 +75,12 @@ def _contents(sidecars: list[str]) -> dict[str, Finding]:
 
 def _read(name: str) -> bytes:
     try:
-        with open(name, "rb", buffering=0) as file:  # noqa: PTH123
-            return file.read()
+        with open(name, "rb") as file:  # noqa: PTH123
+            content = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"Cannot read {name}: {error.strerror}.") from error
+    check_size(len(content), _MAX_BYTES, name)
+    return content
 
 
 def _candidates(picture: str, endings: Sequence[str]) -> list[str]:

@@ -10,7 +10,7 @@ from lightning_diffusion.data.captioned.augmentation import Treatment
 from lightning_diffusion.data.captioned.folder import read_subset
 from lightning_diffusion.data.captioned.kohya_toml import Subset, is_toml, read_subsets
 from lightning_diffusion.data.captioned.layouts import find_records
-from lightning_diffusion.data.captioned.masks import MaskFile, report_masks, with_masks
+from lightning_diffusion.data.captioned.masks import AlphaMaskedFile, Channel, MaskFile, report_masks, with_masks
 from lightning_diffusion.data.captioned.records import Found, Reading, Record
 from lightning_diffusion.data.pictures import PictureFile, is_mask
 from lightning_diffusion.errors import UserError
@@ -69,19 +69,25 @@ class CaptionedSource:
         return records
 
     def _of_subset(self, subset: Subset) -> list[Record]:
-        records = self._masked(read_subset(subset, self.reading), subset.folder, subset.mask_folder or self.mask_root)
-        if subset.alpha_mask:
-            return [replace(record, mask=MaskFile(record.picture.name, alpha=True)) for record in records]
-        return records
+        records = read_subset(subset, self.reading)
+        if subset.mask_folder:
+            records = self._masked(records, subset.folder, subset.mask_folder, "red")
+        else:
+            records = self._masked(records, subset.folder, self.mask_root)
+        if not subset.alpha_mask:
+            return records
+        return [
+            replace(record, picture=AlphaMaskedFile(record.picture.name), mask=MaskFile(record.picture.name, "alpha"))
+            for record in records
+        ]
 
-    def _masked(self, records: Sequence[Record], root: Path | None, folder: Path | None) -> list[Record]:
+    def _masked(
+        self, records: Sequence[Record], root: Path | None, folder: Path | None, channel: Channel = "brightest"
+    ) -> list[Record]:
         masks = {r.picture.name for r in records if is_mask(r.picture.name) and isinstance(r.picture, PictureFile)}
         pictures = [record for record in records if record.picture.name not in masks]
         if self._wants_masks or folder:
-            return with_masks(pictures, root or Path(), folder)
-        if self.reading.history.former:
-            self.reading.history.notice("not learn these masks as pictures", sorted(masks))
-            return list(records)
+            return with_masks(pictures, root or Path(), folder, channel)
         if masks:
             log.warning("%s has -masklabel files, which are not used. data.masked_loss=true applies them.", root)
         return pictures

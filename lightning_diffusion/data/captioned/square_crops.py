@@ -1,6 +1,7 @@
 """A captioned set as the reference for scores."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -15,10 +16,14 @@ class SquareCrops(Source):
         self.items, self.labels, self.shape = items, np.full(len(items), -1), (3, side, side)
 
     def read(self, index: int) -> np.ndarray:
-        return to_array(centre_crop(self.items[index].image(), self.shape[-1]))
+        return to_array(centre_crop(self.items[index].image(), self.shape[-1], self.name(index)))
 
     def name(self, index: int) -> str:
         return self.items[index].name
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.stamp
 
     @property
     def stamp(self) -> str:

@@ -12,17 +12,16 @@ import numpy as np
 
 from lightning_diffusion.data.history import History
 from lightning_diffusion.data.labelled.source import Source
-from lightning_diffusion.data.pictures import LostPicture, Picture, as_checked, content_of, first_reading
-from lightning_diffusion.data.splitting import as_draws
+from lightning_diffusion.data.pictures import LostPicture, Picture, as_checked, content_of
 from lightning_diffusion.data.survey import survey
+from lightning_diffusion.data.twins import ExampleHashes, perceptual_hash
 from lightning_diffusion.files.cache import digest
-from lightning_diffusion.files.decoding import Decoding
 from lightning_diffusion.files.fault_lists import report_problems
 from lightning_diffusion.files.images import centre_crop, to_array, to_image
 
 # Up to this size the cropped pictures are kept from the first reading, and training decodes nothing.
 _KEPT_BYTES = 2**29
-_FINDING = struct.Struct("<24sI??")  # content, the crop's checksum, grey, read differently now; then any pixels
+_FINDING = struct.Struct("<24sI?32s")  # content, the crop's checksum, grey, the perceptual hash; then any pixels
 
 
 @dataclass(frozen=True)
@@ -39,32 +38,33 @@ class _Entry(NamedTuple):
     grey: bool
     stamp: str = ""
     finding: bytes = b""
+    perceptual: str = ""
 
 
 class ImageFiles(Source):
     def __init__(
         self, origin: Path, part: str, pictures: Sequence[Picture], labels: Sequence[int], side: int, checking: Checking
     ) -> None:
-        self._decoding: Decoding = "former" if checking.history.former else "colours"
         keep = len(pictures) * 3 * side**2 <= _KEPT_BYTES
 
         def inspect(picture: Picture) -> bytes:
-            image, differs = first_reading(picture, self._decoding)
-            crop = to_array(centre_crop(image, side))
+            image = picture.open("colours")
+            crop = to_array(centre_crop(image, side, picture.name))
             pixels, grey = crop.tobytes(), bool((crop == crop[:1]).all())
-            return _FINDING.pack(content_of(image).encode(), zlib.crc32(pixels), grey, differs) + pixels * keep
+            facts = _FINDING.pack(content_of(image).encode(), zlib.crc32(pixels), grey, perceptual_hash(image).encode())
+            return facts + pixels if keep else facts
 
-        scope = digest("labelled", str(origin.absolute()), side, keep, self._decoding)
+        scope = digest("labelled", str(origin.absolute()), side, keep)
         stamps, findings = survey(scope, pictures, lambda picture: picture.stamp, inspect, "Checking images")
         problems = [finding for finding in findings if isinstance(finding, str)]
         report_problems(problems, len(pictures), "images", checking.skip_unreadable)
-        entries, changed = [], []
+        entries = []
         for picture, label, stamp, finding in zip(pictures, labels, stamps, findings, strict=True):
             if isinstance(finding, bytes):
-                content, checksum, grey, differs = _FINDING.unpack_from(finding)
-                entries.append(_Entry(picture, label, content.decode(), checksum, grey, stamp, finding))
-                changed += [picture.name] * differs
-        checking.history.notice("read the colours, orientation or transparency of these correctly", changed)
+                content, checksum, grey, perceptual = _FINDING.unpack_from(finding)
+                entries.append(
+                    _Entry(picture, label, content.decode(), checksum, grey, stamp, finding, perceptual.decode())
+                )
         self._entries = checking.history.complete(part, entries, _row, _restored)
         self.labels = np.array([entry.label for entry in self._entries], np.int64)
         self.shape = (1 if all(entry.grey for entry in self._entries) else 3, side, side)
@@ -73,15 +73,16 @@ class ImageFiles(Source):
     def fingerprint(self) -> str:
         return digest(self.labels, np.array([entry.checksum for entry in self._entries], np.int64))
 
-    def draws(self) -> np.ndarray:
-        return as_draws(entry.content for entry in self._entries)
+    def hashes(self) -> ExampleHashes:
+        entries = self._entries
+        return ExampleHashes.of([entry.content for entry in entries], [entry.perceptual for entry in entries])
 
     def read(self, index: int) -> np.ndarray:
         entry, side = self._entries[index], self.shape[-1]
         if len(entry.finding) > _FINDING.size:
             pixels = np.frombuffer(entry.finding, np.uint8, offset=_FINDING.size).reshape(3, side, side)
         else:
-            pixels = to_array(centre_crop(as_checked(entry.picture, self._decoding, entry.stamp, entry.content), side))
+            pixels = to_array(centre_crop(as_checked(entry.picture, entry.stamp, entry.content), side))
         return pixels if self.shape[0] == 3 else to_array(to_image(pixels).convert("L"))
 
     def name(self, index: int) -> str:

@@ -59,7 +59,7 @@ def default_side(pictures: Sequence[Picture]) -> int:
 
 def open_image_folder(root: Path, resolution: int | None, conditional: bool, checking: Checking) -> LabelledDataset:
     train_folder, val_folder = split_folders(root)
-    pictures = _pictures(train_folder, checking)
+    pictures = _pictures(train_folder)
     if not pictures:
         raise UserError(
             f"{train_folder} has no images. Expected pictures (in a folder per class, or all together), "
@@ -70,7 +70,7 @@ def open_image_folder(root: Path, resolution: int | None, conditional: bool, che
     names = _class_names(train_folder, pictures) if conditional else []
     train = ImageFiles(train_folder, "train", pictures, _labels(train_folder, pictures, names), side, checking)
     val = None
-    if val_folder and (held_out := _pictures(val_folder, checking)):
+    if val_folder and (held_out := _pictures(val_folder)):
         if names and set(_classes(val_folder, held_out)).isdisjoint(names):
             log.warning("%s has no class folders, so it is not used for validation.", val_folder)
         else:
@@ -79,12 +79,10 @@ def open_image_folder(root: Path, resolution: int | None, conditional: bool, che
     return LabelledDataset("class folders" if names else "image folder", train, val, names)
 
 
-def _pictures(folder: Path, checking: Checking) -> list[PictureFile]:
+def _pictures(folder: Path) -> list[PictureFile]:
     names = images_among(names_under(folder))
     masks = list(filter(is_mask, names))
-    if checking.history.former:
-        checking.history.notice("not learn these masks as pictures", masks)
-    elif masks:
+    if masks:
         log.warning("These are masks, and are not used: %s.", fault_list(masks))
         names = [name for name in names if not is_mask(name)]
     return list(map(PictureFile, names))

@@ -10,12 +10,13 @@ import lmdb
 import numpy as np
 
 from lightning_diffusion.data.labelled.source import Source
+from lightning_diffusion.data.twins import ExampleHashes
 from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.files.cache import Arrays, cached, digest, file_stamp
 from lightning_diffusion.files.tensors import load_tensors
 from lightning_diffusion.runtime.progress import progress_bar
 
-DATA_FILE, DRAWS_FILE = "data.mdb", "draws.safetensors"
+DATA_FILE, HASHES_FILE = "data.mdb", "draws.safetensors"
 
 # LMDB allows one handle per database and process. A handle without locks can be used from forked workers.
 _readers: dict[Path, tuple[str, Any]] = {}
@@ -79,10 +80,12 @@ class LatentLMDB(Source):
         except (lmdb.Error, TypeError, ValueError) as error:
             raise UserError(f"Cannot read {self.name(index)}: {first_line(error)}.") from error
 
-    def draws(self) -> np.ndarray:
-        """Those of its pictures if `prepare` has noted them, since latents vary in their last bits."""
-        path = self.folder / DRAWS_FILE
-        return load_tensors(path)[0]["draws"].numpy().view(np.uint64) if path.is_file() else super().draws()
+    def hashes(self) -> ExampleHashes:
+        """Returns those of its images if `prepare` has noted them, since latents vary in their last bits."""
+        if not (path := self.folder / HASHES_FILE).is_file():
+            return super().hashes()
+        arrays = {name: tensor.numpy().view(np.uint64) for name, tensor in load_tensors(path)[0].items()}
+        return ExampleHashes(arrays["draws"], arrays.get("perceptual"))
 
     def name(self, index: int) -> str:
         return f"{self.folder} record z-{index}"

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_diffusion.data.history import History
-from lightning_diffusion.data.labelled.dataset_tool import LABELS, is_dataset_tool, open_dataset_tool
+from lightning_diffusion.data.labelled.dataset_tool import is_dataset_tool, open_dataset_tool
 from lightning_diffusion.data.labelled.digits import open_digits
 from lightning_diffusion.data.labelled.idx import find_idx_files, open_idx
 from lightning_diffusion.data.labelled.image_files import Checking
@@ -41,7 +41,7 @@ def open_dataset(
     checking = Checking(skip_unreadable, history or History())
     if root is None:
         dataset = open_digits(resolution)
-    elif _is_read_as_dataset_tool(root, checking.history):
+    elif is_dataset_tool(root):
         dataset = open_dataset_tool(root, resolution, conditional, checking)
     elif not root.is_dir():
         raise UserError(f"{key}={root} {'is not a folder' if root.exists() else 'does not exist'}.")
@@ -56,14 +56,6 @@ def open_dataset(
         for split in filter(None, (dataset.train, dataset.val)):
             split.labels = np.full(len(split), -1)
     return dataset
-
-
-def _is_read_as_dataset_tool(root: Path, history: History) -> bool:
-    found = is_dataset_tool(root)
-    if found and history.former and root.is_dir():
-        history.notice("take the classes from this file, and not from the folders", [str(root / LABELS)])
-        return False
-    return found
 
 
 def _open_latents(root: Path, resolution: int | None, channels: int) -> LabelledDataset | None:

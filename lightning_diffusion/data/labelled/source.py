@@ -7,7 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from lightning_diffusion.data.splitting import draws_of
+from lightning_diffusion.data.splitting import hashes_of_arrays
+from lightning_diffusion.data.twins import ExampleHashes
 from lightning_diffusion.files.cache import digest
 from lightning_diffusion.models.autoencoder import LatentSpace
 
@@ -39,9 +40,9 @@ class Source(ABC):
         spread = np.unique(np.linspace(0, len(self) - 1, 64).astype(int))
         return digest(self.labels, self.read_many(spread.tolist()))
 
-    def draws(self) -> np.ndarray:
-        """For `split_by_content`: a number for each record but the mirror images, which depends on nothing else."""
-        return draws_of(self.stamp, len(self) // (1 + self.mirrored), self.read)
+    def hashes(self) -> ExampleHashes:
+        """Returns the hashes by which the validation set is chosen, for each record but the mirror images."""
+        return hashes_of_arrays(self.stamp, len(self) // (1 + self.mirrored), self.read)
 
     @property
     @abstractmethod

@@ -1,11 +1,13 @@
 """What all families have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from lightning_diffusion.models.autoencoder import Autoencoder
+from lightning_diffusion.models.contents import weights_hash
 from lightning_diffusion.models.late_weights import LateWeights
 from lightning_diffusion.models.weightless import only_measuring
 
@@ -36,3 +38,11 @@ class Family(ABC):
         autoencoder = Autoencoder(self.source, "vae", KEY)
         autoencoder.origin = f"{KEY}={self.name}"
         return autoencoder
+
+    def hash_of(self, part: str, key: str = KEY) -> str:
+        """Returns a hash of the weights of one part of the pipeline, which the setting `key` names."""
+        return weights_hash(self.source, key, [part])
+
+    @abstractmethod
+    def weight_hashes(self, parts: Collection[str]) -> dict[str, Callable[[], str]]:
+        """Returns ways to the hashes of the denoiser and of further `parts`, each under `<its setting>/<part>`."""

@@ -24,6 +24,8 @@ _KNOWN = "FLUX.2 klein, Z-Image, Krea 2 or Qwen-Image 2.1"
 
 def open_family(pretrained: str, family: str | None = None, base: str | None = None) -> FlowTransformer:
     """`base` has the other parts of a transformer that is one file."""
+    if family is not None and family not in list(FAMILIES):
+        raise UserError(f"There is no model.family named {family!r}. Choose from: {', '.join(FAMILIES)}.")
     path = Path(pretrained)
     file = path if path.is_file() else None
     if base and not file:

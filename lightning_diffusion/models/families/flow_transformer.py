@@ -4,7 +4,7 @@ Their latents are handled as a grid of tokens, (B, width, rows, columns), each o
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,11 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.cache import digest
+from lightning_diffusion.models.contents import weights_hash
 from lightning_diffusion.models.families.base import KEY, Family
 from lightning_diffusion.models.families.flow_miniatures import MINIATURE, flow_miniature
 from lightning_diffusion.models.families.transformer_file import read_transformer
 from lightning_diffusion.models.late_weights import LateWeights, folder_reader
 from lightning_diffusion.models.pretrained import load_pretrained, read_first
+from lightning_diffusion.models.text_encoder import tokenizer_identity
 from lightning_diffusion.runtime.offloading import place_or_stream
 
 TEXT_LIMIT = 512
@@ -42,11 +45,16 @@ class FlowTransformer(Family):
 
     side_multiple: ClassVar[int] = 16
     samples_posterior: ClassVar[bool] = False  # or else takes its mode
+    pads_text: ClassVar[bool] = False  # whether a caption's embedding includes its padding
     takes_batches: ClassVar[bool] = True  # or else runs its examples one by one
     noise_fold: ClassVar[int] = 1  # the side of the squares that the pipeline folds its noise into after drawing it
     # Steps and guidance, on the scale where 1 is none.
     usual_sampling: ClassVar[tuple[int, float]]
     distilled_steps: ClassVar[int] = 8
+    # The whole names of the published distilled repositories and files, in lower case. Weights do not tell.
+    distilled_names: ClassVar[tuple[str, ...]] = ()
+
+    distilled: bool | None = None  # if the user has said
 
     def __init__(self, name: str, source: str | None = None, file: Path | None = None) -> None:
         """With a `file` of the transformer's weights, `source` has the other parts."""
@@ -81,6 +89,13 @@ class FlowTransformer(Family):
         if self.file:
             read = partial(read_transformer, self.file, self.transformer_class)
         return LateWeights(self._class(), self.network_config(), dtype, read, f"{KEY}={self.name}")
+
+    def weight_hashes(self, parts: Collection[str]) -> dict[str, Callable[[], str]]:
+        if self.is_miniature:
+            return {}
+        own = partial(weights_hash, self.name, KEY) if self.file else partial(self.hash_of, "transformer")
+        others = {f"{self.source_key}/{part}": partial(self.hash_of, part, self.source_key) for part in parts}
+        return {f"{KEY}/transformer": own, **others}
 
     def _class(self) -> Any:
         import diffusers
@@ -135,6 +150,13 @@ class FlowTransformer(Family):
         cls = getattr(transformers, self.text_encoder_class)
         return load_pretrained(cls, self.source, self.source_key, "text_encoder", dtype=dtype)
 
+    @cached_property
+    def text_identity(self) -> str:
+        """A hash of all that decides a caption's embedding, which does not depend on where the files are."""
+        tokenizer, limit = self.caption_limit()
+        rules = tokenizer_identity(tokenizer), tokenizer.chat_template, limit
+        return digest(self.key, self.hash_of("text_encoder", self.source_key), *rules)
+
     @abstractmethod
     def encode_prompt(self, pipeline: Any, prompt: str, device: torch.device) -> Tensor: ...
 
@@ -176,9 +198,19 @@ class FlowTransformer(Family):
         return {"steps": len(self.index.get("sample_sigmas") or ()) or steps, "guidance": guidance}
 
     @property
+    def distillation(self) -> tuple[bool, str]:
+        """Whether the base is distilled to a few unguided steps, and how that is known."""
+        if self.distilled is not None:
+            return self.distilled, "model.distilled says so"
+        if (self.file.stem if self.file else Path(self.name).name).lower() in self.distilled_names:
+            return True, "it has the name of a published distilled model"
+        if self.index.get("is_distilled") is not None:
+            return bool(self.index["is_distilled"]), "its pipeline says so"
+        return False, "nothing says otherwise"
+
+    @property
     def is_distilled(self) -> bool:
-        """Z-Image's pipeline does not say, and nor does a single file."""
-        return bool(self.index.get("is_distilled")) or "turbo" in Path(self.name).name.lower()
+        return self.distillation[0]
 
     # The pipeline.
 

@@ -37,7 +37,9 @@ class Flux2Klein(FlowTransformer):
         **{"linear1": ["attn.to_qkv_mlp_proj"], "linear2": ["attn.to_out"]},
         **{"img_in": ["x_embedder"], "txt_in": ["context_embedder"], "final_layer.linear": ["proj_out"]},
     }
+    pads_text = True
     usual_sampling, distilled_steps = (50, 4.0), 4
+    distilled_names = ("flux.2-klein-4b", "flux.2-klein-9b", "flux-2-klein-4b", "flux-2-klein-9b")
 
     @staticmethod
     def velocity(network: Any, x: Tensor, time: Tensor, texts: Sequence[Tensor]) -> Tensor:

@@ -38,6 +38,7 @@ class Krea2(FlowTransformer):
     }
     samples_posterior, noise_fold = True, 2
     usual_sampling = (28, 5.5)
+    distilled_names = ("krea-2-turbo", "turbo", "krea2_turbo_bf16")
 
     @staticmethod
     def velocity(network: Any, x: Tensor, time: Tensor, texts: Sequence[Tensor]) -> Tensor:

@@ -1,8 +1,8 @@
 """Stable Diffusion 1.x, 2.x and XL. Hub ids, folders, single files and the miniatures all end up as one layout."""
 
 import math
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models import ldm_names
 from lightning_diffusion.models.autoencoder import LatentSpace
+from lightning_diffusion.models.contents import weights_hash
 from lightning_diffusion.models.families.base import KEY, Family
 from lightning_diffusion.models.families.single_file import inpainting_model, is_edm, stated_schedule, unpack
 from lightning_diffusion.models.late_weights import LateWeights, folder_reader
-from lightning_diffusion.models.pretrained import load_pretrained, load_tokenizer, locate, read_first
+from lightning_diffusion.models.pretrained import MINIATURES, load_pretrained, load_tokenizer, locate, read_first
 from lightning_diffusion.models.text_encoder import Condition, TextEncoder, Tokenizers
 
 _SCHEDULE = (
@@ -150,6 +151,13 @@ class StableDiffusion(Family):
         from diffusers import UNet2DConditionModel
 
         return load_pretrained(UNet2DConditionModel, self.source, KEY, "unet").type(dtype)
+
+    def weight_hashes(self, parts: Collection[str]) -> dict[str, Callable[[], str]]:
+        if self.name in MINIATURES:
+            return {}
+        if self.file:
+            return {f"{KEY}/unet": partial(weights_hash, self.name, KEY)}
+        return {f"{KEY}/{part}": partial(self.hash_of, part) for part in self.index if part == "unet" or part in parts}
 
     def pipeline(self, unet: Any, vae: Any, text: "PipelineText", scheduler: Any) -> Any:
         from diffusers import StableDiffusionPipeline, StableDiffusionXLPipeline

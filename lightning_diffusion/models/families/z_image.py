@@ -24,6 +24,7 @@ class ZImage(FlowTransformer):
         "attention.out": ["attention.to_out.0"],
     }
     noise_fold, usual_sampling = 2, (50, 6.0)
+    distilled_names = ("z-image-turbo", "z_image_turbo_bf16")
 
     @staticmethod
     def token_width(config: Any) -> int:

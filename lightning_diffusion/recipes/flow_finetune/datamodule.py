@@ -39,7 +39,7 @@ class FlowFinetuneData(FineTuningData):
 
     def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
         family = open_family(configured["pretrained"], configured.get("family"), configured.get("base_pipeline"))
-        if family.is_miniature:
+        if family.is_miniature and self.root is None:
             log.info("Using a miniature of %s. Add model.pretrained=<hub id, folder or file>.", family.pipeline_class)
         self.resolution = self.resolution or family.resolution
         return {**configured, "resolution": self.resolution}

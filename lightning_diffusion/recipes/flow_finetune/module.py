@@ -6,17 +6,17 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lightning_diffusion.artifacts.pipeline_folder import pipeline_folder
 from lightning_diffusion.config.build import TimeShift
 from lightning_diffusion.diffusion.flow import Flow, flow_times
 from lightning_diffusion.errors import UserError, listing
-from lightning_diffusion.files.atomic import atomic_folder
 from lightning_diffusion.models.families.flow_families import FamilyName, open_family
 from lightning_diffusion.models.families.flow_miniatures import MINIATURE
 from lightning_diffusion.models.families.flow_transformer import FlowTransformer
@@ -58,7 +58,8 @@ class FlowFinetuneModule(FineTuningModule):
 
     sampling_type, denoiser_name, factor = FlowTextSampling, "transformer", TOKEN_SIDE
     architecture_keys = ("family", "adapter", "rank", "alpha", "targets")
-    free_keys = ("half_precision_base", "quantize", "swap_blocks")
+    free_keys = ("distilled", "half_precision_base", "quantize", "swap_blocks")
+    derived_keys: ClassVar = {"pretrained": ("distilled",)}
 
     family: FlowTransformer
     text: FlowText
@@ -70,6 +71,7 @@ class FlowFinetuneModule(FineTuningModule):
         *,
         family: FamilyName | None = None,
         base_pipeline: str | None = None,
+        distilled: bool | None = None,
         autoencoder: str | None = None,
         resolution: PositiveInt | None = None,
         adapter: Literal["none", "lora", "dora"] = "lora",
@@ -87,12 +89,14 @@ class FlowFinetuneModule(FineTuningModule):
         self.save_hyperparameters(logger=False)
         refuse_without_adapter(self.hparams)
         self.family, self.adapter = open_family(pretrained, family, base_pipeline), Adapter.of(self.hparams)
+        self.family.distilled = distilled
         self.hparams.update(family=self.family.key, resolution=resolution or self.family.resolution)
         self.samples_posterior, self.objective = self.family.samples_posterior, Flow()
         self.half_base = half_precision_base and self.adapter is not None
 
         self.model, late = self.family.late_network(torch.bfloat16 if self.half_base else torch.float32)
         self.text = FlowText(self.family, self.family.text_width(self.model.config))
+        self.text.stored_dtype = self.text_dtype("32-true")
         self._set_autoencoder(autoencoder)
         self.model.train().requires_grad_(True)
         if self.adapter:
@@ -117,6 +121,18 @@ class FlowFinetuneModule(FineTuningModule):
         self.autoencoder, self.patch, (mean, deviation) = pictures, pictures.patch, pictures.token_statistics()
         self.register_buffer("latent_scale", 1 / deviation, persistent=False)
         self.register_buffer("latent_shift", mean, persistent=False)
+
+    @classmethod
+    def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
+        model = config["model"]
+        if model["pretrained"] == MINIATURE:
+            return []
+        family = open_family(model["pretrained"], model.get("family"), model.get("base_pipeline"))
+        return ["lora", "flow", "krea2"] if family.key == "krea2" else ["lora", "flow"]
+
+    def text_dtype(self, precision: str) -> torch.dtype:
+        # Never fp16, in which a language model's hidden states overflow.
+        return torch.float32 if precision == "32-true" and not self.half_base else torch.bfloat16
 
     def blocks(self) -> Iterable[nn.Module]:
         return self.family.blocks(self.model)
@@ -163,6 +179,10 @@ class FlowFinetuneModule(FineTuningModule):
 
     def prepare_sampling(self, samplings: Sequence[FlowTextSampling], device: torch.device) -> None:
         super().prepare_sampling(samplings, device)
+        if not self.family.is_miniature:
+            is_distilled, reason = self.family.distillation
+            state, other = ("distilled", "false") if is_distilled else ("not distilled", "true")
+            log.info("The base is taken as %s, since %s. model.distilled=%s changes that.", state, reason, other)
         for sampling in samplings:
             for prompt in {
                 *(sampling.prompts if sampling.prompt is None else ()),
@@ -240,9 +260,10 @@ class FlowFinetuneModule(FineTuningModule):
             log.warning("ComfyUI may skip layers outside the main blocks: %s.", listing(outside, 3))
 
     def _export_pipeline(self, finish: Finish, out: Path) -> None:
-        self.merge()
+        self.refuse_subclass("diffusers")
+        self.merge(finish.dtype)
         finish.cast_network(self.model)
         family = self.family
         pipeline = family.pipeline(family.text_encoder("auto"), self.model, self.autoencoder.network, family.scheduler)
-        with atomic_folder(out) as folder:
+        with pipeline_folder(out) as folder:
             pipeline.save_pretrained(folder)

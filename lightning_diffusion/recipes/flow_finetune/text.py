@@ -2,21 +2,20 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_diffusion.data.tensor_store import encoded_cache
-from lightning_diffusion.files.cache import digest, file_stamp
+from lightning_diffusion.files.cache import digest
 from lightning_diffusion.models.families.flow_transformer import TEXT_LIMIT, FlowTransformer
 from lightning_diffusion.models.frozen import without_autocast
-from lightning_diffusion.models.pretrained import lasting_name
-from lightning_diffusion.models.text_encoder import Condition, PromptEncoder
+from lightning_diffusion.models.text_encoder import Condition, PromptEncoder, count_tokens
 from lightning_diffusion.models.weightless import only_measuring
 from lightning_diffusion.runtime.ragged import LENGTHS, TEXT, padded
+
+_TEMPLATE_TOKENS = 8  # about as many as a pipeline keeps around a caption
 
 
 class FlowText(PromptEncoder):
@@ -34,17 +33,18 @@ class FlowText(PromptEncoder):
             self._encoder = None
             gc.collect()  # A pipeline holds itself.
 
-    @cached_property
-    def identity(self) -> str:
-        """Of its files and not its weights, which need then not be read."""
-        source = self.family.source
-        files = sorted(
-            path for part in ("text_encoder", "tokenizer", "processor") for path in Path(source, part).glob("*")
-        )
-        return digest(self.family.key, lasting_name(source), file_stamp(files))
-
     def storage_key(self, text: str) -> str:
-        return digest("stand-in", self.width) if only_measuring() else digest(self.identity, text)
+        if only_measuring():
+            return digest("stand-in", self.width)
+        return digest(self.family.text_identity, str(self.stored_dtype), text)
+
+    def stored_values(self, text: str) -> int:
+        if self.family.pads_text:
+            return self.longest * self.width
+        tokenizer, limit = self.token_limit()
+        # Without a tokenizer, a token is taken to be four characters.
+        tokens = count_tokens(tokenizer, text) if tokenizer else len(text) // 4
+        return min(tokens + _TEMPLATE_TOKENS, limit or 2**16) * self.width
 
     def token_limit(self) -> tuple[Any, int | None]:
         return (None, None) if only_measuring() else self.family.caption_limit()
@@ -52,14 +52,18 @@ class FlowText(PromptEncoder):
     @property
     def longest(self) -> int:
         """In tokens, for planning."""
-        return 16 if self.family.is_miniature else TEXT_LIMIT
+        if self.family.is_miniature:
+            return 16
+        return self.token_limit()[1] or TEXT_LIMIT
 
     def encode(self, text: str, device: torch.device) -> Condition:
         if only_measuring():
             return {TEXT: torch.ones(1, self.longest, self.width, dtype=torch.bfloat16)}
         with torch.no_grad(), without_autocast(device), torch.random.fork_rng(devices=[]):
             self._encoder = self._encoder or self.family.prompt_encoder(device)
-            return {TEXT: self._encoder(text)[None].cpu()}
+            encoded = self._encoder(text)[None].cpu()
+        # On a GPU the encoder may give 16 bits, which storing 32 would only pad.
+        return {TEXT: encoded.to(self.stored_dtype) if encoded.itemsize > self.stored_dtype.itemsize else encoded}
 
     def embed(self, texts: Sequence[str], device: torch.device) -> Condition:
         batch = padded([self.stored(text, device) for text in texts])

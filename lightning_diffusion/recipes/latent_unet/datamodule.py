@@ -1,6 +1,5 @@
 """The latent UNet's data: captioned pictures, a prepared set, or arrays that the user supplies."""
 
-import logging
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -10,16 +9,19 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from lightning_diffusion.artifacts.migration import PreparedStore
+from lightning_diffusion.data.captioned.augmentation import Augmentation, Treatment
 from lightning_diffusion.data.captioned.buckets import Framing
+from lightning_diffusion.data.captioned.encoding import assign_latent_keys
 from lightning_diffusion.data.captioned.items import Item
 from lightning_diffusion.data.labelled.source import LabelledDataset
 from lightning_diffusion.data.prepared import read_versioned
 from lightning_diffusion.data.stream import Examples, Order
-from lightning_diffusion.data.tensor_store import TensorStore
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.cache import digest
 from lightning_diffusion.models.autoencoder import DEFAULT_AUTOENCODER, Autoencoder, LatentSpace
 from lightning_diffusion.models.text_encoder import AnyTextEncoder
+from lightning_diffusion.models.weightless import only_measuring
 from lightning_diffusion.recipes.latent_unet import prepared
 from lightning_diffusion.recipes.latent_unet.module import LatentUNetModule
 from lightning_diffusion.recipes.latent_unet.prepare import prepare_captioned, refuse_frozen
@@ -27,8 +29,6 @@ from lightning_diffusion.recipes.latent_unet.supplied import SuppliedArrays, Sup
 from lightning_diffusion.tasks.captioned_data import CaptionedData
 from lightning_diffusion.tasks.text_to_image import TextToImageModule
 from lightning_diffusion.training.datamodule import DiffusionData
-
-log = logging.getLogger(__name__)
 
 DEFAULT_TEXT_ENCODER = "google/flan-t5-base"
 
@@ -66,7 +66,7 @@ class LatentUNetData(CaptionedData):
         if self.bucketing.buckets and not marker.framing.buckets:
             raise UserError("data.buckets cannot reshape latents. Give data.buckets=true to `prepare`.")
         self.layout = "prepared"
-        self.encoding.store = TensorStore(root / prepared.STORE, remedy="Running `prepare` again mends it.")
+        self.encoding.store = PreparedStore(root / prepared.STORE, remedy="Running `prepare` again mends it.")
         self.encoding.empty_caption = marker.empty_caption
         return marker
 
@@ -81,7 +81,7 @@ class LatentUNetData(CaptionedData):
     def open(self) -> tuple[Examples, Examples | None]:
         if not self.arrays:
             return super().open()
-        train, val = self.held_out(len(self.arrays.latents), self.arrays.draws)
+        train, val = self.held_out(len(self.arrays.latents), self.arrays.hashes)
         training = SuppliedExamples(self.arrays, train, self.augmentation.caption_dropout)
         return training, SuppliedExamples(self.arrays, val) if val else None
 
@@ -110,8 +110,6 @@ class LatentUNetData(CaptionedData):
         if self.marker:
             return self._prepared_settings(self.marker, configured)
         names = {key: configured.get(key) or usual for key, usual in self._encoders.items()}
-        if self.root is not None and (stand_ins := [f"model.{key}" for key in names if not configured.get(key)]):
-            log.warning("A miniature stands in for %s. Name real ones for real results.", " and ".join(stand_ins))
         autoencoder = Autoencoder(names["autoencoder"])
         channels, factor = autoencoder.geometry
         self.resolution = self.resolution or 8 * factor
@@ -124,7 +122,10 @@ class LatentUNetData(CaptionedData):
         sizes = {key: getattr(marker, key) for key in ("channels", "factor", "text_width", "max_tokens")}
         for key, name in names.items():
             if configured.get(key) not in (None, name):
-                log.warning("%s was encoded by %s. model.%s is right only if it is the same.", self.root, name, key)
+                if not _has_encoded(marker, key, configured[key]):
+                    raise UserError(
+                        f"{self.root} was encoded by {name}, and model.{key}={configured[key]} is another model."
+                    )
                 names[key] = configured[key]
         return {**configured, **names, **sizes, "resolution": marker.framing.resolution, **_scale(marker.latent_space)}
 
@@ -145,6 +146,9 @@ class LatentUNetData(CaptionedData):
             cast(LatentUNetModule, module).null_embedding.copy_(torch.tensor(self.arrays.null.tolist()))
         elif not self.marker:
             super().encode_for(module, device)
+
+    def cache_bytes(self, module: TextToImageModule) -> int:
+        return 0 if self.arrays or self.marker else super().cache_bytes(module)
 
     def reference(self, autoencoder: str | None) -> LabelledDataset:
         encoded = self.arrays or self.marker
@@ -170,6 +174,18 @@ class LatentUNetData(CaptionedData):
         **options: Any,
     ) -> None:
         prepare_captioned(source, out, device, autoencoder, text_encoder, max_tokens, options)
+
+
+def _has_encoded(marker: prepared.EncodedMarker, key: str, name: str) -> bool:
+    """A set's entries are named by their encoders' weights, so a moved encoder gives the same names."""
+    if only_measuring():
+        return True
+    if key == "text_encoder":
+        return AnyTextEncoder(name, marker.max_tokens).storage_key("") == marker.empty_caption
+    first = marker.train[0]
+    return first.latents[0] in assign_latent_keys(
+        [first.item()], Autoencoder(name), Treatment(marker.framing, Augmentation())
+    )
 
 
 def _scale(space: LatentSpace) -> dict[str, Any]:

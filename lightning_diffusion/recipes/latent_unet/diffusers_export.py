@@ -3,8 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from lightning_diffusion.artifacts.pipeline_folder import pipeline_usage, write_custom_pipeline, write_model_card
-from lightning_diffusion.files.atomic import atomic_folder
+from lightning_diffusion.artifacts.pipeline_folder import (
+    pipeline_folder,
+    pipeline_usage,
+    write_custom_pipeline,
+    write_model_card,
+)
 from lightning_diffusion.models.families.ddpm_schedule import ddim_scheduler
 
 _PARTS_USAGE = (
@@ -16,6 +20,7 @@ _PARTS_USAGE = (
 
 
 def write_unet_folder(module: Any, out: Path) -> None:
+    module.refuse_subclass("diffusers")
     settings, sampling = module.hparams, module.sampling()
     parts = {"unet": module.model, "scheduler": ddim_scheduler(settings["scheduler"])}
     summary = "This latent diffusion model (Rombach et al., 2022) generates images from text."
@@ -25,9 +30,10 @@ def write_unet_folder(module: Any, out: Path) -> None:
         "UNet parameters": module.model.num_parameters(),
         "Training steps": module.progress.step,
     }
-    with atomic_folder(out) as folder:
+    with pipeline_folder(out) as folder:
         if module.text and module.autoencoder:
-            arguments = f"{sampling.prompt_for(0)!r}, num_inference_steps={sampling.steps}"
+            prompt = sampling.prompt_for(0) if module.run.export_captions else "your prompt"
+            arguments = f"{prompt!r}, num_inference_steps={sampling.steps}"
             arguments += f", guidance_scale={sampling.guidance}, guidance_rescale={sampling.guidance_rescale}"
             usage = pipeline_usage(arguments, custom=_write_pipeline(module, parts, folder))
         else:

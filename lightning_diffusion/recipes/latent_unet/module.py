@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -18,8 +18,11 @@ from lightning_diffusion.models.families.ddpm_schedule import ddpm_objective
 from lightning_diffusion.models.families.stable_diffusion import StableDiffusion
 from lightning_diffusion.models.text_encoder import AnyTextEncoder, Condition
 from lightning_diffusion.recipes.latent_unet.diffusers_export import write_unet_folder
+from lightning_diffusion.recipes.latent_unet.prepared import is_encoded
 from lightning_diffusion.recipes.latent_unet.supplied import read_array
 from lightning_diffusion.tasks.text_to_image import Prompting, TextSampling, TextToImageModule
+
+_REAL_WIDTH = 192  # A narrower UNet is a toy.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +36,7 @@ class LatentUNetModule(TextToImageModule):
     """`resolution` is in pixels, `factor` of which lie along a latent's side. See docs/latent-unet.md."""
 
     sampling_type, family = LatentUNetSampling, StableDiffusion
-    architecture_keys = ("channels", "text_width", "widths", "layers", "attention", "heads", "unet")
-    free_keys = ("depth",)  # Checkpoints know it as `layers`, which wins if both are given.
+    architecture_keys = ("channels", "text_width", "widths", "depth", "attention", "heads", "unet")
 
     null_embedding: Tensor
 
@@ -48,7 +50,6 @@ class LatentUNetModule(TextToImageModule):
         widths: Annotated[Sequence[PositiveInt], Field(min_length=1)] = (32, 32),
         attention: Sequence[bool] | None = None,
         depth: PositiveInt = 1,
-        layers: PositiveInt | None = None,
         heads: PositiveInt = 2,
         unet: dict[str, Any] | None = None,
         prediction_type: Prediction = "v_prediction",
@@ -78,7 +79,6 @@ class LatentUNetModule(TextToImageModule):
         self.hparams.update(
             {key: list(value) for key, value in lists.items()}, scheduler={**(scheduler or {}), **schedule}
         )
-        self.hparams.update(depth=layers or depth, layers=layers or depth)
         self.model = _build_unet(self.hparams)
         if supplied_embeddings:
             self.register_buffer("null_embedding", torch.zeros(max_tokens, text_width))
@@ -86,6 +86,28 @@ class LatentUNetModule(TextToImageModule):
         self.text = AnyTextEncoder(text_encoder, max_tokens) if text_encoder else None
         self.objective = ddpm_objective(self.hparams["scheduler"], min_snr_gamma)
         self.set_latent_space(latent_scale, latent_shift)
+
+    @classmethod
+    def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
+        widths = config["model"].get("widths")
+        is_real = isinstance(widths, list) and any(isinstance(width, int) and width >= _REAL_WIDTH for width in widths)
+        return ["from_scratch"] if is_real else []
+
+    @classmethod
+    def method_defaults(cls, config: Mapping[str, Any]) -> list[str]:
+        root = config["data"].get("root")
+        return ["encoders"] if root and not is_encoded(Path(root)) else []
+
+    def toy_advice(self) -> str | None:
+        if max(self.hparams["widths"]) >= _REAL_WIDTH:
+            return None
+        return "For a real one, add experiment=latent_unet_original data.resolution=256."
+
+    def pretrained_parts(self) -> dict[str, Callable[[], str]]:
+        if self.run.data is not None and self.run.data.root and is_encoded(self.run.data.root):
+            return {}  # Such a run may never load its encoders, and its data is known by their output.
+        encoders = {"model.autoencoder/vae": self.autoencoder, "model.text_encoder/text_encoder": self.text}
+        return {name: cast(Any, encoder).weights_hash for name, encoder in encoders.items() if encoder}
 
     def _given_embeddings(self, sampling: Any) -> Any:
         """The user's file, or for previews without prompts, some of the training set's."""
@@ -142,7 +164,7 @@ def _build_unet(settings: Mapping[str, Any]) -> Any:
         "in_channels": settings["channels"],
         "out_channels": settings["channels"],
         "block_out_channels": widths,
-        "layers_per_block": settings["layers"],
+        "layers_per_block": settings["depth"],
         "down_block_types": ["CrossAttnDownBlock2D" if on else "DownBlock2D" for on in attention],
         "up_block_types": ["CrossAttnUpBlock2D" if on else "UpBlock2D" for on in reversed(attention)],
         "cross_attention_dim": settings["text_width"],

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
+from lightning_diffusion.artifacts.migration import PreparedStore
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.data.captioned.items import Item
-from lightning_diffusion.data.history import History
 from lightning_diffusion.data.prepared import PreparedSet
-from lightning_diffusion.data.tensor_store import TensorStore
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.autoencoder import Autoencoder
 from lightning_diffusion.models.pretrained import lasting_name
@@ -38,13 +37,11 @@ def prepare_captioned(
     destination = PreparedSet(out / prepared.NAME, prepared.EncodedMarker, [prepared.STORE])
     earlier = destination.earlier
     options = checked(CaptionedData, {"resolution": 256, **options}, "data.")
-    for key in sorted(options.keys() & _FOR_TRAINING):
-        log.warning("data.%s does nothing here. Give it to `train`.", key)
+    if misplaced := sorted(options.keys() & _FOR_TRAINING):
+        raise UserError(f"data.{misplaced[0]} does nothing here. Give it to `train`.")
     data = CaptionedData(source, **{**options, "val_size": 0, "val_max": sys.maxsize})
     data.threads = options.get("num_workers")
     refuse_frozen(data)
-    if earlier:  # Its runs must find the same examples in it.
-        data.follow(History(earlier.data_rules, source))
     train, val = data.items
     if earlier:
         _refuse_another_set(earlier, [*train, *val], source, out)
@@ -53,12 +50,11 @@ def prepare_captioned(
     channels, factor = pictures.geometry
     data.check_buckets(factor)
     data.report_long_captions(text)
-    data.encoding.store = TensorStore(out / prepared.STORE, data.threads)
+    data.encoding.store = PreparedStore(out / prepared.STORE, data.threads)
     with destination:
         data.encoding.store.verify(earlier.stored_keys() if earlier else [])
         data.encode([*train, *val], pictures, text, device)
         index = prepared.EncodedMarker(
-            data_rules=data.history.rules,
             framing=data.framing,
             latent_space=pictures.latent_space(),
             channels=channels,
@@ -71,7 +67,7 @@ def prepare_captioned(
             val=[prepared.EncodedItem.of(item, source) for item in val],
         )
         destination.mark(index, indent=None)
-    if earlier and any(getattr(earlier, key) != value for key, value in index if key in ("train", "val", "framing")):
+    if earlier and earlier.examples() != index.examples():
         log.info("The set in %s has changed, so a run on it resumes only with allow_changes.", out)
     log.info("Prepared %s examples. Train on them with data.root=%s", f"{len(train) + len(val):,}", out)
 

@@ -12,6 +12,7 @@ from lightning_diffusion.data.tensor_store import TensorStore
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.fault_lists import fault_list
 from lightning_diffusion.models.autoencoder import LatentSpace
+from lightning_diffusion.recipes.latent_unet.supplied import find_array
 
 NAME = "encoded.json"
 STORE = "encoded"
@@ -28,6 +29,7 @@ class EncodedItem(BaseModel):
     repeats: int
     latents: tuple[Key, ...]
     embeddings: tuple[Key, ...]
+    perceptual: Annotated[str, Field(pattern=r"^([0-9a-f]{32})?$")] = ""
 
     @classmethod
     def of(cls, item: Item, source: Path) -> "EncodedItem":
@@ -41,7 +43,6 @@ class EncodedItem(BaseModel):
 class EncodedMarker(BaseModel):
     format: Literal["lightning_diffusion.captioned"] = "lightning_diffusion.captioned"
     format_version: Literal[1, 2] = 2
-    data_rules: int = 1
     framing: Framing
     latent_space: LatentSpace
     channels: int
@@ -61,6 +62,15 @@ class EncodedMarker(BaseModel):
             raise UserError(f"{store.folder} lacks the entries for {what}. Run `prepare` again.")
         return train, val
 
+    def examples(self) -> list[object]:
+        """Returns what a run on the set depends on."""
+        return [self.framing, *(entry.model_dump(exclude={"perceptual"}) for entry in [*self.train, *self.val])]
+
     def stored_keys(self) -> list[str]:
         entries = [*self.train, *self.val]
         return [self.empty_caption, *(key for entry in entries for key in entry.latents + entry.embeddings)]
+
+
+def is_encoded(root: Path) -> bool:
+    """Returns whether `root` is a prepared set or holds supplied arrays, so that training needs no encoders."""
+    return (root / NAME).is_file() or (root / STORE).is_dir() or find_array(root, "latents") is not None

@@ -10,8 +10,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from lightning_diffusion.data.splitting import draws_of
+from lightning_diffusion.data.splitting import hashes_of_arrays
 from lightning_diffusion.data.stream import Examples
+from lightning_diffusion.data.twins import ExampleHashes
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.files.cache import digest, file_stamp
@@ -65,9 +66,9 @@ class SuppliedArrays:
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return type(self), (self.root,)  # Spawned workers map the files again, and are not sent their content.
 
-    def draws(self) -> np.ndarray:
+    def hashes(self) -> ExampleHashes:
         stamp = file_stamp([cast(Path, find_array(self.root, "latents"))])
-        return draws_of(stamp, len(self.latents), self.latents.__getitem__)
+        return hashes_of_arrays(stamp, len(self.latents), self.latents.__getitem__)
 
     def fingerprint(self) -> str:
         spread = np.unique(np.linspace(0, len(self.latents) - 1, 64).astype(int))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lightning_diffusion.errors import UserError, suggestion
 
-_NAMES = ("width", "depth", "heads", "decoder_width", "decoder_depth", "decoder_heads")
+SIZE_KEYS = ("width", "depth", "heads", "decoder_width", "decoder_depth", "decoder_heads")
 SIZES = {
     "tiny": (128, 4, 4, 64, 2, 2),
     "S": (384, 12, 6, 512, 8, 16),
@@ -76,4 +76,4 @@ def preset_numbers(preset: str, resolution: int) -> dict[str, int]:
         raise UserError(f"There is no model.preset named {preset!r}. {suggestion(preset, names)}")
     fitting = [patch for patch in (2, 4, 8, 16) if resolution % patch == 0] or [2]
     patch = int(match[2]) if match[2] else next((p for p in fitting if resolution <= 8 * p), fitting[-1])
-    return {"patch": patch, **dict(zip(_NAMES, sizes[match[1].lower()], strict=True))}
+    return {"patch": patch, **dict(zip(SIZE_KEYS, sizes[match[1].lower()], strict=True))}

@@ -4,15 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from lightning_diffusion.config.build import Side
+from lightning_diffusion.data.labelled.image_files import ImageFiles
 from lightning_diffusion.data.labelled.layouts import open_dataset
 from lightning_diffusion.data.labelled.source import ArraySource, LabelledDataset, Source
+from lightning_diffusion.data.splitting import report_leaks
 from lightning_diffusion.data.stream import Examples
 from lightning_diffusion.diffusion.randomness import ExampleRandom, shuffled
 from lightning_diffusion.errors import UserError, listing
@@ -52,7 +55,7 @@ class MaskDiTData(DiffusionData):
         *,
         batch_size: PositiveInt = 64,
         num_workers: NonNegativeInt = 0,
-        resolution: PositiveInt | None = None,
+        resolution: Side | None = None,
         conditional: bool = True,
         flip: bool = False,
         val_size: NonNegativeFloat = 0.05,
@@ -95,9 +98,11 @@ class MaskDiTData(DiffusionData):
         pictures = open_source(self.pictures, self.root, self.skip_unreadable) if self.pictures else None
         if val is not None:
             chosen = shuffled(0, "validation", len(val))[: self.val_max].numpy()
+            if isinstance(source, ImageFiles):
+                report_leaks(source.hashes(), val.hashes(), chosen.tolist(), val.name)
             return LabelledExamples(source, range(len(source)), self.flip, pictures), LabelledExamples(val, chosen)
         originals = len(source) // 2 if source.mirrored else len(source)
-        train, held = self.hold_out(originals, source.draws, self.val_size, self.val_max)
+        train, held = self.hold_out(originals, source.hashes, self.val_size, self.val_max)
         if source.mirrored:  # A held-out picture's mirror image must not be trained on.
             train = np.concatenate([train, train + originals])
         validation = LabelledExamples(source, held) if len(held) else None
@@ -121,6 +126,14 @@ class MaskDiTData(DiffusionData):
         indices = np.asarray(self.splits[0].indices, np.int64)
         kind = "examples and their pictures" if self.pictures else "examples"
         return f"{len(indices):,} {kind} with fingerprint {digest(self.dataset.train.fingerprint, indices)[:12]}"
+
+    def validation_fingerprint(self) -> str:
+        held_out = cast(LabelledExamples | None, self.splits[1])
+        if held_out is None:
+            return ""
+        source, indices = held_out.source, held_out.indices
+        contents = self.history.split_record["contents"] or source.fingerprint
+        return digest(contents, source.labels[indices], source.shape)
 
     def _input_shape(self) -> tuple[int, int]:
         channels, _, side = self.dataset.train.shape

@@ -7,9 +7,13 @@ from typing import Any
 
 import torch
 
-from lightning_diffusion.artifacts.pipeline_folder import pipeline_usage, write_custom_pipeline, write_model_card
+from lightning_diffusion.artifacts.pipeline_folder import (
+    pipeline_folder,
+    pipeline_usage,
+    write_custom_pipeline,
+    write_model_card,
+)
 from lightning_diffusion.config.build import settings_of
-from lightning_diffusion.files.atomic import atomic_folder
 
 
 def write_pipeline(module: Any, out: Path) -> None:
@@ -17,6 +21,7 @@ def write_pipeline(module: Any, out: Path) -> None:
 
     from lightning_diffusion.recipes.maskdit.diffusers_model import MaskDiTModel
 
+    module.refuse_subclass("diffusers")
     settings, shape, sampling, side = module.hparams, module.shape, module.sampling(), module.picture_side()
     flow = settings["objective"] == "flow"
     architecture, network = asdict(shape), settings["network"]
@@ -52,6 +57,6 @@ def write_pipeline(module: Any, out: Path) -> None:
         "Network": "A convolutional U-Net" if network else "A transformer after MaskDiT (Zheng et al., 2024)",
         "Training steps": module.progress.step,
     }
-    with atomic_folder(out) as folder:
+    with pipeline_folder(out) as folder:
         write_custom_pipeline(folder, f"{__package__}.diffusers_pipeline", "MaskDiTPipeline", parts, stored)
         write_model_card(folder, "unconditional-image-generation", summary, pipeline_usage(arguments), facts)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from lightning_diffusion.artifacts.exports import write_safetensors
 from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.edm import EDM
@@ -18,16 +18,17 @@ from lightning_diffusion.diffusion.guidance import per_example
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.files.images import from_pixels, to_pixels
 from lightning_diffusion.models.autoencoder import Autoencoder, sample_moments
+from lightning_diffusion.models.contents import weights_hash
 from lightning_diffusion.models.frozen import Frozen
 from lightning_diffusion.recipes.maskdit import original
 from lightning_diffusion.recipes.maskdit.alignment import Projector, Teacher, aligned_block, alignment_loss
-from lightning_diffusion.recipes.maskdit.architecture import Architecture, preset_numbers
+from lightning_diffusion.recipes.maskdit.architecture import SIZE_KEYS, SIZES, Architecture, preset_numbers
 from lightning_diffusion.recipes.maskdit.convnet import ConvNet
 from lightning_diffusion.recipes.maskdit.diffusers_export import write_pipeline
 from lightning_diffusion.recipes.maskdit.loss import masked_loss
 from lightning_diffusion.recipes.maskdit.masking import MaskSchedule, check_ratios, kept_tokens, scheduled_ratio
 from lightning_diffusion.recipes.maskdit.network import MaskDiT, Observer
-from lightning_diffusion.recipes.maskdit.own_network import offers, own_network
+from lightning_diffusion.recipes.maskdit.own_network import offers, own_network, transformer_keys
 from lightning_diffusion.recipes.maskdit.routing import Route, route_span
 from lightning_diffusion.recipes.maskdit.sampling import NULL_CLASS, MaskDiTSampling, guidable
 from lightning_diffusion.tasks.image_module import ImageModule
@@ -37,6 +38,7 @@ from lightning_diffusion.training.stored_models import load_part
 
 MaskRatio = Annotated[float, Field(ge=0, lt=1)]
 
+_REAL_WIDTH = SIZES["S"][0]  # A narrower transformer is a toy.
 _SHAPE_KEYS = tuple(field.name for field in fields(Architecture) if field.name != "mask_token")
 
 
@@ -50,6 +52,7 @@ class MaskDiTModule(ImageModule):
     architecture_keys = (*_SHAPE_KEYS, "objective", "network")
     training_only = ("projector.",)
     free_keys = ("preset", "autoencoder", "class_names")
+    derived_keys: ClassVar = {"preset": ("patch", *SIZE_KEYS)}
     logged_terms, batch_names = ("dsm", "mae", "repa", "internal", "mask_ratio"), ("pixels", "labels")
     always_autocast = True
     fp8_excluded = ("adaLN",)  # One row per example: nothing to gain, and the noise level to lose.
@@ -133,6 +136,39 @@ class MaskDiTModule(ImageModule):
         self.autoencoder = Autoencoder(autoencoder) if autoencoder else None
         self.set_latent_space(latent_scale, latent_shift)
         self._weak_path: Path | None = None
+
+    @classmethod
+    def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
+        model = config["model"]
+        width = model.get("width") or preset_numbers(str(model.get("preset", "tiny")), 32)["width"]
+        return ["from_scratch"] if isinstance(width, int) and width >= _REAL_WIDTH and not model.get("network") else []
+
+    def toy_advice(self) -> str | None:
+        if self.hparams["network"] or self.shape.width >= _REAL_WIDTH:
+            return None
+        return (
+            "For a real one, encode the images with `lightning-diffusion prepare recipe=maskdit`, and train on its "
+            "latents with model.preset=DiT-B/2."
+        )
+
+    def unused_keys(self) -> dict[str, str]:
+        keys = transformer_keys(self.model) if self.hparams["network"] else []
+        return dict.fromkeys(keys, "it cannot shape model.network. Give that its arguments beside its _target_.")
+
+    def pretrained_parts(self) -> dict[str, Callable[[], str]]:
+        if not self.teacher or self.run.data is None:  # Sampling does without it.
+            return {}
+        return {"model.repa_teacher/teacher": partial(weights_hash, self.teacher.name, "model.repa_teacher")}
+
+    def check_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        if not (classes := self.shape.classes) or "labels" not in tensors:
+            return
+        labels = tensors["labels"]
+        if wrong := labels[(labels < NULL_CLASS) | (labels >= classes)].tolist():
+            raise UserError(
+                f"A batch has the label {wrong[0]}, and the model has classes={classes}. "
+                f"Labels run from 0 to {classes - 1}, and {NULL_CLASS} is no class."
+            )
 
     def blocks(self) -> Iterable[nn.Module]:
         return [*getattr(self.model, "blocks", [self.model]), *getattr(self.model, "decoder_blocks", [])]
@@ -329,10 +365,9 @@ class MaskDiTModule(ImageModule):
 
     def exporters(self) -> dict[str, Callable[[Path], None]]:
         weights = {name: t for name, t in self.stored_state().items() if not name.startswith(self.training_only)}
-        config = self.stored_config()
-        config = {**config, "model": {**config["model"], "repa_weight": 0.0}}
+        without_teacher = {"repa_weight": 0.0, "repa_teacher": "facebook/dinov2-base"}
         formats: dict[str, Callable[[Path], None]] = {
-            "safetensors": lambda out: write_safetensors(out, weights, config)
+            "safetensors": lambda out: self.write_export(out, weights, **without_teacher)
         }
         if not self.hparams["network"]:
             formats["original"] = lambda out: original.write(weights, self.hparams, out)

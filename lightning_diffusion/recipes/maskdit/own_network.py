@@ -1,7 +1,6 @@
 """A user's network in the place of the transformer."""
 
 import inspect
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +9,6 @@ from torch import nn
 from lightning_diffusion.config.build import build
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.recipes.maskdit.architecture import MODERN
-
-log = logging.getLogger(__name__)
 
 # Each technique's keys, and the argument of `forward` by which a network offers it.
 _OFFERED_BY = {
@@ -43,9 +40,10 @@ def own_network(settings: Mapping[str, Any]) -> nn.Module:
             raise UserError(
                 f"model.{key}={settings[key]} needs a network whose forward takes `{argument}`. Set it to 0."
             )
-    unused = [*_TRANSFORMERS_OWN, *MODERN]
-    if not any(offers(network, key) for key in ("mask_ratio", "route_ratio", "repa_weight")):
-        unused += ["patch", "width", "depth"]
-    if given := [f"model.{key}" for key in unused if settings[key]]:
-        log.warning("%s cannot shape model.network. Give its arguments beside its _target_.", ", ".join(given))
     return network
+
+
+def transformer_keys(network: nn.Module) -> list[str]:
+    """Returns the keys that shape only the built-in transformer, and mean nothing for this network."""
+    takes_tokens = any(offers(network, key) for key in ("mask_ratio", "route_ratio", "repa_weight"))
+    return [*_TRANSFORMERS_OWN, *MODERN, *(() if takes_tokens else ("patch", "width", "depth"))]

@@ -1,7 +1,7 @@
 """Encoding pictures into the original's LMDB layout."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 
-from lightning_diffusion.data.history import RULES, History
+from lightning_diffusion.config.build import Side
 from lightning_diffusion.data.labelled import marker
-from lightning_diffusion.data.labelled.latent_lmdb import DATA_FILE, DRAWS_FILE, latent_writer
+from lightning_diffusion.data.labelled.latent_lmdb import DATA_FILE, HASHES_FILE, latent_writer
 from lightning_diffusion.data.labelled.layouts import open_dataset
 from lightning_diffusion.data.labelled.source import LabelledDataset, Source
 from lightning_diffusion.data.prepared import PreparedSet
@@ -31,7 +31,7 @@ def encode_dataset(
     device: torch.device,
     *,
     autoencoder: str = DEFAULT_AUTOENCODER,
-    resolution: PositiveInt = 256,
+    resolution: Side = 256,
     batch_size: PositiveInt = 16,
     num_workers: NonNegativeInt | None = None,
     flip: bool = False,
@@ -40,10 +40,7 @@ def encode_dataset(
 ) -> None:
     """Write `out/train`, `out/val` if the source has that split, and `out/dataset.json`; or finish writing them."""
     prepared = PreparedSet(out / marker.NAME, marker.LatentsMarker)
-    read = partial(
-        open_dataset, source, resolution, conditional=conditional, skip_unreadable=skip_unreadable, key="source"
-    )
-    dataset = (prepared.earlier and _as_prepared(read, prepared.earlier)) or read()
+    dataset = open_dataset(source, resolution, conditional=conditional, skip_unreadable=skip_unreadable, key="source")
     if dataset.latent_space:
         raise UserError(f"source={source} already holds latents. Train on it with data.root={source}.")
     splits = {name: split for name, split in (("train", dataset.train), ("val", dataset.val)) if split}
@@ -65,8 +62,10 @@ def encode_dataset(
         prepared.mark(wanted)
         # A set that is there already keeps its split, for the runs that have begun on it.
         if not (out / "train" / DATA_FILE).exists():
-            draws = torch.from_numpy(dataset.train.draws().view(np.int64))
-            save_tensors(out / "train" / DRAWS_FILE, {"draws": draws}, {})
+            hashes = dataset.train.hashes()
+            arrays = {"draws": hashes.content, "perceptual": hashes.perceptual}
+            tensors = {name: torch.from_numpy(a.view(np.int64)) for name, a in arrays.items() if a is not None}
+            save_tensors(out / "train" / HASHES_FILE, tensors, {})
         for name, split in splits.items():
             total = len(split) * (2 if flip and name == "train" else 1)
             _encode_split(split, total, out / name, wanted.shape, encoder, device, batch_size, num_workers)
@@ -82,16 +81,16 @@ def open_source(pictures: Path, root: Path | None, skip_unreadable: bool) -> Sou
     prepared = root and marker.read_marker(root)
     if not prepared:
         raise UserError("data.pictures needs a data.root that `prepare` wrote. Without it, latents are decoded.")
-    read = partial(open_dataset, pictures, prepared.resolution, skip_unreadable=skip_unreadable, key="data.pictures")
-    if dataset := _as_prepared(partial(read, conditional=prepared.class_names != []), prepared):
-        return dataset.train
-    raise UserError(f"data.pictures={pictures} does not hold the pictures that {root} was prepared from.")
-
-
-def _as_prepared(read: Callable[..., LabelledDataset], prepared: marker.LatentsMarker) -> LabelledDataset | None:
-    """The latents may have been prepared when pictures were read otherwise."""
-    datasets = (read(history=History(rules)) for rules in (RULES, 1))
-    return next((one for one in datasets if _fingerprint(one) == prepared.source_fingerprint), None)
+    dataset = open_dataset(
+        pictures,
+        prepared.resolution,
+        conditional=prepared.class_names != [],
+        skip_unreadable=skip_unreadable,
+        key="data.pictures",
+    )
+    if _fingerprint(dataset) != prepared.source_fingerprint:
+        raise UserError(f"data.pictures={pictures} does not hold the pictures that {root} was prepared from.")
+    return dataset.train
 
 
 def pictures_of(split: Source, records: Sequence[int]) -> np.ndarray:

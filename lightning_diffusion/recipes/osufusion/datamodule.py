@@ -9,8 +9,8 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from lightning_diffusion.data.splitting import as_draws
 from lightning_diffusion.data.stream import BatchPlan, Examples
+from lightning_diffusion.data.twins import ExampleHashes
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.cache import digest
 from lightning_diffusion.files.fault_lists import report_problems
@@ -61,7 +61,7 @@ class OsuFusionData(DiffusionData):
                 f"with data.frames={self.cropping.frames} and data.max_length={self.max_length}."
             )
         songs = list(dict.fromkeys(entry.song for entry in usable))
-        _, chosen = self.hold_out(len(songs), lambda: as_draws(songs), self.val_size, self.val_max)
+        _, chosen = self.hold_out(len(songs), lambda: ExampleHashes.of(songs), self.val_size, self.val_max)
         held = {songs[index] for index in chosen}
         return [e for e in usable if e.song not in held], [e for e in usable if e.song in held]
 

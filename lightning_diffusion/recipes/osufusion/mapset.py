@@ -11,6 +11,7 @@ from lightning_diffusion.artifacts.samples import SampleRequest, check_replaceab
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.atomic import portable_name
 from lightning_diffusion.files.images import save_png
+from lightning_diffusion.files.locks import exclusive
 from lightning_diffusion.recipes.osufusion.audio import audio_bytes, read_audio, spectrogram
 from lightning_diffusion.recipes.osufusion.audio_files import as_vorbis, playable_ending
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Beatmap
@@ -35,7 +36,9 @@ MAX_DIFFICULTIES = 128
 _PLOTTED = 4
 
 
-def write_mapset(generate: Generate, request: SampleRequest, sampling: OsuFusionSampling) -> None:
+def write_mapset(
+    generate: Generate, request: SampleRequest, sampling: OsuFusionSampling, notes: Mapping[str, str]
+) -> None:
     if sampling.audio is None:
         raise UserError("audio is required. Add audio=song.mp3 to the command.")
     if sampling.bpm and sampling.timing:
@@ -65,7 +68,7 @@ def write_mapset(generate: Generate, request: SampleRequest, sampling: OsuFusion
     if not (sampling.artist or sampling.title or (request.out / f"{stem}.osz").exists()):
         stem = next((other.stem for other in sorted(request.out.glob("*.osz")) if is_set_of(other, song)), stem)
     path, picture = request.out / f"{stem}.osz", request.out / f"{stem}.png"
-    files = earlier_files(path, song) | pictures
+    earlier_files(path, song)  # It refuses another song's set before any time is spent.
     check_replaceable([picture])
     made = ranks.map_items(signal_of, jobs, "Sampling")
     if ranks.rank():
@@ -74,18 +77,20 @@ def write_mapset(generate: Generate, request: SampleRequest, sampling: OsuFusion
     versions = [level.version(sampling.version, seed) for level, seed in jobs]
     prefix = sampling.version and portable_name(sampling.version, 60)
     names = [f"{stem} ({CREATOR}) [{level.version(prefix, seed)}].osu" for level, seed in jobs]
-    others = {name: content for name, content in files.items() if name.endswith(".osu") and name not in names}
-    if replaced := [version for version, name in zip(versions, names, strict=True) if name in files]:
-        log.info("Replacing earlier difficulties: %s.", listing(replaced))
-    template = _timed(template, others, samples, sampling)
-    ending = playable_ending(song)
-    template = replace(template, audio=f"{portable_name(sampling.audio.stem)}.{ending or 'ogg'}")
-    files[template.audio] = song if ending else files.get(template.audio) or as_vorbis(song, sampling.audio)
-    for (level, _), name, version, signal in zip(jobs, names, versions, made, strict=True):
-        files[name] = _difficulty(template, level, version, signal, sampling.snap)
-    write_archive(path, files, song)
+    with exclusive(path, wait=True):  # Another command may be adding difficulties to the same set.
+        files = earlier_files(path, song) | pictures
+        others = {name: content for name, content in files.items() if name.endswith(".osu") and name not in names}
+        if replaced := [version for version, name in zip(versions, names, strict=True) if name in files]:
+            log.info("Replacing earlier difficulties: %s.", listing(replaced))
+        template = _timed(template, others, samples, sampling)
+        ending = playable_ending(song)
+        template = replace(template, audio=f"{portable_name(sampling.audio.stem)}.{ending or 'ogg'}")
+        files[template.audio] = song if ending else files.get(template.audio) or as_vorbis(song, sampling.audio)
+        for (level, _), name, version, signal in zip(jobs, names, versions, made, strict=True):
+            files[name] = _difficulty(template, level, version, signal, sampling.snap)
+        write_archive(path, files, song)
     plots = [plot(version, features, [signal]) for version, signal in zip(versions[:_PLOTTED], made, strict=False)]
-    save_png(torch.cat(plots, 1), picture, {"seed": "several"})
+    save_png(torch.cat(plots, 1), picture, {"seed": "several", **notes})
     log.info("Open %s in osu!", path)
 
 

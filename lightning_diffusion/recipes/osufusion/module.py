@@ -1,6 +1,5 @@
 """OsuFusion as a Lightning module."""
 
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -13,7 +12,6 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from lightning_diffusion.artifacts.exports import write_safetensors
 from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.data.stream import Batch
@@ -38,14 +36,13 @@ from lightning_diffusion.recipes.osufusion.plots import plot
 from lightning_diffusion.recipes.osufusion.sampling import OsuFusionSampling
 from lightning_diffusion.recipes.osufusion.windows import blended
 from lightning_diffusion.training.module import DiffusionModule
-from lightning_diffusion.training.stored_models import load_part
-
-log = logging.getLogger(__name__)
+from lightning_diffusion.training.stored_models import load_part, read_stored
 
 # What settings left at None become, unless there is a pretrained model to follow.
 SMALL = {"width": 24, "depth": 1, "heads": 2, "head_width": 16, "attention_from": 3, "objective": "flow"}
 
 _ADAPTED = ("to_q", "to_kv", "conv1", "conv2")
+_REAL_WIDTH = 128  # A narrower network is a toy.
 _FRAMES_AT_ONCE = 16_384
 
 
@@ -102,6 +99,18 @@ class OsuFusionModule(DiffusionModule):
             lora.add_to(self.model, _ADAPTED)
             self.rest_on(FrozenBase(self.model, list(self.blocks()), quantize, swap_blocks))
 
+    @classmethod
+    def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
+        width = _with_base(config["model"])["width"]
+        return ["osufusion"] if isinstance(width, int) and width >= _REAL_WIDTH else []
+
+    @classmethod
+    def method_defaults(cls, config: Mapping[str, Any]) -> list[str]:
+        return ["osufusion_diffusion"] if _with_base(config["model"])["objective"] == "diffusion" else []
+
+    def toy_advice(self) -> str | None:
+        return None if self.hparams["width"] >= _REAL_WIDTH else "For a real one, add model.width=128."
+
     def blocks(self) -> Iterable[nn.Module]:
         return self.model.levels()
 
@@ -126,22 +135,21 @@ class OsuFusionModule(DiffusionModule):
 
     def sampling(self, **options: Any) -> OsuFusionSampling:
         sampling: OsuFusionSampling = super().sampling(**options)
-        if isinstance(self.objective, Flow):
-            if sampling.spacing != "leading":
-                raise UserError("spacing applies only with model.objective=diffusion.")
-        elif sampling.solver in ("midpoint", "heun") or sampling.mu:  # A recipe's defaults may be a flow's.
-            if options.get("solver") in ("midpoint", "heun") or options.get("mu"):
-                log.warning("mu, solver=midpoint and solver=heun apply only with model.objective=flow.")
-            sampling = replace(
-                sampling, mu=0.0, solver={"midpoint": "ddim", "heun": "ddim"}.get(sampling.solver, sampling.solver)
-            )
+        is_flow = isinstance(self.objective, Flow)
+        if is_flow and sampling.spacing != "leading":
+            raise UserError("spacing applies only with model.objective=diffusion.")
+        if not is_flow and (sampling.mu or sampling.solver in ("midpoint", "heun")):
+            raise UserError("mu, solver=midpoint and solver=heun apply only with model.objective=flow.")
+        steps, solver = (16, "midpoint") if is_flow else (35, "ddim")
+        sampling = replace(sampling, steps=sampling.steps or steps, solver=sampling.solver or solver)
         self.objective.check(self._for_the_objective(sampling))
         return sampling
 
     def _for_the_objective(self, sampling: OsuFusionSampling) -> Any:
         """A flow's `steps` counts the points that it visits, the last included."""
-        is_flow = isinstance(self.objective, Flow)
-        return replace(sampling, steps=max(1, (sampling.steps or 16) - 1) if is_flow else sampling.steps or 35)
+        return (
+            replace(sampling, steps=max(1, (sampling.steps or 1) - 1)) if isinstance(self.objective, Flow) else sampling
+        )
 
     @torch.no_grad()
     def generate(
@@ -174,7 +182,12 @@ class OsuFusionModule(DiffusionModule):
 
     def write_samples(self, request: SampleRequest, sampling: OsuFusionSampling) -> None:
         require_osu_libraries()
-        write_mapset(partial(self.generate, sampling=sampling, at_once=request.batch_size), request, sampling)
+        write_mapset(
+            partial(self.generate, sampling=sampling, at_once=request.batch_size),
+            request,
+            sampling,
+            self.sample_notes(sampling),
+        )
 
     def check_sampling(self) -> None:
         audio = self.sampling().audio
@@ -220,11 +233,16 @@ class OsuFusionModule(DiffusionModule):
     def _export_merged(self, out: Path) -> None:
         if self.frozen_base:
             self.frozen_base.load_whole()
-        network, config = deepcopy(self.model), self.stored_config()
-        merge_adapters(network)
-        model = {**config["model"], "adapter": "none", "pretrained": None, "pretrained_digest": None}
-        model.update(quantize="none", swap_blocks=0)
-        write_safetensors(out, network.state_dict(prefix="model."), {**config, "model": model})
+        merge_adapters(network := deepcopy(self.model))
+        whole = {"adapter": "none", "pretrained": None, "pretrained_digest": None, "quantize": "none", "swap_blocks": 0}
+        self.write_export(out, network.state_dict(prefix="model."), **whole)
+
+
+def _with_base(model: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the architecture's settings, with a pretrained model's in the place of those that are null."""
+    path = model.get("pretrained")
+    base = read_stored(Path(path), "model.pretrained").config["model"] if path and Path(path).exists() else SMALL
+    return {key: model.get(key) or base.get(key) for key in SMALL}
 
 
 def _load_base(path: str, digest: str | None) -> OsuFusionModule:

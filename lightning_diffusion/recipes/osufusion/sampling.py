@@ -34,7 +34,7 @@ class OsuFusionSampling(FlowSampling, DDPMSampling):
     version: str | None = None
     # None: 35 for diffusion, 16 for flow
     steps: Annotated[int, Field(ge=1, le=TIMESTEPS)] | None = None  # type: ignore[assignment]
-    solver: str = "midpoint"  # which for diffusion stands for ddim
+    solver: str | None = None  # type: ignore[assignment]  # None: ddim for diffusion, midpoint for flow
     spacing: Spacing = "leading"
     guidance: float = 2.0
     window: Annotated[int, Field(ge=32)] = 4096

@@ -14,11 +14,11 @@ from lightning_diffusion.data.captioned.items import Item
 from lightning_diffusion.data.captioned.records import Record
 from lightning_diffusion.data.pictures import PictureFile
 from lightning_diffusion.files.cache import digest
-from lightning_diffusion.files.cache_location import cache_folder
+from lightning_diffusion.files.cache_location import cache_folder, mark_used
 from lightning_diffusion.files.images import save_png
 from lightning_diffusion.models.families.single_file import stated_schedule
 from lightning_diffusion.models.families.stable_diffusion import StableDiffusion
-from lightning_diffusion.models.pretrained import MINIATURES, weights_digest
+from lightning_diffusion.models.pretrained import MINIATURES
 from lightning_diffusion.recipes.sd_finetune.module import SDFinetuneModule
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.progress import progress_bar
@@ -37,7 +37,8 @@ class SDFinetuneData(FineTuningData):
 
     def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
         base = StableDiffusion.of(configured)
-        if configured["pretrained"] in MINIATURES:
+        base.refuse_other_objectives()
+        if configured["pretrained"] in MINIATURES and self.root is None:
             log.info("Using a miniature pipeline (%s). Add model.pretrained=<hub id, folder or file>.", base.source)
         file = Path(configured["pretrained"])
         chosen, own = configured.get("prediction_type"), base.schedule()["prediction_type"]
@@ -73,21 +74,16 @@ class SDFinetuneData(FineTuningData):
         """Into the cache, since `prior_root` is the user's. A fresh base draws them, whatever the run has learnt."""
         if count <= 0:
             return []
-        keys = ("pretrained", "single_file_config", "autoencoder", "resolution", "scheduler")
-        # The others name no pictures in the cache unless they are set, so that earlier runs find theirs.
-        further = {key: module.hparams[key] for key in ("clip_skip", "max_tokens") if module.hparams[key]}
-        further.update(
-            {"latent_scale_from": "base"}
-            if module.hparams["autoencoder"] and module.hparams["latent_scale_from"] == "base"
-            else {}
-        )
-        base = SDFinetuneModule(**{key: module.hparams[key] for key in keys}, **further).eval()
+        keys = ("resolution", "scheduler", "clip_skip", "max_tokens", "latent_scale_from")
+        settings = {key: module.hparams[key] for key in keys}
+        sources = {key: module.hparams[key] for key in ("pretrained", "single_file_config", "autoencoder")}
+        base = SDFinetuneModule(**sources, **settings).eval()
         sampling = module.sampling(prompt=prompt, prompts=(), width=None, height=None)
         precision = self.trainer.precision_plugin.forward_context if self.trainer else nullcontext
-        identity = digest(
-            weights_digest(base.model), sampling, [module.hparams[key] for key in keys[2:]], *further.items()
-        )
+        contents = [find() for find in base.pretrained_parts().values()] or sources
+        identity = digest(contents, sampling, settings)
         paths = [cache_folder() / "class-pictures-1" / identity / f"{seed:06d}.png" for seed in range(count)]
+        mark_used(paths[0].parent)
         for seeds in (range(ranks.rank(), count, ranks.world_size()), range(count)):
             missing = [seed for seed in seeds if not _is_whole(paths[seed])]
             with progress_bar("Drawing class pictures", len(missing)) as bar, precision():

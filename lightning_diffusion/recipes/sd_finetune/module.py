@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from lightning_diffusion.artifacts.pipeline_folder import pipeline_folder
 from lightning_diffusion.diffusion.ddpm import Prediction
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.atomic import atomic_folder
 from lightning_diffusion.models.autoencoder import Autoencoder
 from lightning_diffusion.models.families import single_file
 from lightning_diffusion.models.families.ddpm_schedule import ddim_scheduler, ddpm_objective
@@ -22,6 +22,7 @@ from lightning_diffusion.models.lora import Adapter, adaptable_layers, named_by
 from lightning_diffusion.models.lora_files import Finish, write_comfyui_dora, write_diffusers_lora, write_kohya_lora
 from lightning_diffusion.models.lora_reading import ReadLora, read_lora
 from lightning_diffusion.models.packing import Quantization
+from lightning_diffusion.models.pretrained import MINIATURES
 from lightning_diffusion.models.text_encoder import Condition
 from lightning_diffusion.tasks.fine_tuning import Exporters, FineTuningModule
 from lightning_diffusion.tasks.text_to_image import Prompting
@@ -45,7 +46,8 @@ class SDFinetuneModule(FineTuningModule):
     denoiser_name = "unet"
     architecture_keys = ("adapter", "rank", "alpha", "targets", "text_targets", "train_text_encoder")
     free_keys = ("single_file_config", "half_precision_base", "quantize", "swap_blocks")
-    former_defaults: ClassVar = {"latent_scale_from": "autoencoder"}
+    carried_keys = ("latent_scale_from",)
+    text_parts = ("text_encoder", "text_encoder_2")
 
     family: StableDiffusion
     text: PipelineText
@@ -58,8 +60,8 @@ class SDFinetuneModule(FineTuningModule):
         single_file_config: str | None = None,
         autoencoder: str | None = None,
         resolution: PositiveInt | None = None,
-        adapter: Literal["none", "lora", "dora"] = "none",
-        rank: PositiveInt = 16,
+        adapter: Literal["none", "lora", "dora"] | None = None,
+        rank: PositiveInt | None = None,
         alpha: PositiveFloat | None = None,
         targets: Targets = _ATTENTION,
         train_text_encoder: bool = False,
@@ -71,7 +73,7 @@ class SDFinetuneModule(FineTuningModule):
         offset_noise: NonNegativeFloat = 0.0,
         prior_loss_weight: NonNegativeFloat = 1.0,
         scheduler: dict[str, Any] | None = None,
-        latent_scale_from: Literal["base", "autoencoder"] = "autoencoder",
+        latent_scale_from: Literal["base", "autoencoder"] = "base",
         max_tokens: Annotated[int, Field(gt=0, le=1024)] | None = None,
         clip_skip: PositiveInt | None = None,
         text_encoder_lr: PositiveFloat | None = None,
@@ -80,6 +82,7 @@ class SDFinetuneModule(FineTuningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
+        self.hparams.update(adapter=adapter or ("lora" if rank or alpha else "none"), rank=rank or 16)
         refuse_without_adapter(self.hparams)
         if text_encoder_lr and not train_text_encoder:
             raise UserError("model.text_encoder_lr needs model.train_text_encoder=true.")
@@ -139,8 +142,11 @@ class SDFinetuneModule(FineTuningModule):
                 )
         self.set_latent_space(space.scale, space.shift)
 
-    def check_new_run(self) -> None:
-        self.family.refuse_other_objectives()
+    @classmethod
+    def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
+        if config["model"]["pretrained"] in MINIATURES:
+            return []
+        return ["lora", "sd", "sdxl"] if StableDiffusion.of(config["model"]).xl else ["lora", "sd"]
 
     def setup(self, stage: str) -> None:
         if self.hparams["quantize"] != "none":
@@ -212,8 +218,10 @@ class SDFinetuneModule(FineTuningModule):
     def _export(self, name: str, finish: Finish, out: Path) -> None:
         networks, family, adapter = self.trained_networks(), self.family, self.adapter
         kohya_name = partial(family.kohya_name, xl_unet=self.model if family.xl else None)
+        if name in ("diffusers", "single_file"):
+            self.refuse_subclass(name)
         if name == "diffusers":
-            with atomic_folder(out) as folder:
+            with pipeline_folder(out) as folder:
                 self._merged_pipeline(finish).save_pretrained(folder)
         elif name == "single_file":
             whole = {key: note.removesuffix("/lora") for key, note in finish.notes.items()}
@@ -243,7 +251,7 @@ class SDFinetuneModule(FineTuningModule):
             yield f"It needs clip skip {skip}: that is {-skip} in ComfyUI, and clip_skip={skip - 1} in diffusers."
 
     def _merged_pipeline(self, finish: Finish) -> Any:
-        self.merge()
+        self.merge(finish.dtype)
         self.model.register_to_config(sample_size=self.hparams["resolution"] // self.factor)
         vae = self.autoencoder.network
         if self.hparams["autoencoder"] and self.hparams["latent_scale_from"] == "base":

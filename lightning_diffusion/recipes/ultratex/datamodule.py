@@ -13,12 +13,13 @@ from torch import Tensor
 
 from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.data.stream import Examples, Order
+from lightning_diffusion.data.twins import ExampleHashes
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.cache import digest
 from lightning_diffusion.files.decoding import open_rgba
 from lightning_diffusion.models.families.flow_miniatures import MINIATURE
 from lightning_diffusion.recipes.ultratex.backbones import BackboneName
-from lightning_diffusion.recipes.ultratex.canvas import check_resolution
+from lightning_diffusion.recipes.ultratex.canvas import TOKEN_SIDE, check_resolution
 from lightning_diffusion.recipes.ultratex.codec import Codec
 from lightning_diffusion.recipes.ultratex.data import manifests
 from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, Asset
@@ -91,8 +92,14 @@ class UltraTexData(DiffusionData):
         train = self.checked(train)
         if held_out:
             return train, self.checked(held_out[: self.val_max], "val")
-        reserve = manifests.reserve_by_name if self.splits_by_content else manifests.reserve
-        return reserve(train, self.val_size, self.val_max)
+        if self.root is None:
+            return manifests.reserve(train, self.val_size, self.val_max)
+        size, limit = self.val_size, self.val_max or len(train)
+        if size is None:
+            size, limit = 0.2 if len(train) >= 5 else 0, min(32, limit)
+        sides = self.hold_out(len(train), lambda: ExampleHashes.of([digest(asset.id) for asset in train]), size, limit)
+        kept, held = ([train[index] for index in indices] for indices in sides)
+        return kept, held
 
     @property
     def _beside(self) -> list[Path]:
@@ -166,6 +173,15 @@ class UltraTexData(DiffusionData):
         text = module.prompts and module.prompts.embed("", torch.device("cpu"))
         width = module.codec.token_width if self.cache_latents else None
         return [shaped_batch(tokens, self.framing, self.batch_size, width, text) for tokens in counts]
+
+    def cache_bytes(self, module: Any) -> int:
+        if not self.cache_latents:
+            return 0
+        views = [
+            (asset, 12 + len(asset.references()) if module.prompts else 6) for part in self.assets for asset in part
+        ]
+        tokens = sum(asset.ratio * count for asset, count in views) * (self.framing.side // TOKEN_SIDE) ** 2
+        return round(tokens * module.codec.token_width * 4)
 
     def setup(self, stage: str) -> None:
         if self.trainer:

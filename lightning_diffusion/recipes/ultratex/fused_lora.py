@@ -18,6 +18,7 @@ from lightning_diffusion.files.text import read_json
 from lightning_diffusion.models.families.flow_miniatures import MINIATURE
 from lightning_diffusion.models.lora import ADAPTER, adapted_layers
 from lightning_diffusion.models.lora_files import DIFFUSERS_NAME, scaled_pair
+from lightning_diffusion.models.lora_reading import stated_alpha
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
 from lightning_diffusion.recipes.ultratex.backbones.base import Backbone
 from lightning_diffusion.training.module import ImportedModel
@@ -119,11 +120,11 @@ def _settings(
     arguments = read_json(beside) if is_original and beside.is_file() and _NOTES not in metadata else {}
     try:
         noted = {key: value for key, value in json.loads(metadata.get(_NOTES, "{}")).items() if key in _NOTED}
-        peft = json.loads(metadata.get("lora_adapter_metadata", "{}"))
-        alpha = arguments.get("lora_alpha") or peft.get("transformer.lora_alpha")
+        alpha, by_root = stated_alpha(metadata, "transformer", path)
+        alpha = arguments.get("lora_alpha") or alpha
     except (ValueError, AttributeError) as error:
         raise UserError(f"Cannot read the metadata of {path}, or the {ARGUMENTS_NAME} beside it.") from error
-    if any(peft.get(f"transformer.{key}") for key in ("alpha_pattern", "use_rslora")):
+    if by_root:
         raise UserError(f"{path} scales its modules in a way that UltraTex's LoRAs do not.")
     ranks = {len(tensor) for (_, letter), tensor in halves.items() if letter == "A"}
     if len(ranks) != 1:

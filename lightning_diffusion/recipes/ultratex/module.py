@@ -18,6 +18,7 @@ from lightning_diffusion.diffusion.flow import Flow, shifted
 from lightning_diffusion.diffusion.guidance import Guide
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.models.contents import weights_hash
 from lightning_diffusion.models.families.flow_miniatures import MINIATURE
 from lightning_diffusion.models.families.flow_transformer import FlowTransformer
 from lightning_diffusion.models.frozen import Frozen
@@ -117,6 +118,24 @@ class UltraTexModule(Stage):
             )
         dtype = torch.bfloat16 if self.half_base else torch.float32
         return family.late_network(dtype) if self.hparams["quantize"] != "none" else (family.network(dtype), None)
+
+    @classmethod
+    def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
+        shared = super().full_size_defaults(config)
+        return [*shared, "ultratex_lora"] if shared else []
+
+    @classmethod
+    def method_defaults(cls, config: Mapping[str, Any]) -> list[str]:
+        model = config["model"]
+        return ["whole_model"] if model["pretrained"] != MINIATURE and model["adapter"] == "none" else []
+
+    def pretrained_parts(self) -> dict[str, Callable[[], str]]:
+        # The text encoder is left out, since prepared embeddings spare its download.
+        family = BACKBONES[self.hparams["backbone"]].family(self.hparams["pretrained"])
+        parts = {**super().pretrained_parts(), **family.weight_hashes([])}
+        if cache := self.hparams["text_cache"]:
+            parts["model.text_cache/embeddings"] = partial(weights_hash, cache, "model.text_cache")
+        return parts
 
     def blocks(self) -> Iterable[nn.Module]:
         return self.model.blocks().values()
@@ -255,7 +274,7 @@ class UltraTexModule(Stage):
         return {
             **super().exporters(),
             "original": lambda out: fused_lora.write_original(self.model, self.hparams, out),
-            **dict.fromkeys(("diffusers_lora", "diffusers"), diffusers),
+            "diffusers_lora": diffusers,
         }
 
     @classmethod

@@ -5,7 +5,6 @@ import hashlib
 import json
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +15,6 @@ from torch import Tensor
 from lightning_diffusion.data.tensor_store import TensorStore
 from lightning_diffusion.errors import UserError, first_line, listing
 from lightning_diffusion.files.atomic import write_text
-from lightning_diffusion.files.cache import digest, file_stamp
 from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.files.tensors import save_tensors
 from lightning_diffusion.files.text import read_json
@@ -109,16 +107,11 @@ class Prompts:
             self._files.update(dict.fromkeys(map(prompt_key, prompts), path))
             return {}
         family, encode = BACKBONES[self.backbone].family(self.pretrained), None
-        stamp = file_stamp(sorted(Path(family.source, "text_encoder").glob("*")))
-        folder = cache_folder() / "ultratex-text-1" / digest(self.backbone, lasting_name(family.source), stamp)
+        folder = cache_folder() / "ultratex-text-2" / family.text_identity
         store = self._stores.setdefault(folder, TensorStore(folder))
 
         def make(prompt: str) -> dict[str, Tensor]:
             nonlocal encode
-            with suppress(OSError, UserError):  # Version 1 of the cache.
-                return {
-                    "text": Place(folder / f"{prompt_key(prompt)}.safetensors", prompt_key(prompt)).read().bfloat16()
-                }
             with torch.no_grad(), torch.autocast(device.type, enabled=False), torch.random.fork_rng(devices=[]):
                 encode = encode or family.prompt_encoder(device)
                 return {"text": encode(prompt).bfloat16()}

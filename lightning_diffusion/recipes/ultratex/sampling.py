@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from lightning_diffusion.config.build import TimeShift
 from lightning_diffusion.diffusion.flow import FlowSampling
@@ -17,7 +17,7 @@ class UltraTexSampling(FlowSampling):
     assets: Path | None = None  # instead of a mesh: an asset folder, a folder of them, or a manifest
     prompt: str | None = None  # None: an asset's own, or the empty one
     negative_prompt: str = ""
-    steps: PositiveInt = 25
+    steps: Annotated[int, Field(gt=0, le=10_000)] = 25
     mu: TimeShift | None = None  # type: ignore[assignment]  # None: the model's
     degrade: bool | None = None  # passes the reference through 512 px; None: as in training
     drop_background: bool = True

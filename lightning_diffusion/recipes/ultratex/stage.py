@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.models.families.flow_miniatures import MINIATURE
 from lightning_diffusion.recipes.ultratex.canvas import check_resolution
 from lightning_diffusion.recipes.ultratex.codec import Codec
 from lightning_diffusion.recipes.ultratex.data.assets import Asset
@@ -51,6 +52,18 @@ class Stage(DiffusionModule):
         sampling: Any,
     ) -> dict[str, float]:
         """Scores that say how good the PSNR on `assets` is. `known` are some training assets."""
+
+    @classmethod
+    def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
+        return [] if config["model"]["pretrained"] == MINIATURE else ["ultratex"]
+
+    def toy_advice(self) -> str | None:
+        return "Add model.pretrained=<hub id or folder>." if self.hparams["pretrained"] == MINIATURE else None
+
+    def pretrained_parts(self) -> dict[str, Callable[[], str]]:
+        if self.hparams["autoencoder"]:
+            return {"model.autoencoder/vae": self.codec.weights_hash}
+        return {} if self.hparams["pretrained"] == MINIATURE else {"model.pretrained/vae": self.codec.weights_hash}
 
     def sampling_for(self, assets: Sequence[Asset]) -> Any:
         """The previews' options. Sharded ranks must all make the same number of passes."""

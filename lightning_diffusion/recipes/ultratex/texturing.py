@@ -36,6 +36,8 @@ class Painter(Protocol):
 
     def check_sampling(self) -> None: ...
 
+    def sample_notes(self, sampling: UltraTexSampling) -> dict[str, str]: ...
+
     def generate(self, normals: Views, reference: Views, seed: int, sampling: UltraTexSampling) -> torch.Tensor: ...
 
     def decode(self, canvas: torch.Tensor, normals: Views) -> torch.Tensor: ...
@@ -102,7 +104,7 @@ def _texture(
     painted = PaintedScene(scene, renderer.mesh, target) if baker else None
 
     def write(seed: int) -> None:
-        notes = {"seed": str(seed)}
+        notes = {"seed": str(seed), **module.sample_notes(sampling)}
         canvas = finite(module.generate(normals, reference, seed, sampling))
         if baker is None or painted is None:
             save_undecoded(canvas, request.path(seed, ".npy"))
@@ -152,8 +154,8 @@ def _paint_assets(
             return
         result = module.decode(canvas, normals)
         sheet = asset_sheet(asset, result, framing.target, framing.degrade)
-        save_webp(join(result), files[0], {"seed": str(seed)}, lossless=True)
-        save_webp(sheet, files[1], {"seed": str(seed)}, quality=92)
+        save_webp(join(result), files[0], {"seed": str(seed), **module.sample_notes(sampling)}, lossless=True)
+        save_webp(sheet, files[1], {"seed": str(seed), **module.sample_notes(sampling)}, quality=92)
 
     ranks.map_items(write, jobs, "Sampling")
 

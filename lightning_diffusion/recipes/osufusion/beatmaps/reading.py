@@ -41,7 +41,7 @@ Lines = list[tuple[int, str]]
 def beatmap_text(data: bytes, name: object) -> str:
     """With the game's own spelling and spacing, since rosu-pp rates anything else as an empty map."""
     # In a legacy code page, only the metadata can come out wrong.
-    text = decode_text(data, name, "latin-1", has_key=False)
+    text = decode_text(data, name, "any")
     return "\n".join(map(_tidied, text.lstrip().split("\n")))
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from scipy import ndimage
 
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.decoding import Decoding, open_rgba
+from lightning_diffusion.files.decoding import open_rgba
 from lightning_diffusion.recipes.ultratex.canvas import Views, frame_reference, frame_views
 
 NORMALS = "bump_normal_world"
@@ -35,7 +35,6 @@ class Asset:
     has_lit_front: bool = True
     ratio: float = 1.0  # the share of its views that the object covers
     sizes: tuple[int, ...] = ()  # of its front views' files, when it was checked
-    former: bool = False  # whether its run began with the first data rules
 
     def files(self, kind: str) -> list[Path]:
         return [self.folder / name for name in view_names(kind)]
@@ -58,7 +57,7 @@ class Asset:
         return with_object(views, f"The {kind} views of {self.folder} have")
 
     def reference(self, number: int, side: int, degrade: bool = False) -> Views:
-        return read_reference(self.references()[number], side, degrade, "former" if self.former else "colours")
+        return read_reference(self.references()[number], side, degrade)
 
 
 def _open_view(path: Path) -> Image.Image:
@@ -75,9 +74,9 @@ def with_object(views: Views, subject: str) -> Views:
     return views
 
 
-def read_reference(path: Path, side: int, degrade: bool = False, decoding: Decoding = "colours") -> Views:
+def read_reference(path: Path, side: int, degrade: bool = False) -> Views:
     """A picture of any shape is centred on a square. In an opaque one, the top left pixel tells the background."""
-    image = open_rgba(path, decoding=decoding)
+    image = open_rgba(path)
     if np.asarray(image.getchannel("A")).min() > 128:
         colours = np.asarray(image)[..., :3].astype(np.int16)
         differs = np.abs(colours - colours[0, 0]).sum(2) > _BACKGROUND_DISTANCE

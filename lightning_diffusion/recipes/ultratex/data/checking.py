@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from lightning_diffusion.data.history import History
-from lightning_diffusion.data.pictures import PictureFile, first_reading
 from lightning_diffusion.data.survey import survey
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.cache import digest, file_stamp
@@ -28,19 +27,15 @@ class AssetCheck:
 
     def assets(self, assets: Sequence[Asset], origin: Path | None, part: str = "train") -> list[Asset]:
         """Those that are whole, with their ratios."""
-        former = self.history.former
-        assets = [replace(asset, former=former) for asset in assets]
-        scope = digest("assets", str(origin and origin.absolute()), part, self.kinds, self.side, self.decode, former)
+        scope = digest("assets", str(origin and origin.absolute()), part, self.kinds, self.side, self.decode)
         _, findings = survey(scope, assets, lambda a: file_stamp(self._files(a)), self._inspect, "Checking assets")
         report_problems([finding for finding in findings if isinstance(finding, str)], len(assets), "assets", self.skip)
-        whole, changed = [], []
+        whole = []
         for asset, finding in zip(assets, findings, strict=True):
             if isinstance(finding, bytes):
-                ratio, sizes, differs = json.loads(finding)
+                ratio, sizes = json.loads(finding)
                 ratio = ratio if self.ratios is None else self.ratios.get(asset.id, 1.0)
                 whole.append(replace(asset, ratio=ratio, sizes=tuple(sizes)))
-                changed += [str(asset.picture)] * differs
-        self.history.notice("read the colours, orientation or transparency of these correctly", changed)
         return self.history.complete(part, whole, _row, self._restored)
 
     def _files(self, asset: Asset) -> list[Path]:
@@ -57,13 +52,12 @@ class AssetCheck:
         for number in range(len(asset.references()) * self.decode):
             asset.reference(number, self.side)
         ratio = foreground_ratio(asset, self.kinds[0]) if self.decode else 1.0
-        differs = bool(asset.former and asset.picture and first_reading(PictureFile(str(asset.picture)), "former")[1])
-        return json.dumps([ratio, [asset.files(kind)[0].stat().st_size for kind in self.kinds], differs]).encode()
+        return json.dumps([ratio, [asset.files(kind)[0].stat().st_size for kind in self.kinds]]).encode()
 
     def _restored(self, folder: str, name: str, prompt: str, picture: str | None, *facts: Any) -> Asset:
         has_lit_front, ratio, sizes = facts
         own = Path(picture) if picture else None
-        return Asset(name, Path(folder), prompt, own, has_lit_front, ratio, tuple(sizes), self.history.former)
+        return Asset(name, Path(folder), prompt, own, has_lit_front, ratio, tuple(sizes))
 
 
 def _row(asset: Asset) -> tuple[object, ...]:

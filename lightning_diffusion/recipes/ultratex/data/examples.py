@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_diffusion.data.history import RULES
 from lightning_diffusion.data.stream import Batch, Examples
 from lightning_diffusion.data.tensor_store import TensorStore
 from lightning_diffusion.diffusion.randomness import ExampleRandom
@@ -35,7 +34,7 @@ class ViewSettings:
     conditions: bool = True  # The decoder stage takes the target's pixels instead.
     encoder: str | None = None  # whose latents are cached
     texts: Mapping[str, Place] = field(default_factory=dict)
-    store: TensorStore = field(default_factory=lambda: TensorStore(cache_folder() / "ultratex-latents-1"))
+    store: TensorStore = field(default_factory=lambda: TensorStore(cache_folder() / "ultratex-latents-2"))
 
     def views(self, part: Part) -> Views:
         if part.role == "reference":
@@ -45,9 +44,7 @@ class ViewSettings:
     def key(self, part: Part) -> str:
         if part.role == "reference":
             stamp = file_stamp([part.asset.references()[part.number]])
-            # A user's own picture may have a colour profile, which the first data rules ignored.
-            rules = [RULES] * bool(part.asset.picture and not part.asset.former)
-            return digest(self.encoder, self.side, self.degrade, stamp, *rules)
+            return digest(self.encoder, self.side, self.degrade, stamp)
         return digest(self.encoder, self.side, part.role, file_stamp(part.asset.files(self._kind(part))))
 
     def _kind(self, part: Part) -> str:

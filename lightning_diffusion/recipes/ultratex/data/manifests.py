@@ -9,9 +9,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel
 
 from lightning_diffusion.data.prepared import read_versioned
-from lightning_diffusion.data.splitting import as_draws, split_by_content
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest
 from lightning_diffusion.files.folders import visible_entries
 from lightning_diffusion.files.text import read_json
 from lightning_diffusion.recipes.ultratex.data.assets import FRONT_NAMES, NORMALS, Asset
@@ -109,11 +107,3 @@ def reserve(items: Sequence[T], size: float | None, limit: int | None = None) ->
     shuffled = list(items)
     random.Random(0).shuffle(shuffled)
     return shuffled[count:], shuffled[:count]
-
-
-def reserve_by_name(assets: Sequence[Asset], size: float | None, limit: int | None) -> tuple[list[Asset], list[Asset]]:
-    """As many as `reserve` on average, but no asset that was trained on is held out when more are added."""
-    if size is None:
-        size, limit = 0.2 * (len(assets) >= 5), min(32, limit or 32)
-    train, held = split_by_content(as_draws(digest(asset.id) for asset in assets), size, limit or len(assets))
-    return [assets[index] for index in train], [assets[index] for index in held]

@@ -15,12 +15,12 @@ from lightning_diffusion.files.atomic import WriteError, write_text
 from lightning_diffusion.files.cache import digest
 from lightning_diffusion.files.fault_lists import fault_list, report_problems
 from lightning_diffusion.files.folders import files_under
-from lightning_diffusion.files.text import decode_text, read_json
+from lightning_diffusion.files.text import decode_text, read_bytes, read_json
 from lightning_diffusion.recipes.ultratex.data import manifests
 from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, Asset
 from lightning_diffusion.recipes.ultratex.data.buckets import unpack_bucket
 from lightning_diffusion.recipes.ultratex.data.checking import AssetCheck
-from lightning_diffusion.recipes.ultratex.data.rendered import adopt_asset, render_asset
+from lightning_diffusion.recipes.ultratex.data.rendered import render_asset, shows_mesh
 from lightning_diffusion.recipes.ultratex.meshes import require_mesh_libraries
 from lightning_diffusion.recipes.ultratex.meshes.mesh import Mesh
 from lightning_diffusion.recipes.ultratex.meshes.reading import MESH_SUFFIXES, read_scene
@@ -158,11 +158,11 @@ def _from_mesh(path: Path, mesh: Mesh, source: Path, out: Path, side: int, earli
     stem = re.sub(r"[^A-Za-z0-9_]+", "-", path.stem)[:60].strip("-") or "mesh"
     folder = out / f"{stem}-{digest(name, mesh.fingerprint())[:8]}_{side}"
     if not folder.is_dir():
-        folder = next((other for other in earlier.get(stem, ()) if adopt_asset(mesh, name, other, side)), folder)
+        folder = next((other for other in earlier.get(stem, ()) if shows_mesh(other, mesh, name)), folder)
     if not folder.is_dir():
         render_asset(mesh, name, folder, side, digest(str(path.resolve()))[:16])
     caption = next((other for ending in (".txt", ".TXT") if (other := path.with_suffix(ending)).is_file()), None)
-    prompt = decode_text(caption.read_bytes(), caption, has_key=False) if caption else ""
+    prompt = decode_text(read_bytes(caption, 2**20), caption) if caption else ""
     return replace(manifests.asset_in(folder), prompt=" ".join(prompt.split()))
 
 

@@ -8,11 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.atomic import atomic_folder, write_text
+from lightning_diffusion.files.atomic import atomic_folder
 from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.files.cached_folders import shared_folder
-from lightning_diffusion.files.decoding import open_rgba
 from lightning_diffusion.files.text import read_json
 from lightning_diffusion.recipes.ultratex.data.assets import LIGHTINGS, NORMALS
 from lightning_diffusion.recipes.ultratex.meshes.mesh import LONGEST_SIDE, Mesh
@@ -80,39 +78,10 @@ def render_asset(mesh: Mesh, name: str, path: Path, side: int, origin: str | Non
         (folder / "meta.json").write_text(json.dumps(notes, indent=2) + "\n")
 
 
-def adopt_asset(mesh: Mesh, name: str, folder: Path, side: int) -> bool:
-    """Whether an asset of another name shows this mesh, so that it keeps that name and its runs resume.
-
-    One without a `content` hash comes from a reader that got some files wrong. Its views are compared, and completed.
-    """
+def shows_mesh(folder: Path, mesh: Mesh, name: str) -> bool:
+    """Returns whether the asset in `folder` was rendered from this mesh, whatever the folder is called."""
     notes = read_json(folder / "meta.json") if (folder / "meta.json").is_file() else {}
-    if notes.get("mesh") != name or "content" in notes:
-        return notes.get("mesh") == name and notes["content"] == mesh.fingerprint()
-    renderer, finishes = Renderer(mesh), []
-    if _stand_ins(renderer):
-        return False
-    for index, pose in enumerate(VIEWS):
-        surface = renderer.look(pose, side)
-        if not all(_shows(folder / kind / f"{index:03d}.webp", picture) for kind, picture in _learnt(surface).items()):
-            return False
-        finishes.append(surface.picture(surface.finish))
-    if not (folder / _FINISH).exists():
-        with atomic_folder(folder / _FINISH) as partial:
-            for index, picture in enumerate(finishes):
-                _save(picture, partial, index)
-    write_text(folder / "meta.json", json.dumps({**notes, "content": mesh.fingerprint()}, indent=2) + "\n")
-    return True
-
-
-def _shows(path: Path, picture: Image.Image) -> bool:
-    """Up to rounding, which also decides a few pixels along edges."""
-    try:
-        stored, wanted = np.asarray(open_rgba(path, decoding="values"), int), np.asarray(picture, int)
-    except UserError:
-        return False
-    if stored.shape != wanted.shape or not (seen := (stored[..., 3] | wanted[..., 3]) > 0).any():
-        return stored.shape == wanted.shape
-    return bool((np.abs(stored - wanted)[seen].max(1) > 2).mean() < 0.005)
+    return notes.get("mesh") == name and notes.get("content") == mesh.fingerprint()
 
 
 def _stand_ins(renderer: Renderer) -> dict[Pose, Pose]:

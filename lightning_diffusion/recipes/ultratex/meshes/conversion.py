@@ -28,7 +28,7 @@ def converted(path: Path) -> Document:
     with TemporaryDirectory() as folder:
         source, target = path.absolute(), Path(folder, "scene.glb")
         if kind == ".obj":
-            text, source = decode_text(path.read_bytes(), path, "cp1252", has_key=False), Path(folder, "scene.obj")
+            text, source = decode_text(path.read_bytes(), path, "any"), Path(folder, "scene.obj")
             if not re.search(r"(?m)^[ \t]*f\s", text):
                 raise UserError(f"{path} is empty: it has no faces.")
             libraries, (text, origin) = _LIBRARIES.findall(text), _near_origin(_spelled_out(text))

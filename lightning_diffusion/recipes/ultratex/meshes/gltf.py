@@ -32,7 +32,7 @@ class Document:
                 raise UserError(f"{path} is not a GLB file.")
             end = 20 + int.from_bytes(data[12:16], "little")
             data, chunk = data[20:end], memoryview(data)[end + 8 :]
-        self.json: Json = json.loads(decode_text(data, path, "cp1252", has_key=False))
+        self.json: Json = json.loads(decode_text(data, path, "any"))
         if compressed := _COMPRESSIONS.intersection(self.all("extensionsRequired")):
             raise UserError(f"{path} uses {listing(sorted(compressed))}, which is not supported. Export it without.")
         if str(self.json.get("asset", {}).get("version", "2")).startswith("1"):

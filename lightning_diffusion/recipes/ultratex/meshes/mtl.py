@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lightning_diffusion.files.text import decode_text
+from lightning_diffusion.files.text import decode_text, read_bytes
 from lightning_diffusion.recipes.ultratex.meshes import limits
 from lightning_diffusion.recipes.ultratex.meshes.gltf import Document, Json
 from lightning_diffusion.recipes.ultratex.meshes.materials import LOST_FINISH, PBR, TRANSFORM
@@ -52,7 +52,7 @@ def _definitions(path: Path) -> dict[str, Statements]:
     limits.check_file(path)
     found: dict[str, Statements] = {}
     current: Statements = {}
-    for line in decode_text(path.read_bytes(), path, "cp1252", has_key=False).splitlines():
+    for line in decode_text(read_bytes(path, 2**26), path, "any").splitlines():
         key, rest = [*line.split(None, 1), "", ""][:2]
         if key.lower() == "newmtl":
             current = found[" ".join(rest.split())] = {}

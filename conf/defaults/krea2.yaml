@@ -1,0 +1,3 @@
+# @package _global_
+model:
+  rank: 32  # as its authors advise

@@ -1,0 +1,4 @@
+# @package _global_
+# The recipe's time shift is for a flow.
+sample:
+  mu: 0.0
