@@ -146,7 +146,7 @@ def checkpoint(folder, name="last.ckpt"):
 def as_if_older(folder, key):
     """Take a key out of a run's newest checkpoint, as a release before that key would have written it."""
     saved, (section, name) = checkpoint(folder), key.split(".")
-    del saved["config"][section][name], saved["identity"][key]
+    del saved["config"][section][name], saved["identity"][key], saved["schema"]
     for path in (folder / "checkpoints").iterdir():
         path.unlink()
     torch.save(saved, folder / "checkpoints" / "last.ckpt")

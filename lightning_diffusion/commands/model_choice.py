@@ -66,8 +66,6 @@ def announce_sampling(module: DiffusionModule, sampling: Any) -> None:
     plain = json.loads(json.dumps({field.name: field.default for field in fields(sampling)}, default=str))
     usual = ("steps", "solver", "guidance", "width", "height")
     plain["weights"] = "ema"
-    shown = {
-        key: value for key, value in settings.items() if key != "step" and (key in usual or value != plain.get(key))
-    }
+    shown = {key: value for key, value in settings.items() if key in usual or value != plain.get(key)}
     if shown:
         log.info("Sampling with %s", " ".join(as_argument(key, value) for key, value in shown.items()))

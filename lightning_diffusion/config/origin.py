@@ -17,6 +17,8 @@ _REFERENCE = re.compile(r"\$\{([A-Za-z_][\w.]*)\}")
 # Choosing an optimizer chooses its class, and leaves its arguments to the defaults.
 _GROUPS = {"optimizer": "optimizer._target_"}
 _CHOICES = ("recipe", "experiment", "stage")
+# A recipe of the user's own may be the only file that has some of these.
+_ALWAYS_KNOWN = ("experiment", "hydra", "logger", "recipe_name", "model", "data", "condition_dropout")
 
 
 @dataclass
@@ -67,7 +69,7 @@ def find_origin(verb: str, overrides: Sequence[str], composed: DictConfig) -> di
     mentioned.update(_REFERENCE.findall(str(values)))
     known.update(key.partition(".")[0] for key in mentioned)
     for key in composed:
-        if key not in {*known, "experiment", "hydra", "logger"}:
+        if key not in {*known, *_ALWAYS_KNOWN}:
             names = [name for name in values if name.partition(".")[0] in known and "_target_" not in name]
             raise UserError(f"Unknown key {key!s}. {suggestion(str(key), names)}")
     origin.references = {key: match[1] for key, value in values.items() if (match := _REFERENCE.fullmatch(str(value)))}

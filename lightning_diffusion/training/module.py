@@ -266,7 +266,7 @@ class DiffusionModule(LightningModule, ABC):
         """Returns the settings that shape a sample, for its file. A path becomes its name, since files get shared."""
         options = {key: value.name if isinstance(value, Path) else value for key, value in vars(sampling).items()}
         used = {key: value for key, value in options.items() if key not in ("prompt", "prompts") and value is not None}
-        return {"settings": json.dumps({**used, **self.run.choices, "step": self.progress.step}, default=str)}
+        return {"settings": json.dumps({**used, **self.run.choices}, default=str)}
 
     # The frozen base.
 

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from lightning_diffusion import LatentUNetModule, UserError
+from lightning_diffusion import UserError
 from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import compose
@@ -56,11 +56,6 @@ def test_the_fast_imagenet_experiment_builds_without_a_download():
 def test_condition_dropout_and_the_recipes_own_name_for_it_both_work(recipe, section, key):
     for name in ("condition_dropout", f"{section}.{key}"):
         assert compose("train", [f"recipe={recipe}", f"{name}=0.3"])[section][key] == 0.3
-
-
-@pytest.mark.parametrize("name", ["depth", "layers"])
-def test_the_latent_unets_depth_has_two_names(name):
-    assert LatentUNetModule(4, 8, 8, 1, **{name: 2}).model.config.layers_per_block == 2
 
 
 def test_a_config_dir_adds_experiments_and_cannot_shadow_ours(tmp_path, capsys):

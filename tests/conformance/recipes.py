@@ -142,7 +142,7 @@ RECIPES = {
         evaluate="",
         score="onset_f1_25ms",
         sizes=("data.frames", "model.width", "model.depth", "model.heads"),
-        too_large={"train": "model.width=65536"},
+        too_large={"train": "model.width=65536 data.frames=256"},
         lone="data.val_size=3",
         prepare="source={songs}",
         extra=("librosa", "soundfile", "soxr", "rosu_pp_py", "av", "anyascii"),

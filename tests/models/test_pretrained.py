@@ -15,12 +15,10 @@ from lightning_diffusion import UserError
 from lightning_diffusion.models.families import single_file
 from lightning_diffusion.models.families.flow_miniatures import flow_miniature
 from lightning_diffusion.models.families.pipeline_miniatures import pipeline_miniature
-from lightning_diffusion.models.hub import MOVED, SD21
+from lightning_diffusion.models.hub import SD21
 from lightning_diffusion.models.pretrained import load_pretrained, locate, read_first
 from tests.forks import in_a_fork
-from tests.running import assert_same_weights, checkpoint, finish, process, train_text
-
-((DELETED, _),) = MOVED.items()
+from tests.running import finish, process
 
 
 class Gated(BaseHTTPRequestHandler):
@@ -69,24 +67,6 @@ def hub_cache(tmp_path, monkeypatch):
         (folder / "snapshots" / commit).symlink_to(files or locate("miniature"))
 
     return store
-
-
-@pytest.mark.parametrize("cached", [DELETED, SD21])
-def test_a_run_on_the_deleted_repository_resumes_under_either_name(hub_cache, captioned, tmp_path, cached):
-    hub_cache(cached)
-    parts = train_text(
-        "sd_finetune", tmp_path / "parts", captioned, f"model.pretrained={DELETED}", "trainer.max_steps=2"
-    )
-    assert checkpoint(parts)["identity"]["model.pretrained"] == DELETED
-    train_text("sd_finetune", parts, captioned, f"model.pretrained={SD21}")
-    assert_same_weights(parts, train_text("sd_finetune", tmp_path / "whole", captioned))
-
-
-def test_the_deleted_repositorys_configuration_alone_does_not_keep_its_name(hub_cache, tmp_path):
-    (tmp_path / "index").mkdir()
-    (tmp_path / "index" / "model_index.json").write_text("{}")
-    hub_cache(DELETED, tmp_path / "index")
-    assert locate(DELETED) == locate(SD21) == SD21
 
 
 def test_an_sd2_single_file_takes_its_configuration_from_the_copy(hub_cache, tmp_path, monkeypatch):

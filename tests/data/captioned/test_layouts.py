@@ -76,7 +76,8 @@ def kohya_from_windows(source, out):
     for number, (path, text) in enumerate(pairs(source)):
         shutil.copy(path, out / "1_thing" / f"v1.{number}.PNG")
         encoding, suffix = [("utf-8-sig", "TXT"), ("utf-16", "caption"), ("utf-16-be", "png.txt")][number % 3]
-        (out / "1_thing" / f"V1.{number}.{suffix}").write_bytes(f"\r\n {text} \r\n".encode(encoding))
+        mark = "\ufeff" if encoding == "utf-16-be" else ""  # The other two codecs write their own.
+        (out / "1_thing" / f"V1.{number}.{suffix}").write_bytes(f"{mark}\r\n {text} \r\n".encode(encoding))
 
 
 def excel_tabs(source, out):

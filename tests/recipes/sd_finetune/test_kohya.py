@@ -176,7 +176,9 @@ def test_an_export_says_what_its_file_cannot(captioned, tmp_path, capsys):
 
     def said(format):
         capsys.readouterr()
-        command("export", f"checkpoint={run}", f"format={format}", f"out={tmp_path / format}.safetensors")
+        command(
+            "export", f"checkpoint={run}", f"format={format}", f"out={tmp_path / format}.safetensors", "captions=true"
+        )
         return capsys.readouterr().err
 
     assert "none of its UNet layers" in said("diffusers_lora") and "ModelSamplingDiscrete" in said("single_file")
@@ -223,6 +225,9 @@ def test_a_base_may_be_a_link_to_a_file_without_an_ending_or_give_way_to_a_folde
 
 
 def test_single_files_with_old_names_or_without_an_autoencoder_give_the_same_run(captioned, tensors, tmp_path):
+    def train(folder, data, *words):  # The recipe's settings would differ between a miniature and a file.
+        return train_text("sd_finetune", folder, data, f"model.pretrained={locate('miniature')}", *words)
+
     whole, wanted = tensors["miniature"], train(tmp_path / "folder", captioned)
     old = {name.replace("transformer.text_model.", "transformer."): tensor for name, tensor in whole.items()}
     assert_same_run(train(tmp_path / "old", captioned, *saved(tmp_path, old)), wanted)

@@ -43,7 +43,7 @@ def test_a_fresh_lora_changes_nothing(backbone):
     torch.testing.assert_close(plain.velocity(target, TIME, given), fresh.velocity(target, TIME, given))
 
 
-@pytest.mark.parametrize("format", ["original", "diffusers"])
+@pytest.mark.parametrize("format", ["original", "diffusers_lora"])
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_exporting_and_importing_keeps_every_update(backbone, format, tmp_path):
     module = adapted(backbone, block_indices=[2, 0], keep_ratio=0.5)
@@ -56,7 +56,7 @@ def test_exporting_and_importing_keeps_every_update(backbone, format, tmp_path):
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_diffusers_loads_our_export_whole(backbone, tmp_path):
     module, network, pipeline = adapted(backbone), stock(backbone), getattr(diffusers, PIPELINES[backbone])
-    module.exporters()["diffusers"](tmp_path)
+    module.exporters()["diffusers_lora"](tmp_path)
     state = pipeline.lora_state_dict(tmp_path, weight_name="pytorch_lora_weights.safetensors")
     pipeline.load_lora_into_transformer(state, network)
     torch.testing.assert_close(updates(network), updates(module.model.transformer))
