@@ -19,7 +19,7 @@ from lightning_diffusion.config.compose import to_yaml
 from lightning_diffusion.data.history import Roster
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.atomic import atomic_file, write_text
-from lightning_diffusion.files.partial import remove_partial_files
+from lightning_diffusion.files.partial import remove_abandoned_files, remove_partial_files
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +60,9 @@ class RunFolder:
             write_text(self._id, uuid.uuid4().hex[:16])
         for folder in (self.checkpoints, self.previews):
             folder.mkdir(exist_ok=True)
-        for folder in (self.path, self.checkpoints, self.previews, self.averages, self.best):
+        for folder in (self.checkpoints, self.previews, self.averages, self.best):
             remove_partial_files(folder)
+        remove_abandoned_files(self.path)  # Other commands keep the checkpoints that they have pinned here.
         write_text(self.config, to_yaml(config))
         return self._id.read_text()
 

@@ -17,8 +17,7 @@ _REFERENCE = re.compile(r"\$\{([A-Za-z_][\w.]*)\}")
 # Choosing an optimizer chooses its class, and leaves its arguments to the defaults.
 _GROUPS = {"optimizer": "optimizer._target_"}
 _CHOICES = ("recipe", "experiment", "stage")
-# A recipe of the user's own may be the only file that has some of these.
-_ALWAYS_KNOWN = ("experiment", "hydra", "logger", "recipe_name", "model", "data", "condition_dropout")
+_ALWAYS_KNOWN = ("experiment", "hydra", "logger", "recipe_name", "model", "data")
 
 
 @dataclass

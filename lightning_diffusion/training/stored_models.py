@@ -114,7 +114,10 @@ def replaced(stored: StoredModel, settings: Mapping[str, Any]) -> dict[str, Any]
     if "_target_" in settings and not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
         model = {key: value for key, value in model.items() if key in parameters or key in settings}
     if "pretrained" in settings:
-        stale = [*kind.derived_keys.get("pretrained", ())]
+        has_only_moved = (
+            Path(str(settings["pretrained"])).name == Path(str(stored.config["model"].get("pretrained"))).name
+        )
+        stale = [] if has_only_moved else [*kind.derived_keys.get("pretrained", ())]
         stale += [] if Path(str(settings["pretrained"])).is_file() else kind.single_file_keys
         model.update({key: None for key in stale if key in model and key not in settings})
     require_local_paths(model, stored.path)

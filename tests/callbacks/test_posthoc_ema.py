@@ -60,7 +60,9 @@ def test_a_rebuilt_average_is_the_directly_computed_one(run, step, length):
 
 def test_resume_is_exact_and_tracking_changes_nothing(run, tmp_path):
     train(tmp_path / "parts", *WORDS, "trainer.max_steps=10")
-    assert "callbacks.posthoc_ema: True there" in refusal(train, tmp_path / "parts", *WORDS[1:])
+    assert "callbacks.posthoc_ema: True there" in refusal(
+        train, tmp_path / "parts", *WORDS, "callbacks.posthoc_ema.every=0"
+    )
     train(tmp_path / "parts", *WORDS)
     ours, theirs = (checkpoint(folder)["posthoc_ema"] for folder in (tmp_path / "parts", run))
     assert ours["snapshots"] == theirs["snapshots"]

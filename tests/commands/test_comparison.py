@@ -17,7 +17,7 @@ NASTY = '<script>alert("${x}")</script> {{ 7*7 }} 猫'
 
 @pytest.fixture(scope="module")
 def run(captioned, tmp_path_factory):
-    words = ["save_every=2", "eval_every=2", "callbacks.previews=null", "data.val_size=2"]
+    words = ["save_every=2", "eval_every=2", "callbacks.previews=null", "data.val_size=2", "optimizer.lr=4e-2"]
     return train_flow(tmp_path_factory.mktemp("run [a], b"), captioned, "flux2", *words)
 
 

@@ -43,8 +43,9 @@ def test_a_sample_batch_holds_the_pngs_and_scores_as_they_do(trained, tiny_dinov
     np.testing.assert_allclose(np.load(tmp_path / "shared.npz")["arr_0"].astype(int), pngs, atol=1)
 
     np.savez_compressed(tmp_path / "real.npz", np.stack([Image.open(path) for path in photos.rglob("*.png")]))
-    folders = [f"images={tmp_path / 'pngs'}", f"reference={tmp_path / 'real.npz'}"]
-    batches = [f"images={tmp_path / 'batch.npz'}", f"reference={tmp_path / 'real.npz'}"]
+    folders = [f"images={tmp_path / 'pngs'}", f"reference={photos}"]
+    batches = [f"images={tmp_path / 'batch.npz'}", f"reference={photos}"]
+    assert "is of 16 px" in refusal(command, "evaluate", batches[0], f"reference={tmp_path / 'real.npz'}", *tiny_dinov2)
     scores = [result(tmp_path / "score.json", *pair, *tiny_dinov2) for pair in (folders, batches)]
     assert scores[0]["fd_dinov2"] == pytest.approx(scores[1]["fd_dinov2"], rel=1e-4)
     same = result(tmp_path / "score.json", f"images={tmp_path / 'real.npz'}", f"reference={photos}", *tiny_dinov2)

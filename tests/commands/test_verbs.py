@@ -151,10 +151,10 @@ def test_evaluate_notices_changed_training_data(pictures, tiny_dinov2, tmp_path,
     command(*words)
     assert "has changed" not in capsys.readouterr().err
     Image.new("RGB", (50, 40)).save(pictures / "ant" / "new.png")
+    assert "has changed since training" in refusal(command, *words)
     (pictures / "ant" / "bad.png").write_text("")
-    command(*words, "data.skip_unreadable=true")
+    command(*words, f"reference={pictures}", "data.skip_unreadable=true")
     output = capsys.readouterr()
-    assert "has changed" in output.err
     assert '"reference_count": 13' in output.out
 
 

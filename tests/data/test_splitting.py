@@ -110,7 +110,7 @@ def test_a_run_names_its_held_out_files_and_keeps_them_when_pictures_come_and_go
         picture(tmp_path / "data" / f"{number}.png", number)
     train(run, *words, "trainer.max_steps=2", "eval_every=1")
     assert len(held) == 6 and (run / "held_out.txt").read_text().splitlines() == held[1:]
-    assert (run / "best-until-1" / "step-00000001.ckpt").exists() and (run / "best" / "step-00000002.ckpt").exists()
+    assert (run / "best-until-1" / "step-00000001.ckpt").exists() and (run / "best" / "best.ckpt").exists()
     command("sample", f"checkpoint={run}/checkpoints/step-*", f"out={tmp_path / 'page'}")
     page = (tmp_path / "page" / "index.html").read_text()
     assert "cannot be compared" in page and ">lowest<" not in page

@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from lightning_diffusion import MaskDiTModule, UserError, load_model
 from lightning_diffusion.config import trust
-from lightning_diffusion.files.cache_contents import cache_entries
+from lightning_diffusion.data.tensor_store import encoded_cache
+from lightning_diffusion.files.packs import Packs
 from lightning_diffusion.models.families.flux2 import Flux2Klein
 from tests.running import assert_same_run, checkpoint, command, refusal, series, train, train_text
 
@@ -86,7 +87,7 @@ def change_weights(file):
 def test_a_base_is_known_by_its_content(recipe, name, part, bases, captioned, tmp_path, capsys):
     base, run = shutil.copytree(bases(name), tmp_path / "base"), tmp_path / "run"
     train_text(recipe, run, captioned, f"model.pretrained={base}", *SMALL)
-    entries = sorted(entry.path for entry in cache_entries() if entry.kind == "encoded")
+    entries = set(Packs(encoded_cache().folder).everything())
 
     base = base.rename(tmp_path / "moved")
     for path in base.rglob("*.*"):
@@ -94,7 +95,7 @@ def test_a_base_is_known_by_its_content(recipe, name, part, bases, captioned, tm
     capsys.readouterr()
     train_text(recipe, run, captioned, f"model.pretrained={base}", *SMALL, "trainer.max_steps=2")
     assert "Encoded" not in capsys.readouterr().err
-    assert sorted(entry.path for entry in cache_entries() if entry.kind == "encoded") == entries
+    assert set(Packs(encoded_cache().folder).everything()) == entries
 
     change_weights(next((base / part).glob("*.safetensors")))
     message = refusal(train_text, recipe, run, captioned, f"model.pretrained={base}", *SMALL, "trainer.max_steps=3")

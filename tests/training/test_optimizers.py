@@ -15,7 +15,7 @@ SCHEDULE_FREE = ["optimizer._target_=schedulefree.AdamWScheduleFree", "callbacks
     "words",
     [
         ["optimizer._target_=prodigyopt.Prodigy", "optimizer.lr=1", "+optimizer.d0=1e-4"],
-        ["optimizer._target_=transformers.Adafactor", *BARE, "optimizer.lr=null"],
+        ["optimizer._target_=transformers.Adafactor", *BARE, "optimizer.lr=null", "schedule.warmup_steps=0"],
         ["optimizer._target_=torch.optim.LBFGS", *BARE, "optimizer.lr=0.1", "+optimizer.max_iter=3"],
         SCHEDULE_FREE,
         SCHEDULE_FREE[:1],

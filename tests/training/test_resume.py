@@ -178,9 +178,9 @@ def test_a_run_without_an_intact_checkpoint_does_not_start_again_by_itself(tmp_p
 
 def test_resuming_asks_before_it_deletes_kept_checkpoints(tmp_path):
     run = train(tmp_path, "save_every=1", "keep_checkpoints=null")
-    assert "has kept 6 checkpoints" in refusal(train, run, "trainer.max_steps=7")
-    assert len(names(run)) == 7
-    assert len(names(train(run, "trainer.max_steps=7", "allow_changes=[keep_checkpoints]"))) == 4
+    assert "has kept 6 checkpoints" in refusal(train, run, "trainer.max_steps=7", "keep_checkpoints=3")
+    assert len(names(train(run, "trainer.max_steps=7"))) == 8
+    assert len(names(train(run, "trainer.max_steps=8", "keep_checkpoints=3", "allow_changes=[keep_checkpoints]"))) == 4
 
 
 @pytest.mark.parametrize("word", ["+optimizer.amsgrad=true", "optimizer=sgd", "model.heads=4"])

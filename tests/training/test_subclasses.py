@@ -33,6 +33,8 @@ class OnRankZero(Callback):
 
 def test_its_logs_and_epoch_scheduler_on_the_command_line(photos, tmp_path):
     words = [MINE, f"data.root={photos}", "data.val_size=2", "data.batch_size=5", "eval_every=2"]
+    assert "Leave out schedule.*" in refusal(train, tmp_path / "whole", *words)
+    words.append("schedule.warmup_steps=0")
     whole = train(tmp_path / "whole", *words)
     assert series(whole, "mine") == {step: step for step in range(1, 7)}
     assert series(whole, "theirs") == {2: 3, 4: 5, 6: 7}

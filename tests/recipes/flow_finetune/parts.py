@@ -44,5 +44,7 @@ def assert_same_picture(found, wanted):
 
 
 def train_flow(folder, data, family, *words):
-    small = ["data.resolution=32", "model.rank=4", "callbacks.ema=null", "schedule.shape=constant"]
+    small = ["data.resolution=32", "callbacks.ema=null", "schedule.shape=constant"]
+    if "model.adapter=none" not in words:
+        small.append("model.rank=4")
     return train_text("flow_finetune", folder, data, f"model.family={family}", *small, *words)

@@ -25,7 +25,8 @@ def runs(captioned, tmp_path_factory):
 
     def run(family, adapter="lora"):
         if (family, adapter) not in folders:
-            words = [f"model.adapter={adapter}", "model.alpha=10", "optimizer.lr=3e-3"]
+            words = ["optimizer.lr=3e-3"] if adapter == "none" else ["model.alpha=10", "optimizer.lr=1e-2"]
+            words.append(f"model.adapter={adapter}")
             folders[family, adapter] = train_flow(tmp_path_factory.mktemp("run"), captioned, family, *words)
         return folders[family, adapter]
 
@@ -142,7 +143,7 @@ def test_a_run_starts_from_its_own_export_and_resumes_without_it(runs, captioned
 
 def test_an_export_in_16_bits_names_its_base_resolution_and_tags(runs, tmp_path):
     full = load_file(exported(runs("flux2"), tmp_path / "a.safetensors", "format=comfyui", "metadata=false"))
-    half = exported(runs("flux2"), tmp_path / "b.safetensors", "format=diffusers_lora", "dtype=bf16")
+    half = exported(runs("flux2"), tmp_path / "b.safetensors", "format=diffusers_lora", "dtype=bf16", "captions=true")
     torch.testing.assert_close(
         load_file(half), {name: tensor.bfloat16() for name, tensor in full.items()}, atol=0, rtol=0
     )

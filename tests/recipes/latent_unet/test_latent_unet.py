@@ -43,9 +43,9 @@ def test_a_prepared_set_gives_the_run_of_its_pictures_without_them(captioned, tm
 
 def test_prepare_takes_in_edits_but_does_not_replace_another_set(captioned, photos, tmp_path, capsys):
     source = shutil.copytree(captioned, tmp_path / "source")
-    out = prepare(source, tmp_path / "out", "data.val_size=2")
-    said = capsys.readouterr().err
-    assert "data.val_size does nothing here" in said and "12 training and 0 validation" in said
+    assert "data.val_size does nothing here" in refusal(prepare, source, tmp_path / "out", "data.val_size=2")
+    out = prepare(source, tmp_path / "out")
+    assert "12 training and 0 validation" in capsys.readouterr().err
     (source / "00.png").unlink()
     before = (prepare(source, out) / "encoded.json").read_text()
     assert "has changed" in capsys.readouterr().err
@@ -163,7 +163,7 @@ def test_each_kind_of_text_encoder(captioned, tiny_autoencoder, tmp_path, kind):
     torch.testing.assert_close(unet.state_dict(), load_model(run).model.state_dict())
     assert DDIMScheduler.from_pretrained(tmp_path / "parts", subfolder="scheduler").alphas_cumprod[-1] == 0
     run_model_card(tmp_path / "parts")
-    command("sample", f"checkpoint={run}", f"out={tmp_path}", "seeds=0")
+    command("sample", f"checkpoint={run}", f"out={tmp_path}", "seeds=0", "prompt=your prompt")
     theirs = np.asarray(Image.open(tmp_path / "parts" / "sample.png"), int)
     np.testing.assert_allclose(theirs, Image.open(tmp_path / "000000.png"), atol=1)
 

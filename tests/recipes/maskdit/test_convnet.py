@@ -44,6 +44,5 @@ def test_sizes_that_cannot_work_are_refused(tmp_path, word, message):
     assert message in refusal(command, *WORDS, f"run_dir={tmp_path}", word)
 
 
-def test_the_transformers_sizes_are_not_ignored_in_silence(tmp_path, capsys):
-    command(*WORDS, f"run_dir={tmp_path}", "model.width=64", "trainer.max_steps=1")
-    assert "model.width cannot shape model.network" in capsys.readouterr().err
+def test_the_transformers_sizes_are_refused(tmp_path):
+    assert "cannot shape model.network" in refusal(command, *WORDS, f"run_dir={tmp_path}", "model.width=64")

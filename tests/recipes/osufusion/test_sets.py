@@ -46,7 +46,7 @@ def write(out, seed=0, audio=CASES / "set" / "song.ogg", **options):
     def generate(features, context, seed):
         return encode([replace(o, start=o.start + 8 * seed, end=o.end + 8 * seed) for o in OBJECTS], features.shape[1])
 
-    write_mapset(generate, SampleRequest(out, [seed]), OsuFusionSampling(audio=audio, **options))
+    write_mapset(generate, SampleRequest(out, [seed]), OsuFusionSampling(audio=audio, **options), {})
     return [read_beatmap(text) for text in texts(out)]
 
 

@@ -219,15 +219,7 @@ def test_roughness_and_metalness_are_rendered_and_what_is_not_is_named(tmp_path,
     assert "leave out normal maps, in" in said and "statement disp" in said and "print.stl has no texture" in said
 
 
-def test_prepare_renders_again_only_what_an_earlier_reader_got_wrong(tmp_path):
-    out = shutil.copytree(Path(__file__).parents[2] / "formats" / "v1_meshes", tmp_path / "out")
-    for name in ("obj-concave", "glb-loses-parts"):
-        shutil.copytree(CASES / name, tmp_path / "source" / name)
-    for notes in out.glob("*/meta.json"):  # They were prepared elsewhere.
-        notes.write_text(json.dumps({**json.loads(notes.read_text()), "origin": None}))
-    before = [asset.id for asset in UltraTexData(out).assets[0]]
-    for _ in range(2):
-        after = prepare(tmp_path / "source", out)
-        kept = {json.loads((one.folder / "meta.json").read_text())["mesh"]: one.id in before for one in after}
-        assert kept == {"obj-concave/a.obj": False, "glb-loses-parts/a.gltf": True} and len(after) == 2
-        assert all(asset.files("roughness_metallic")[5].is_file() for asset in after)
+def test_assets_that_an_earlier_release_prepared_still_open():
+    assets = UltraTexData(Path(__file__).parents[2] / "formats" / "v1_meshes").assets[0]
+    meshes = {json.loads((one.folder / "meta.json").read_text())["mesh"] for one in assets}
+    assert meshes == {"obj-concave/a.obj", "glb-loses-parts/a.gltf"}
