@@ -62,7 +62,8 @@ def write_pictures(root: Path, numbers: range) -> None:
 def train(folder: Path, cache: str, *words: str) -> tuple[str, float, float]:
     """The output, which begins with the seconds to the first step; the command's seconds, and its CPU seconds."""
     keys = [f"data.root={folder / 'pictures'}", "eval_every=0", "data.batch_size=4", *words]
-    keys += ["recipe=latent_unet", "+callbacks.first={_target_:benchmarks.many_pictures.FirstStep}"]
+    keys += ["recipe=latent_unet", "model.autoencoder=miniature", "model.text_encoder=miniature"]
+    keys += ["+callbacks.first={_target_:benchmarks.many_pictures.FirstStep}"]
     start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
     result = subprocess.run(
         [sys.executable, "-m", "lightning_diffusion", "train", *keys],

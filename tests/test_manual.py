@@ -25,7 +25,7 @@ from lightning_diffusion.config.compose import TRAINING_VERBS, compose, flatten
 from lightning_diffusion.tasks.captioned_data import CaptionedData
 from lightning_diffusion.training.run import Run
 from lightning_diffusion.training.trainer import TrainerSettings
-from tests.running import TINY, assert_same_run, command, finish, on_two_ranks, process, series
+from tests.running import MINIATURE_ENCODERS, TINY, assert_same_run, command, finish, on_two_ranks, process, series
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -76,6 +76,8 @@ def shrunk(words):
     if "experiment=maskdit_fashion_fast" in words or "run_dir=runs/convnet" in words:  # They have no transformer.
         recipe = None
     further = [SHORT * (verb == "train"), *(SMALLER.get(name, "") for name in [f"{verb} {recipe}", *words])]
+    if (verb, recipe, keys.get("data.root")) == ("train", "latent_unet", "captioned"):
+        further += MINIATURE_ENCODERS
     return [*words, *" ".join(further).split(), *["seeds=0-3"] * (verb == "evaluate" and "checkpoint" in keys)]
 
 
