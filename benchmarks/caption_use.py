@@ -8,8 +8,8 @@ import torch
 from lightning_diffusion.config.build import build
 from lightning_diffusion.data.stream import Batch, BatchPlan
 from lightning_diffusion.diffusion.randomness import example_keys, shuffled
-from lightning_diffusion.tasks.captioned_data import CaptionedData
-from lightning_diffusion.tasks.text_to_image import TextToImageModule
+from lightning_diffusion.recipes.text_to_image.datamodule import CaptionedData
+from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
 from lightning_diffusion.training.stored_models import load_model
 
 

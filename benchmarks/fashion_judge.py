@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_diffusion.cache.hashing import Arrays, cached
 from lightning_diffusion.data.labelled.idx import open_idx
 from lightning_diffusion.data.labelled.source import Source
-from lightning_diffusion.files.cache import Arrays, cached
 from lightning_diffusion.metrics.formulas import frechet_distance
 from lightning_diffusion.metrics.statistics import Statistics
 

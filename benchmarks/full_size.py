@@ -1,6 +1,6 @@
 """Any experiment at its full size with no download: `python -m benchmarks.full_size train ...`.
 
-Pretrained networks get random weights, and `stand_ins` writes a few files of the published data's shapes.
+Pretrained networks get random weights, and `substitutes` writes a few files of the published data's shapes.
 """
 
 import sys
@@ -39,7 +39,7 @@ def with_random_weights(build_network: Callable[[], nn.Module]) -> nn.Module:
     return network
 
 
-def stand_ins(experiment: str, folder: Path, coverage: float = 1.0) -> list[str]:
+def substitutes(experiment: str, folder: Path, coverage: float = 1.0) -> list[str]:
     """The words that train on files written to `folder`. An UltraTex asset covers `coverage` of its views."""
     config, root = compose("train", [f"experiment={experiment}"]), folder / "data"
     root.mkdir(parents=True)

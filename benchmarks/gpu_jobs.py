@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.full_size import briefly, stand_ins
+from benchmarks.full_size import briefly, substitutes
 from benchmarks.race import known_peak_tflops, ours, race, script, table
 from benchmarks.steps import CLASSES, SIDE, XL
 from lightning_diffusion.commands.console import configure_console
@@ -19,7 +19,7 @@ Contest = tuple[str, dict[str, list[str]], int]
 
 
 def peak(experiment: str, folder: Path) -> None:
-    words = [*stand_ins(experiment, folder, LONG_COVERAGE), *briefly(experiment), f"run_dir={folder / 'run'}"]
+    words = [*substitutes(experiment, folder, LONG_COVERAGE), *briefly(experiment), f"run_dir={folder / 'run'}"]
     python, plan = [sys.executable, "-m"], folder / "plan.json"
     with subprocess.Popen(
         [*python, "lightning_diffusion", "plan", *words, f"out={plan}"], stdout=sys.stderr
@@ -38,18 +38,18 @@ def _ours(*words: str) -> list[str]:
 
 
 def maskdit(folder: Path) -> Contest:
-    words = [*stand_ins("maskdit_imagenet256", folder), "trainer.precision=auto", "compile=auto"]
+    words = [*substitutes("maskdit_imagenet256", folder), "trainer.precision=auto", "compile=auto"]
     plain = script("plain_maskdit", size=XL, batch=128, side=SIDE, classes=CLASSES)
     return "MaskDiT-XL/2 at batch 128", {"plain loop": plain, "ours": _ours(*words)}, 10
 
 
 def sdxl_lora(folder: Path) -> Contest:
-    contenders = {"plain loop, encoders live": script("plain_sdxl"), "ours": _ours(*stand_ins("sdxl_lora", folder))}
+    contenders = {"plain loop, encoders live": script("plain_sdxl"), "ours": _ours(*substitutes("sdxl_lora", folder))}
     return "An SDXL LoRA at 1,024 px and batch 1", contenders, 5
 
 
 def ultratex(folder: Path) -> Contest:
-    words = [*stand_ins("ultratex_qwen21", folder, USUAL_COVERAGE), "data.num_workers=2"]
+    words = [*substitutes("ultratex_qwen21", folder, USUAL_COVERAGE), "data.num_workers=2"]
     contenders = {"dense attention": _ours(*words, "model.keep_ratio=1"), "ours": _ours(*words)}
     return "UltraTex's qwen21 on an asset of about 22,000 tokens", contenders, 1
 

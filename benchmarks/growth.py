@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 from benchmarks.race import hardware
-from lightning_diffusion.artifacts.checkpoint_folder import LAST
-from lightning_diffusion.artifacts.checkpoints import read_checkpoint
+from lightning_diffusion.checkpoint.folder import LAST
+from lightning_diffusion.checkpoint.format import read_checkpoint
 from lightning_diffusion.commands.cli import main as command
 from lightning_diffusion.data.labelled.latent_lmdb import latent_writer
 from lightning_diffusion.recipes.osufusion.data.generated import write_generated_set

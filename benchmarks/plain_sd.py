@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from transformers import CLIPTextConfig, CLIPTextModel
 
 from benchmarks.turns import DEVICE, Clock, mixed_precision
-from lightning_diffusion.models.miniature import miniature_folder
+from lightning_diffusion.models.tiny.stable_diffusion import miniature_folder
 
 
 def save_random_sd15(folder: Path) -> Path:

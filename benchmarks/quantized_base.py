@@ -17,7 +17,7 @@ from PIL import Image
 
 from benchmarks.full_size import with_random_weights
 from lightning_diffusion.commands.cli import main
-from lightning_diffusion.models.families.flow_families import open_family
+from lightning_diffusion.models.families.registry import open_family
 from lightning_diffusion.models.frozen_base import FrozenBase
 from lightning_diffusion.models.weightless import without_weights
 from lightning_diffusion.runtime.hardware import peak_memory_mb, resident_bytes

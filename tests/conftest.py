@@ -165,7 +165,7 @@ def captioned(tmp_path_factory):
 @pytest.fixture(scope="session")
 def bases(tmp_path_factory):
     """Gives a miniature as a folder of its own, which the commands take for a real base. Tests must not change it."""
-    from lightning_diffusion.models.families.flow_families import open_family
+    from lightning_diffusion.models.families.registry import open_family
     from lightning_diffusion.models.pretrained import locate
 
     root = tmp_path_factory.mktemp("bases")

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from lightning_diffusion.commands.cli import main
-from lightning_diffusion.recipes.latent_unet.prepared import is_encoded
+from lightning_diffusion.recipes.text_to_image.latent_unet.prepared import is_encoded
 from tests.forks import first_to_end, forked
 
 TINY = [

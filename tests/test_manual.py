@@ -22,7 +22,7 @@ from lightning_diffusion.commands.model_choice import given
 from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.build import checked, find_class, settings_of
 from lightning_diffusion.config.compose import TRAINING_VERBS, compose, flatten
-from lightning_diffusion.tasks.captioned_data import CaptionedData
+from lightning_diffusion.recipes.text_to_image.datamodule import CaptionedData
 from lightning_diffusion.training.run import Run
 from lightning_diffusion.training.trainer import TrainerSettings
 from tests.running import MINIATURE_ENCODERS, TINY, assert_same_run, command, finish, on_two_ranks, process, series

@@ -19,8 +19,8 @@ from lightning_diffusion.config.seeds import parse_seeds
 from lightning_diffusion.data.labelled.idx import read_idx
 from lightning_diffusion.data.labelled.marker import LatentsMarker
 from lightning_diffusion.data.prepared import read_versioned
-from lightning_diffusion.recipes.latent_unet.prepared import EncodedMarker
 from lightning_diffusion.recipes.osufusion.data.dataset import MapsMarker
+from lightning_diffusion.recipes.text_to_image.latent_unet.prepared import EncodedMarker
 from lightning_diffusion.recipes.ultratex.data.manifests import AssetsMarker, read_manifest, read_ratios
 from tests.data.captioned.test_layouts import captions
 from tests.data.labelled.test_layouts import idx_bytes

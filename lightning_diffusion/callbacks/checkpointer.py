@@ -7,16 +7,16 @@ from pathlib import Path
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Timer
 
-from lightning_diffusion.artifacts.checkpoint_folder import (
+from lightning_diffusion.callbacks.base import StepCallback
+from lightning_diffusion.callbacks.ema import EMA
+from lightning_diffusion.checkpoint.folder import (
     LAST,
     link_checkpoint,
     numbered_checkpoints,
     remove_checkpoint,
     step_name,
 )
-from lightning_diffusion.artifacts.run_folder import RunFolder
-from lightning_diffusion.callbacks.base import StepCallback
-from lightning_diffusion.callbacks.ema import EMA
+from lightning_diffusion.checkpoint.run_folder import RunFolder
 from lightning_diffusion.errors import DataError, UserError
 from lightning_diffusion.files.disk import require_space
 from lightning_diffusion.runtime import ranks
@@ -84,7 +84,7 @@ class Checkpointer(StepCallback):
             self._saver.wait()
             if isinstance(exception, DataError) and self._has_stepped:
                 self.save()
-                ranks.highest(0)  # Launchers end a job when its first rank leaves.
+                ranks.barrier()  # Launchers end a job when its first rank leaves.
                 log.info("Saved %s. Run the same command to continue.", self.path)
         except (UserError, RuntimeError) as error:  # The first failure has the better story to tell.
             log.warning("%s", error)
@@ -94,7 +94,7 @@ class Checkpointer(StepCallback):
         if self._saved_step != self.step:
             if self.trainer.is_global_zero:
                 self.folder.metrics.sync()
-            self._saver.save(self.trainer, self.path, partial(self._adopt, self.path), background)
+            self._saver.save(self.trainer, self.path, partial(self._link_last_and_prune, self.path), background)
             self._saved_step = self.step
         elif not background:
             self._saver.wait()
@@ -106,7 +106,7 @@ class Checkpointer(StepCallback):
             self._saved_step = None
             self.save()
 
-    def _adopt(self, path: Path) -> None:
+    def _link_last_and_prune(self, path: Path) -> None:
         link_checkpoint(path, self.folder.checkpoints / LAST)
         for old in numbered_checkpoints(self.folder.checkpoints)[: -self.keep] if self.keep else []:
             remove_checkpoint(old)

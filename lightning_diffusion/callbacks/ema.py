@@ -9,8 +9,8 @@ from lightning import LightningModule, Trainer
 from pydantic import NonNegativeInt
 from torch import Tensor
 
-from lightning_diffusion.artifacts.sharded import placed_like
 from lightning_diffusion.callbacks.base import StepCallback
+from lightning_diffusion.checkpoint.sharded import placed_like
 from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.runtime.sharding import for_saving, local

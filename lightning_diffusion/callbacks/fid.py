@@ -14,7 +14,7 @@ from lightning_diffusion.config.build import checked
 from lightning_diffusion.config.seeds import Seeds, parse_seeds
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.metrics.scorer import Scorer, Scoring
-from lightning_diffusion.tasks.image_module import ImageModule
+from lightning_diffusion.training.image_module import ImageModule
 
 
 class FID(Evaluation):

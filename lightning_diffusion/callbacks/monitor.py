@@ -8,7 +8,10 @@ from typing import Literal
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
-from lightning_diffusion.artifacts.checkpoint_folder import (
+from lightning_diffusion.callbacks.base import StepCallback
+from lightning_diffusion.callbacks.checkpointer import Checkpointer
+from lightning_diffusion.callbacks.reporter import Reporter
+from lightning_diffusion.checkpoint.folder import (
     BEST,
     LAST,
     link_checkpoint,
@@ -16,9 +19,6 @@ from lightning_diffusion.artifacts.checkpoint_folder import (
     remove_checkpoint,
     step_name,
 )
-from lightning_diffusion.callbacks.base import StepCallback
-from lightning_diffusion.callbacks.checkpointer import Checkpointer
-from lightning_diffusion.callbacks.reporter import Reporter
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.training.lightning_internals import callbacks_of

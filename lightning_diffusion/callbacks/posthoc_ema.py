@@ -9,9 +9,9 @@ from lightning import LightningModule, Trainer
 from pydantic import NonNegativeInt
 from torch import Tensor
 
-from lightning_diffusion.artifacts.ema_snapshots import FOLDER, LENGTHS, exponent, write_snapshot
-from lightning_diffusion.artifacts.sharded import placed_like
 from lightning_diffusion.callbacks.base import StepCallback
+from lightning_diffusion.checkpoint.posthoc_ema import FOLDER, LENGTHS, exponent, write_snapshot
+from lightning_diffusion.checkpoint.sharded import placed_like
 from lightning_diffusion.runtime.sharding import for_saving, local
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class PostHocEMA(StepCallback):
         for gamma, averages in self._tracked:
             torch._foreach_lerp_(averages, weights, 1 - (before / self._examples) ** (gamma + 1))
         if self.due(self.every):
-            self.module.stepping.settle(self.trainer)  # A run that has diverged saves nothing.
+            self.module.stepping.flush_losses(self.trainer)  # A run that has diverged saves nothing.
             averages_whole = for_saving(self.averages)
             if self.trainer.is_global_zero:
                 folder = Path(self.trainer.default_root_dir) / FOLDER

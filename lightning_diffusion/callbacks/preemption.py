@@ -10,9 +10,9 @@ from lightning import LightningModule, Trainer
 
 from lightning_diffusion.callbacks.base import StepCallback
 from lightning_diffusion.callbacks.checkpointer import Checkpointer
-from lightning_diffusion.cluster import slurm
-from lightning_diffusion.cluster.placement import is_first_process
-from lightning_diffusion.cluster.signals import STOP_SIGNALS, Preempted, handling
+from lightning_diffusion.distributed import slurm
+from lightning_diffusion.distributed.placement import is_first_process
+from lightning_diffusion.distributed.signals import STOP_SIGNALS, Preempted, handling
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.training.lightning_internals import callbacks_of, ignore_signals
 
@@ -53,7 +53,7 @@ class Preemption(StepCallback):
             log.info("%s: saved %s. Run the same command to continue.", stop.signal.name, checkpointer.path)
             if self.requeue and self.trainer.is_global_zero and number != signal.SIGINT:
                 slurm.requeue()
-        ranks.highest(0)  # Launchers end a job when its first rank leaves, so none leaves early.
+        ranks.barrier()  # Launchers end a job when its first rank leaves, so none leaves early.
         raise stop
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

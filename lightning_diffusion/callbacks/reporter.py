@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from lightning import LightningModule, Trainer
 
-from lightning_diffusion.artifacts.run_folder import RunFolder
 from lightning_diffusion.callbacks.base import Evaluation, StepCallback
 from lightning_diffusion.callbacks.checkpointer import Checkpointer
 from lightning_diffusion.callbacks.ema import find_ema
 from lightning_diffusion.callbacks.posthoc_ema import PostHocEMA
 from lightning_diffusion.callbacks.preemption import EvaluationAbandoned, abandon_if_stopping
 from lightning_diffusion.callbacks.validation import Validation
+from lightning_diffusion.checkpoint.run_folder import RunFolder
 from lightning_diffusion.errors import DataError, UserError
 from lightning_diffusion.models.frozen import unloading
 from lightning_diffusion.runtime import ranks
@@ -77,7 +77,7 @@ class Reporter(StepCallback):
     def _report(self, training: bool, evaluations: Sequence[Evaluation]) -> None:
         if not training and not evaluations:
             return
-        self.module.stepping.settle(self.trainer)
+        self.module.stepping.flush_losses(self.trainer)
         values: dict[str, float] = {}
         self._line = values
         try:

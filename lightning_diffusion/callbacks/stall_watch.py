@@ -4,10 +4,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from lightning_diffusion.artifacts.run_folder import RunFolder
 from lightning_diffusion.callbacks.base import StepCallback
-from lightning_diffusion.cluster import slurm
-from lightning_diffusion.cluster.watchdog import Watchdog
+from lightning_diffusion.checkpoint.run_folder import RunFolder
+from lightning_diffusion.distributed import slurm
+from lightning_diffusion.distributed.watchdog import Watchdog
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import write_text
 from lightning_diffusion.heartbeat import report_progress

@@ -5,8 +5,8 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
-from lightning_diffusion.artifacts.run_folder import MetricsFile
 from lightning_diffusion.callbacks.base import StepCallback
+from lightning_diffusion.checkpoint.run_folder import MetricsFile
 
 log = logging.getLogger(__name__)
 

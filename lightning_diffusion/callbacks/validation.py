@@ -9,10 +9,10 @@ from lightning import LightningModule, Trainer
 from pydantic import NonNegativeInt
 from torch import Tensor
 
+from lightning_diffusion.cache.fault_lists import fault_list
 from lightning_diffusion.callbacks.base import Evaluation
 from lightning_diffusion.callbacks.ema import find_ema
 from lightning_diffusion.callbacks.preemption import abandon_if_stopping
-from lightning_diffusion.files.fault_lists import fault_list
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.training.recovery import recovered
 

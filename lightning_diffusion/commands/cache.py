@@ -8,10 +8,10 @@ from datetime import date
 
 from pydantic import NonNegativeFloat
 
+from lightning_diffusion.cache.contents import KINDS, Entry, cache_entries
 from lightning_diffusion.config.build import take
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache_contents import KINDS, Entry, cache_entries
 from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.files.disk import free_bytes, spelled_size
 from lightning_diffusion.files.partial import discard, remove_abandoned_files

@@ -9,15 +9,15 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from lightning_diffusion import __version__
-from lightning_diffusion.cluster.interrupts import quitting_on_second_interrupt
-from lightning_diffusion.cluster.launch import LaunchedJob, StalledError
-from lightning_diffusion.cluster.watchdog import STALLED
 from lightning_diffusion.commands.console import configure_console
 from lightning_diffusion.commands.execute import LostRankError, execute, explained
 from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.compose import TRAINING_VERBS, Config, compose, to_yaml
 from lightning_diffusion.config.origin import Origin
 from lightning_diffusion.config.search_path import CONF, choices, searching
+from lightning_diffusion.distributed.interrupts import quitting_on_second_interrupt
+from lightning_diffusion.distributed.launch import LaunchedJob, StalledError
+from lightning_diffusion.distributed.watchdog import STALLED
 from lightning_diffusion.errors import UserError, suggestion
 
 # Each verb's keys that its YAML file need not list, because a recipe or Lightning defines them.

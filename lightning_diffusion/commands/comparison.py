@@ -7,11 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_diffusion.artifacts.checkpoint_folder import find_checkpoint, pinned
-from lightning_diffusion.artifacts.comparison_page import Column, Row, check_page_replaceable, write_comparison
-from lightning_diffusion.artifacts.run_folder import RunFolder
-from lightning_diffusion.artifacts.sample_batches import names_a_batch
-from lightning_diffusion.artifacts.samples import SampleRequest, check_replaceable
+from lightning_diffusion.checkpoint.folder import find_checkpoint, pinned
+from lightning_diffusion.checkpoint.run_folder import RunFolder
 from lightning_diffusion.commands.inference import InferenceDevice
 from lightning_diffusion.commands.model_choice import ModelChoice, announce_sampling, sampling_options
 from lightning_diffusion.commands.protected_paths import refuse_inside_data
@@ -19,10 +16,13 @@ from lightning_diffusion.commands.sample_axes import Axes
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.images import save_png
-from lightning_diffusion.models.lora import set_strength
+from lightning_diffusion.models.adapters.lora import set_strength
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.progress import progress_bar
-from lightning_diffusion.tasks.image_module import ImageModule
+from lightning_diffusion.sampling.comparison_page import Column, Row, check_page_replaceable, write_comparison
+from lightning_diffusion.sampling.files import SampleRequest, check_replaceable
+from lightning_diffusion.sampling.npz_batches import names_a_batch
+from lightning_diffusion.training.image_module import ImageModule
 from lightning_diffusion.training.module import ADAPTER_KEYS
 from lightning_diffusion.training.stored_models import StoredModel, chosen_weights, read_stored
 
@@ -153,7 +153,7 @@ def _draw(module: ImageModule, requests: Sequence[_Request], out: Path, size: in
         for batch, count in ranks.split_batches(seeds, size or module.sample_batch_size(sampling)):
             for seed, picture in zip(batch[:count], module.pictures(batch, sampling), strict=False):
                 save_png(picture, files[seed], module.describe(seed, sampling))
-        ranks.highest(0)  # The first rank reads every rank's files.
+        ranks.barrier()  # The first rank reads every rank's files.
         bar.update(len(seeds))
         yield from files.values()
 

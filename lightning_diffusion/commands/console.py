@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 
-from lightning_diffusion.cluster.placement import is_first_process
+from lightning_diffusion.distributed.placement import is_first_process
 
 # None of these is the user's to act on, and each would appear on every run.
 _NOISE = (

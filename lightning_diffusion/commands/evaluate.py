@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from pydantic import PositiveInt
 
-from lightning_diffusion.artifacts.sample_batches import SampleBatch, names_a_batch
-from lightning_diffusion.cluster.placement import is_first_process
 from lightning_diffusion.commands.inference import InferenceDevice, inference
 from lightning_diffusion.commands.model_choice import ModelChoice, given, sampling_options
 from lightning_diffusion.commands.protected_paths import refuse_inside_data
@@ -23,14 +21,16 @@ from lightning_diffusion.data.labelled.image_folder import common_side, images_a
 from lightning_diffusion.data.labelled.source import LabelledDataset
 from lightning_diffusion.data.pictures import PictureFile
 from lightning_diffusion.diffusion.randomness import shuffled
+from lightning_diffusion.distributed.placement import is_first_process
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import write_text
 from lightning_diffusion.files.folders import names_under
 from lightning_diffusion.metrics.scorer import RECONSTRUCTIONS, Draw, Scorer, Scoring
 from lightning_diffusion.metrics.statistics import Statistics
-from lightning_diffusion.tasks.image_module import ImageModule
-from lightning_diffusion.tasks.text_to_image import TextToImageModule
+from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
+from lightning_diffusion.sampling.npz_batches import SampleBatch, names_a_batch
 from lightning_diffusion.training.datamodule import DiffusionData
+from lightning_diffusion.training.image_module import ImageModule
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from lightning_diffusion.cluster.launch import launch
-from lightning_diffusion.cluster.placement import Placement
 from lightning_diffusion.commands.console import configure_console
 from lightning_diffusion.config.compose import Config
+from lightning_diffusion.distributed.launch import launch
+from lightning_diffusion.distributed.placement import Placement
 from lightning_diffusion.errors import UserError, failed_allocation, first_line
 
 _PARALLEL_VERBS = ("train", "sample", "evaluate")

@@ -7,15 +7,15 @@ from typing import Literal
 
 import torch
 
-from lightning_diffusion.artifacts.exports import is_safetensors
+from lightning_diffusion.cache.locks import exclusive
 from lightning_diffusion.commands.model_choice import ModelChoice
 from lightning_diffusion.commands.protected_paths import refuse_onto_inputs
 from lightning_diffusion.config.build import take
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.errors import UserError, suggestion
+from lightning_diffusion.export.weights_file import is_safetensors
 from lightning_diffusion.files.atomic import refuse_overwrite
-from lightning_diffusion.files.locks import exclusive
-from lightning_diffusion.tasks.fine_tuning import FineTuningModule
+from lightning_diffusion.recipes.text_to_image.fine_tuning import FineTuningModule
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_diffusion.artifacts import checkpoints
-from lightning_diffusion.artifacts.checkpoint_folder import LAST
-from lightning_diffusion.artifacts.run_folder import RunFolder
+from lightning_diffusion.cache.locks import exclusive
+from lightning_diffusion.checkpoint.folder import LAST
+from lightning_diffusion.checkpoint.format import Checkpoint, header
+from lightning_diffusion.checkpoint.run_folder import RunFolder
 from lightning_diffusion.commands.inheritance import READ_KEYS
 from lightning_diffusion.commands.model_choice import given
 from lightning_diffusion.commands.protected_paths import refuse_onto_inputs
@@ -17,7 +18,6 @@ from lightning_diffusion.config.build import find_class, take
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import refuse_overwrite
-from lightning_diffusion.files.locks import exclusive
 from lightning_diffusion.files.tensors import write_torch_file
 from lightning_diffusion.models.pretrained import lasting_name
 from lightning_diffusion.training.module import DiffusionModule, ImportedModel
@@ -68,7 +68,7 @@ def _import(request: ImportSettings) -> None:
     log.info("Imported step %s (%s) to %s", f"{original.step:,}", ", ".join(parts), request.out)
 
 
-def _checkpoint(original: ImportedModel) -> checkpoints.Checkpoint:
+def _checkpoint(original: ImportedModel) -> Checkpoint:
     module = original.module
     identity = {f"model.{key}": module.hparams[key] for key in module.architecture_keys}
     names = list(module.trainable())
@@ -78,7 +78,7 @@ def _checkpoint(original: ImportedModel) -> checkpoints.Checkpoint:
     }
     progress = asdict(Progress(step=original.step, updates=original.step))
     return {
-        **checkpoints.header(module.stored_config(), {"recipe": module.config["recipe"], **identity}, progress, {}),
+        **header(module.stored_config(), {"recipe": module.config["recipe"], **identity}, progress, {}),
         "state_dict": module.stored_state(),
         "hyper_parameters": dict(module.hparams),
         "optimizer_states": [optimizer],

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins import Precision
 
-from lightning_diffusion.cluster.placement import Placement
 from lightning_diffusion.config.build import checked
+from lightning_diffusion.distributed.placement import Placement
 from lightning_diffusion.models.frozen import frozen_in_bf16
 from lightning_diffusion.runtime.hardware import allow_tf32, device_type, share_cores
 from lightning_diffusion.training.module import DiffusionModule

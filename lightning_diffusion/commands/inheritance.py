@@ -4,9 +4,8 @@ import logging
 from copy import deepcopy
 from pathlib import Path
 
-from lightning_diffusion.artifacts.checkpoint_folder import find_checkpoint
-from lightning_diffusion.artifacts.checkpoints import Checkpoint, is_imported, read_checkpoint
-from lightning_diffusion.artifacts.exports import is_foreign_safetensors, is_safetensors, read_safetensors
+from lightning_diffusion.checkpoint.folder import find_checkpoint
+from lightning_diffusion.checkpoint.format import Checkpoint, is_imported, read_checkpoint
 from lightning_diffusion.commands.assembly import RunSettings
 from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.build import find_class, settings_of
@@ -15,6 +14,7 @@ from lightning_diffusion.config.origin import Origin
 from lightning_diffusion.config.overlay import class_name, overlay, value_at
 from lightning_diffusion.config.trust import untrusted_modules
 from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.export.weights_file import is_foreign_safetensors, is_safetensors, read_safetensors
 from lightning_diffusion.training.module import DiffusionModule, ForeignWeights
 
 log = logging.getLogger(__name__)

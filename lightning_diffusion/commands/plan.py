@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 
-from lightning_diffusion.artifacts.ema_snapshots import LENGTHS
 from lightning_diffusion.callbacks.base import Evaluation
 from lightning_diffusion.callbacks.checkpointer import checkpoints_to_come
 from lightning_diffusion.callbacks.ema import EMA
 from lightning_diffusion.callbacks.fid import FID
 from lightning_diffusion.callbacks.posthoc_ema import PostHocEMA
 from lightning_diffusion.callbacks.previews import Previews
-from lightning_diffusion.cluster.placement import Placement
+from lightning_diffusion.checkpoint.posthoc_ema import LENGTHS
 from lightning_diffusion.commands.assembly import (
     build_data,
     build_module,
@@ -34,6 +33,7 @@ from lightning_diffusion.commands.inheritance import initial_settings
 from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.build import checked, take
 from lightning_diffusion.config.compose import Config, flatten
+from lightning_diffusion.distributed.placement import Placement
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import write_text
 from lightning_diffusion.models.weightless import without_weights

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from lightning_diffusion.cluster.placement import Placement
 from lightning_diffusion.commands.inference import inference
 from lightning_diffusion.commands.model_choice import given
 from lightning_diffusion.commands.recipes import recipe_defaults
 from lightning_diffusion.config.build import checked, find_class
 from lightning_diffusion.config.compose import Config, flatten
+from lightning_diffusion.distributed.placement import Placement
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import refuse_inside
 from lightning_diffusion.training.datamodule import DiffusionData

@@ -3,14 +3,14 @@
 from contextlib import suppress
 from pathlib import Path
 
-from lightning_diffusion.artifacts.checkpoint_folder import checkpoints_by_age, find_checkpoint, set_aside_damaged
-from lightning_diffusion.artifacts.checkpoints import Checkpoint, read_checkpoint
-from lightning_diffusion.artifacts.exports import is_safetensors
-from lightning_diffusion.artifacts.run_folder import RunFolder
+from lightning_diffusion.checkpoint.folder import checkpoints_by_age, find_checkpoint, set_aside_damaged
+from lightning_diffusion.checkpoint.format import Checkpoint, read_checkpoint
+from lightning_diffusion.checkpoint.run_folder import RunFolder
 from lightning_diffusion.commands.assembly import RunSettings, complete_from
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.data.history import History, empty_split
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.export.weights_file import is_safetensors
 from lightning_diffusion.files.tensors import DamagedFileError
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.training.datamodule import DiffusionData
@@ -44,7 +44,7 @@ def borrow_split(data: DiffusionData, config: Config, start: Path) -> None:
         saved = read_checkpoint(path)
         if all(saved["config"].get("data", {}).get(key) == config["data"].get(key) for key in ("val_size", "val_max")):
             split = None if callable(saved["split"]) else saved["split"]
-            data.follow(History(data.root, split=split, borrowed=True))
+            data.reset(History(data.root, split=split, borrowed=True))
 
 
 def complete_as_begun(
@@ -54,14 +54,14 @@ def complete_as_begun(
     wanted, split = saved["identity"].get("data.root"), saved["split"]
     if config["data"].get("val_size") == 0 and isinstance(split, dict):
         split = empty_split()
-    data.follow(History(data.root, split=split))
+    data.reset(History(data.root, split=split))
     may_skip = wanted and getattr(data, "skip_unreadable", False) and "data.root" not in settings.allow_changes
     try:
         complete_from(data, config)
-        roster = may_skip and wanted != data.fingerprint() and folder.roster.read(wanted)
+        manifest = may_skip and wanted != data.fingerprint() and folder.manifest.read(wanted)
     except UserError:
-        if not (roster := may_skip and folder.roster.read(wanted)):
+        if not (manifest := may_skip and folder.manifest.read(wanted)):
             raise
-    if roster:
-        data.follow(History(data.root, roster, split))
+    if manifest:
+        data.reset(History(data.root, manifest, split))
         complete_from(data, config)

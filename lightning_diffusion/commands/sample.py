@@ -3,8 +3,6 @@
 import logging
 from dataclasses import replace
 
-from lightning_diffusion.artifacts.sample_batches import names_a_batch
-from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.commands.comparison import compare
 from lightning_diffusion.commands.inference import inference
 from lightning_diffusion.commands.model_choice import ModelChoice, announce_sampling, sampling_options
@@ -14,8 +12,10 @@ from lightning_diffusion.config.build import take
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.config.seeds import parse_seeds
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.models.lora import set_strength
-from lightning_diffusion.tasks.image_module import ImageModule
+from lightning_diffusion.models.adapters.lora import set_strength
+from lightning_diffusion.sampling.files import SampleRequest
+from lightning_diffusion.sampling.npz_batches import names_a_batch
+from lightning_diffusion.training.image_module import ImageModule
 
 log = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from lightning_diffusion.cluster.placement import is_first_process
 from lightning_diffusion.commands.console import configure_console
 from lightning_diffusion.commands.execute import execute
 from lightning_diffusion.config.compose import Config, compose, explain, flatten
+from lightning_diffusion.distributed.placement import is_first_process
 from lightning_diffusion.errors import UserError, require_extra
 from lightning_diffusion.files.atomic import atomic_file, write_text
 
@@ -61,7 +61,7 @@ def score_table(overrides: Sequence[str]) -> None:
 def _fixed_checkpoints(configs: Sequence[Config]) -> Iterator[dict[str, str]]:
     """Yields a lasting path for each `checkpoint`, so that all rows score what a live run had at the start."""
     configure_console()
-    from lightning_diffusion.artifacts.checkpoint_folder import find_checkpoint, pinned
+    from lightning_diffusion.checkpoint.folder import find_checkpoint, pinned
 
     names = list(dict.fromkeys(config["checkpoint"] for config in configs if config["checkpoint"]))
     with pinned([find_checkpoint(Path(str(name)), "checkpoint") for name in names]) as paths:

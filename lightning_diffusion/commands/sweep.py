@@ -17,13 +17,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_diffusion.cluster.placement import is_first_process
-from lightning_diffusion.cluster.slurm import gpus_to_request
 from lightning_diffusion.commands.execute import execute
 from lightning_diffusion.config.arguments import as_text, as_typed
 from lightning_diffusion.config.compose import compose, explain, no_recipe, resolve
 from lightning_diffusion.config.origin import find_origin
 from lightning_diffusion.config.search_path import CONF
+from lightning_diffusion.distributed.placement import is_first_process
+from lightning_diffusion.distributed.slurm import gpus_to_request
 from lightning_diffusion.errors import UserError, first_line, require_extra
 from lightning_diffusion.files.atomic import write_text
 

@@ -11,8 +11,6 @@ from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.loggers.logger import DummyLogger
 
-from lightning_diffusion.artifacts.checkpoints import read_checkpoint
-from lightning_diffusion.artifacts.run_folder import RunFolder
 from lightning_diffusion.callbacks.checkpointer import Checkpointer
 from lightning_diffusion.callbacks.ema import EMA, find_ema
 from lightning_diffusion.callbacks.monitor import Monitor
@@ -22,8 +20,8 @@ from lightning_diffusion.callbacks.progress_bar import ProgressBar
 from lightning_diffusion.callbacks.reporter import Reporter
 from lightning_diffusion.callbacks.stall_watch import StallWatch
 from lightning_diffusion.callbacks.substitution_log import SubstitutionLog
-from lightning_diffusion.cluster.signals import TIME_LIMIT_SIGNALS, handling
-from lightning_diffusion.cluster.watchdog import Watchdog
+from lightning_diffusion.checkpoint.format import read_checkpoint
+from lightning_diffusion.checkpoint.run_folder import RunFolder
 from lightning_diffusion.commands.assembly import (
     RunSettings,
     build_data,
@@ -38,6 +36,8 @@ from lightning_diffusion.commands.inheritance import initial_settings, resume_se
 from lightning_diffusion.commands.resuming import agreed_checkpoint, borrow_split, complete_as_begun, stored_run
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.config.compose import Config, flatten, missing_key
+from lightning_diffusion.distributed.signals import TIME_LIMIT_SIGNALS, handling
+from lightning_diffusion.distributed.watchdog import Watchdog
 from lightning_diffusion.errors import UserError, first_line, suggestion
 from lightning_diffusion.files.atomic import locked
 from lightning_diffusion.runtime import ranks
@@ -90,7 +90,7 @@ def _train(config: Config, settings: RunSettings, trainer_settings: TrainerSetti
         lock_now = trainer.is_global_zero and ((folder.path / ".lock").exists() or folder.checkpoints.is_dir())
         if lock_now:
             stack.enter_context(locked(folder.path, "run_dir"))
-        _meet(trainer, watch.watchdog)
+        _init_process_group(trainer, watch.watchdog)
         stack.enter_context(watch.watchdog)
         checkpoint = agreed_checkpoint(folder)
         foreign = None if checkpoint else initial_settings(config, settings)
@@ -116,7 +116,7 @@ def _train(config: Config, settings: RunSettings, trainer_settings: TrainerSetti
                     raise UserError(f"Another process has just written to {folder.path}. Run the command again.")
             run_id = folder.begin(config, resuming=checkpoint is not None)
             if data.root is not None:
-                folder.roster.update(module.run.identity["data.root"], data.history.roster)
+                folder.manifest.update(module.run.identity["data.root"], data.history.manifest)
                 folder.list_held_out(data.held_out_names())
             if checkpoint and read_checkpoint(checkpoint)["validation"] not in (None, data.validation_fingerprint()):
                 folder.set_aside_best(step)
@@ -133,7 +133,7 @@ def _train(config: Config, settings: RunSettings, trainer_settings: TrainerSetti
     return _result(folder.metrics.latest(), settings.monitor) if trainer.is_global_zero else None
 
 
-def _meet(trainer: Trainer, watchdog: Watchdog) -> None:
+def _init_process_group(trainer: Trainer, watchdog: Watchdog) -> None:
     """Before Lightning would, so that the ranks can divide the checking of the data."""
     if trainer.world_size > 1:
         trainer.strategy.setup_environment()

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from lightning_diffusion.cache.notes import read_note, write_note
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.notes import read_note, write_note
 
 # Ours, and those that our own configuration files name.
 _KNOWN = ("lightning_diffusion.", "torch.optim.", "bitsandbytes.optim.", "lightning.pytorch.")

@@ -9,11 +9,11 @@ from typing import Any, TypedDict, TypeVar
 
 import numpy as np
 
+from lightning_diffusion.cache.fault_lists import fault_list
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.data.splitting import Split, split_by_content
 from lightning_diffusion.data.twins import ExampleHashes, as_numbers
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest
-from lightning_diffusion.files.fault_lists import fault_list
 from lightning_diffusion.files.folders import prefix_of
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _ROOT = "<root>/"
 
 T = TypeVar("T")
-Roster = Mapping[str, Sequence[Sequence[Any]]]  # For each part of the data, a row for each example: its name first.
+Manifest = Mapping[str, Sequence[Sequence[Any]]]  # For each part of the data, a row for each example: its name first.
 
 
 # Splits so many examples, given a way to their hashes, `data.val_size` and `data.val_max`.
@@ -45,7 +45,7 @@ def empty_split() -> SplitRecord:
 class History:
     """What an earlier launch knew of the data.
 
-    With its `roster`, examples whose files have since gone bad keep their places. With its `split`, the run holds out
+    With its `manifest`, examples whose files have since gone bad keep their places. With its `split`, the run holds out
     what it held out then, and nothing else. A split that is `borrowed` from another run holds only if the data
     has any of its held-out examples.
     """
@@ -53,17 +53,17 @@ class History:
     def __init__(
         self,
         root: Path | None = None,
-        roster: Roster | None = None,
+        manifest: Manifest | None = None,
         split: SplitRecord | SplitRule | None = None,
         borrowed: bool = False,
     ) -> None:
-        self.earlier_split, self._borrowed, self._earlier = split, borrowed, roster or {}
+        self.earlier_split, self._borrowed, self._earlier = split, borrowed, manifest or {}
         self.split_record = empty_split()
         self._prefix = prefix_of(root.parent if root.is_file() else root) if root else _ROOT
         self._parts: dict[str, tuple[Sequence[Any], Callable[[Any], Sequence[Any]]]] = {}
 
     @property
-    def has_roster(self) -> bool:
+    def has_manifest(self) -> bool:
         return bool(self._earlier)
 
     def split(self, count: int, hashes: Callable[[], ExampleHashes], size: float, limit: int) -> Split:
@@ -107,7 +107,7 @@ class History:
         self._parts[part] = examples, describe
         return examples
 
-    def roster(self) -> Roster:
+    def manifest(self) -> Manifest:
         return {
             part: [[name.replace(self._prefix, _ROOT, 1), *rest] for name, *rest in map(describe, examples)]
             for part, (examples, describe) in self._parts.items()

@@ -8,8 +8,8 @@ from typing import Protocol
 
 from PIL import Image
 
+from lightning_diffusion.cache.hashing import digest, file_stamp
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest, file_stamp
 from lightning_diffusion.files.decoding import Decoding, open_image
 
 _MASK = re.compile(r"(?i)-(mask|cond)label\d?\.\w+$")  # as OneTrainer names them

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lightning_diffusion.data.survey import survey_strictly
+from lightning_diffusion.cache.fault_lists import fault_list
+from lightning_diffusion.cache.hashing import digest
+from lightning_diffusion.data.cached_map import cached_map_or_raise
 from lightning_diffusion.data.twins import ExampleHashes, as_numbers
 from lightning_diffusion.diffusion.randomness import shuffled
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest
-from lightning_diffusion.files.fault_lists import fault_list
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def hashes_of_arrays(stamp: str, count: int, read: Callable[[int], np.ndarray]) 
         return as_numbers(digest(read(index)) for index in range(start, min(start + _BLOCK, count))).tobytes()
 
     starts, title = range(0, count, _BLOCK), "Choosing the validation set"
-    blocks = survey_strictly(digest("draws", stamp, count), starts, digest, hashed, title)
+    blocks = cached_map_or_raise(digest("draws", stamp, count), starts, digest, hashed, title)
     return ExampleHashes(np.frombuffer(b"".join(blocks), np.uint64))
 
 

@@ -123,7 +123,7 @@ class Examples(ABC):
     def name(self, index: int) -> str:
         """How a user would find the example."""
 
-    def stand_ins(self, index: int) -> Sequence[int]:
+    def substitutes(self, index: int) -> Sequence[int]:
         """The examples that could take this one's place in a batch."""
         return self.indices
 

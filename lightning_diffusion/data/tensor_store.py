@@ -10,11 +10,11 @@ from typing import Any
 from safetensors.torch import load, save
 from torch import Tensor
 
+from lightning_diffusion.cache.hashing import digest
+from lightning_diffusion.cache.packs import Packs
 from lightning_diffusion.errors import UserError, as_problem
-from lightning_diffusion.files.cache import digest
 from lightning_diffusion.files.cache_location import VARIABLE, cache_folder, in_cache
 from lightning_diffusion.files.disk import require_space
-from lightning_diffusion.files.packs import Packs
 from lightning_diffusion.heartbeat import report_progress
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.threads import map_in_threads
@@ -75,7 +75,7 @@ class TensorStore:
         """Encode what is missing, and return how much that was. Every rank must call this."""
         if not ranks.rank() or self._packs.has_faults:
             self._packs.tidy()
-        ranks.highest(0)
+        ranks.barrier()
         for key in self.unreadable.keys() & wanted.keys():
             del self.unreadable[key]
         missing = self.lacking(wanted)
@@ -85,7 +85,7 @@ class TensorStore:
             lacks = ranks.gather(digest(missing))
             peers = [rank for rank, theirs in enumerate(lacks) if theirs == lacks[ranks.rank()]]
             self._encode(missing[peers.index(ranks.rank()) :: len(peers)], wanted, read, encode, title)
-            ranks.highest(0)
+            ranks.barrier()
             missing = self.lacking(missing)
         self._encode(missing, wanted, read, encode, title)
         self._packs.refresh()

@@ -45,18 +45,18 @@ class Flow(SigmaObjective):
         super().__init__(mean, deviation)
         self.draw_time, self.time_scale, self.sign = draw_time, time_scale, -1 if data_at_one else 1
 
-    def _told(self, time: Any) -> Any:
+    def _model_time(self, time: Any) -> Any:
         return self.time_scale * (time if self.sign > 0 else 1 - time)
 
     def _level(self, time: float) -> NoiseLevel:
-        return NoiseLevel(1 - time, time, self._told(time))
+        return NoiseLevel(1 - time, time, self._model_time(time))
 
     def denoise(self, network: Network, x: Tensor, sigma: Tensor) -> Tensor:
         """D = x_t − t·v(x_t, t), where t = σ/(1 + σ) and x_t = (1 − t)·x."""
         sigma = sigma.float()
         time = sigma / (1 + sigma)
         state = x.float() / per_example(1 + sigma, x)
-        return state - self.sign * per_example(time, x) * network(state, self._told(time)).float()
+        return state - self.sign * per_example(time, x) * network(state, self._model_time(time)).float()
 
     def loss_weight(self, sigma: Tensor) -> Tensor:
         return (1 + 1 / sigma) ** 2
@@ -64,7 +64,7 @@ class Flow(SigmaObjective):
     def noised(self, clean: Tensor, noise: Tensor, random: ExampleRandom) -> Noised:
         time = self.draw_time(random) if self.draw_time else self.draw_sigma(random).log().sigmoid()
         t = per_example(time, clean)
-        return Noised((1 - t) * clean + t * noise, self._told(time), self.sign * (noise - clean))
+        return Noised((1 - t) * clean + t * noise, self._model_time(time), self.sign * (noise - clean))
 
     def levels(self, options: FlowSampling) -> list[NoiseLevel]:
         return list(map(self._level, self.times(options)))

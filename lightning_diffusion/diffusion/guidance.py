@@ -1,4 +1,4 @@
-"""Classifier-free guidance (Ho and Salimans, 2022), within an interval of noise (Kynkäänniemi et al., 2024)."""
+"""Classifier-uncond guidance (Ho and Salimans, 2022), within an interval of noise (Kynkäänniemi et al., 2024)."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,12 +20,12 @@ def per_example(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.ndim - 1))
 
 
-def combine(wanted: Tensor, free: Tensor, weight: float, rescale: float = 0.0) -> Tensor:
-    """g = free + weight·(wanted − free). `rescale` restores each example's deviation (Lin et al., 2024)."""
-    mixed = free + weight * (wanted - free)
+def combine(cond: Tensor, uncond: Tensor, weight: float, rescale: float = 0.0) -> Tensor:
+    """g = uncond + weight·(cond − uncond). `rescale` restores each example's deviation (Lin et al., 2024)."""
+    mixed = uncond + weight * (cond - uncond)
     if not rescale:
         return mixed
-    ratio = wanted.flatten(1).std(1) / mixed.flatten(1).std(1).clamp(min=1e-12)
+    ratio = cond.flatten(1).std(1) / mixed.flatten(1).std(1).clamp(min=1e-12)
     return mixed * (rescale * per_example(ratio, mixed) + 1 - rescale)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.files.atomic import atomic_file
 from lightning_diffusion.files.tensors import read_torch_file
-from lightning_diffusion.models.dinov2 import dinov2_input, load_dinov2
+from lightning_diffusion.models.encoders.dinov2 import dinov2_input, load_dinov2
 from lightning_diffusion.models.pretrained import weights_digest
 from lightning_diffusion.runtime.hardware import without_tf32
 

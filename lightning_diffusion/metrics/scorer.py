@@ -10,21 +10,21 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from lightning_diffusion.artifacts.sample_batches import SampleBatch, array_names
+from lightning_diffusion.cache.hashing import digest, read_cached, write_cached
 from lightning_diffusion.data.labelled.layouts import open_dataset
 from lightning_diffusion.data.labelled.source import LabelledDataset
 from lightning_diffusion.diffusion.randomness import shuffled
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest, read_cached, write_cached
 from lightning_diffusion.metrics import formulas
 from lightning_diffusion.metrics.features import DINOv2, Extractor, Inception, InceptionUnavailableError
 from lightning_diffusion.metrics.statistics import KEPT_FEATURES, Statistics
-from lightning_diffusion.models.autoencoder import Autoencoder
 from lightning_diffusion.models.contents import file_hash
+from lightning_diffusion.models.encoders.autoencoder import Autoencoder
 from lightning_diffusion.models.frozen import frozen_in_bf16
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.hardware import without_tf32
 from lightning_diffusion.runtime.progress import progress_bar
+from lightning_diffusion.sampling.npz_batches import SampleBatch, array_names
 
 log = logging.getLogger(__name__)
 

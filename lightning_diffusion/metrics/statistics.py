@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_diffusion.artifacts.checkpoints import check_version
+from lightning_diffusion.cache.hashing import Arrays
+from lightning_diffusion.checkpoint.format import check_version
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import atomic_file
-from lightning_diffusion.files.cache import Arrays
 
 FORMAT_VERSION = 1
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_diffusion.files.cache import Arrays, cached, digest, file_stamp
+from lightning_diffusion.cache.hashing import Arrays, cached, digest, file_stamp
 from lightning_diffusion.models.pretrained import MINIATURES, read_first
 from lightning_diffusion.runtime.progress import progress_bar
 

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from lightning_diffusion.errors import UserError, require_extra
-from lightning_diffusion.models.late_weights import LateWeights
-from lightning_diffusion.models.lora import refuse_zero_rows, start_magnitudes
+from lightning_diffusion.models.adapters.lora import refuse_zero_rows, start_magnitudes
+from lightning_diffusion.models.lazy_weights import LazyWeights
 from lightning_diffusion.models.packed_linear import PackedLinear
 from lightning_diffusion.models.packing import Quantization
 from lightning_diffusion.models.weightless import only_measuring
@@ -51,7 +51,7 @@ class FrozenBase:
     blocks: Sequence[nn.Module]
     quantize: Quantization = "none"
     swap_blocks: int = 0
-    late: LateWeights | None = None  # if the network's weights are still to be read
+    lazy: LazyWeights | None = None  # if the network's weights are still to be read
     is_loaded: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -84,8 +84,8 @@ class FrozenBase:
         swapped, stored, places = self.swapped, [], []
         with progress_bar("Loading the base", len(self.blocks)) as bar:
             for block in self.blocks:
-                if self.late:
-                    self.late.fill(block.parameters(), copy=self.is_packed)
+                if self.lazy:
+                    self.lazy.fill(block.parameters(), copy=self.is_packed)
                 if self.quantize != "none" or block in swapped:
                     layers = [PackedLinear.convert(layer, self.quantize) for layer in _frozen_layers(block)]
                 start_magnitudes(block)
@@ -95,8 +95,8 @@ class FrozenBase:
                     for layer in layers:
                         del layer.packed
                 bar.update()
-        if self.late:
-            self.late.fill(copy=True)
+        if self.lazy:
+            self.lazy.fill(copy=True)
             start_magnitudes(self.network)
         refuse_zero_rows(self.network)
         if stored:
@@ -105,7 +105,7 @@ class FrozenBase:
                 ends = accumulate((layer.packing.size for layer in layers), initial=0)
                 for layer, (start, stop) in zip(layers, pairwise(ends), strict=True):
                     layer.fetch = partial(swapper.fetch, index, start, stop)
-        self.is_loaded, self.late = True, None
+        self.is_loaded, self.lazy = True, None
 
     def load_whole(self) -> None:
         """As merging needs it: neither quantised nor swapped."""

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_diffusion.cache.folders import restore_folders
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.errors import UserError, listing
-from lightning_diffusion.files.cache import digest
-from lightning_diffusion.files.cached_folders import restore_folders
 from lightning_diffusion.models.hub import hub_failure
 from lightning_diffusion.models.weightless import build_architecture, known_architecture, only_measuring
 
@@ -21,7 +21,7 @@ MINIATURES = ("miniature", "miniature-xl")
 def locate(name: str) -> str:
     """The hub id or folder to read. The miniatures' names stand for folders, which are made when first needed."""
     if name in MINIATURES:
-        from lightning_diffusion.models.miniature import miniature_folder
+        from lightning_diffusion.models.tiny.stable_diffusion import miniature_folder
 
         return str(miniature_folder(xl=name.endswith("xl")))
     return str(known_architecture(name) or name)

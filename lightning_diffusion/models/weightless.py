@@ -78,7 +78,7 @@ def _write_part(folder: Path, settings: dict[str, Any]) -> None:
     import diffusers
     import transformers
 
-    from lightning_diffusion.models.miniature import miniature_tokenizer
+    from lightning_diffusion.models.tiny.stable_diffusion import miniature_tokenizer
 
     if tokens := settings.pop("tokens", None):  # Only the count of tokens matters, not the vocabulary.
         miniature_tokenizer(tokens).save_pretrained(folder)

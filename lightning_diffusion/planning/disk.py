@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_diffusion.files.cache_contents import encoded_bytes
+from lightning_diffusion.cache.contents import encoded_bytes
 from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.files.disk import free_bytes, nearest_folder, spelled_size
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from lightning_diffusion.cluster.placement import Placement
+from lightning_diffusion.distributed.placement import Placement
 from lightning_diffusion.planning.estimate import Estimate
 from lightning_diffusion.training.module import DiffusionModule
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from lightning_diffusion.cluster.placement import Placement, threads_per_process
+from lightning_diffusion.distributed.placement import Placement, threads_per_process
 from lightning_diffusion.errors import UserError
 
 

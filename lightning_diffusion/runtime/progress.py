@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lightning_diffusion.cluster.placement import is_first_process
+from lightning_diffusion.distributed.placement import is_first_process
 from lightning_diffusion.heartbeat import report_progress
 
 

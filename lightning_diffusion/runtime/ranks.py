@@ -117,3 +117,8 @@ def map_items(function: Callable[[T], R], items: Sequence[T], title: str | None 
                 results += share
             bar.update(len(results) - bar.n)
     return results
+
+
+def barrier() -> None:
+    """Waits until every rank has called it."""
+    highest(0)

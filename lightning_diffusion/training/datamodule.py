@@ -12,6 +12,8 @@ from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lightning_diffusion.cache.fault_lists import fault_list
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.data.history import History
 from lightning_diffusion.data.labelled.source import LabelledDataset
 from lightning_diffusion.data.splitting import Split, split_by_position
@@ -19,8 +21,6 @@ from lightning_diffusion.data.stream import Batch, BatchPlan, EpochOrder, Exampl
 from lightning_diffusion.data.twins import ExampleHashes
 from lightning_diffusion.diffusion.randomness import example_keys
 from lightning_diffusion.errors import DataError, UserError
-from lightning_diffusion.files.cache import digest
-from lightning_diffusion.files.fault_lists import fault_list
 from lightning_diffusion.training.loaders import ValidationBatches, stream_loader
 from lightning_diffusion.training.recovery import Failure, Substitution, attempt, recovered
 
@@ -90,7 +90,7 @@ class DiffusionData(LightningDataModule, ABC):
     def splits(self) -> tuple[Examples, Examples | None]:
         return self.open()
 
-    def follow(self, history: History) -> None:
+    def reset(self, history: History) -> None:
         """Forget what has been read, and read it as a stored run did."""
         for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
             delattr(self, name)
@@ -114,11 +114,11 @@ class DiffusionData(LightningDataModule, ABC):
         """Returns about how much the encoded examples take in an empty cache."""
         return 0
 
-    def restock(self, module: Any, device: torch.device) -> None:
+    def fill_cache(self, module: Any, device: torch.device) -> None:
         """Encode whatever the cache lacks. Every rank must call this."""
 
     def refuse_unreadable(self, problems: Sequence[str]) -> None:
-        """Those that `restock` has met. Otherwise other examples stand in when their turn comes."""
+        """Those that `fill_cache` has met. Otherwise other examples stand in when their turn comes."""
         if problems and not getattr(self, "skip_unreadable", False):
             lines = fault_list(sorted(set(problems)), 10, "\n")
             raise DataError(f"{lines}\nMend that, or add data.skip_unreadable=true to have other examples stand in.")

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_diffusion.cache.fault_lists import fault_list
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.fault_lists import fault_list
 from lightning_diffusion.runtime import ranks
 
 
@@ -38,7 +38,7 @@ class LossLog:
         self._closed: dict[int, _Step] = {}
 
     @property
-    def unsettled(self) -> int:
+    def unflushed(self) -> int:
         return len(self._closed)
 
     def add_batch(self, indices: Sequence[int], terms: Mapping[str, Tensor]) -> None:
@@ -51,7 +51,7 @@ class LossLog:
             self._open.terms["grad_norm"] = [grad_norm.reshape(1)]
         self._closed[step], self._open = self._open, _Step()
 
-    def settle(self, name_example: Callable[[int], str]) -> None:
+    def flush_losses(self, name_example: Callable[[int], str]) -> None:
         """Add finished steps to the window, or raise at the first that was not finite. Every rank must call this."""
         if not self._closed:
             return

@@ -14,20 +14,20 @@ from lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_diffusion.artifacts import checkpoints
-from lightning_diffusion.artifacts.exports import write_safetensors
-from lightning_diffusion.artifacts.migration import upgrade_checkpoint
-from lightning_diffusion.artifacts.privacy import publishable
-from lightning_diffusion.artifacts.samples import SampleRequest
-from lightning_diffusion.artifacts.sharded import read_whole
+from lightning_diffusion.checkpoint.format import header, read_checkpoint
+from lightning_diffusion.checkpoint.migrate import upgrade_checkpoint
+from lightning_diffusion.checkpoint.sharded import read_whole
 from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.data.history import History
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.export.privacy import publishable
+from lightning_diffusion.export.weights_file import write_safetensors
 from lightning_diffusion.models.frozen import Frozen
 from lightning_diffusion.models.frozen_base import FrozenBase, bases_are_postponed
 from lightning_diffusion.runtime.sharding import for_saving, total_norm
+from lightning_diffusion.sampling.files import SampleRequest
 from lightning_diffusion.training import lightning_internals as internals
 from lightning_diffusion.training.acceleration import compile_blocks, recompute_activations
 from lightning_diffusion.training.datamodule import DiffusionData
@@ -356,7 +356,7 @@ class DiffusionModule(LightningModule, ABC):
         self.stepping.end_batch(self.trainer)
 
     def on_train_end(self) -> None:
-        self.stepping.settle(self.trainer)
+        self.stepping.flush_losses(self.trainer)
 
     def on_validation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         if isinstance(batch, Batch):
@@ -416,7 +416,7 @@ class DiffusionModule(LightningModule, ABC):
         return {"model": model, "sample": {}, **self.run.config}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.stepping.settle(self.trainer)
+        self.stepping.flush_losses(self.trainer)
         if not total_norm(self.trainable().values(), self.device).isfinite():
             raise DivergedError(f"Non-finite weights after step {self.progress.step}.")
         about_data = {}
@@ -428,7 +428,7 @@ class DiffusionModule(LightningModule, ABC):
                 checkpoint["ema"] = for_saving({name: p.detach().clone() for name, p in self.trainable().items()})
         stored, window = self.stored_state().keys(), self.stepping.losses.window
         checkpoint.update(
-            checkpoints.header(self.stored_config(), self.run.identity, asdict(self.progress), window),
+            header(self.stored_config(), self.run.identity, asdict(self.progress), window),
             **about_data,
             contents=self.run.contents,
             notes=self.run.notes,
@@ -445,7 +445,7 @@ class DiffusionModule(LightningModule, ABC):
             and Path(checkpoint_path).is_file()
             and not kwargs.get("hparams_file")
         ):
-            kwargs = {**checkpoints.read_checkpoint(Path(checkpoint_path)).get("hyper_parameters", {}), **kwargs}
+            kwargs = {**read_checkpoint(Path(checkpoint_path)).get("hyper_parameters", {}), **kwargs}
         return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -456,7 +456,7 @@ class DiffusionModule(LightningModule, ABC):
         data, split = internals.attached_datamodule(self), checkpoint["split"]
         is_unaware = isinstance(data, DiffusionData) and data.root and not data.history.earlier_split
         if data and is_unaware and split not in (None, data.history.split_record):  # Only under a user's own Trainer.
-            data.follow(History(data.root, split=split))
+            data.reset(History(data.root, split=split))
             data.setup("fit")
         self.stepping.progress = Progress(**checkpoint["progress"])
         self.stepping.losses.window, self.stepping.lightning_counts = checkpoint["log_window"], "loops" in checkpoint

@@ -5,17 +5,17 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_diffusion.cache.folders import restore_folders
 from lightning_diffusion.data.stream import Batch, BatchPlan, Examples
 from lightning_diffusion.data.tensor_store import LostEntryError
 from lightning_diffusion.errors import DataError, UserError, failed_allocation
 from lightning_diffusion.files.atomic import WriteError
-from lightning_diffusion.files.cached_folders import restore_folders
 from lightning_diffusion.models.frozen import unloading
 from lightning_diffusion.runtime import ranks
 
 log = logging.getLogger(__name__)
 
-_STAND_INS = 16  # tried for one example
+_SUBSTITUTES = 16  # tried for one example
 _ROUNDS = 100  # of mending, for one batch
 _FINE, _SUBSTITUTED, _LOST, _FATAL = range(4)
 
@@ -63,16 +63,16 @@ def recovered(data: Any, outcome: Any) -> Any:
         if worst == _FATAL or not data.trainer:
             break
         log.warning("%s It is made again.", problem)
-        _restock(data)
+        _refill_cache(data)
     raise DataError(problem) from error
 
 
-def _restock(data: Any) -> None:
+def _refill_cache(data: Any) -> None:
     module = data.trainer.lightning_module
     try:
         restore_folders()
         with unloading(module.frozen_networks()), ranks.in_step():
-            data.restock(module, data.trainer.strategy.root_device)
+            data.fill_cache(module, data.trainer.strategy.root_device)
     except Exception as error:
         if ranks.world_size() > 1 or isinstance(error, DataError):  # The other ranks may not have failed.
             raise
@@ -92,17 +92,19 @@ def _loaded_again(data: Any, failure: Failure, made: list[Substitution]) -> Batc
         if not getattr(data, "skip_unreadable", False):
             return examples.batch(plan)
     rows = [
-        _or_stand_in(examples, *row, bool(failure.split), made) for row in zip(plan.indices, plan.keys, strict=True)
+        _or_substitute(examples, *row, bool(failure.split), made) for row in zip(plan.indices, plan.keys, strict=True)
     ]
     return examples.batch(plan._replace(indices=[index for index, _ in rows], keys=[key for _, key in rows]))
 
 
-def _or_stand_in(examples: Examples, index: int, key: int, held_out: bool, made: list[Substitution]) -> tuple[int, int]:
+def _or_substitute(
+    examples: Examples, index: int, key: int, held_out: bool, made: list[Substitution]
+) -> tuple[int, int]:
     """The choice follows from the example's position, so it is the same on any rank and after a resume."""
     if (reason := _fault(examples, index, key)) is None:
         return index, key
-    others = examples.stand_ins(index)
-    for turn in range(1, _STAND_INS + 1):
+    others = examples.substitutes(index)
+    for turn in range(1, _SUBSTITUTES + 1):
         other, other_key = int(others[(key + turn) % len(others)]), key ^ turn
         if _fault(examples, other, other_key) is None:
             made.append(Substitution(examples.name(index), examples.name(other), reason, held_out))

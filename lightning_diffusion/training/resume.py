@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_diffusion.artifacts.checkpoint_folder import numbered_checkpoints
-from lightning_diffusion.artifacts.checkpoints import Checkpoint, is_imported, read_checkpoint
-from lightning_diffusion.artifacts.migration import explains_other_examples
+from lightning_diffusion.checkpoint.folder import numbered_checkpoints
+from lightning_diffusion.checkpoint.format import Checkpoint, is_imported, read_checkpoint
+from lightning_diffusion.checkpoint.migrate import explains_other_examples
 from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.compose import flatten
 from lightning_diffusion.config.overlay import class_name

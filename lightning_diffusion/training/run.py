@@ -55,7 +55,7 @@ class Run:
         try:
             require_trust(self.config["data"], "The run's data")
             data = build({**self.config["data"], **settings}, kind, "data")
-            data.follow(History(data.root, split=self.split))
+            data.reset(History(data.root, split=self.split))
             fingerprint = data.fingerprint()
         except UserError as error:
             raise UserError(f"The run's data cannot be read, so give reference=<other data>. {error}") from error

@@ -12,8 +12,8 @@ from lightning import Trainer
 from torch import Tensor
 from torch.utils.serialization import config as serialization
 
-from lightning_diffusion.artifacts.nested import map_leaves
-from lightning_diffusion.artifacts.sharded import ShardedSave
+from lightning_diffusion.checkpoint.nested import map_leaves
+from lightning_diffusion.checkpoint.sharded import ShardedSave
 from lightning_diffusion.files.partial import partial_beside
 from lightning_diffusion.files.tensors import write_torch_file
 from lightning_diffusion.runtime import ranks

@@ -20,7 +20,7 @@ from lightning_diffusion.training.run import Run
 from lightning_diffusion.training.stochastic_rounding import round_stochastically
 
 # A run that has diverged is stopped within this many steps, however rarely it logs.
-_MAX_UNSETTLED = 50
+_MAX_UNFLUSHED = 50
 
 
 @dataclass
@@ -147,14 +147,16 @@ class Stepping:
 
     def end_batch(self, trainer: Trainer) -> None:
         self._set_rates(trainer)  # Early, for callbacks that read them.
-        if self.losses.unsettled >= _MAX_UNSETTLED:
-            self.settle(trainer)
+        if self.losses.unflushed >= _MAX_UNFLUSHED:
+            self.flush_losses(trainer)
 
-    def settle(self, trainer: Trainer) -> None:
+    def flush_losses(self, trainer: Trainer) -> None:
         """Read the finished steps' losses from the device, and stop the run if one was not finite."""
         data = internals.datamodule_of(trainer)
         ours = isinstance(data, DiffusionData)
-        self.losses.settle(lambda index: data.splits[0].name(index) if ours else f"example {index} from the loader")
+        self.losses.flush_losses(
+            lambda index: data.splits[0].name(index) if ours else f"example {index} from the loader"
+        )
 
     def _factor(self, trainer: Trainer, updates: int) -> float:
         return self._schedule.factor(updates, total_steps(trainer), self._time_spent)

@@ -10,18 +10,18 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
-from lightning_diffusion.artifacts.checkpoint_folder import find_checkpoint
-from lightning_diffusion.artifacts.checkpoints import read_checkpoint, verify
-from lightning_diffusion.artifacts.ema_snapshots import rebuild
-from lightning_diffusion.artifacts.exports import is_safetensors, read_safetensors
-from lightning_diffusion.artifacts.privacy import require_local_paths
-from lightning_diffusion.artifacts.sharded import read_whole
+from lightning_diffusion.checkpoint.folder import find_checkpoint
+from lightning_diffusion.checkpoint.format import read_checkpoint, verify
+from lightning_diffusion.checkpoint.posthoc_ema import rebuild
+from lightning_diffusion.checkpoint.sharded import read_whole
 from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.build import build, find_class
 from lightning_diffusion.config.trust import modules_named_in, require_trust
 from lightning_diffusion.config.trust import trust as trust_modules
 from lightning_diffusion.data.history import SplitRecord, SplitRule
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.export.privacy import require_local_paths
+from lightning_diffusion.export.weights_file import is_safetensors, read_safetensors
 from lightning_diffusion.models.frozen_base import bases_are_postponed
 from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.run import Run

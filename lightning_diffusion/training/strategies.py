@@ -22,8 +22,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.optim import Optimizer
 
-from lightning_diffusion.artifacts.sharded import Unread, placed_like, read_whole
-from lightning_diffusion.cluster.placement import Placement
+from lightning_diffusion.checkpoint.sharded import Unread, placed_like, read_whole
+from lightning_diffusion.distributed.placement import Placement
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.sharding import for_saving

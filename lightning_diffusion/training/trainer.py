@@ -12,11 +12,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from lightning_diffusion.artifacts.checkpoints import AtomicCheckpointIO
-from lightning_diffusion.artifacts.nested import map_leaves
-from lightning_diffusion.cluster.placement import Placement
+from lightning_diffusion.checkpoint.format import AtomicCheckpointIO
+from lightning_diffusion.checkpoint.nested import map_leaves
 from lightning_diffusion.config.build import Fraction, build, checked
 from lightning_diffusion.config.compose import Config
+from lightning_diffusion.distributed.placement import Placement
 from lightning_diffusion.errors import UserError, first_line, missing_extra
 from lightning_diffusion.runtime.hardware import device_type, keep_freed_memory, share_cores
 from lightning_diffusion.training.lightning_internals import validate_only_on_request

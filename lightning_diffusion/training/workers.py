@@ -10,8 +10,8 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from lightning_diffusion.cluster.signals import STOP_SIGNALS
-from lightning_diffusion.cluster.stall_reports import STACKS_SIGNAL
+from lightning_diffusion.distributed.signals import STOP_SIGNALS
+from lightning_diffusion.distributed.stall_reports import STACKS_SIGNAL
 
 
 def prepare_worker(number: int) -> None:

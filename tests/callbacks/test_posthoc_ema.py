@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from lightning_diffusion import UserError, load_model
-from lightning_diffusion.artifacts.ema_snapshots import exponent, mixture
+from lightning_diffusion.checkpoint.posthoc_ema import exponent, mixture
 from tests.running import assert_same_run, checkpoint, command, refusal, train
 
 STEPS = 40

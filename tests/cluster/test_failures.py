@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from lightning_diffusion import UserError
-from lightning_diffusion.cluster.placement import Placement
+from lightning_diffusion.distributed.placement import Placement
 from tests.running import assert_same_weights, checkpoint, finish, series, train, training, wait_until
 
 TWO = ["trainer.devices=2", "data.batch_size=2", "trainer.accumulate_grad_batches=2", "optimizer.eps=1e-5"]

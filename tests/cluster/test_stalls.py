@@ -15,8 +15,8 @@ import pytest
 from filelock import FileLock, Timeout
 from lightning import Callback
 
-from lightning_diffusion.cluster.stall_reports import RankReport, verdict
-from lightning_diffusion.files.cache import file_stamp
+from lightning_diffusion.cache.hashing import file_stamp
+from lightning_diffusion.distributed.stall_reports import RankReport, verdict
 from lightning_diffusion.heartbeat import report_progress
 from lightning_diffusion.training import strategies
 from tests.running import TINY, checkpoint, finish, forked_training, on_two_ranks, series, training, wait_until

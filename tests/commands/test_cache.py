@@ -7,9 +7,9 @@ import time
 import pytest
 import torch
 
+from lightning_diffusion.cache.contents import cache_entries
+from lightning_diffusion.cache.packs import Packs
 from lightning_diffusion.data.tensor_store import encoded_cache
-from lightning_diffusion.files.cache_contents import cache_entries
-from lightning_diffusion.files.packs import Packs
 from tests.awkward import picture
 from tests.running import assert_same_run, command, planned, refusal, train, train_text
 

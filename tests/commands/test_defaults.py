@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from lightning_diffusion import FlowFinetuneModule, SDFinetuneModule, load_model
 from lightning_diffusion.config.compose import flatten
-from lightning_diffusion.models.lora import adapted_layers
+from lightning_diffusion.models.adapters.lora import adapted_layers
 from tests.awkward import picture
 from tests.running import TINY, checkpoint, command, refusal, train_text
 

@@ -14,9 +14,9 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_diffusion import MaskDiTModule, UserError, load_model
+from lightning_diffusion.cache.locks import exclusive
 from lightning_diffusion.commands import comparison, score_table
-from lightning_diffusion.files.locks import exclusive
-from lightning_diffusion.models.autoencoder import Autoencoder
+from lightning_diffusion.models.encoders.autoencoder import Autoencoder
 from tests.awkward import picture
 from tests.forks import forked
 from tests.limits import memory_cap
@@ -97,8 +97,8 @@ def test_the_second_of_two_exports_to_one_place_is_refused(trained, tmp_path):
 
 
 def test_two_commands_that_add_to_one_beatmap_set_keep_both_difficulties(mapper, songs, tmp_path):
-    from lightning_diffusion.artifacts.samples import SampleRequest
     from lightning_diffusion.recipes.osufusion.mapset import write_mapset
+    from lightning_diffusion.sampling.files import SampleRequest
 
     module, both_have_begun = load_model(mapper), threading.Barrier(2)
     sampling = module.sampling(audio=songs / "set 3" / "song.wav", bpm=120)

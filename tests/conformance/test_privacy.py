@@ -7,7 +7,7 @@ import pytest
 from safetensors import safe_open
 
 from lightning_diffusion import load_model
-from lightning_diffusion.models.families.flow_miniatures import flow_miniature
+from lightning_diffusion.models.tiny.flow_transformers import flow_miniature
 from tests.conformance.recipes import SHORT
 from tests.running import MINIATURE_ENCODERS, TINY, command, files_of, refusal
 

@@ -5,8 +5,8 @@ from random import Random
 
 import pytest
 
-from lightning_diffusion.files.cache import digest
-from lightning_diffusion.files.packs import Packs
+from lightning_diffusion.cache.hashing import digest
+from lightning_diffusion.cache.packs import Packs
 from tests.forks import forked
 from tests.soak.faults import damage
 

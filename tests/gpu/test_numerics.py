@@ -9,7 +9,7 @@ import torch
 from lightning_diffusion import MaskDiTData, MaskDiTModule
 from lightning_diffusion.data.stream import BatchPlan
 from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
-from lightning_diffusion.models.families.flow_families import FAMILIES, open_family
+from lightning_diffusion.models.families.registry import FAMILIES, open_family
 from tests.recipes.maskdit.parts import EVERYTHING
 from tests.running import QUICK, assert_same_run, command, finish, series, train, train_text, training
 from tests.simulated import needs_real_gpu

@@ -11,9 +11,10 @@ from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, q
 
 from lightning_diffusion import Batch, FlowFinetuneModule, UserError, load_model
 from lightning_diffusion.data.stream import BatchPlan
-from lightning_diffusion.models import late_weights, packing
-from lightning_diffusion.models.families.flow_families import FAMILIES
+from lightning_diffusion.models import lazy_weights as lazy_weights
+from lightning_diffusion.models import packing
 from lightning_diffusion.models.families.flow_transformer import FlowTransformer
+from lightning_diffusion.models.families.registry import FAMILIES
 from lightning_diffusion.models.packed_linear import PackedLinear
 from lightning_diffusion.runtime import swapping
 from tests.conformance.recipes import each
@@ -168,7 +169,7 @@ def test_the_text_encoder_is_gone_before_the_transformer_is_read(
     gc.disable()  # Otherwise a collection might free it by luck.
     request.addfinalizer(gc.enable)
     encoders, alive_at_reading = [], []
-    load, fill = FlowTransformer.text_encoder, late_weights.LateWeights.fill
+    load, fill = FlowTransformer.text_encoder, lazy_weights.LazyWeights.fill
 
     def noted(self, dtype):
         assert not alive_at_reading
@@ -177,7 +178,7 @@ def test_the_text_encoder_is_gone_before_the_transformer_is_read(
 
     monkeypatch.setattr(FlowTransformer, "text_encoder", noted)
     monkeypatch.setattr(
-        late_weights.LateWeights,
+        lazy_weights.LazyWeights,
         "fill",
         lambda *a, **k: (alive_at_reading.append(any(e() for e in encoders)), fill(*a, **k)),
     )

@@ -13,10 +13,10 @@ from transformers import CLIPTextModel
 
 from lightning_diffusion import UserError
 from lightning_diffusion.models.families import single_file
-from lightning_diffusion.models.families.flow_miniatures import flow_miniature
-from lightning_diffusion.models.families.pipeline_miniatures import pipeline_miniature
 from lightning_diffusion.models.hub import SD21
 from lightning_diffusion.models.pretrained import load_pretrained, locate, read_first
+from lightning_diffusion.models.tiny.flow_pipelines import pipeline_miniature
+from lightning_diffusion.models.tiny.flow_transformers import flow_miniature
 from tests.forks import in_a_fork
 from tests.running import finish, process
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks.full_size import briefly, save_constant_checkpoint, stand_ins
+from benchmarks.full_size import briefly, save_constant_checkpoint, substitutes
 from lightning_diffusion import DiffusionModule
 from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import compose
@@ -38,7 +38,7 @@ def on_meta(build):
 
 
 def trained(tmp_path, name, *further, coverage=1.0):
-    words = [*stand_ins(name, tmp_path, coverage), *briefly(name), f"run_dir={tmp_path / 'run'}", *further]
+    words = [*substitutes(name, tmp_path, coverage), *briefly(name), f"run_dir={tmp_path / 'run'}", *further]
     peak = in_a_fork(on_the_device, "train", *words, HF_HUB_OFFLINE="1", LIGHTNING_DIFFUSION_CACHE=str(tmp_path / "c"))
     assert metrics(tmp_path / "run")[-1]["step"] == 2 and list(tmp_path.glob("run/previews/*.png"))
     return peak

@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 
 import psutil
 
-from lightning_diffusion.artifacts.checkpoint_folder import numbered_checkpoints
-from lightning_diffusion.cluster.watchdog import STALLED
+from lightning_diffusion.checkpoint.folder import numbered_checkpoints
+from lightning_diffusion.distributed.watchdog import STALLED
 from tests.forks import forked
 from tests.running import command, finish, process, series, wait_until
 

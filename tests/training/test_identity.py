@@ -13,9 +13,9 @@ from lightning import Callback
 from safetensors.torch import load_file, save_file
 
 from lightning_diffusion import MaskDiTModule, UserError, load_model
+from lightning_diffusion.cache.packs import Packs
 from lightning_diffusion.config import trust
 from lightning_diffusion.data.tensor_store import encoded_cache
-from lightning_diffusion.files.packs import Packs
 from lightning_diffusion.models.families.flux2 import Flux2Klein
 from tests.running import assert_same_run, checkpoint, command, refusal, series, train, train_text
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_diffusion.data.captioned.buckets import Framing
+from lightning_diffusion.data.captioned.buckets import BucketSpec
 from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
 
 
@@ -38,8 +38,8 @@ class Augmentation:
         return [self.rewrite(caption, ExampleRandom(key[None])) for key in keys]
 
 
-class Treatment(NamedTuple):
+class SubsetTransform(NamedTuple):
     """What is done to an example. Each subset of a TOML file has its own."""
 
-    framing: Framing
+    framing: BucketSpec
     augmentation: Augmentation

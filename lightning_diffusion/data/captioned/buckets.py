@@ -20,7 +20,7 @@ Interpolation = Literal["lanczos", "bicubic", "bilinear"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Framing:
+class BucketSpec:
     resolution: int
     buckets: bool = False
     step: int = 64
@@ -80,7 +80,7 @@ class Framing:
 
 @dataclass(frozen=True)
 class Bucketing:
-    """The `data.*` keys that, with a resolution, make a `Framing`."""
+    """The `data.*` keys that, with a resolution, make a `BucketSpec`."""
 
     buckets: bool
     bucket_step: int | None
@@ -90,10 +90,10 @@ class Bucketing:
     interpolation: Interpolation
     least_step: int = 1
 
-    def framing(self, side: int) -> Framing:
+    def framing(self, side: int) -> BucketSpec:
         """The defaults scale kohya's for 512 px: steps of 64, and sides from 256 to 1,024."""
         step = self.bucket_step or max(self.least_step, min(64, 2 ** max(0, side.bit_length() - 3)))
-        return Framing(
+        return BucketSpec(
             resolution=side,
             buckets=self.buckets,
             step=step,

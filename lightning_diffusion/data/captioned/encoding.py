@@ -6,29 +6,29 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from lightning_diffusion.data.captioned.augmentation import Treatment
-from lightning_diffusion.data.captioned.buckets import Framing, Size
+from lightning_diffusion.cache.hashing import digest, joined_digest, part_digest
+from lightning_diffusion.data.cached_map import cached_map_or_raise
+from lightning_diffusion.data.captioned.augmentation import SubsetTransform
+from lightning_diffusion.data.captioned.buckets import BucketSpec, Size
 from lightning_diffusion.data.captioned.items import Item
-from lightning_diffusion.data.survey import survey_strictly
 from lightning_diffusion.data.tensor_store import TensorStore
-from lightning_diffusion.files.cache import digest, joined_digest, part_digest
-from lightning_diffusion.models.autoencoder import Autoencoder
-from lightning_diffusion.models.text_encoder import PromptEncoder, TextEncoder, count_tokens, tokenizer_identity
+from lightning_diffusion.models.encoders.autoencoder import Autoencoder
+from lightning_diffusion.models.encoders.text import PromptEncoder, TextEncoder, count_tokens, tokenizer_identity
 
 
 def assign_latent_keys(
-    items: Sequence[Item], autoencoder: Autoencoder, usual: Treatment
+    items: Sequence[Item], autoencoder: Autoencoder, usual: SubsetTransform
 ) -> dict[str, tuple[Item, bool]]:
     """Notes the keys of each item's moments on it. Returns the item for each key, and whether it is mirrored."""
 
     @cache
-    def framed(own: Framing | None, size: Size, bucket: Size) -> bytes:
+    def framed(own: BucketSpec | None, size: Size, bucket: Size) -> bytes:
         framing = own or usual.framing
         return b"".join(map(part_digest, (bucket, framing.place(size, bucket), framing.interpolation)))
 
     encoder, sides, wanted = part_digest(autoencoder.identity), [part_digest(False), part_digest(True)], {}
     for item in items:
-        own = item.treatment
+        own = item.transform
         recipe = encoder + part_digest(item.content) + framed(own.framing if own else None, item.size, item.bucket)
         item.latents = tuple([joined_digest(recipe, side) for side in sides[: 1 + (own or usual).augmentation.flip]])
         for mirrored, key in enumerate(item.latents):
@@ -40,13 +40,13 @@ def encode_pictures(
     wanted: Mapping[str, tuple[Item, bool]],
     store: TensorStore,
     autoencoder: Autoencoder,
-    usual: Treatment,
+    usual: SubsetTransform,
     device: torch.device,
 ) -> int:
     """Stores the moments that are missing, and returns their count."""
 
     def read(job: tuple[Item, bool]) -> Tensor:
-        (item, mirrored), framing = job, (job[0].treatment or usual).framing
+        (item, mirrored), framing = job, (job[0].transform or usual).framing
         return torch.from_numpy(framing.frame(item.image(), item.bucket, mirrored))[None]
 
     return store.fill(
@@ -55,12 +55,12 @@ def encode_pictures(
 
 
 def assign_caption_keys(
-    items: Sequence[Item], encoder: PromptEncoder, usual: Treatment, variants: int, dataset: str
+    items: Sequence[Item], encoder: PromptEncoder, usual: SubsetTransform, variants: int, dataset: str
 ) -> dict[str, str]:
     """Notes the keys of each item's embeddings on it. Returns the key of each text, the empty one included."""
 
     def captions_of(item: Item) -> Sequence[str]:
-        augmentation = (item.treatment or usual).augmentation
+        augmentation = (item.transform or usual).augmentation
         if not augmentation.rewrites_captions:
             return item.captions
         return [text for caption in item.captions for text in augmentation.variants(caption, variants, item.content)]
@@ -105,5 +105,5 @@ def _remembered(scope: str, texts: Sequence[str], tokenize: Callable[[str], str]
     def stamp(text: str) -> str:
         return joined_digest(text.encode(errors="surrogatepass"))
 
-    findings = survey_strictly(scope, texts, stamp, lambda text: tokenize(text).encode(), "Tokenizing captions")
+    findings = cached_map_or_raise(scope, texts, stamp, lambda text: tokenize(text).encode(), "Tokenizing captions")
     return dict(zip(texts, map(bytes.decode, findings), strict=True))

@@ -9,14 +9,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from lightning_diffusion.data.captioned.augmentation import Augmentation, Treatment
-from lightning_diffusion.data.captioned.buckets import Framing
+from lightning_diffusion.data.captioned.augmentation import Augmentation, SubsetTransform
+from lightning_diffusion.data.captioned.buckets import BucketSpec
 from lightning_diffusion.data.captioned.items import Item
 from lightning_diffusion.data.stream import Examples
 from lightning_diffusion.data.tensor_store import TensorStore
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.models.text_encoder import Tokenizers
+from lightning_diffusion.models.encoders.text import Tokenizers
 from lightning_diffusion.runtime.ragged import TEXT, padded
 
 MAX_EXAMPLES = 100_000_000  # in an epoch
@@ -35,12 +35,16 @@ class CaptionedExamples(Examples):
     def __init__(
         self,
         items: Sequence[Item],
-        framing: Framing,
+        framing: BucketSpec,
         encoding: Encoding,
         augmentation: Augmentation | None = None,
         repeat: bool = False,
     ) -> None:
-        self.items, self.encoding, self.usual = items, encoding, Treatment(framing, augmentation or Augmentation())
+        self.items, self.encoding, self.usual = (
+            items,
+            encoding,
+            SubsetTransform(framing, augmentation or Augmentation()),
+        )
         self.has_masks = any(item.mask for item in items)
         repeats = [item.repeats if repeat else 1 for item in items]
         if sum(repeats) > MAX_EXAMPLES:
@@ -54,7 +58,7 @@ class CaptionedExamples(Examples):
     def name(self, index: int) -> str:
         return self.items[index].name
 
-    def stand_ins(self, index: int) -> Sequence[int]:
+    def substitutes(self, index: int) -> Sequence[int]:
         """A bucket of one fills its batches, so there any one other example will do."""
         bucket = self.items[index].bucket
         alike = [other for other, item in enumerate(self.items) if item.bucket == bucket]
@@ -74,7 +78,7 @@ class CaptionedExamples(Examples):
         for item, flip, crop in zip(
             items, random.uniform("flip").tolist(), random.uniform("crop").tolist(), strict=True
         ):
-            framing, augmentation = item.treatment or self.usual
+            framing, augmentation = item.transform or self.usual
             mirrored, position = augmentation.flip and flip < 0.5, crop if augmentation.random_crop else 0.5
             if item.latents:
                 row = self.encoding.store.read(item.latents[mirrored])
@@ -93,7 +97,7 @@ class CaptionedExamples(Examples):
         draws = zip(random.uniform("caption dropout"), random.uniform("caption").tolist(), random.keys, strict=True)
         for item, (dropout, pick, key) in zip(items, draws, strict=True):
             augmentation, choices = (
-                (item.treatment or self.usual).augmentation,
+                (item.transform or self.usual).augmentation,
                 item.captions if tokenize else item.embeddings,
             )
             choice = choices[int(pick * len(choices))]

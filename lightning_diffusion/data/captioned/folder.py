@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from lightning_diffusion.cache.fault_lists import fault_list
 from lightning_diffusion.data.captioned import metadata
 from lightning_diffusion.data.captioned.kohya_toml import Subset
-from lightning_diffusion.data.captioned.records import Found, Reading, Record, as_captions
+from lightning_diffusion.data.captioned.records import Found, ReaderOptions, Record, as_captions
 from lightning_diffusion.data.captioned.sidecars import ENDINGS, with_sidecars
 from lightning_diffusion.data.labelled.image_folder import images_among, report_unused
 from lightning_diffusion.data.pictures import PictureFile
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.fault_lists import fault_list
 from lightning_diffusion.files.folders import (
     names_under,
     prefix_of,
@@ -33,7 +33,7 @@ _REPEATS = re.compile(r"(0*[1-9][0-9]{0,2})_(.*)")
 _DATE = re.compile(r"0*[1-9][0-9]{3,}_")  # A number from 1,000 on is likelier a year or a date than a count of repeats.
 
 
-def read_folder(root: Path, names: Sequence[str], reading: Reading) -> Found:
+def read_folder(root: Path, names: Sequence[str], reading: ReaderOptions) -> Found:
     """`names` are all files below `root`."""
     train, val = split_folders(root)
     report_unused(root, train)
@@ -57,7 +57,7 @@ def _within(folder: Path, names: Sequence[str]) -> list[str]:
     return [name for name in names if name.startswith(prefix)]
 
 
-def _captioned(folder: Path, names: Sequence[str], reading: Reading) -> tuple[str, list[Record]]:
+def _captioned(folder: Path, names: Sequence[str], reading: ReaderOptions) -> tuple[str, list[Record]]:
     inner = subfolders(folder)
     repeated = {path.name: match for path in inner if (match := _REPEATS.fullmatch(path.name))}
     # Folders numbered from zero are merely in order, since nothing is repeated no times. So are those among dates.
@@ -89,7 +89,7 @@ def _refuse_project(folders: Sequence[Path]) -> None:
         raise UserError(f"{folders[0].parent} is a kohya project. Give {keys}")
 
 
-def read_subset(subset: Subset, reading: Reading) -> list[Record]:
+def read_subset(subset: Subset, reading: ReaderOptions) -> list[Record]:
     """As in kohya's scripts, only the pictures that are directly in its folder."""
     folder, endings = subset.folder, [subset.sidecar] if subset.sidecar else ENDINGS
     names, start = list(names_under(folder)), len(prefix_of(folder))

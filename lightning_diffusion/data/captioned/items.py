@@ -10,16 +10,16 @@ from typing import Any, cast
 
 from PIL import Image
 
-from lightning_diffusion.data.captioned.augmentation import Treatment
-from lightning_diffusion.data.captioned.buckets import Framing, Size
+from lightning_diffusion.cache.fault_lists import fault_list
+from lightning_diffusion.cache.hashing import digest
+from lightning_diffusion.data.cached_map import cached_map
+from lightning_diffusion.data.captioned.augmentation import SubsetTransform
+from lightning_diffusion.data.captioned.buckets import BucketSpec, Size
 from lightning_diffusion.data.captioned.records import Record
 from lightning_diffusion.data.history import History
 from lightning_diffusion.data.pictures import LostPicture, Picture, as_checked, content_of
-from lightning_diffusion.data.survey import survey
 from lightning_diffusion.data.twins import ExampleHashes, perceptual_hash
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest
-from lightning_diffusion.files.fault_lists import fault_list
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Item:
     picture: Picture | None = None  # None in a prepared set
     stamp: str = ""  # the picture's, when it was checked
     perceptual: str = ""  # a hash that its copies nearly share
-    treatment: Treatment | None = None  # None: the dataset's
+    transform: SubsetTransform | None = None  # None: the dataset's
     mask: Picture | None = None
     mask_content: str = ""
     # Keys in the store: the picture's moments (then its mirror image's), and each caption's embedding.
@@ -45,19 +45,28 @@ class Item:
     @property
     def extras(self) -> tuple[object, ...]:
         """What tells it from other examples of the same picture and captions, if anything."""
-        if not (self.mask_content or self.treatment):
+        if not (self.mask_content or self.transform):
             return ()
-        return tuple(filter(None, (self.mask_content, self.treatment and _spelled(self.treatment))))
+        return tuple(filter(None, (self.mask_content, self.transform and _spelled(self.transform))))
 
     def image(self) -> Image.Image:
         return as_checked(cast(Picture, self.picture), self.stamp, self.content)
 
 
-_spelled: Callable[[Treatment | None], str] = cache(repr)
+@cache
+def _spelled(transform: SubsetTransform | None) -> str:
+    """Spells a subset's settings for its examples' fingerprint. Checkpoints store a hash of this text."""
+    if transform is None:
+        return "None"
+    sizes = ("resolution", "buckets", "step", "smallest", "largest", "no_upscale", "interpolation")
+    changes = ("flip", "random_crop", "caption_dropout", "shuffle_tags", "keep_tokens", "tag_dropout")
+    framing = ", ".join(f"{name}={getattr(transform.framing, name)!r}" for name in sizes)
+    augmentation = ", ".join(f"{name}={getattr(transform.augmentation, name)!r}" for name in changes)
+    return f"Treatment(framing=Framing({framing}), augmentation=Augmentation({augmentation}))"
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class SkipPolicy:
     default_caption: str | None = None
     skip_unreadable: bool = False
     skip_uncaptioned: bool = False
@@ -65,8 +74,8 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class RecordCheck:
-    framing: Framing
-    tolerance: Tolerance
+    framing: BucketSpec
+    tolerance: SkipPolicy
     history: History
     threads: int | None = None
     advice: Callable[[], str] = str  # on missing captions
@@ -76,13 +85,13 @@ class RecordCheck:
         pictures = [picture for record in records for picture in (record.picture, record.mask) if picture]
         scope = digest("captioned", origin, part)
         results = zip(
-            *survey(scope, pictures, attrgetter("stamp"), _inspect, "Checking images", self.threads), strict=True
+            *cached_map(scope, pictures, attrgetter("stamp"), _inspect, "Checking images", self.threads), strict=True
         )
         default = () if self.tolerance.default_caption is None else (self.tolerance.default_caption,)
-        usual_bucket, own_bucket = cache(self.framing.bucket), cache(Framing.bucket)
+        usual_bucket, own_bucket = cache(self.framing.bucket), cache(BucketSpec.bucket)
         items, unreadable, uncaptioned = [], [], []
         for record in records:
-            picture, own = record.picture, record.treatment
+            picture, own = record.picture, record.transform
             (stamp, finding), mask = next(results), next(results)[1] if record.mask else b""
             if isinstance(finding, str) or isinstance(mask, str):
                 unreadable += [problem for problem in (finding, mask) if isinstance(problem, str)]
@@ -108,7 +117,7 @@ class RecordCheck:
         tolerance, errors = self.tolerance, []
         for names, problem, skip in (
             (unreadable, "cannot be read", tolerance.skip_unreadable),
-            (uncaptioned, "have no caption", tolerance.skip_uncaptioned or self.history.has_roster),
+            (uncaptioned, "have no caption", tolerance.skip_uncaptioned or self.history.has_manifest),
         ):
             report = f"{len(names):,} images {problem}:\n  " + fault_list(names, 50, "\n  ")
             if names and skip and any_left:
@@ -145,13 +154,13 @@ def _misfit(record: Record, size: Size, mask: Size) -> str | None:
 
 def _row(item: Item) -> tuple[object, ...]:
     facts = item.content, item.size, item.bucket, item.captions, item.repeats
-    return item.name, *facts, item.mask_content, item.treatment and digest(_spelled(item.treatment))
+    return item.name, *facts, item.mask_content, item.transform and digest(_spelled(item.transform))
 
 
 def _restored(records: Sequence[Record], name: str, *row: Any) -> Item:
-    content, size, bucket, captions, repeats, mask_content, treatment = row
+    content, size, bucket, captions, repeats, mask_content, transform = row
     item = Item(name, content, tuple(size), tuple(bucket), tuple(captions), repeats, LostPicture(name))
     item.mask, item.mask_content = LostPicture(name) if mask_content else None, mask_content
-    if treatment:
-        item.treatment = next((r.treatment for r in records if digest(_spelled(r.treatment)) == treatment), None)
+    if transform:
+        item.transform = next((r.transform for r in records if digest(_spelled(r.transform)) == transform), None)
     return item

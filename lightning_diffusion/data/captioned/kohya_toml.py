@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from lightning_diffusion.config.build import Fraction, Side
-from lightning_diffusion.data.captioned.records import Reading
+from lightning_diffusion.data.captioned.records import ReaderOptions
 from lightning_diffusion.errors import UserError, listing
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ def _content(path: Path, encoding: str | None) -> dict[str, Any]:
         raise UserError(f"data.root={path} does not exist.")
     if path.stat().st_size > _MAX_BYTES:
         raise UserError(f"data.root={path} is larger than {_MAX_BYTES // 2**20} MB, so it is no dataset file.")
-    text = Reading(encoding=encoding).decode(path.read_bytes(), path)
+    text = ReaderOptions(encoding=encoding).decode(path.read_bytes(), path)
     if _LONG_KEY.search(text):  # The parser's time grows with the square of a key's parts.
         raise UserError(f"{path} has a key of more than {_MAX_KEY_PARTS} parts, so it is no dataset file.")
     try:

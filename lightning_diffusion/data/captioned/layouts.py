@@ -4,20 +4,20 @@ import io
 import re
 from pathlib import Path
 
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.data.captioned.folder import read_folder
-from lightning_diffusion.data.captioned.records import Found, Reading, Record
+from lightning_diffusion.data.captioned.records import Found, ReaderOptions, Record
 from lightning_diffusion.data.captioned.shards import read_shards
 from lightning_diffusion.data.captioned.tables import read_dataset, read_parquet
 from lightning_diffusion.data.labelled.digits import DIGIT_NAMES, open_digits
 from lightning_diffusion.data.pictures import PictureBytes
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest
 from lightning_diffusion.files.decoding import IMAGE_SUFFIXES
 from lightning_diffusion.files.folders import is_validation, names_under, with_suffix_in
 from lightning_diffusion.files.images import to_image
 
 
-def find_records(root: Path | None, reading: Reading, key: str = "data.root") -> Found:
+def find_records(root: Path | None, reading: ReaderOptions, key: str = "data.root") -> Found:
     if root is None:
         return _digits()
     if not root.exists():

@@ -8,12 +8,12 @@ from typing import Literal
 
 from PIL import Image, ImageChops
 
+from lightning_diffusion.cache.fault_lists import fault_list
+from lightning_diffusion.cache.hashing import digest, file_stamp
 from lightning_diffusion.data.captioned.records import Record
 from lightning_diffusion.data.pictures import PictureFile
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest, file_stamp
 from lightning_diffusion.files.decoding import IMAGE_SUFFIXES, Decoding, open_rgba
-from lightning_diffusion.files.fault_lists import fault_list
 from lightning_diffusion.files.folders import files_under
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_diffusion.data.captioned.records import (
-    Reading,
+    ReaderOptions,
     Record,
     as_captions,
     column_name,
@@ -33,7 +33,7 @@ _OUTSIDE = re.compile(r"/|\.\.(/|$)|[A-Za-z]:/")
 Row = tuple[str, Any, Any]
 
 
-def read_metadata(tables: Sequence[Path], pictures: Sequence[str], reading: Reading) -> dict[str, Record]:
+def read_metadata(tables: Sequence[Path], pictures: Sequence[str], reading: ReaderOptions) -> dict[str, Record]:
     """Records by picture. `pictures` are those on the disk; a table's rows for the same one pool their captions."""
     alike: dict[str, list[str]] = defaultdict(list)
     for picture in pictures:
@@ -41,7 +41,7 @@ def read_metadata(tables: Sequence[Path], pictures: Sequence[str], reading: Read
     return {name: record for table in tables for name, record in _records(table, alike, reading).items()}
 
 
-def _records(path: Path, alike: Mapping[str, Sequence[str]], reading: Reading) -> dict[str, Record]:
+def _records(path: Path, alike: Mapping[str, Sequence[str]], reading: ReaderOptions) -> dict[str, Record]:
     readers = {".jsonl": _json_rows, ".csv": _csv_rows, ".parquet": _parquet_rows}
     records: dict[str, Record] = {}
     prefix = prefix_of(path.parent)
@@ -64,7 +64,7 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
+def _json_rows(path: Path, reading: ReaderOptions) -> Iterator[Row]:
     text = reading.decode(read_bytes(path, _MAX_BYTES), path)
     decoder, gap = json.JSONDecoder(parse_int=str, parse_float=str, strict=False), re.compile(r"[\s,]*")
     position, line, rows = 0, 1, []
@@ -89,7 +89,7 @@ def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
     return ((place, row.get(file_key), row.get(caption_key)) for place, row, _ in rows)
 
 
-def _csv_rows(path: Path, reading: Reading) -> Iterator[Row]:
+def _csv_rows(path: Path, reading: ReaderOptions) -> Iterator[Row]:
     lines = io.StringIO(reading.decode(read_bytes(path, _MAX_BYTES), path)).readlines()
     start, separator, header = _find_header(lines, path)
     file_at = header.index(find_column(header, ["file_name"], path))
@@ -121,7 +121,7 @@ def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]
     raise UserError(f"{path} has no header row with file_name and a caption column, such as `file_name,text`.")
 
 
-def _parquet_rows(path: Path, reading: Reading) -> Iterator[Row]:
+def _parquet_rows(path: Path, reading: ReaderOptions) -> Iterator[Row]:
     try:
         from pyarrow import ArrowException, parquet
     except ImportError as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
 
-from lightning_diffusion.data.captioned.augmentation import Treatment
+from lightning_diffusion.data.captioned.augmentation import SubsetTransform
 from lightning_diffusion.data.history import History
 from lightning_diffusion.data.pictures import Picture
 from lightning_diffusion.errors import UserError
@@ -16,7 +16,7 @@ CAPTION_COLUMNS = ("text", "caption", "captions", "prompt")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class ReaderOptions:
     """The `data.*` keys that say how to read a layout."""
 
     caption_column: str | None = None
@@ -74,7 +74,7 @@ class Record:
     captions: tuple[str, ...]
     repeats: int = 1
     mask: Picture | None = None
-    treatment: Treatment | None = None  # None: the dataset's
+    transform: SubsetTransform | None = None  # None: the dataset's
 
 
 @dataclass

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lightning_diffusion.data.captioned.records import Reading, Record, as_captions
+from lightning_diffusion.cache.hashing import Arrays, cached, digest, file_stamp
+from lightning_diffusion.data.captioned.records import ReaderOptions, Record, as_captions
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.archives import tar_members
-from lightning_diffusion.files.cache import Arrays, cached, digest, file_stamp
 from lightning_diffusion.files.decoding import IMAGE_SUFFIXES, Decoding, open_image
 from lightning_diffusion.files.text import check_size
 from lightning_diffusion.runtime.threads import map_in_threads
@@ -41,7 +41,7 @@ class PictureInShard:
             return open_image(io.BytesIO(file.read(self.size)), self.name, decoding)
 
 
-def read_shards(paths: Sequence[Path], reading: Reading) -> list[Record]:
+def read_shards(paths: Sequence[Path], reading: ReaderOptions) -> list[Record]:
     def records(path: Path) -> list[Record]:
         stamp = file_stamp([path])
         rows = json.loads(
@@ -52,7 +52,7 @@ def read_shards(paths: Sequence[Path], reading: Reading) -> list[Record]:
     return [record for shard in map_in_threads(records, paths, "Indexing shards") for record in shard]
 
 
-def _index(path: Path, reading: Reading) -> Arrays:
+def _index(path: Path, reading: ReaderOptions) -> Arrays:
     """Members whose paths agree up to the file name's first dot are one example."""
     pictures: dict[str, tuple[str, int, int]] = {}
     texts: dict[str, dict[str, str]] = defaultdict(dict)
@@ -69,7 +69,7 @@ def _index(path: Path, reading: Reading) -> Arrays:
     return {"rows": np.frombuffer(json.dumps(rows).encode(), np.uint8)}
 
 
-def _captions(texts: dict[str, str], reading: Reading, origin: str) -> tuple[str, ...]:
+def _captions(texts: dict[str, str], reading: ReaderOptions, origin: str) -> tuple[str, ...]:
     plain = texts.get(".txt", texts.get(".caption"))
     if ".json" not in texts or (plain is not None and not reading.caption_column):
         return reading.lines(plain or "")

@@ -6,13 +6,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_diffusion.data.captioned.records import Reading, Record
+from lightning_diffusion.cache.fault_lists import fault_list
+from lightning_diffusion.cache.hashing import digest, file_stamp
+from lightning_diffusion.data.cached_map import Finding, attempt, cached_map
+from lightning_diffusion.data.captioned.records import ReaderOptions, Record
 from lightning_diffusion.data.pictures import PictureFile
-from lightning_diffusion.data.survey import Finding, attempt, survey
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest, file_stamp
 from lightning_diffusion.files.decoding import IMAGE_SUFFIXES
-from lightning_diffusion.files.fault_lists import fault_list
 from lightning_diffusion.files.folders import file_name, names_under, with_suffix_in, without_suffix
 from lightning_diffusion.files.text import check_size
 
@@ -27,7 +27,7 @@ _MAX_BYTES = 2**20
 def with_sidecars(
     pictures: Sequence[str],
     names: Sequence[str],
-    reading: Reading,
+    reading: ReaderOptions,
     fallback: tuple[str, ...],
     repeats: int,
     endings: Sequence[str] = ENDINGS,
@@ -50,7 +50,7 @@ def with_sidecars(
             if len(captions) == 1 and "\n" in text.strip():
                 longer.append(sidecar)
         records.append(Record(PictureFile(picture), captions or fallback, repeats))
-    if problems and not reading.history.has_roster:  # That keeps their pictures' places.
+    if problems and not reading.history.has_manifest:  # That keeps their pictures' places.
         raise UserError(fault_list(list(dict.fromkeys(problems)), 50, "\n"))
     if longer:
         log.warning(
@@ -67,7 +67,7 @@ def _contents(sidecars: list[str]) -> dict[str, Finding]:
     return dict(
         zip(
             sidecars,
-            survey(scope, sidecars, lambda name: file_stamp([name]), _read, "Reading captions")[1],
+            cached_map(scope, sidecars, lambda name: file_stamp([name]), _read, "Reading captions")[1],
             strict=True,
         )
     )

@@ -6,12 +6,12 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lightning_diffusion.data.captioned.augmentation import Treatment
+from lightning_diffusion.data.captioned.augmentation import SubsetTransform
 from lightning_diffusion.data.captioned.folder import read_subset
 from lightning_diffusion.data.captioned.kohya_toml import Subset, is_toml, read_subsets
 from lightning_diffusion.data.captioned.layouts import find_records
 from lightning_diffusion.data.captioned.masks import AlphaMaskedFile, Channel, MaskFile, report_masks, with_masks
-from lightning_diffusion.data.captioned.records import Found, Reading, Record
+from lightning_diffusion.data.captioned.records import Found, ReaderOptions, Record
 from lightning_diffusion.data.pictures import PictureFile, is_mask
 from lightning_diffusion.errors import UserError
 
@@ -19,14 +19,19 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 # From a subset's `data.*` keys.
-Treat = Callable[[Mapping[str, Any]], Treatment]
+Treat = Callable[[Mapping[str, Any]], SubsetTransform]
 
 
 class CaptionedSource:
     """A TOML file's settings replace the run's, apart from those in `overrides`."""
 
     def __init__(
-        self, root: Path | None, reading: Reading, masked: bool, mask_root: Path | None, overrides: Collection[str]
+        self,
+        root: Path | None,
+        reading: ReaderOptions,
+        masked: bool,
+        mask_root: Path | None,
+        overrides: Collection[str],
     ) -> None:
         self.root, self.reading, self.mask_root = root, reading, mask_root and Path(mask_root)
         self.subsets = [
@@ -64,8 +69,8 @@ class CaptionedSource:
         records = []
         for subset in self.subsets:
             if subset.is_prior == prior:
-                treatment = treat(subset.settings)
-                records += [replace(record, treatment=treatment) for record in self._of_subset(subset)]
+                transform = treat(subset.settings)
+                records += [replace(record, transform=transform) for record in self._of_subset(subset)]
         return records
 
     def _of_subset(self, subset: Subset) -> list[Record]:

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.data.captioned.items import Item
 from lightning_diffusion.data.labelled.source import Source
-from lightning_diffusion.files.cache import digest
 from lightning_diffusion.files.images import centre_crop, to_array
 
 

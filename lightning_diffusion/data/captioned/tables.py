@@ -9,9 +9,9 @@ from typing import Any
 
 from PIL import Image
 
-from lightning_diffusion.data.captioned.records import Found, Reading, Record, as_captions, find_column
+from lightning_diffusion.cache.hashing import digest, file_stamp
+from lightning_diffusion.data.captioned.records import Found, ReaderOptions, Record, as_captions, find_column
 from lightning_diffusion.errors import UserError, first_line, missing_extra
-from lightning_diffusion.files.cache import digest, file_stamp
 from lightning_diffusion.files.cache_location import private_cache
 from lightning_diffusion.files.decoding import Decoding, open_image
 from lightning_diffusion.files.folders import VALIDATION_NAMES
@@ -53,7 +53,7 @@ def _library(what: object) -> Any:
     return datasets
 
 
-def read_parquet(train: Sequence[Path], val: Sequence[Path], reading: Reading) -> Found:
+def read_parquet(train: Sequence[Path], val: Sequence[Path], reading: ReaderOptions) -> Found:
     def records(paths: Sequence[Path]) -> list[Record]:
         found = []
         for path in paths:
@@ -68,7 +68,7 @@ def read_parquet(train: Sequence[Path], val: Sequence[Path], reading: Reading) -
     return Found("parquet", records(train), records(val))
 
 
-def read_dataset(root: Path, reading: Reading) -> Found:
+def read_dataset(root: Path, reading: ReaderOptions) -> Found:
     """A folder that `save_to_disk` wrote, or a hub id."""
     library = _library(root)
     try:
@@ -83,7 +83,7 @@ def read_dataset(root: Path, reading: Reading) -> Found:
     return Found("dataset", *(_records(splits[name], f"{root} ({name})", root, reading) for name in names))
 
 
-def _records(table: Any, origin: str, folder: Path, reading: Reading) -> list[Record]:
+def _records(table: Any, origin: str, folder: Path, reading: ReaderOptions) -> list[Record]:
     library = _library(origin)
     image = find_column(table.column_names, [reading.image_column], origin, "data.image_column")
     captions = table.data.column(reading.caption_key(table.column_names, origin)).to_pylist()

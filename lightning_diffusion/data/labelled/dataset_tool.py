@@ -8,15 +8,15 @@ from typing import Any
 
 from PIL import Image
 
+from lightning_diffusion.cache.fault_lists import fault_list
+from lightning_diffusion.cache.hashing import digest, file_stamp
 from lightning_diffusion.data.labelled.image_files import Checking, ImageFiles
 from lightning_diffusion.data.labelled.image_folder import default_side, images_among
 from lightning_diffusion.data.labelled.source import LabelledDataset
 from lightning_diffusion.data.pictures import Picture, PictureFile
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.archives import LastingArchive
-from lightning_diffusion.files.cache import digest, file_stamp
 from lightning_diffusion.files.decoding import IMAGE_SUFFIXES, Decoding, open_image
-from lightning_diffusion.files.fault_lists import fault_list
 from lightning_diffusion.files.folders import names_under, prefix_of
 from lightning_diffusion.files.text import parse_json, read_json
 

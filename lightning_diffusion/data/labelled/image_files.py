@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_diffusion.cache.fault_lists import report_problems
+from lightning_diffusion.cache.hashing import digest
+from lightning_diffusion.data.cached_map import cached_map
 from lightning_diffusion.data.history import History
 from lightning_diffusion.data.labelled.source import Source
 from lightning_diffusion.data.pictures import LostPicture, Picture, as_checked, content_of
-from lightning_diffusion.data.survey import survey
 from lightning_diffusion.data.twins import ExampleHashes, perceptual_hash
-from lightning_diffusion.files.cache import digest
-from lightning_diffusion.files.fault_lists import report_problems
 from lightning_diffusion.files.images import centre_crop, to_array, to_image
 
 # Up to this size the cropped pictures are kept from the first reading, and training decodes nothing.
@@ -55,7 +55,7 @@ class ImageFiles(Source):
             return facts + pixels if keep else facts
 
         scope = digest("labelled", str(origin.absolute()), side, keep)
-        stamps, findings = survey(scope, pictures, lambda picture: picture.stamp, inspect, "Checking images")
+        stamps, findings = cached_map(scope, pictures, lambda picture: picture.stamp, inspect, "Checking images")
         problems = [finding for finding in findings if isinstance(finding, str)]
         report_problems(problems, len(pictures), "images", checking.skip_unreadable)
         entries = []

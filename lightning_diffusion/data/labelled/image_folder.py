@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from lightning_diffusion.cache.fault_lists import fault_list
 from lightning_diffusion.data.labelled.image_files import Checking, ImageFiles
 from lightning_diffusion.data.labelled.source import LabelledDataset
 from lightning_diffusion.data.pictures import Picture, PictureFile, is_mask
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.decoding import IMAGE_SUFFIXES
-from lightning_diffusion.files.fault_lists import fault_list
 from lightning_diffusion.files.folders import (
     file_name,
     names_under,

@@ -9,10 +9,10 @@ from typing import Any
 import lmdb
 import numpy as np
 
+from lightning_diffusion.cache.hashing import Arrays, cached, digest, file_stamp
 from lightning_diffusion.data.labelled.source import Source
 from lightning_diffusion.data.twins import ExampleHashes
 from lightning_diffusion.errors import UserError, first_line
-from lightning_diffusion.files.cache import Arrays, cached, digest, file_stamp
 from lightning_diffusion.files.tensors import load_tensors
 from lightning_diffusion.runtime.progress import progress_bar
 

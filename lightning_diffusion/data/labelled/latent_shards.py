@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from lightning_diffusion.cache.hashing import Arrays, cached, file_stamp
 from lightning_diffusion.data.labelled.source import Source
 from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.files.archives import tar_members
-from lightning_diffusion.files.cache import Arrays, cached, file_stamp
 from lightning_diffusion.runtime.threads import map_in_threads
 
 

@@ -24,7 +24,7 @@ from lightning_diffusion.files.folders import (
     visible_names,
     with_suffix_in,
 )
-from lightning_diffusion.models.autoencoder import LatentSpace
+from lightning_diffusion.models.encoders.autoencoder import LatentSpace
 
 
 def open_dataset(

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, PositiveInt
 
 from lightning_diffusion.data.prepared import read_versioned
-from lightning_diffusion.models.autoencoder import LatentSpace
+from lightning_diffusion.models.encoders.autoencoder import LatentSpace
 
 NAME = "dataset.json"
 

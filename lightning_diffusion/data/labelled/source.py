@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.data.splitting import hashes_of_arrays
 from lightning_diffusion.data.twins import ExampleHashes
-from lightning_diffusion.files.cache import digest
-from lightning_diffusion.models.autoencoder import LatentSpace
+from lightning_diffusion.models.encoders.autoencoder import LatentSpace
 
 
 class Source(ABC):

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from lightning_diffusion.models.autoencoder import Autoencoder
 from lightning_diffusion.models.contents import weights_hash
-from lightning_diffusion.models.late_weights import LateWeights
+from lightning_diffusion.models.encoders.autoencoder import Autoencoder
+from lightning_diffusion.models.lazy_weights import LazyWeights
 from lightning_diffusion.models.weightless import only_measuring
 
 KEY = "model.pretrained"
 
 
-class Family(ABC):
+class ModelFamily(ABC):
     """A pretrained diffusers pipeline, part by part. `name` is as the user gave it, and `source` is what to read."""
 
     def __init__(self, name: str, source: str) -> None:
@@ -25,14 +25,14 @@ class Family(ABC):
         """The denoiser, with its pretrained weights."""
 
     @abstractmethod
-    def late_weights(self, dtype: torch.dtype) -> LateWeights: ...
+    def lazy_weights(self, dtype: torch.dtype) -> LazyWeights: ...
 
-    def late_network(self, dtype: torch.dtype = torch.float32) -> tuple[Any, LateWeights | None]:
+    def lazy_network(self, dtype: torch.dtype = torch.float32) -> tuple[Any, LazyWeights | None]:
         """The denoiser without its weights, and the way to them if they are wanted."""
         if only_measuring():
             return self.network(dtype), None
-        late = self.late_weights(dtype)
-        return late.network, late
+        lazy = self.lazy_weights(dtype)
+        return lazy.network, lazy
 
     def autoencoder(self) -> Autoencoder:
         autoencoder = Autoencoder(self.source, "vae", KEY)

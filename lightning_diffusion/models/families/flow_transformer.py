@@ -13,21 +13,21 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest
 from lightning_diffusion.models.contents import weights_hash
-from lightning_diffusion.models.families.base import KEY, Family
-from lightning_diffusion.models.families.flow_miniatures import MINIATURE, flow_miniature
+from lightning_diffusion.models.encoders.text import tokenizer_identity
+from lightning_diffusion.models.families.base import KEY, ModelFamily
 from lightning_diffusion.models.families.transformer_file import read_transformer
-from lightning_diffusion.models.late_weights import LateWeights, folder_reader
+from lightning_diffusion.models.lazy_weights import LazyWeights, folder_reader
 from lightning_diffusion.models.pretrained import load_pretrained, read_first
-from lightning_diffusion.models.text_encoder import tokenizer_identity
+from lightning_diffusion.models.tiny.flow_transformers import MINIATURE, flow_miniature
 from lightning_diffusion.runtime.offloading import place_or_stream
 
 TEXT_LIMIT = 512
 
 
-class FlowTransformer(Family):
+class FlowTransformer(ModelFamily):
     key: ClassVar[str]  # how configuration names the family
     transformer_class: ClassVar[str]
     pipeline_class: ClassVar[str]
@@ -84,11 +84,11 @@ class FlowTransformer(Family):
         self.network_config()
         return load_pretrained(self._class(), self.source, self.source_key, "transformer", dtype=dtype)
 
-    def late_weights(self, dtype: torch.dtype) -> LateWeights:
+    def lazy_weights(self, dtype: torch.dtype) -> LazyWeights:
         read = folder_reader(self.source, KEY, "transformer")
         if self.file:
             read = partial(read_transformer, self.file, self.transformer_class)
-        return LateWeights(self._class(), self.network_config(), dtype, read, f"{KEY}={self.name}")
+        return LazyWeights(self._class(), self.network_config(), dtype, read, f"{KEY}={self.name}")
 
     def weight_hashes(self, parts: Collection[str]) -> dict[str, Callable[[], str]]:
         if self.is_miniature:

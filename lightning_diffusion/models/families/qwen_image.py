@@ -33,10 +33,10 @@ class QwenImage21(FlowTransformer):
         examples = zip(x.split(1), time.split(1), texts, strict=True)
         return torch.cat([network(*example) for example in examples])
 
-    def late_network(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
-        network, late = super().late_network(dtype)
+    def lazy_network(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
+        network, lazy = super().lazy_network(dtype)
         network.forward = _forward.__get__(network)
-        return network, late
+        return network, lazy
 
     def caption_limit(self) -> tuple[Any, int | None]:
         return self.tokenizer.tokenizer, None

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from lightning_diffusion.cache.folders import shared_folder
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest
 from lightning_diffusion.files.cache_location import cache_folder
-from lightning_diffusion.files.cached_folders import shared_folder
 from lightning_diffusion.files.tensors import load_tensors, read_weights, save_tensors
 from lightning_diffusion.models import ldm_names
-from lightning_diffusion.models.autoencoder import Autoencoder, LatentSpace
 from lightning_diffusion.models.contents import file_hash
+from lightning_diffusion.models.encoders.autoencoder import Autoencoder, LatentSpace
 from lightning_diffusion.models.hub import hub_failure
 from lightning_diffusion.models.ldm_names import ldm_state
 from lightning_diffusion.models.pretrained import locate, read_first

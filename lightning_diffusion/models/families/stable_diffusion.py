@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models import ldm_names
-from lightning_diffusion.models.autoencoder import LatentSpace
 from lightning_diffusion.models.contents import weights_hash
-from lightning_diffusion.models.families.base import KEY, Family
+from lightning_diffusion.models.encoders.autoencoder import LatentSpace
+from lightning_diffusion.models.encoders.text import Condition, TextEncoder, Tokenizers
+from lightning_diffusion.models.families.base import KEY, ModelFamily
 from lightning_diffusion.models.families.single_file import inpainting_model, is_edm, stated_schedule, unpack
-from lightning_diffusion.models.late_weights import LateWeights, folder_reader
+from lightning_diffusion.models.lazy_weights import LazyWeights, folder_reader
 from lightning_diffusion.models.pretrained import MINIATURES, load_pretrained, load_tokenizer, locate, read_first
-from lightning_diffusion.models.text_encoder import Condition, TextEncoder, Tokenizers
 
 _SCHEDULE = (
     *("num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "trained_betas"),
@@ -25,7 +25,7 @@ _SCHEDULE = (
 )
 
 
-class StableDiffusion(Family):
+class StableDiffusion(ModelFamily):
     def __init__(self, name: str, single_file_config: str | None = None, autoencoder: str | None = None) -> None:
         """`autoencoder` stands in if a single file has none."""
         self.file = Path(name) if Path(name).is_file() else None
@@ -141,11 +141,11 @@ class StableDiffusion(Family):
     def latent_space(self) -> LatentSpace:
         return LatentSpace.of(self.name, self.latent_settings())
 
-    def late_weights(self, dtype: torch.dtype) -> LateWeights:
+    def lazy_weights(self, dtype: torch.dtype) -> LazyWeights:
         from diffusers import UNet2DConditionModel
 
         config, read = self._config(UNet2DConditionModel, "unet"), folder_reader(self.source, KEY, "unet")
-        return LateWeights(UNet2DConditionModel, config, dtype, read, f"{KEY}={self.name}")
+        return LazyWeights(UNet2DConditionModel, config, dtype, read, f"{KEY}={self.name}")
 
     def network(self, dtype: torch.dtype = torch.float32) -> Any:
         from diffusers import UNet2DConditionModel

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.models.dinov2 import dinov2_input, load_dinov2
+from lightning_diffusion.models.encoders.dinov2 import dinov2_input, load_dinov2
 from lightning_diffusion.models.frozen import Frozen
 from lightning_diffusion.models.pretrained import read_first
 

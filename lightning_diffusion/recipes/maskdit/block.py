@@ -23,14 +23,14 @@ def rotary_table(grid: int, head_width: int, leading: int = 0) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()], dim=-1).float()
 
 
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
     """Turn each pair of neighbouring channels of (B, tokens, heads, width) by rows of `rotary_table`."""
-    pairs, turns = x.float().unflatten(-1, (-1, 2)), turns.unsqueeze(-3)
+    pairs, rope = x.float().unflatten(-1, (-1, 2)), rope.unsqueeze(-3)
     if torch.compiler.is_compiling():  # The compiler cannot fuse complex numbers; without it they are one pass.
-        (first, second), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        (first, second), (cos, sin) = pairs.unbind(-1), rope.unbind(-1)
         turned = torch.stack([first * cos - second * sin, first * sin + second * cos], dim=-1)
     else:
-        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rope))
     return turned.flatten(-2).to(x.dtype)
 
 
@@ -57,14 +57,14 @@ class Attention(nn.Module):
         self.proj = nn.Linear(width, width)
         self.qk_gain = nn.Parameter(torch.ones(width // heads)) if qk_norm else None
 
-    def forward(self, x: Tensor, turns: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor | None) -> Tensor:
         # Unbinding before transposing lets the backward pass stack the three gradients without a second copy.
         query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
         if self.qk_gain is not None:
             # One gain, since only the product of a query's and a key's matters.
             query, key = (normalize(query, rms=True) * self.qk_gain).to(value.dtype), normalize(key, rms=True)
-        if turns is not None:
-            query, key = rotate(query, turns), rotate(key, turns)
+        if rope is not None:
+            query, key = rotate(query, rope), rotate(key, rope)
         attended = attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
         return self.proj(attended.transpose(1, 2).flatten(2))
 
@@ -94,14 +94,14 @@ class DiTBlock(nn.Module):
         self.mlp = FeedForward(width, shape.swiglu)
         self.adaLN_modulation = Modulation(shape.width, width, 6)
 
-    def forward(self, x: Tensor, condition: Tensor, turns: Tensor | None = None, exact: bool = False) -> Tensor:
+    def forward(self, x: Tensor, condition: Tensor, rope: Tensor | None = None, exact: bool = False) -> Tensor:
         """`exact` asks for fp32 whatever the run's precision, which needs weights that are held in fp32."""
         if exact and self.attn.qkv.weight.dtype == torch.float32:
             with torch.autocast(x.device.type, enabled=False):
-                return self._compute(x.float(), condition.float(), turns)
-        return self._compute(x, condition, turns)
+                return self._compute(x.float(), condition.float(), rope)
+        return self._compute(x, condition, rope)
 
-    def _compute(self, x: Tensor, condition: Tensor, turns: Tensor | None) -> Tensor:
+    def _compute(self, x: Tensor, condition: Tensor, rope: Tensor | None) -> Tensor:
         shift_1, scale_1, gate_1, shift_2, scale_2, gate_2 = self.adaLN_modulation(condition)
-        x = torch.addcmul(x, gate_1, self.attn(modulate(x, shift_1, scale_1, self.rms), turns))
+        x = torch.addcmul(x, gate_1, self.attn(modulate(x, shift_1, scale_1, self.rms), rope))
         return torch.addcmul(x, gate_2, self.mlp(modulate(x, shift_2, scale_2, self.rms)))

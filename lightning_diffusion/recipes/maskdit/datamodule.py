@@ -11,6 +11,7 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.config.build import Side
 from lightning_diffusion.data.labelled.image_files import ImageFiles
 from lightning_diffusion.data.labelled.layouts import open_dataset
@@ -19,8 +20,7 @@ from lightning_diffusion.data.splitting import report_leaks
 from lightning_diffusion.data.stream import Examples
 from lightning_diffusion.diffusion.randomness import ExampleRandom, shuffled
 from lightning_diffusion.errors import UserError, listing
-from lightning_diffusion.files.cache import digest
-from lightning_diffusion.models.autoencoder import LatentSpace
+from lightning_diffusion.models.encoders.autoencoder import LatentSpace
 from lightning_diffusion.recipes.maskdit.prepare import encode_dataset, open_source, pictures_of
 from lightning_diffusion.training.datamodule import DiffusionData
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from lightning_diffusion.artifacts.pipeline_folder import (
+from lightning_diffusion.config.build import settings_of
+from lightning_diffusion.export.pipeline_folder import (
     pipeline_folder,
     pipeline_usage,
     write_custom_pipeline,
     write_model_card,
 )
-from lightning_diffusion.config.build import settings_of
 
 
 def write_pipeline(module: Any, out: Path) -> None:

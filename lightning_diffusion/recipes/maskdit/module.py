@@ -17,8 +17,8 @@ from lightning_diffusion.diffusion.flow import Flow
 from lightning_diffusion.diffusion.guidance import per_example
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.files.images import from_pixels, to_pixels
-from lightning_diffusion.models.autoencoder import Autoencoder, sample_moments
 from lightning_diffusion.models.contents import weights_hash
+from lightning_diffusion.models.encoders.autoencoder import Autoencoder, sample_moments
 from lightning_diffusion.models.frozen import Frozen
 from lightning_diffusion.recipes.maskdit import original
 from lightning_diffusion.recipes.maskdit.alignment import Projector, Teacher, aligned_block, alignment_loss
@@ -31,7 +31,7 @@ from lightning_diffusion.recipes.maskdit.network import MaskDiT, Observer
 from lightning_diffusion.recipes.maskdit.own_network import offers, own_network, transformer_keys
 from lightning_diffusion.recipes.maskdit.routing import Route, route_span
 from lightning_diffusion.recipes.maskdit.sampling import NULL_CLASS, MaskDiTSampling, guidable
-from lightning_diffusion.tasks.image_module import ImageModule
+from lightning_diffusion.training.image_module import ImageModule
 from lightning_diffusion.training.module import ImportedModel
 from lightning_diffusion.training.stepping import total_steps
 from lightning_diffusion.training.stored_models import load_part

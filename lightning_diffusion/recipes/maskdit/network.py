@@ -27,8 +27,8 @@ Observer = Callable[[int, Tensor, Tensor | None], None]
 class MaskDiT(nn.Module):
     pos_embed: Tensor
     decoder_pos_embed: Tensor
-    turns: Tensor | None
-    decoder_turns: Tensor | None
+    rope: Tensor | None
+    decoder_rope: Tensor | None
 
     def __init__(self, shape: Architecture, label_init: float = 0.02) -> None:
         super().__init__()
@@ -43,21 +43,21 @@ class MaskDiT(nn.Module):
         self.t_embedder = TimeEmbedding(width)
         self.y_embedder = LabelEmbedding(shape.classes, width) if shape.classes else None
         self.blocks = nn.ModuleList(DiTBlock(width, shape.heads, shape) for _ in range(shape.depth))
-        self._add_turns("turns", width // shape.heads, shape.pad_cls_token)
+        self._add_rope("rope", width // shape.heads, shape.pad_cls_token)
         if decoder:
             self.register_buffer("decoder_pos_embed", position_table(shape.grid, last_width, shape.direct_cls_token))
             self.decoder_layer = Projection(width, last_width, width, shape.rms_norm)
             self.decoder_blocks = nn.ModuleList(
                 DiTBlock(last_width, shape.decoder_heads, shape) for _ in range(shape.decoder_depth)
             )
-            self._add_turns("decoder_turns", last_width // shape.decoder_heads, shape.direct_cls_token)
+            self._add_rope("decoder_rope", last_width // shape.decoder_heads, shape.direct_cls_token)
         self.cls_token_embedder = nn.Linear(width, width) if decoder and shape.pad_cls_token else None
         self.final_layer = Projection(last_width, shape.patch**2 * shape.channels, width, shape.rms_norm)
         if shape.internal_block is not None:
             self.early_layer = Projection(width, shape.patch**2 * shape.channels, width, shape.rms_norm)
         self._initialize(label_init)
 
-    def _add_turns(self, name: str, head_width: int, leading: int) -> None:
+    def _add_rope(self, name: str, head_width: int, leading: int) -> None:
         table = rotary_table(self.shape.grid, head_width, leading) if self.shape.rope else None
         self.register_buffer(name, table, persistent=False)
 
@@ -129,9 +129,9 @@ class MaskDiT(nn.Module):
         self, tokens: Tensor, condition: Tensor, keep: Tensor | None, route: Route | None, observe: Observer | None
     ) -> Tensor:
         def run(indices: range, tokens: Tensor, patches: Tensor | None, exact: int | None = None) -> Tensor:
-            turns = self.turns if self.turns is None or patches is None else self.turns[self._rows(patches)]
+            rope = self.rope if self.rope is None or patches is None else self.rope[self._rows(patches)]
             for index in indices:
-                tokens = self.blocks[index](tokens, condition, turns, index == exact)
+                tokens = self.blocks[index](tokens, condition, rope, index == exact)
                 if observe:
                     observe(index, tokens[:, self.shape.pad_cls_token :], patches)
             return tokens
@@ -157,7 +157,7 @@ class MaskDiT(nn.Module):
             tokens = self._restore(tokens, keep, self.mask_token)
         tokens = tokens + self.decoder_pos_embed
         for block in self.decoder_blocks:
-            tokens = block(tokens, condition, self.decoder_turns)
+            tokens = block(tokens, condition, self.decoder_rope)
         return tokens
 
     def _restore(self, tokens: Tensor, keep: Tensor | None, filler: Tensor | None) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.tensors import read_torch_file, write_torch_file
-from lightning_diffusion.models.autoencoder import DEFAULT_AUTOENCODER
+from lightning_diffusion.models.encoders.autoencoder import DEFAULT_AUTOENCODER
 from lightning_diffusion.recipes.maskdit.architecture import MODERN, SIZES
 from lightning_diffusion.training.module import DiffusionModule, ImportedModel
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.config.build import Side
 from lightning_diffusion.data.labelled import marker
 from lightning_diffusion.data.labelled.latent_lmdb import DATA_FILE, HASHES_FILE, latent_writer
@@ -16,9 +17,8 @@ from lightning_diffusion.data.labelled.layouts import open_dataset
 from lightning_diffusion.data.labelled.source import LabelledDataset, Source
 from lightning_diffusion.data.prepared import PreparedSet
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest
 from lightning_diffusion.files.tensors import save_tensors
-from lightning_diffusion.models.autoencoder import DEFAULT_AUTOENCODER, Autoencoder
+from lightning_diffusion.models.encoders.autoencoder import DEFAULT_AUTOENCODER, Autoencoder
 from lightning_diffusion.runtime.progress import progress_bar
 from lightning_diffusion.runtime.threads import map_in_threads
 

@@ -73,9 +73,9 @@ def guidable(network: nn.Module, weak: nn.Module | None, labels: Tensor, samplin
         else:
             final, early = network(*inputs, early=True).float()
             output = combine(final, early, sampling.internal_guidance)
-        wanted = output[: len(x)]
+        cond = output[: len(x)]
         if weak is not None:
-            wanted = combine(wanted, weak(x, time, labels).float(), sampling.weak_scale)
-        return guide(wanted, output[len(x) :]) if copies > 1 else wanted
+            cond = combine(cond, weak(x, time, labels).float(), sampling.weak_scale)
+        return guide(cond, output[len(x) :]) if copies > 1 else cond
 
     return run

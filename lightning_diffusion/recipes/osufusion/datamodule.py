@@ -9,11 +9,11 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from lightning_diffusion.cache.fault_lists import report_problems
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.data.stream import BatchPlan, Examples
 from lightning_diffusion.data.twins import ExampleHashes
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest
-from lightning_diffusion.files.fault_lists import report_problems
 from lightning_diffusion.recipes.osufusion.audio import BINS, require_osu_libraries
 from lightning_diffusion.recipes.osufusion.data.dataset import MapEntry, find_entries
 from lightning_diffusion.recipes.osufusion.data.examples import Cropping, MapExamples, Mode

@@ -7,11 +7,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from lightning_diffusion.artifacts.samples import SampleRequest, check_replaceable, finite, save_undecoded
+from lightning_diffusion.cache.locks import exclusive
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.atomic import portable_name
 from lightning_diffusion.files.images import save_png
-from lightning_diffusion.files.locks import exclusive
 from lightning_diffusion.recipes.osufusion.audio import audio_bytes, read_audio, spectrogram
 from lightning_diffusion.recipes.osufusion.audio_files import as_vorbis, playable_ending
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Beatmap
@@ -28,6 +27,7 @@ from lightning_diffusion.recipes.osufusion.set_archive import earlier_files, is_
 from lightning_diffusion.recipes.osufusion.set_template import given_template, heard_tempos, named
 from lightning_diffusion.recipes.osufusion.spread import Tier
 from lightning_diffusion.runtime import ranks
+from lightning_diffusion.sampling.files import SampleRequest, check_replaceable, finite, save_undecoded
 
 log = logging.getLogger(__name__)
 

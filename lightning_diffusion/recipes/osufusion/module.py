@@ -12,16 +12,15 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.flow import Flow
 from lightning_diffusion.diffusion.guidance import Guide
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.models.adapters.lora import Adapter, merge_adapters
+from lightning_diffusion.models.adapters.writing import write_peft_adapter
 from lightning_diffusion.models.frozen_base import FrozenBase, refuse_without_adapter
-from lightning_diffusion.models.lora import Adapter, merge_adapters
-from lightning_diffusion.models.lora_files import write_peft_adapter
 from lightning_diffusion.models.packing import Quantization
 from lightning_diffusion.models.pretrained import weights_digest
 from lightning_diffusion.models.weightless import only_measuring
@@ -35,6 +34,7 @@ from lightning_diffusion.recipes.osufusion.objectives import objective_named
 from lightning_diffusion.recipes.osufusion.plots import plot
 from lightning_diffusion.recipes.osufusion.sampling import OsuFusionSampling
 from lightning_diffusion.recipes.osufusion.windows import blended
+from lightning_diffusion.sampling.files import SampleRequest
 from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.stored_models import load_part, read_stored
 
@@ -161,7 +161,7 @@ class OsuFusionModule(DiffusionModule):
         at_once: int | None = None,
     ) -> np.ndarray:
         """The signal, (6, frames), for a spectrogram of any length. `at_once` windows share a pass."""
-        audio, wanted = torch.from_numpy(features), torch.from_numpy(context).to(self.device)
+        audio, cond = torch.from_numpy(features), torch.from_numpy(context).to(self.device)
         at_once = at_once or self.sample_batch_size(sampling)
 
         def network(x: Tensor, time: Tensor, guide: Guide | None) -> Tensor:
@@ -169,7 +169,7 @@ class OsuFusionModule(DiffusionModule):
                 count = (2 if guide else 1) * len(windows)
                 dropped = torch.arange(count, device=self.device) >= len(windows)
                 inputs = torch.cat([windows, windows]) if guide else windows
-                output = self.model(inputs, heard, time.float().expand(count), wanted.expand(count, -1), dropped)
+                output = self.model(inputs, heard, time.float().expand(count), cond.expand(count, -1), dropped)
                 return guide(*output.chunk(2)) if guide else output
 
             return blended(on_windows, x[0], audio, sampling.window, at_once)[None]

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.decoding import on_white
 from lightning_diffusion.files.images import to_array
-from lightning_diffusion.models.token_autoencoder import TOKEN_SIDE
+from lightning_diffusion.models.encoders.latent_codec import TOKEN_SIDE
 
 VIEW_NAMES = ("front", "left", "back", "right", "top", "bottom")
 

@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_diffusion.files.images import from_pixels, to_pixels
-from lightning_diffusion.models.autoencoder import Decoder, takes_frames
+from lightning_diffusion.models.encoders.autoencoder import Decoder, takes_frames
+from lightning_diffusion.models.encoders.latent_codec import TokenAutoencoder
 from lightning_diffusion.models.frozen import Frozen, without_autocast
-from lightning_diffusion.models.token_autoencoder import TokenAutoencoder
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
 from lightning_diffusion.recipes.ultratex.canvas import TOKEN_SIDE, Tokens, Views, gather, join, scatter, split
 

@@ -11,13 +11,13 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.data.stream import Examples, Order
 from lightning_diffusion.data.twins import ExampleHashes
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest
 from lightning_diffusion.files.decoding import open_rgba
-from lightning_diffusion.models.families.flow_miniatures import MINIATURE
+from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
 from lightning_diffusion.recipes.ultratex.backbones import BackboneName
 from lightning_diffusion.recipes.ultratex.canvas import TOKEN_SIDE, check_resolution
 from lightning_diffusion.recipes.ultratex.codec import Codec
@@ -185,9 +185,9 @@ class UltraTexData(DiffusionData):
 
     def setup(self, stage: str) -> None:
         if self.trainer:
-            self.restock(self.trainer.lightning_module, self.trainer.strategy.root_device)
+            self.fill_cache(self.trainer.lightning_module, self.trainer.strategy.root_device)
 
-    def restock(self, module: Any, device: torch.device) -> None:
+    def fill_cache(self, module: Any, device: torch.device) -> None:
         self.encode_with(module.codec, module.prompts, device)
 
     def encode_with(self, codec: Codec, prompts: Prompts | None, device: torch.device) -> None:

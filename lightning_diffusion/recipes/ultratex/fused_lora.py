@@ -15,10 +15,10 @@ from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.atomic import write_text
 from lightning_diffusion.files.tensors import load_tensors, save_tensors
 from lightning_diffusion.files.text import read_json
-from lightning_diffusion.models.families.flow_miniatures import MINIATURE
-from lightning_diffusion.models.lora import ADAPTER, adapted_layers
-from lightning_diffusion.models.lora_files import DIFFUSERS_NAME, scaled_pair
-from lightning_diffusion.models.lora_reading import stated_alpha
+from lightning_diffusion.models.adapters.lora import ADAPTER, adapted_layers
+from lightning_diffusion.models.adapters.reading import stated_alpha
+from lightning_diffusion.models.adapters.writing import DIFFUSERS_NAME, scaled_pair
+from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
 from lightning_diffusion.recipes.ultratex.backbones.base import Backbone
 from lightning_diffusion.training.module import ImportedModel

@@ -11,22 +11,21 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.config.build import TimeShift
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.flow import Flow, shifted
 from lightning_diffusion.diffusion.guidance import Guide
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.models.adapters.lora import Adapter
+from lightning_diffusion.models.adapters.writing import ExportOptions, write_diffusers_lora
 from lightning_diffusion.models.contents import weights_hash
-from lightning_diffusion.models.families.flow_miniatures import MINIATURE
 from lightning_diffusion.models.families.flow_transformer import FlowTransformer
 from lightning_diffusion.models.frozen import Frozen
 from lightning_diffusion.models.frozen_base import FrozenBase, refuse_without_adapter
-from lightning_diffusion.models.late_weights import LateWeights
-from lightning_diffusion.models.lora import Adapter
-from lightning_diffusion.models.lora_files import Finish, write_diffusers_lora
+from lightning_diffusion.models.lazy_weights import LazyWeights
 from lightning_diffusion.models.packing import Quantization
+from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
 from lightning_diffusion.models.weightless import only_measuring
 from lightning_diffusion.recipes.ultratex import fused_lora, texturing
 from lightning_diffusion.recipes.ultratex.attention import PrefixCache
@@ -39,6 +38,7 @@ from lightning_diffusion.recipes.ultratex.decoder.module import UltraTexDecoderM
 from lightning_diffusion.recipes.ultratex.prompts import Prompts
 from lightning_diffusion.recipes.ultratex.sampling import UltraTexSampling
 from lightning_diffusion.recipes.ultratex.stage import Stage
+from lightning_diffusion.sampling.files import SampleRequest
 from lightning_diffusion.training.module import ImportedModel
 
 _TRAINING_TIMES = 1000
@@ -99,7 +99,7 @@ class UltraTexModule(Stage):
         self.half_base = half_precision_base and adapter != "none"
         self.objective = Flow(draw_time=partial(_training_time, self.mu))
         self.decoder = Frozen(partial(tuned_decoder, Path(decoder), self.codec)) if decoder else None
-        network, late = self._transformer(family := kind.family(pretrained))
+        network, lazy = self._transformer(family := kind.family(pretrained))
         self.model = kind(network, pattern, keep_ratio, ref_timestep_zero, long_asset_tokens).train()
         self.prompts = Prompts(backbone, pretrained, text_cache, family.text_width(network.config))
         if indices and indices[-1] >= (count := len(self.model.blocks())):
@@ -107,9 +107,9 @@ class UltraTexModule(Stage):
         if lora := Adapter.of(self.hparams):
             targets = [name for names in self.model.adapted_modules(indices).values() for name in names]
             lora.add_to(self.model, [f"transformer.{name}" for name in targets])
-            self.rest_on(FrozenBase(self.model, list(self.blocks()), quantize, swap_blocks, late))
+            self.rest_on(FrozenBase(self.model, list(self.blocks()), quantize, swap_blocks, lazy))
 
-    def _transformer(self, family: FlowTransformer) -> tuple[Any, LateWeights | None]:
+    def _transformer(self, family: FlowTransformer) -> tuple[Any, LazyWeights | None]:
         width = family.network_config()["in_channels"]
         if not only_measuring() and self.codec.token_width != width:
             raise UserError(
@@ -117,7 +117,7 @@ class UltraTexModule(Stage):
                 f"and the transformer takes {width}."
             )
         dtype = torch.bfloat16 if self.half_base else torch.float32
-        return family.late_network(dtype) if self.hparams["quantize"] != "none" else (family.network(dtype), None)
+        return family.lazy_network(dtype) if self.hparams["quantize"] != "none" else (family.network(dtype), None)
 
     @classmethod
     def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
@@ -204,8 +204,8 @@ class UltraTexModule(Stage):
     def prepare_sampling(self, samplings: Sequence[UltraTexSampling], device: torch.device) -> None:
         for sampling in samplings:
             if sampling.prompt is not None or sampling.mesh:  # Otherwise each asset has its own.
-                unwanted = [sampling.negative_prompt] * (sampling.guidance != 1)
-                self.prompts.places([sampling.prompt or "", *unwanted], device)
+                negative = [sampling.negative_prompt] * (sampling.guidance != 1)
+                self.prompts.places([sampling.prompt or "", *negative], device)
 
     def check_sampling(self) -> None:
         if self.decoder:
@@ -270,7 +270,9 @@ class UltraTexModule(Stage):
         if self.hparams["adapter"] == "none":
             return super().exporters()
         networks, notes = {"transformer": self.model.transformer}, fused_lora.file_notes(self.hparams)
-        diffusers = partial(write_diffusers_lora, networks, lambda part, layer: layer, finish=Finish(notes=notes))
+        diffusers = partial(
+            write_diffusers_lora, networks, lambda part, layer: layer, finish=ExportOptions(notes=notes)
+        )
         return {
             **super().exporters(),
             "original": lambda out: fused_lora.write_original(self.model, self.hparams, out),

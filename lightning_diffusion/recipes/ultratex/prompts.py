@@ -18,8 +18,8 @@ from lightning_diffusion.files.atomic import write_text
 from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.files.tensors import save_tensors
 from lightning_diffusion.files.text import read_json
-from lightning_diffusion.models.families.flow_miniatures import MINIATURE
 from lightning_diffusion.models.pretrained import lasting_name
+from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
 from lightning_diffusion.models.weightless import scratch_folder
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
 
@@ -102,8 +102,8 @@ class Prompts:
 
     def _encode(self, prompts: Sequence[str], device: torch.device) -> dict[str, Place]:
         if scratch := scratch_folder():  # A stand-in of the greatest length, which must stay out of the cache.
-            stand_in = torch.randn(16 if self.pretrained == MINIATURE else 512, self.width or 1)
-            _save(path := scratch / f"{uuid.uuid4().hex}.safetensors", dict.fromkeys(prompts, stand_in))
+            substitute = torch.randn(16 if self.pretrained == MINIATURE else 512, self.width or 1)
+            _save(path := scratch / f"{uuid.uuid4().hex}.safetensors", dict.fromkeys(prompts, substitute))
             self._files.update(dict.fromkeys(map(prompt_key, prompts), path))
             return {}
         family, encode = BACKBONES[self.backbone].family(self.pretrained), None

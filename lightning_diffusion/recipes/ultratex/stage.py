@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.models.families.flow_miniatures import MINIATURE
+from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
 from lightning_diffusion.recipes.ultratex.canvas import check_resolution
 from lightning_diffusion.recipes.ultratex.codec import Codec
 from lightning_diffusion.recipes.ultratex.data.assets import Asset

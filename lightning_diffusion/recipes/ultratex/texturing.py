@@ -8,7 +8,6 @@ from typing import Protocol, cast
 
 import torch
 
-from lightning_diffusion.artifacts.samples import SampleRequest, check_replaceable, finite, save_undecoded
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.atomic import atomic_file, refuse_inside
 from lightning_diffusion.files.images import save_png, save_webp, to_image
@@ -27,6 +26,7 @@ from lightning_diffusion.recipes.ultratex.meshes.textures import as_png
 from lightning_diffusion.recipes.ultratex.sampling import UltraTexSampling
 from lightning_diffusion.recipes.ultratex.sheets import asset_sheet, contact_sheet
 from lightning_diffusion.runtime import ranks
+from lightning_diffusion.sampling.files import SampleRequest, check_replaceable, finite, save_undecoded
 
 log = logging.getLogger(__name__)
 

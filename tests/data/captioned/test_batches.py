@@ -7,13 +7,13 @@ import pytest
 import torch
 from PIL import Image
 
-from lightning_diffusion.data.captioned.buckets import BucketOrder, Framing
+from lightning_diffusion.data.captioned.buckets import BucketOrder, BucketSpec
 from lightning_diffusion.data.captioned.examples import Augmentation
 from lightning_diffusion.data.stream import BatchPlan
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.files.cache_location import cache_folder
-from lightning_diffusion.models.autoencoder import Autoencoder
-from lightning_diffusion.tasks.captioned_data import CaptionedData
+from lightning_diffusion.models.encoders.autoencoder import Autoencoder
+from lightning_diffusion.recipes.text_to_image.datamodule import CaptionedData
 from tests.running import assert_same_run, refusal, series, train_text
 
 
@@ -25,7 +25,7 @@ def test_kohyas_buckets():
         (576, 448),
         (512, 512),
     ]
-    small = Framing(resolution=512, buckets=True, no_upscale=True)
+    small = BucketSpec(resolution=512, buckets=True, no_upscale=True)
     assert [small.bucket(size) for size in [(300, 200), (2048, 1024)]] == [(256, 192), (704, 320)]
     assert small.place((300, 200), (256, 192)) == ((300, 200), 22, 4)
 
@@ -33,7 +33,7 @@ def test_kohyas_buckets():
 def test_a_frame_is_a_resize_then_a_crop_of_the_mirrored_picture():
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 100, 3), dtype=np.uint8))
     whole = np.asarray(image.resize((40, 16), Image.Resampling.LANCZOS), int).transpose(2, 0, 1)
-    framing = Framing(resolution=16)
+    framing = BucketSpec(resolution=16)
     np.testing.assert_allclose(framing.frame(image, (16, 16)), whole[..., 12:28], atol=1)
     np.testing.assert_allclose(framing.frame(image, (16, 16), True, 0.0), whole[..., ::-1][..., :16], atol=1)
     assert framing.place(image.size, (16, 16), 0.9999) == ((40, 16), 24, 0)

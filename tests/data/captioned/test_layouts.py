@@ -12,8 +12,8 @@ from pyarrow import parquet
 
 from lightning_diffusion import UserError
 from lightning_diffusion.data.captioned.layouts import find_records
-from lightning_diffusion.data.captioned.records import Reading
-from lightning_diffusion.tasks.captioned_data import CaptionedData
+from lightning_diffusion.data.captioned.records import ReaderOptions
+from lightning_diffusion.recipes.text_to_image.datamodule import CaptionedData
 from tests.running import assert_same_run, train_text
 
 
@@ -112,7 +112,7 @@ def two(captioned, tmp_path):
 
 
 def captions(folder, **reading):
-    return [record.captions for record in find_records(folder, Reading(**reading)).train]
+    return [record.captions for record in find_records(folder, ReaderOptions(**reading)).train]
 
 
 @pytest.mark.parametrize(
@@ -227,7 +227,7 @@ def test_kohya_projects_and_padded_numbers(captioned, tmp_path):
         shutil.copy(captioned / "00.png", tmp_path / folder)
     with pytest.raises(UserError, match=r"data\.root=.*img data\.prior_root=.*reg"):
         captions(tmp_path)
-    assert [record.repeats for record in find_records(tmp_path / "img", Reading()).train] == [5]
+    assert [record.repeats for record in find_records(tmp_path / "img", ReaderOptions()).train] == [5]
     assert captions(tmp_path / "reg" / "1_dog") == [("dog",)]
     shutil.copytree(tmp_path / "reg" / "1_dog", tmp_path / "img" / "00_first")
-    assert [record.repeats for record in find_records(tmp_path / "img", Reading()).train] == [1, 1]
+    assert [record.repeats for record in find_records(tmp_path / "img", ReaderOptions()).train] == [1, 1]

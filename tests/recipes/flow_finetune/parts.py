@@ -3,7 +3,7 @@
 import torch
 from diffusers import DiffusionPipeline
 
-from lightning_diffusion.models.families.flow_families import FAMILIES, open_family
+from lightning_diffusion.models.families.registry import FAMILIES, open_family
 from tests.running import train_text
 
 NAMES = list(FAMILIES)

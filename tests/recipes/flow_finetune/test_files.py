@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from lightning_diffusion import FlowFinetuneModule, load_model
 from lightning_diffusion.commands.plan import Planner
 from lightning_diffusion.config.compose import compose
-from lightning_diffusion.models.lora import adapted_layers
-from lightning_diffusion.models.lora_files import diffusers_lora
+from lightning_diffusion.models.adapters.lora import adapted_layers
+from lightning_diffusion.models.adapters.writing import diffusers_lora
 from lightning_diffusion.models.weightless import without_weights
 from tests.recipes.flow_finetune.parts import NAMES, assert_same_picture, draw, folder_of, ours, stock, train_flow
 from tests.running import assert_same_run, checkpoint, command, refusal

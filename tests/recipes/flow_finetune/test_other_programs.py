@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from lightning_diffusion import load_model
-from lightning_diffusion.models.lora import adapted_layers
+from lightning_diffusion.models.adapters.lora import adapted_layers
 from tests.awkward import picture
 from tests.running import command, series, train_text
 

@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from lightning_diffusion import LatentUNetData, LatentUNetModule, load_model
 from lightning_diffusion.config.compose import compose
 from lightning_diffusion.data.stream import BatchPlan
+from lightning_diffusion.models.encoders.text import AnyTextEncoder
 from lightning_diffusion.models.pretrained import locate
-from lightning_diffusion.models.text_encoder import AnyTextEncoder
 from tests.conftest import hub_model
 from tests.running import assert_same_run, checkpoint, command, refusal, run_model_card, train_text
 

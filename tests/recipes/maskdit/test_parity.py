@@ -9,11 +9,11 @@ from lightning import Trainer
 from safetensors.torch import load_file
 
 from lightning_diffusion import EMA, MaskDiTData, MaskDiTModule, MaskDiTSampling, load_model
-from lightning_diffusion.artifacts.checkpoints import AtomicCheckpointIO
+from lightning_diffusion.checkpoint.format import AtomicCheckpointIO
 from lightning_diffusion.data.labelled.layouts import open_dataset
 from lightning_diffusion.diffusion.guidance import combine
 from lightning_diffusion.diffusion.noise_levels import noise_levels
-from lightning_diffusion.models.autoencoder import sample_moments
+from lightning_diffusion.models.encoders.autoencoder import sample_moments
 from lightning_diffusion.recipes.maskdit.layers import position_table
 from lightning_diffusion.recipes.maskdit.masking import kept_tokens, scheduled_ratio
 from tests.running import command

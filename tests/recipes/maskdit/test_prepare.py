@@ -10,7 +10,7 @@ from PIL import Image
 
 from lightning_diffusion import MaskDiTData, load_model
 from lightning_diffusion.data.labelled.layouts import open_dataset
-from lightning_diffusion.models.miniature_weights import averaging_autoencoder
+from lightning_diffusion.models.tiny.weights import averaging_autoencoder
 from tests.forks import forked
 from tests.running import command, finish, refusal, train, wait_until
 

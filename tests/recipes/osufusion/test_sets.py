@@ -12,7 +12,6 @@ import slider
 import soundfile
 
 from benchmarks.beatmap_round_trip import read_maps, round_trip, velocities_in
-from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.recipes.osufusion.audio import RATE, read_audio
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Beatmap, Tempo
 from lightning_diffusion.recipes.osufusion.beatmaps.decoding import decode
@@ -23,6 +22,7 @@ from lightning_diffusion.recipes.osufusion.beatmaps.reading import read_beatmap
 from lightning_diffusion.recipes.osufusion.beatmaps.writing import write_beatmap
 from lightning_diffusion.recipes.osufusion.mapset import write_mapset
 from lightning_diffusion.recipes.osufusion.sampling import OsuFusionSampling
+from lightning_diffusion.sampling.files import SampleRequest
 from tests.recipes.osufusion.parts import assert_opens_elsewhere, prepare
 from tests.running import command
 

@@ -14,10 +14,11 @@ from diffusers.utils import convert_state_dict_to_diffusers, convert_state_dict_
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
 from lightning_diffusion.config.compose import compose
-from lightning_diffusion.models import ldm_names, lora_files
+from lightning_diffusion.models import ldm_names
+from lightning_diffusion.models.adapters import writing as lora_files
+from lightning_diffusion.models.adapters.lora import Adapter
 from lightning_diffusion.models.families.stable_diffusion import StableDiffusion
 from lightning_diffusion.models.ldm_names import ldm_state
-from lightning_diffusion.models.lora import Adapter
 
 UNETS = {
     "sd15": ({"cross_attention_dim": 768}, 859_520_964, 128),

@@ -10,8 +10,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from lightning_diffusion import SDFinetuneModule, load_model
+from lightning_diffusion.models.adapters.lora import adapted_layers, set_strength
 from lightning_diffusion.models.families import single_file
-from lightning_diffusion.models.lora import adapted_layers, set_strength
 from lightning_diffusion.models.pretrained import locate
 from lightning_diffusion.models.weightless import without_weights
 from tests.running import as_if_older, assert_same_run, checkpoint, command, refusal, series, train_text

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from lightning_diffusion import load_model
 from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import compose
-from lightning_diffusion.models.autoencoder import Decoder
-from lightning_diffusion.models.lora import adapted_layers
+from lightning_diffusion.models.adapters.lora import adapted_layers
+from lightning_diffusion.models.encoders.autoencoder import Decoder
 from lightning_diffusion.recipes.ultratex import UltraTexModule, fused_lora
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES as KINDS
 from lightning_diffusion.recipes.ultratex.decoder.files import original_state

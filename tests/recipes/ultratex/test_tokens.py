@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from lightning_diffusion.models.autoencoder import Decoder
+from lightning_diffusion.models.encoders.autoencoder import Decoder
 from lightning_diffusion.recipes.ultratex.canvas import (
     Views,
     frame_reference,

@@ -13,12 +13,12 @@ from typing import Literal, cast
 import numpy as np
 from pydantic import BaseModel
 
+from lightning_diffusion.cache.fault_lists import report_problems
+from lightning_diffusion.cache.hashing import digest, file_stamp
+from lightning_diffusion.data.cached_map import Finding, cached_map
 from lightning_diffusion.data.history import History
 from lightning_diffusion.data.prepared import read_versioned
-from lightning_diffusion.data.survey import Finding, survey
 from lightning_diffusion.errors import UserError, as_problem, first_line
-from lightning_diffusion.files.cache import digest, file_stamp
-from lightning_diffusion.files.fault_lists import report_problems
 from lightning_diffusion.files.folders import files_under
 from lightning_diffusion.recipes.osufusion.audio import BINS
 
@@ -141,4 +141,4 @@ def _survey(root: Path, paths: Sequence[Path], files: Sequence[Path]) -> list[Fi
     def stamp(path: Path) -> str:
         return digest(file_stamp([path]), songs_of(path.parent))
 
-    return survey(digest("maps", str(root.absolute())), paths, stamp, inspect, "Checking maps")[1]
+    return cached_map(digest("maps", str(root.absolute())), paths, stamp, inspect, "Checking maps")[1]

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.data.stream import BatchPlan, Examples
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest
 from lightning_diffusion.recipes.osufusion.beatmaps.encoding import CURSOR
 from lightning_diffusion.recipes.osufusion.beatmaps.rating import context_of, from_context, stars_of
 from lightning_diffusion.recipes.osufusion.data.dataset import MapEntry, read_features, read_map

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from lightning_diffusion.cache.folders import shared_folder
 from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
 from lightning_diffusion.files.cache_location import cache_folder
-from lightning_diffusion.files.cached_folders import shared_folder
 from lightning_diffusion.recipes.osufusion.audio import RATE, require_osu_libraries
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import (
     FIELD,

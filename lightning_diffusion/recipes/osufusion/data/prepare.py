@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.data.prepared import PreparedSet
 from lightning_diffusion.errors import UserError, as_problem, listing
 from lightning_diffusion.files.atomic import (
@@ -19,7 +20,6 @@ from lightning_diffusion.files.atomic import (
     portable_name,
     write_text,
 )
-from lightning_diffusion.files.cache import digest
 from lightning_diffusion.files.partial import remove_partial_files
 from lightning_diffusion.files.text import read_json
 from lightning_diffusion.recipes.osufusion.audio import FRAME_MS, read_audio, require_osu_libraries, spectrogram

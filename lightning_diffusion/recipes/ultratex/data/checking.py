@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from lightning_diffusion.cache.fault_lists import report_problems
+from lightning_diffusion.cache.hashing import digest, file_stamp
+from lightning_diffusion.data.cached_map import cached_map
 from lightning_diffusion.data.history import History
-from lightning_diffusion.data.survey import survey
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.cache import digest, file_stamp
-from lightning_diffusion.files.fault_lists import report_problems
 from lightning_diffusion.recipes.ultratex.data.assets import Asset, foreground_ratio
 
 
@@ -28,7 +28,7 @@ class AssetCheck:
     def assets(self, assets: Sequence[Asset], origin: Path | None, part: str = "train") -> list[Asset]:
         """Those that are whole, with their ratios."""
         scope = digest("assets", str(origin and origin.absolute()), part, self.kinds, self.side, self.decode)
-        _, findings = survey(scope, assets, lambda a: file_stamp(self._files(a)), self._inspect, "Checking assets")
+        _, findings = cached_map(scope, assets, lambda a: file_stamp(self._files(a)), self._inspect, "Checking assets")
         report_problems([finding for finding in findings if isinstance(finding, str)], len(assets), "assets", self.skip)
         whole = []
         for asset, finding in zip(assets, findings, strict=True):

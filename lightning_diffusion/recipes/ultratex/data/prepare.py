@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
+from lightning_diffusion.cache.fault_lists import fault_list, report_problems
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.data.prepared import PreparedSet
 from lightning_diffusion.errors import UserError, as_problem
 from lightning_diffusion.files.atomic import WriteError, write_text
-from lightning_diffusion.files.cache import digest
-from lightning_diffusion.files.fault_lists import fault_list, report_problems
 from lightning_diffusion.files.folders import files_under
 from lightning_diffusion.files.text import decode_text, read_bytes, read_json
 from lightning_diffusion.recipes.ultratex.data import manifests

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from lightning_diffusion.cache.folders import shared_folder
 from lightning_diffusion.files.atomic import atomic_folder
 from lightning_diffusion.files.cache_location import cache_folder
-from lightning_diffusion.files.cached_folders import shared_folder
 from lightning_diffusion.files.text import read_json
 from lightning_diffusion.recipes.ultratex.data.assets import LIGHTINGS, NORMALS
 from lightning_diffusion.recipes.ultratex.meshes.mesh import LONGEST_SIDE, Mesh
@@ -46,7 +46,7 @@ def built_in_assets(side: int) -> Path:
 def render_asset(mesh: Mesh, name: str, path: Path, side: int, origin: str | None = None) -> None:
     renderer = Renderer(mesh)
     with atomic_folder(path) as folder:
-        stand_ins = _stand_ins(renderer)
+        substitutes = _stand_ins(renderer)
         (folder / "uv").mkdir()
         for index, pose in enumerate(VIEWS):
             surface = renderer.look(pose, side)
@@ -55,12 +55,12 @@ def render_asset(mesh: Mesh, name: str, path: Path, side: int, origin: str | Non
                 _FINISH: surface.picture(surface.finish),
                 "position": surface.position_picture(),
             }
-            pictures |= {f"render_{n}": surface.lit_picture(n) for n in range(LIGHTINGS) if VIEWS[0] not in stand_ins}
+            pictures |= {f"render_{n}": surface.lit_picture(n) for n in range(LIGHTINGS) if VIEWS[0] not in substitutes}
             for kind, picture in pictures.items():
                 _save(picture, folder / kind, index)
             (folder / "uv" / f"{index:03d}.png").write_bytes(_uv_png(surface))
         for index, pose in enumerate(REFERENCE_POSES):
-            surface = renderer.look(stand_ins.get(pose, pose), side)
+            surface = renderer.look(substitutes.get(pose, pose), side)
             for lighting in range(LIGHTINGS):
                 _save(surface.lit_picture(lighting), folder / f"render_ref_{lighting}", index)
         scale = LONGEST_SIDE / mesh.longest_side

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.tensors import load_tensors, read_torch_file, save_tensors, write_torch_file
-from lightning_diffusion.models.autoencoder import Decoder
+from lightning_diffusion.models.encoders.autoencoder import Decoder
 from lightning_diffusion.models.ldm_names import ldm_state
 
 _WAN_PARTS = {

@@ -11,20 +11,20 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_diffusion.artifacts.samples import SampleRequest
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.images import from_pixels
 from lightning_diffusion.files.tensors import load_tensors
-from lightning_diffusion.models.autoencoder import Decoder
-from lightning_diffusion.models.families.flow_miniatures import MINIATURE
+from lightning_diffusion.models.encoders.autoencoder import Decoder
+from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES, BackboneName
 from lightning_diffusion.recipes.ultratex.codec import Codec, whitened
 from lightning_diffusion.recipes.ultratex.data.assets import Asset
 from lightning_diffusion.recipes.ultratex.data.examples import ViewSettings, tokenize, tokens_in
 from lightning_diffusion.recipes.ultratex.decoder import files
 from lightning_diffusion.recipes.ultratex.stage import Stage
+from lightning_diffusion.sampling.files import SampleRequest
 from lightning_diffusion.training.acceleration import recompute_activations
 from lightning_diffusion.training.module import ImportedModel
 from lightning_diffusion.training.stored_models import load_part

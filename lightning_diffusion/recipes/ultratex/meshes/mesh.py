@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lightning_diffusion.files.cache import digest
+from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.recipes.ultratex.meshes.textures import Texture
 
 LONGEST_SIDE = 0.92

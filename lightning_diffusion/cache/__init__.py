@@ -1,0 +1,1 @@
+"""The cache on disk: content hashes, packed entries and shared folders."""

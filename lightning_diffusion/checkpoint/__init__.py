@@ -1,0 +1,1 @@
+"""The checkpoint formats, their migration, and the folders that hold them."""

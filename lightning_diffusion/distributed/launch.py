@@ -1,0 +1,132 @@
+"""Starting one node's ranks and seeing them to their end.
+
+Lightning's launcher makes rank 0 the parent, which starts the others only after its own imports and kills it when one
+of them exits after a stop signal. This one is a plain supervisor, to which all ranks are alike.
+"""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from lightning_diffusion.distributed.interrupts import kill_descendants, quit_now
+from lightning_diffusion.distributed.placement import Placement, threads_per_process
+from lightning_diffusion.distributed.signals import STOP_SIGNALS, Preempted, handling
+from lightning_diffusion.distributed.watchdog import STALLED
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.atomic import write_text
+
+_JOB = "LIGHTNING_DIFFUSION_JOB"
+# How long the other ranks may take to follow one that has saved and left.
+_GRACE_SECONDS = 60
+_SIGKILL = 9  # Windows has no name for it.
+
+
+class StalledError(UserError):
+    """A rank has already said why."""
+
+
+def launch(verb: str, config: dict[str, Any], placement: Placement) -> Any:
+    """Run the verb in a fresh process per device, and return rank 0's result. If one fails, all are ended."""
+    ranks: list[subprocess.Popen[bytes]] = []
+    received = []
+
+    def forward(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        for rank in ranks:
+            rank.send_signal(number)
+
+    with tempfile.TemporaryDirectory(prefix="lightning-diffusion-") as name, handling(STOP_SIGNALS, forward):
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(config))
+        try:
+            for environment in _environments(placement):
+                # A rank sees its standard input close when this process dies, however it dies.
+                command = [sys.executable, "-m", "lightning_diffusion", verb]
+                ranks.append(subprocess.Popen(command, env={**environment, _JOB: name}, stdin=subprocess.PIPE))
+            _supervise(ranks, folder / "error", received)
+        finally:
+            for rank in ranks:
+                if rank.poll() is None:
+                    kill_descendants(rank.pid)
+                    rank.kill()
+            for rank in ranks:
+                rank.communicate()
+        result = folder / "result.json"
+        return json.loads(result.read_text()) if result.exists() else None
+
+
+def _environments(placement: Placement) -> list[dict[str, str]]:
+    shared = dict(os.environ)
+    if placement.world_size == 1:
+        return [shared]
+    if placement.nodes == 1:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            shared.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]), NODE_RANK="0")
+    shared.setdefault("OMP_NUM_THREADS", str(threads_per_process(placement.devices)))
+    first = int(shared["NODE_RANK"]) * placement.devices
+    return [
+        {**shared, "WORLD_SIZE": str(placement.world_size), "RANK": str(first + local), "LOCAL_RANK": str(local)}
+        for local in range(placement.devices)
+    ]
+
+
+def _supervise(ranks: Sequence["subprocess.Popen[bytes]"], error: Path, received: Sequence[int]) -> None:
+    deadline = None
+    while True:
+        statuses = [rank.poll() for rank in ranks]
+        if error.exists():
+            raise UserError(error.read_text(encoding="utf-8"))
+        stops = [status - 128 for status in statuses if status and status - 128 in STOP_SIGNALS]
+        for number, status in enumerate(statuses):
+            if status and -status in received:  # It came during start-up, when there was nothing to save.
+                raise Preempted(-status)
+            if status == STALLED:
+                raise StalledError("The job stalled.")
+            if status and status - 128 not in STOP_SIGNALS:
+                how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+                how += ", as happens when a machine runs out of memory" * (status == -_SIGKILL)
+                raise UserError(f"Process {number} of {len(ranks)} {how}. Running the command again resumes a run.")
+        if stops:
+            deadline = deadline or time.monotonic() + _GRACE_SECONDS
+            if None not in statuses or time.monotonic() > deadline:
+                raise Preempted(stops[0])
+        elif None not in statuses:
+            return
+        time.sleep(0.02)
+
+
+class LaunchedJob:
+    """A rank's side of `launch`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config: dict[str, Any] = json.loads((folder / "config.json").read_text())
+        threading.Thread(target=_die_with_parent, daemon=True).start()
+
+    @classmethod
+    def find(cls) -> "LaunchedJob | None":
+        return cls(Path(os.environ.pop(_JOB))) if _JOB in os.environ else None
+
+    def report_result(self, result: Any) -> None:
+        write_text(self.folder / "result.json", json.dumps(result))
+
+    def report_error(self, message: str) -> None:
+        """The supervisor prints it once, however many ranks have made the same mistake."""
+        write_text(self.folder / "error", message)
+
+
+def _die_with_parent() -> None:
+    while os.read(0, 1):
+        pass
+    quit_now(1)

@@ -1,0 +1,136 @@
+"""Ending a job that has stopped making progress.
+
+Each rank has a thread that looks at its main one. The ranks share what they see through the store that they met at, so
+a rank that waits for a busy one is not stalled.
+"""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn, Self
+
+import psutil
+
+from lightning_diffusion.distributed.interrupts import quit_now
+from lightning_diffusion.distributed.stall_reports import RankReport, all_stacks, print_workers_stacks, verdict
+from lightning_diffusion.heartbeat import progress_reported
+
+STALLED = 75  # the exit status: EX_TEMPFAIL
+
+_LEAST_TRAFFIC = 2**16  # bytes between two looks
+_HANDLER_SECONDS = 70
+
+
+class Watchdog:
+    """Within a step of known length, only `report_progress` counts. Elsewhere so does running code, reading or writing.
+
+    On a stall, one rank prints a report and passes it to `on_stall`. Then all exit.
+    """
+
+    def __init__(self, timeout: float, on_stall: Callable[[str], None]) -> None:
+        self.timeout, self.on_stall = timeout, on_stall
+        self.position = "before the first step"
+        self.in_steady_step = False
+        self._interval = min(timeout / 8, 10)
+        self._store: Any = None
+        self._rank, self._ranks, self._answered = 0, 1, False
+        self._moves = self._everyones_moves = 0
+        self._ended = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def __enter__(self) -> Self:
+        if self.timeout:
+            self._threads = [_started(work) for work in (self._watch, self._share)[: 1 + (self._ranks > 1)]]
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._ended.set()
+        for thread in self._threads:
+            thread.join(2)
+
+    def connect(self, store: Any, rank: int, ranks: int) -> None:
+        """`store` must have a connection of its own."""
+        self._store, self._rank, self._ranks = store, rank, ranks
+
+    def _share(self) -> None:
+        """In a thread of its own, since it blocks if the store's host is frozen."""
+        shared = 0
+        with suppress(RuntimeError):  # Its host has left.
+            while not self._ended.wait(self._interval):
+                moves = self._moves
+                self._everyones_moves, shared = self._store.add("watchdog/moves", moves - shared), moves
+
+    def _watch(self) -> None:
+        # Looks are counted and not timed, so that a job that was suspended as a whole goes on.
+        idle, reports, place, traffic, everyones = 0, progress_reported(), _place(), _traffic(), 0
+        while not self._ended.wait(self._interval):
+            before, (reports, place, traffic) = (reports, place, traffic), (progress_reported(), _place(), _traffic())
+            patient = not self.in_steady_step or any("convert_frame" in file for file, _ in place)  # It is compiling.
+            moved = reports != before[0] or (patient and (place != before[1] or traffic - before[2] > _LEAST_TRAFFIC))
+            moved |= patient and any("filelock" in file for file, _ in place)  # Another job downloads or converts.
+            self._moves += moved
+            idle, everyones = 0 if moved or everyones != self._everyones_moves else idle + 1, self._everyones_moves
+            if idle * self._interval >= self.timeout:
+                self._stall()
+
+    def _stall(self) -> NoReturn:
+        try:
+            reports = {self._rank: RankReport.of_this_process()}
+            patience = 4 * self._interval + 2
+            if self._store is not None:
+                _started(lambda: self._exchange(reports, patience)).join(patience + 1)
+            print_workers_stacks()
+            # Without the store, each rank knows only of itself, and that rank 0, its host, is silent.
+            cut_off = self._ranks > 1 and not self._answered
+            if self._rank != (min(self._rank, 1) if cut_off else min(reports)):
+                time.sleep(
+                    _HANDLER_SECONDS if "SLURM_JOB_ID" in os.environ else 10
+                )  # Launchers end all with the first.
+            headline = f"The job stalled {self.position}: no progress for stall_timeout={self.timeout:g} seconds."
+            blame = "Rank 0 does not answer." if cut_off and self._rank else verdict(reports, self._ranks)
+            stacks = all_stacks(reports)
+            time.sleep(0.2)  # The workers' stacks come first.
+            message = f"{stacks}\nerror: {headline} {blame}\nThe same command resumes from the last checkpoint.\n"
+            _started(lambda: _say(message)).join(5)  # The output or the disk may be what is stuck.
+            _started(lambda: self.on_stall(f"{headline}\n{blame}\n{stacks}")).join(_HANDLER_SECONDS)
+        finally:
+            quit_now(STALLED)
+
+    def _exchange(self, reports: dict[int, RankReport], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        with suppress(RuntimeError):
+            self._store.set(f"watchdog/{self._rank}", reports[self._rank].model_dump_json())
+            self._answered = True
+            while len(reports) < self._ranks and time.monotonic() < deadline:
+                time.sleep(0.1)
+                for rank in range(self._ranks):
+                    if rank not in reports and self._store.check([f"watchdog/{rank}"]):
+                        reports[rank] = RankReport.model_validate_json(self._store.get(f"watchdog/{rank}"))
+
+
+def _started(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name="watchdog", daemon=True)
+    thread.start()
+    return thread
+
+
+def _say(text: str) -> None:
+    """Past Python's streams, whose locks the stuck thread may hold."""
+    with suppress(OSError), os.fdopen(2, "wb", closefd=False) as stream:
+        stream.write(text.encode(errors="backslashreplace"))
+
+
+def _place() -> list[tuple[str, int]]:
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    return [(outer.f_code.co_filename, line) for outer, line in traceback.walk_stack(frame)]
+
+
+def _traffic() -> int:
+    with suppress(AttributeError, ValueError, RuntimeError, psutil.Error):  # Not every system counts it.
+        counters = psutil.Process().io_counters()
+        return counters.read_bytes + getattr(counters, "read_chars", 0) + getattr(counters, "write_chars", 0)
+    return 0

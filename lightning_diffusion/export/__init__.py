@@ -1,0 +1,1 @@
+"""Files that users publish: our own safetensors export, and diffusers pipelines."""

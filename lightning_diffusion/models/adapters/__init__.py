@@ -1,0 +1,1 @@
+"""LoRA and DoRA adapters, and the file formats of other trainers."""

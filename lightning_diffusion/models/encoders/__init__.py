@@ -1,0 +1,1 @@
+"""The frozen encoders: autoencoders, text encoders and DINOv2."""

@@ -1,0 +1,78 @@
+"""A pipeline's language model, which is too large to stay loaded. Whatever it has encoded comes from the cache."""
+
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_diffusion.cache.hashing import digest
+from lightning_diffusion.data.tensor_store import encoded_cache
+from lightning_diffusion.models.encoders.text import Condition, PromptEncoder, count_tokens
+from lightning_diffusion.models.families.flow_transformer import TEXT_LIMIT, FlowTransformer
+from lightning_diffusion.models.frozen import without_autocast
+from lightning_diffusion.models.weightless import only_measuring
+from lightning_diffusion.runtime.ragged import LENGTHS, TEXT, padded
+
+_TEMPLATE_TOKENS = 8  # about as many as a pipeline keeps around a caption
+
+
+class FlowTextEncoder(PromptEncoder):
+    def __init__(self, family: FlowTransformer, width: int) -> None:
+        self.family, self.width = family, width
+        self._store = encoded_cache()
+        self._encoder: Callable[[str], Tensor] | None = None
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._encoder is not None
+
+    def unload(self) -> None:
+        if self.is_loaded:
+            self._encoder = None
+            gc.collect()  # A pipeline holds itself.
+
+    def storage_key(self, text: str) -> str:
+        if only_measuring():
+            return digest("stand-in", self.width)
+        return digest(self.family.text_identity, str(self.stored_dtype), text)
+
+    def stored_values(self, text: str) -> int:
+        if self.family.pads_text:
+            return self.longest * self.width
+        tokenizer, limit = self.token_limit()
+        # Without a tokenizer, a token is taken to be four characters.
+        tokens = count_tokens(tokenizer, text) if tokenizer else len(text) // 4
+        return min(tokens + _TEMPLATE_TOKENS, limit or 2**16) * self.width
+
+    def token_limit(self) -> tuple[Any, int | None]:
+        return (None, None) if only_measuring() else self.family.caption_limit()
+
+    @property
+    def longest(self) -> int:
+        """In tokens, for planning."""
+        if self.family.is_miniature:
+            return 16
+        return self.token_limit()[1] or TEXT_LIMIT
+
+    def encode(self, text: str, device: torch.device) -> Condition:
+        if only_measuring():
+            return {TEXT: torch.ones(1, self.longest, self.width, dtype=torch.bfloat16)}
+        with torch.no_grad(), without_autocast(device), torch.random.fork_rng(devices=[]):
+            self._encoder = self._encoder or self.family.prompt_encoder(device)
+            encoded = self._encoder(text)[None].cpu()
+        # On a GPU the encoder may give 16 bits, which storing 32 would only pad.
+        return {TEXT: encoded.to(self.stored_dtype) if encoded.itemsize > self.stored_dtype.itemsize else encoded}
+
+    def embed(self, texts: Sequence[str], device: torch.device) -> Condition:
+        batch = padded([self.stored(text, device) for text in texts])
+        return {TEXT: batch[TEXT].to(device), LENGTHS: batch[LENGTHS]}
+
+    def stored(self, text: str, device: torch.device) -> Tensor:
+        """(tokens, width), on the host."""
+        if only_measuring():
+            return self.encode(text, device)[TEXT][0]
+        key = self.storage_key(text)
+        self._store.ensure({key: text}, lambda text: {TEXT: self.encode(text, device)[TEXT][0]})
+        return self._store.read(key)[TEXT]

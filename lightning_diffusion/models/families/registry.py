@@ -1,0 +1,68 @@
+"""Telling which flow transformer a user has named."""
+
+from pathlib import Path
+from typing import Literal
+
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.models.families.base import KEY
+from lightning_diffusion.models.families.flow_transformer import FlowTransformer
+from lightning_diffusion.models.families.flux2 import Flux2Klein
+from lightning_diffusion.models.families.krea2 import Krea2
+from lightning_diffusion.models.families.qwen_image import QwenImage21
+from lightning_diffusion.models.families.transformer_file import transformer_tensors
+from lightning_diffusion.models.families.z_image import ZImage
+from lightning_diffusion.models.pretrained import read_first
+from lightning_diffusion.models.tiny.flow_pipelines import pipeline_miniature
+from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
+
+FamilyName = Literal["flux2", "zimage", "krea2", "qwen21"]
+FAMILIES: dict[str, type[FlowTransformer]] = {kind.key: kind for kind in (Flux2Klein, ZImage, Krea2, QwenImage21)}
+
+_KLEIN_4B, _KLEIN_4B_WIDTH = "black-forest-labs/FLUX.2-klein-base-4B", 3072
+_KNOWN = "FLUX.2 klein, Z-Image, Krea 2 or Qwen-Image 2.1"
+
+
+def open_family(pretrained: str, family: str | None = None, base: str | None = None) -> FlowTransformer:
+    """`base` has the other parts of a transformer that is one file."""
+    if family is not None and family not in list(FAMILIES):
+        raise UserError(f"There is no model.family named {family!r}. Choose from: {', '.join(FAMILIES)}.")
+    path = Path(pretrained)
+    file = path if path.is_file() else None
+    if base and not file:
+        raise UserError(
+            f"model.base_pipeline is for a transformer that is a single file, and {KEY}={pretrained} is not one."
+        )
+    if pretrained == MINIATURE:
+        kind = FAMILIES[family or Flux2Klein.key]
+    elif file:
+        kind, usual = _in_file(file)
+        base = base or (str(path.parent) if path.with_name("model_index.json").is_file() else usual)
+    else:
+        kind = _in_pipeline(pretrained)
+    if family not in (None, kind.key):
+        raise UserError(f"model.family={family}, but {KEY}={pretrained} is of the family {kind.key}.")
+    source = base or pretrained
+    if source == MINIATURE:
+        source = pipeline_miniature(kind.key, kind.transformer_class, kind.pipeline_class)
+    return kind(pretrained, source, file)
+
+
+def _in_pipeline(name: str) -> type[FlowTransformer]:
+    from diffusers import DiffusionPipeline
+
+    index = read_first(DiffusionPipeline.load_config, name, KEY, [None])[0]
+    for kind in FAMILIES.values():
+        if index.get("_class_name") == kind.pipeline_class:
+            return kind
+    raise UserError(f"{KEY}={name} is a {index.get('_class_name')}, not {_KNOWN}.")
+
+
+def _in_file(path: Path) -> tuple[type[FlowTransformer], str]:
+    """Also the published pipeline of its size."""
+    tensors = transformer_tensors(path)
+    for kind in FAMILIES.values():
+        if marked := [tensor for name, tensor in tensors.items() if name.startswith(kind.file_marks)]:
+            is_4b = kind is Flux2Klein and marked[0].shape[-1] == _KLEIN_4B_WIDTH
+            return kind, _KLEIN_4B if is_4b else kind.published
+    hint = " To go on from a LoRA, give it as init_from=." * any("lora" in name for name in tensors)
+    raise UserError(f"{KEY}={path} is not the transformer of {_KNOWN}.{hint}")

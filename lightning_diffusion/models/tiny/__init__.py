@@ -1,0 +1,1 @@
+"""Miniature models of the real classes, which `model.pretrained=miniature` builds without a download."""

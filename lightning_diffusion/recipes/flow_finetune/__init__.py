@@ -1,6 +1,0 @@
-"""Fine-tuning rectified-flow transformers, whole or through adapters."""
-
-from lightning_diffusion.recipes.flow_finetune.datamodule import FlowFinetuneData
-from lightning_diffusion.recipes.flow_finetune.module import FlowFinetuneModule
-
-__all__ = ["FlowFinetuneData", "FlowFinetuneModule"]

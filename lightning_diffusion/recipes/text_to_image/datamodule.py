@@ -1,0 +1,367 @@
+"""The data module of the text-to-image recipes."""
+
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Annotated, Any, Literal, cast
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from lightning_diffusion.cache.fault_lists import fault_list
+from lightning_diffusion.cache.hashing import digest
+from lightning_diffusion.config.build import Fraction, Side
+from lightning_diffusion.data.captioned.augmentation import Augmentation, SubsetTransform
+from lightning_diffusion.data.captioned.buckets import Bucketing, BucketOrder, BucketSpec, Interpolation, Size
+from lightning_diffusion.data.captioned.encoding import (
+    assign_caption_keys,
+    assign_latent_keys,
+    caption_bytes,
+    cut_captions,
+    encode_pictures,
+    latent_bytes,
+)
+from lightning_diffusion.data.captioned.examples import CaptionedExamples, Encoding
+from lightning_diffusion.data.captioned.folder import SIDECARS
+from lightning_diffusion.data.captioned.items import Item, RecordCheck, SkipPolicy, hashes_of
+from lightning_diffusion.data.captioned.prompt_file import plain_prompts
+from lightning_diffusion.data.captioned.records import ReaderOptions
+from lightning_diffusion.data.captioned.sidecars import what_was_sought
+from lightning_diffusion.data.captioned.source import CaptionedSource, updated
+from lightning_diffusion.data.captioned.square_crops import SquareCrops
+from lightning_diffusion.data.history import History
+from lightning_diffusion.data.labelled.source import LabelledDataset
+from lightning_diffusion.data.splitting import report_leaks
+from lightning_diffusion.data.stream import Examples, Order
+from lightning_diffusion.data.tensor_store import encoded_cache
+from lightning_diffusion.data.twins import ExampleHashes
+from lightning_diffusion.diffusion.randomness import shuffled
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.text import check_encoding
+from lightning_diffusion.models.encoders.autoencoder import Autoencoder
+from lightning_diffusion.models.encoders.text import PromptEncoder, TextEncoder
+from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
+from lightning_diffusion.runtime import ranks
+from lightning_diffusion.runtime.hardware import without_full_collections
+from lightning_diffusion.training.datamodule import DiffusionData, shaped
+
+log = logging.getLogger(__name__)
+
+_PREVIEW_PROMPTS = 16
+
+
+class CaptionedData(DiffusionData):
+    """Without a `root`, captioned digits. docs/captioned-data.md describes the layouts and every argument."""
+
+    free_keys = (*DiffusionData.free_keys, "skip_uncaptioned", "mask_root", "overrides")
+
+    threads: int | None = None  # that check the pictures; None: one for each core
+    assumed = False  # whether it stands for pictures of every bucket, and reads none
+    # Whether the text encoder may run in every step. If not, a few variants are stored of captions that are rewritten.
+    can_encode_live, caption_variants = True, 1
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        *,
+        batch_size: PositiveInt = 32,
+        num_workers: NonNegativeInt = 0,
+        resolution: Side | None = None,
+        buckets: bool = False,
+        bucket_step: PositiveInt | None = None,
+        bucket_min: PositiveInt | None = None,
+        bucket_max: Annotated[int, Field(gt=0, le=16_384)] | None = None,
+        bucket_no_upscale: bool = False,
+        interpolation: Interpolation = "lanczos",
+        flip: bool = False,
+        random_crop: bool = False,
+        caption_dropout: Fraction = 0.0,
+        shuffle_tags: bool = False,
+        keep_tokens: NonNegativeInt = 0,
+        tag_dropout: Fraction = 0.0,
+        caption_column: str | None = None,
+        image_column: str = "image",
+        caption_lines: Literal["first", "all"] = "first",
+        default_caption: str | None = None,
+        encoding: str | None = None,
+        skip_unreadable: bool = False,
+        skip_uncaptioned: bool = False,
+        cache_latents: bool | None = None,
+        cache_text: bool | None = None,
+        val_size: NonNegativeFloat = 0.05,
+        val_max: PositiveInt = 256,
+        masked_loss: bool = False,
+        mask_root: Path | None = None,
+        overrides: Sequence[str] = (),
+        seed: int = 0,
+    ) -> None:
+        super().__init__(root, batch_size, num_workers, seed)
+        check_encoding(encoding)
+        self.resolution, self.val_size, self.val_max = resolution, val_size, val_max
+        self.cache_latents, self.cache_text = cache_latents, cache_text
+        reading = ReaderOptions(
+            caption_column=caption_column, image_column=image_column, caption_lines=caption_lines, encoding=encoding
+        )
+        self.source = CaptionedSource(self.root, reading, masked_loss, mask_root, overrides)
+        self.skip_unreadable = skip_unreadable
+        self.tolerance = SkipPolicy(default_caption, skip_unreadable, skip_uncaptioned)
+        self.augmentation = Augmentation(
+            flip=flip,
+            random_crop=random_crop,
+            caption_dropout=caption_dropout,
+            shuffle_tags=shuffle_tags,
+            keep_tokens=keep_tokens,
+            tag_dropout=tag_dropout,
+        )
+        self.bucketing = Bucketing(buckets, bucket_step, bucket_min, bucket_max, bucket_no_upscale, interpolation)
+        self.encoding = Encoding(encoded_cache())
+        self.layout = ""
+        self.batch_size, self.states_batch_size = self.source.batch_size() or batch_size, bool(self.source.batch_size())
+        self.resolution = self.source.resolution() or resolution
+        if cache_latents and self.live_pictures:
+            raise UserError("A cache would freeze data.random_crop. Set data.cache_latents=false, or leave it out.")
+        if cache_text and self.rewrites_captions and self.can_encode_live:
+            raise UserError(
+                "A cache would freeze the tags' order and dropout. Set data.cache_text=false, or leave it out."
+            )
+
+    def reset(self, history: History) -> None:
+        super().reset(history)
+        self.source.reading = replace(self.source.reading, history=history)
+
+    @property
+    def origin(self) -> str:
+        """Names the dataset in the cache."""
+        return str(self.root and self.root.absolute())
+
+    @cached_property
+    def framing(self) -> BucketSpec:
+        return self.framing_for({})
+
+    def framing_for(self, settings: Mapping[str, Any]) -> BucketSpec:
+        """With a subset's settings in the place of ours."""
+        return updated(self.bucketing, settings).framing(settings.get("resolution") or self.resolution or 16)
+
+    def transform_for(self, settings: Mapping[str, Any]) -> SubsetTransform:
+        return SubsetTransform(self.framing_for(settings), updated(self.augmentation, settings))
+
+    @property
+    def framings(self) -> list[BucketSpec]:
+        own = [self.framing_for(subset.settings) for subset in self.source.subsets if not subset.is_prior]
+        return own or [self.framing]
+
+    @property
+    def augmentations(self) -> list[Augmentation]:
+        return [updated(self.augmentation, subset.settings) for subset in self.source.subsets] or [self.augmentation]
+
+    @property
+    def rewrites_captions(self) -> bool:
+        return any(augmentation.rewrites_captions for augmentation in self.augmentations)
+
+    @cached_property
+    def items(self) -> tuple[list[Item], list[Item]]:
+        """The dataset's own training and validation splits."""
+        self.check_subsets()
+        found = self.source.find(self.transform_for)
+        self.layout = found.layout
+        if not found.train:
+            raise UserError(f"data.root={self.root} has no training pictures.")
+        advice = partial(what_was_sought, self.root) if self.root and found.layout == SIDECARS else str
+        check = RecordCheck(self.framing, self.tolerance, self.history, self.threads, advice)
+        return check.items(found.train, self.origin, "train"), check.items(found.val, self.origin, "val")
+
+    def check_subsets(self) -> None:
+        if any(subset.is_prior for subset in self.source.subsets):
+            raise UserError(f"{self.root} has is_reg, which only the fine-tuning recipes support.")
+
+    def held_out(self, count: int, hashes: Callable[[], ExampleHashes]) -> tuple[Sequence[int], Sequence[int]]:
+        """A set too small to spare a whole example, as DreamBooth's are, keeps them all."""
+        train, val = self.hold_out(count, hashes, self.val_size if self.val_size * count >= 1 else 0, self.val_max)
+        return train.tolist(), val.tolist()
+
+    def open(self) -> tuple[Examples, Examples | None]:
+        train, val = self.items
+        if val:
+            val = [val[index] for index in shuffled(0, "validation", len(val))[: self.val_max].tolist()]
+            report_leaks(hashes_of(train), hashes_of(val), range(len(val)), [item.name for item in val].__getitem__)
+        elif self.source.subsets:  # A picture may be in several, at different sizes.
+            distinct = list({item.content: item for item in train}.values())
+            sides = self.held_out(len(distinct), partial(hashes_of, distinct))
+            contents = [{distinct[index].content for index in indices} for indices in sides]
+            train, val = [[item for item in train if item.content in side] for side in contents]
+        else:
+            sides = self.held_out(len(train), partial(hashes_of, train))
+            train, val = ([train[index] for index in indices] for indices in sides)
+        training = CaptionedExamples(train, self.framing, self.encoding, self.augmentation, repeat=True)
+        return training, CaptionedExamples(val, self.framing, self.encoding) if val else None
+
+    @property
+    def training_items(self) -> Sequence[Item]:
+        return cast(CaptionedExamples, self.splits[0]).items
+
+    def order(self, global_batch: int, start: int) -> Order:
+        buckets: dict[Size, list[int]] = defaultdict(list)
+        items = self.training_items
+        for index in self.splits[0].indices:
+            buckets[items[index].bucket].append(index)
+        return BucketOrder([buckets[size] for size in sorted(buckets)], self.seed, global_batch, start)
+
+    @property
+    def validation_batch_size(self) -> int:
+        return 1 if any(one.buckets or one != self.framings[0] for one in self.framings) else self.batch_size
+
+    def summary(self) -> str:
+        (train, val), items = self.splits, self.training_items
+        repeated = f" ({len(train.indices):,} with repeats)" if len(train.indices) != len(items) else ""
+        found = f"{len(items):,} training{repeated} and {len(val.indices) if val else 0:,} validation examples"
+        counts = Counter(item.bucket for item in items)
+        sizes = ", ".join(f"{width}×{height}: {count:,}" for (width, height), count in sorted(counts.items()))
+        if self.root is None:
+            return (
+                f'Using the built-in digits ({found}, captioned as in "the digit seven"). '
+                "Add data.root=<folder> to train on your own captioned images."
+            )
+        return f"Using {self.root} ({self.layout}): {found}. Buckets: {sizes}."
+
+    def fingerprint(self) -> str:
+        items = self.training_items
+        content = digest([(item.content, item.bucket, item.captions, item.repeats, *item.extras) for item in items])
+        return f"{len(items):,} examples at {self.framing.resolution} px with fingerprint {content[:12]}"
+
+    def validation_fingerprint(self) -> str:
+        if not isinstance(held_out := self.splits[1], CaptionedExamples):
+            return super().validation_fingerprint()
+        return digest([(item.content, item.bucket, item.captions, item.mask_content) for item in held_out.items])
+
+    def sample_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
+        if isinstance(file := configured.get("prompts"), str):
+            return {**configured, "prompts": plain_prompts(Path(file), "sample.prompts")}
+        if configured.get("prompts") or self.assumed:
+            return dict(configured)
+        captions = list(dict.fromkeys(item.captions[0] for item in self.training_items))
+        return {**configured, "prompts": captions[:_PREVIEW_PROMPTS]}
+
+    def reference(self, autoencoder: str | None) -> LabelledDataset:
+        return LabelledDataset(self.layout, SquareCrops(self.items[0], self.framing.resolution))
+
+    def setup(self, stage: str) -> None:
+        if self.trainer:
+            module = cast(TextToImageModule, self.trainer.lightning_module)
+            with ranks.in_step(), without_full_collections():
+                self.encode_for(module, self.trainer.strategy.root_device)
+
+    def all_items(self) -> list[Item]:
+        return [item for split in self.splits if split for item in cast(CaptionedExamples, split).items]
+
+    def assume(self) -> None:  # type: ignore[override]
+        self.assumed = True
+
+    def extreme_batches(self, module: TextToImageModule) -> list[Mapping[str, Tensor]]:
+        self.check_buckets(module.side_multiple)
+        if self.assumed:
+            sizes = self.framing.sizes if self.framing.buckets else [self.framing.bucket((1, 1))]
+        else:
+            sizes = [item.bucket for item in self.training_items]
+        extremes = dict.fromkeys(pick(sizes, key=math.prod) for pick in (max, min))
+        return [self.batch_of(size, module) for size in extremes]
+
+    def cache_bytes(self, module: TextToImageModule) -> int:
+        text, usual, size = cast(PromptEncoder, module.text), SubsetTransform(self.framing, self.augmentation), 0
+        items = [(item, (item.transform or usual).augmentation) for item in self.all_items()]
+        if not self.live_pictures:
+            buckets = (item.bucket for item, augmentation in items for _ in range(1 + augmentation.flip))
+            size += latent_bytes(buckets, *module.latent_geometry)
+        if not self.live_text(text):
+            text.stored_dtype = module.text_dtype(module.trainer.precision)
+            fixed = {caption for item, one in items if not one.rewrites_captions for caption in item.captions}
+            rewritten = [caption for item, one in items if one.rewrites_captions for caption in item.captions]
+            size += caption_bytes(sorted(fixed), text) + self.caption_variants * caption_bytes(rewritten, text)
+        return size
+
+    def batch_of(self, size: Size, module: TextToImageModule) -> dict[str, Tensor]:
+        """The shapes of a batch from one bucket."""
+        (width, height), count = size, self.batch_size
+        tensors = {"sizes": shaped(count, 6, dtype=torch.int64), **self.text_of(module)}
+        if self.source.is_masked:
+            tensors["loss_mask"] = shaped(count, 1, height, width, dtype=torch.uint8)
+        if self.live_pictures:
+            return {**tensors, "pixels": shaped(count, 3, height, width, dtype=torch.uint8)}
+        channels, factor = module.latent_geometry
+        return {**tensors, "moments": shaped(count, 2 * channels, height // factor, width // factor)}
+
+    def text_of(self, module: TextToImageModule) -> dict[str, Tensor]:
+        """The shapes of a batch's captions."""
+        text, count, config = cast(TextEncoder, module.text), self.batch_size, module.model.config
+        if self.live_text(text):
+            return text.tokenize([""] * count)
+        tensors = {"hidden": shaped(count, text.tokenize.limit, config.cross_attention_dim)}
+        if config.addition_embed_type == "text_time":
+            added = config.projection_class_embeddings_input_dim
+            tensors["pooled"] = shaped(count, added - 6 * config.addition_time_embed_dim)
+        return tensors
+
+    @property
+    def live_pictures(self) -> bool:
+        """Whether they are encoded in every step, and not once."""
+        return self.cache_latents is False or any(one.random_crop for one in self.augmentations)
+
+    def live_text(self, text: PromptEncoder) -> bool:
+        if self.cache_text and text.trained:
+            raise UserError("A cache would freeze the text encoder being trained. Set data.cache_text=false.")
+        return self.cache_text is False or self.rewrites_captions or text.trained
+
+    def encode_for(self, module: TextToImageModule, device: torch.device) -> None:
+        """Fill the caches with the module's encoders, apart from those that must run in every step."""
+        text = cast(PromptEncoder, module.text)
+        self.check_buckets(module.side_multiple)
+        text.stored_dtype = module.text_dtype(self.trainer.precision if self.trainer else "32-true")
+        self.fill_cache(module, device)
+        self.report_long_captions(text)
+        self.encoding.tokenizers = cast(TextEncoder, text).tokenize if self.live_text(text) else None
+        module.prepare_sampling([module.sampling()], device)  # for the previews
+        for encoder in module.frozen_networks():  # The model is about to move to the device.
+            encoder.unload()
+
+    def fill_cache(self, module: TextToImageModule, device: torch.device) -> None:
+        text = cast(PromptEncoder, module.text)
+        encoders = None if self.live_pictures else module.autoencoder, None if self.live_text(text) else text
+        self.encode(self.all_items(), *encoders, device)
+
+    def report_long_captions(self, text: PromptEncoder) -> None:
+        tokenizer, limit = text.token_limit()
+        if limit and (cut := cut_captions(self.all_items(), tokenizer, limit, self.origin)):
+            log.warning("%s captions are cut at %s tokens: those of %s.", f"{len(cut):,}", limit, fault_list(cut))
+
+    def check_buckets(self, factor: int) -> None:
+        for framing in self.framings:
+            key, side = ("bucket_step", framing.step) if framing.buckets else ("resolution", framing.resolution)
+            if side % factor:
+                raise UserError(f"data.{key}={side} must be a multiple of {factor} for this autoencoder.")
+
+    def encode(
+        self, items: Sequence[Item], autoencoder: Autoencoder | None, text: PromptEncoder | None, device: torch.device
+    ) -> None:
+        store, usual, pictures, captions = self.encoding.store, SubsetTransform(self.framing, self.augmentation), 0, 0
+        latents, texts, size = {}, {}, 0
+        if autoencoder is not None:
+            latents = assign_latent_keys(items, autoencoder, usual)
+            if missing := store.lacking(latents):
+                size += latent_bytes((latents[key][0].bucket for key in missing), *autoencoder.geometry)
+        if text is not None:
+            keys = assign_caption_keys(items, text, usual, self.caption_variants, self.origin)
+            self.encoding.empty_caption, texts = keys[""], {key: caption for caption, key in keys.items()}
+            size += caption_bytes([texts[key] for key in store.lacking(texts)], text)
+        store.require_space(size)
+        if autoencoder is not None:
+            pictures = encode_pictures(latents, store, autoencoder, usual, device)
+            autoencoder.unload()  # A large text encoder may need all of the card.
+        if text is not None:
+            captions = store.fill(texts, str, partial(text.encode, device=device), "Encoding captions")
+        self.refuse_unreadable(list(store.unreadable.values()))
+        if pictures or captions:
+            log.info("Encoded %s pictures and %s captions into %s", f"{pictures:,}", f"{captions:,}", store.folder)

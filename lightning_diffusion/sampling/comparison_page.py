@@ -1,0 +1,117 @@
+"""Samples side by side, as one labelled picture and as a page that needs no other file."""
+
+import base64
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.atomic import write_text
+from lightning_diffusion.files.decoding import open_image
+from lightning_diffusion.files.images import save_png, to_array
+from lightning_diffusion.sampling.files import check_replaceable
+
+PAGE, GRID = "index.html", "grid.png"
+
+_SIGNATURE = b'<meta name="generator" content="lightning_diffusion">'
+_SMALLEST_CELL, _LARGEST_CELL, _GRID_PIXELS, _PAGE_PIXELS = 128, 512, 60e6, 200e6
+_FONT, _LINE, _GAP, _TITLE_LINES = 14, 18, 6, 5
+
+
+class Column(NamedTuple):
+    prompt: str
+    seed: int
+
+
+class Row(NamedTuple):
+    checkpoint: str
+    step: int
+    strength: float | None
+    loss: float | None
+    files: Sequence[Path]  # one for each column
+    settings: Sequence[str] = ()  # those in which the rows differ
+
+    def label(self) -> list[str]:
+        strength = [] if self.strength is None else [f"strength {self.strength:g}"]
+        return [self.checkpoint, *strength, *([] if self.loss is None else [f"val. loss {self.loss:.4g}"])]
+
+
+def check_page_replaceable(out: Path) -> None:
+    check_replaceable([out / GRID])
+    if (page := out / PAGE).exists() and not (page.is_file() and _SIGNATURE in page.read_bytes()[:200]):
+        raise UserError(f"{page} exists and is not an earlier comparison. Choose another out=.")
+
+
+def write_comparison(out: Path, rows: Sequence[Row], columns: Sequence[Column], losses_compare: bool) -> None:
+    """Marks the lowest validation loss only if all were measured alike, as `losses_compare` says."""
+    count = len(rows) * len(columns)
+    grid = _grid(rows, columns, _cell_side(rows[0].files, count, _GRID_PIXELS, _LARGEST_CELL))
+    save_png(torch.from_numpy(to_array(grid)), out / GRID, {"seed": "several"})
+
+    side = _cell_side(rows[0].files, count, _PAGE_PIXELS, 2 * _LARGEST_CELL)
+    template = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
+    page = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(template)
+    lowest = min((row.loss for row in rows if row.loss is not None), default=None)
+    text = page.render(
+        rows=rows,
+        columns=columns,
+        lowest=lowest if losses_compare else None,
+        has_losses=lowest is not None,
+        side=min(side, 320),
+        embed=lambda path: _embedded(path, side),
+    )
+    write_text(out / PAGE, text.encode(errors="replace").decode())
+
+
+def _cell_side(files: Sequence[Path], count: int, pixels: float, largest: int) -> int:
+    own = max(max(open_image(path).size) for path in files)
+    return max(_SMALLEST_CELL, min(own, largest, int(math.sqrt(pixels / count))))
+
+
+def _fitted(path: Path, side: int) -> Image.Image:
+    """Tiny pictures are enlarged without smoothing."""
+    image = open_image(path)
+    zoom = side / max(image.size)
+    size = max(1, round(image.width * zoom)), max(1, round(image.height * zoom))
+    return image.resize(size, Image.Resampling.NEAREST if zoom > 1 else Image.Resampling.LANCZOS)
+
+
+def _embedded(path: Path, side: int) -> str:
+    _fitted(path, side).save(file := io.BytesIO(), "JPEG", quality=90, subsampling=0)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _grid(rows: Sequence[Row], columns: Sequence[Column], side: int) -> Image.Image:
+    font, stride = ImageFont.load_default(_FONT), side + _GAP
+
+    def drawable(text: str) -> str:
+        return text.encode(errors="replace").decode()
+
+    titles = [
+        [
+            *textwrap.wrap(drawable(prompt), side * 7 // (4 * _FONT), max_lines=_TITLE_LINES, placeholder="..."),
+            f"seed {seed}",
+        ]
+        for prompt, seed in columns
+    ]
+    labels = [list(map(drawable, row.label())) for row in rows]
+    left = 2 * _GAP + math.ceil(max(font.getlength(line) for label in labels for line in label))
+    top = 2 * _GAP + _LINE * max(map(len, titles))
+    sheet = Image.new("RGB", (left + stride * len(columns), top + stride * len(rows)), "white")
+    pen = ImageDraw.Draw(sheet)
+    for place, title in enumerate(titles):
+        for number, line in enumerate(reversed(title), 1):
+            pen.text((left + stride * place, top - _GAP - _LINE * number), line, "black", font)
+    for level, (row, label) in enumerate(zip(rows, labels, strict=True)):
+        for number, line in enumerate(label):
+            pen.text((_GAP, top + stride * level + _LINE * number), line, "black", font)
+        for place, path in enumerate(row.files):
+            sheet.paste(_fitted(path, side), (left + stride * place, top + stride * level))
+    return sheet

@@ -1,0 +1,63 @@
+"""What every recipe's `sample` has in common."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import PositiveInt
+from torch import Tensor
+
+from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.files.atomic import atomic_file
+from lightning_diffusion.files.images import picture_notes
+from lightning_diffusion.runtime import ranks
+from lightning_diffusion.sampling.npz_batches import is_our_batch, names_a_batch
+
+log = logging.getLogger(__name__)
+
+# An .npy file has no room for notes, but its header may have any padding. Ours is known by being longer than NumPy's.
+_NPY_HEADER = 374
+_NPY_START = b"\x93NUMPY\x01\x00" + _NPY_HEADER.to_bytes(2, "little")
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    out: Path
+    seeds: Sequence[int]
+    batch_size: PositiveInt = 1
+    decode: bool = True
+    subdirs: bool = False
+
+    def path(self, seed: int, ending: str) -> Path:
+        folder = self.out / f"{seed - seed % 1000:06d}" if self.subdirs else self.out
+        return folder / f"{seed:06d}{ending}"
+
+
+def finite(samples: Tensor) -> Tensor:
+    if not samples.isfinite().all():
+        raise UserError("The sampler diverged. Try more steps, less guidance or trainer.precision=32.")
+    return samples
+
+
+def save_undecoded(sample: Tensor, path: Path) -> None:
+    header = str({"descr": "<f4", "fortran_order": False, "shape": tuple(sample.shape)}).ljust(_NPY_HEADER - 1)
+    with atomic_file(path, durable=False) as file:
+        file.write(_NPY_START + f"{header}\n".encode() + sample.float().numpy(force=True).astype("<f4").tobytes())
+
+
+def check_replaceable(paths: Iterable[Path], pictures: Mapping[Path, Path] | None = None) -> None:
+    """Only earlier samples may be replaced. `pictures` vouch for kinds of file that cannot say so themselves."""
+    present = sorted(path for path in paths if path.exists())
+    for path in present:
+        if not _is_sample((pictures or {}).get(path, path)):
+            raise UserError(f"{path} exists and is not an earlier sample. Choose another out=.")
+    if ranks.highest(len(present)):  # Asking also keeps each rank from writing until all have looked.
+        log.info("Replacing earlier samples: %s.", listing([path.name for path in present], 3))
+
+
+def _is_sample(path: Path) -> bool:
+    if path.suffix == ".npy" and path.is_file():
+        with path.open("rb") as file:
+            return file.read(len(_NPY_START)) == _NPY_START
+    return is_our_batch(path) if names_a_batch(path) else "seed" in picture_notes(path)

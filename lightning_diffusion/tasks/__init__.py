@@ -1,1 +1,0 @@
-"""The halves that recipes share."""
