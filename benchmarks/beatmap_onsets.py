@@ -36,7 +36,7 @@ def baseline(run: Path, songs: Path) -> dict[str, float]:
     import librosa
 
     scores = {}
-    for entry in build(load_model(run).config["data"], OsuFusionData, "data").entries[1]:
+    for entry in build(load_model(run).run.config.data, OsuFusionData, "data").entries[1]:
         samples, truth = read_audio(songs / entry.path.parent.name / "song.wav"), onset_times(arrays_of_map(entry)[0])
         found = 1000 * librosa.onset.onset_detect(y=samples, sr=RATE, hop_length=HOP, units="time")
         lag = np.median([found[i] - truth[j] for i, j in matches(found, truth, 50)])

@@ -18,7 +18,7 @@ def caption_losses(checkpoint: str, draws: int) -> tuple[list[float], list[float
     """Each held-out example's mean loss over `draws` noises, with its own caption and with other examples'."""
     module = load_model(checkpoint)
     assert isinstance(module, TextToImageModule)
-    data = build(module.config["data"], CaptionedData, "data")
+    data = build(module.run.config.data, CaptionedData, "data")
     data.model_settings(module.hparams)
     data.encode_for(module, module.device)
     examples = data.splits[1]

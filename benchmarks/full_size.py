@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +16,15 @@ from PIL import Image
 from torch import Tensor, nn
 
 from lightning_diffusion.commands.cli import main
+from lightning_diffusion.commands.resolve import resolve
+from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.build import build
-from lightning_diffusion.config.compose import Config, compose
+from lightning_diffusion.config.compose import compose
+from lightning_diffusion.config.verbs import OPEN_KEYS
 from lightning_diffusion.data.labelled.latent_lmdb import latent_writer
-from lightning_diffusion.models.weightless import without_weights
+from lightning_diffusion.planning.weightless import without_weights
 from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.weights import stored_state
 
 
 @cache
@@ -41,7 +46,10 @@ def with_random_weights(build_network: Callable[[], nn.Module]) -> nn.Module:
 
 def substitutes(experiment: str, folder: Path, coverage: float = 1.0) -> list[str]:
     """The words that train on files written to `folder`. An UltraTex asset covers `coverage` of its views."""
-    config, root = compose("train", [f"experiment={experiment}"]), folder / "data"
+    config, root = (
+        resolve(compose("train", to_overrides([f"experiment={experiment}"], OPEN_KEYS["train"]))).plain(),
+        folder / "data",
+    )
     root.mkdir(parents=True)
     if config["recipe"] == "maskdit":
         words = _labelled(root, **config["assumed"]["data"])
@@ -66,7 +74,7 @@ def _labelled(root: Path, shape: Sequence[int], classes: int, latents: bool = Fa
     return []
 
 
-def _captioned(root: Path, config: Config) -> list[str]:
+def _captioned(root: Path, config: Mapping[str, Any]) -> list[str]:
     for index in range(2):
         Image.new("RGB", (64, 64), (index, 128, 255)).save(root / f"{index}.png")
         (root / f"{index}.txt").write_text(f"digit {index}")
@@ -88,7 +96,7 @@ def _assets(root: Path, side: int, coverage: float) -> list[str]:
     return []
 
 
-def _songs(root: Path, config: Config) -> list[str]:
+def _songs(root: Path, config: Mapping[str, Any]) -> list[str]:
     from lightning_diffusion.recipes.osufusion.audio import FRAME_MS
     from lightning_diffusion.recipes.osufusion.data.generated import write_generated_set
     from lightning_diffusion.recipes.osufusion.data.prepare import prepare_songs
@@ -97,14 +105,14 @@ def _songs(root: Path, config: Config) -> list[str]:
     prepare_songs(root.parent / "songs", root, 0)
     if not config["assumed"]["base"]:
         return []
-    base = {**config, "model": {**config["model"], **config["assumed"]["base"], "adapter": "none"}}
+    base = {**config, "model": {**config["model"], **config["assumed"]["base"], "adapter": "none", "pretrained": None}}
     with torch.device("meta"):
-        weights = build(base["model"], DiffusionModule, "model").stored_state()
+        weights = stored_state(build(base["model"], DiffusionModule, "model"))
     save_constant_checkpoint(root.parent / "base.ckpt", base, weights)
     return [f"model.pretrained={root.parent / 'base.ckpt'}"]
 
 
-def save_constant_checkpoint(path: Path, config: Config, weights: Mapping[str, Tensor]) -> None:
+def save_constant_checkpoint(path: Path, config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
     """A small file with tensors of these shapes."""
     state = {name: torch.tensor(1e-4).expand(weight.shape) for name, weight in weights.items()}
     saved = {"format_version": 1, "config": config, "global_step": 0, "identity": {}, "optimizer_states": []}
@@ -113,7 +121,7 @@ def save_constant_checkpoint(path: Path, config: Config, weights: Mapping[str, T
 
 def briefly(experiment: str) -> list[str]:
     """Words for the shortest run that reaches the experiment's peak: a step after the first, and previews."""
-    config = compose("train", [f"experiment={experiment}"])
+    config = resolve(compose("train", to_overrides([f"experiment={experiment}"], OPEN_KEYS["train"]))).plain()
     words = ["trainer.max_steps=2", "trainer.max_time=null", "trainer.max_epochs=null", "trainer.devices=1"]
     words += ["trainer.enable_checkpointing=false", "logger=none", "data.num_workers=0", "eval_every=2"]
     words.append("compile=false")  # `plan` traces eager kernels.

@@ -15,7 +15,7 @@ from transformers import CLIPTextModel, CLIPTextModelWithProjection
 from benchmarks.full_size import with_random_weights
 from benchmarks.turns import DEVICE, Clock, mixed_precision
 from lightning_diffusion.models.pretrained import load_pretrained
-from lightning_diffusion.models.weightless import without_weights
+from lightning_diffusion.planning.weightless import without_weights
 
 SIDE = 1024
 

@@ -19,7 +19,7 @@ from benchmarks.full_size import with_random_weights
 from lightning_diffusion.commands.cli import main
 from lightning_diffusion.models.families.registry import open_family
 from lightning_diffusion.models.frozen_base import FrozenBase
-from lightning_diffusion.models.weightless import without_weights
+from lightning_diffusion.planning.weightless import without_weights
 from lightning_diffusion.runtime.hardware import peak_memory_mb, resident_bytes
 
 KLEIN = "black-forest-labs/FLUX.2-klein-base-4B"

@@ -63,7 +63,7 @@ def score(checkpoint: Path, root: Path, **options: Any) -> dict[str, Any]:
         module.pictures([0], sampling)
     pictures = torch.cat([module.pictures(range(first, first + 50), sampling) for first in range(0, SAMPLES, 50)])
     found = Judge(root).score(pictures, torch.arange(SAMPLES) % 10)
-    examples = module.progress.step * module.config["data"]["batch_size"]
+    examples = module.progress.step * module.run.config.data.batch_size
     return {**asdict(found), "examples": examples, "gflop": counter.get_total_flops() / 1e9}
 
 

@@ -25,6 +25,7 @@ from lightning_diffusion.recipes.ultratex.meshes.rendering import REFERENCE_POSE
 from lightning_diffusion.recipes.ultratex.meshes.shapes import generated_shape
 from lightning_diffusion.runtime.hardware import peak_memory_mb
 from lightning_diffusion.runtime.threads import map_in_threads
+from lightning_diffusion.training.weights import trainable_parameters
 
 # Whether each drops the background, and the share of key blocks that it keeps.
 CONTENDERS = {"dense": (False, 1.0), "sparsity": (False, 0.2), "dropping": (True, 1.0), "both": (True, 0.2)}
@@ -46,7 +47,7 @@ def time_steps(backbone: BackboneName, side: int, ratio: float, masks: list[Cell
     configure_console()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     module = UltraTexModule(backbone, resolution=side, rank=16, keep_ratio=ratio).to(device)
-    optimizer = torch.optim.AdamW(module.trainable().values(), fused=True)
+    optimizer = torch.optim.AdamW(trainable_parameters(module).values(), fused=True)
     text = torch.randn(16, module.prompts.width or 0)
 
     def step(canvas: np.ndarray, reference: np.ndarray) -> float:

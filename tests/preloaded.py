@@ -9,7 +9,10 @@ from lightning_diffusion.commands.console import configure_console
 configure_console()
 for name in (
     *(f"lightning_diffusion.commands.{verb}" for verb in ("train", "plan", "sample", "evaluate")),
-    *(f"lightning_diffusion.recipes.{recipe}" for recipe in ("maskdit", "latent_unet", "sd_finetune", "ultratex")),
+    *(
+        f"lightning_diffusion.recipes.{recipe}"
+        for recipe in ("maskdit", "text_to_image.latent_unet", "text_to_image.sd_finetune", "ultratex")
+    ),
     *("lightning_diffusion.recipes.osufusion", "tests.running", "peft", "torch._dynamo", "torch.utils.tensorboard"),
     *("diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion", "diffusers.models.transformers"),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("auto", "clip", "dinov2")),

@@ -15,6 +15,11 @@ import pytest
 import torch
 
 from lightning_diffusion.commands.cli import main
+from lightning_diffusion.commands.resolve import resolve
+from lightning_diffusion.config.arguments import to_overrides
+from lightning_diffusion.config.compose import compose
+from lightning_diffusion.config.verbs import OPEN_KEYS
+from lightning_diffusion.planning.weightless import without_weights
 from lightning_diffusion.recipes.text_to_image.latent_unet.prepared import is_encoded
 from tests.forks import first_to_end, forked
 
@@ -187,3 +192,9 @@ def _run_without_package(folder, code):
     sys.modules.update({name: None for name in sys.modules if name.startswith("lightning_diffusion")})
     os.chdir(folder)
     exec(code, {})
+
+
+def configuration(*words):
+    """What `train` would run with, as nested dictionaries."""
+    with without_weights():
+        return resolve(compose("train", to_overrides(words, OPEN_KEYS["train"]))).plain()

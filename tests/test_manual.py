@@ -16,15 +16,18 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 import lightning_diffusion
 from lightning_diffusion import DiffusionData, DiffusionModule, UserError, load_model
-from lightning_diffusion.commands.assembly import configured_callbacks
-from lightning_diffusion.commands.cli import VERBS
-from lightning_diffusion.commands.model_choice import given
+from lightning_diffusion.commands.building import configured_callbacks
+from lightning_diffusion.commands.resolve import check_keys as check_class_keys
 from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.build import checked, find_class, settings_of
-from lightning_diffusion.config.compose import TRAINING_VERBS, compose, flatten
+from lightning_diffusion.config.compose import compose, flatten
+from lightning_diffusion.config.schema import TrainConfig
+from lightning_diffusion.config.sections import Section
+from lightning_diffusion.config.verbs import OPEN_KEYS, TRAINING_VERBS
 from lightning_diffusion.recipes.text_to_image.datamodule import CaptionedData
-from lightning_diffusion.training.run import Run
-from lightning_diffusion.training.trainer import TrainerSettings
+from lightning_diffusion.training.optimization import optimizer_factory
+from lightning_diffusion.training.trainer import lightning_arguments
+from lightning_diffusion.training.weights import stored_state
 from tests.running import MINIATURE_ENCODERS, TINY, assert_same_run, command, finish, on_two_ranks, process, series
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -72,7 +75,9 @@ def shrunk(words):
         return [*words, *PLANNED.split()]
     if "--cfg" in words or "--config-dir" in words:
         return words + SHORT.split()
-    recipe = compose(verb, to_overrides(words[1:], ("trainer.",)))["recipe"] if verb == "train" else keys.get("recipe")
+    recipe = (
+        compose(verb, to_overrides(words[1:], OPEN_KEYS[verb]))["recipe"] if verb == "train" else keys.get("recipe")
+    )
     if "experiment=maskdit_fashion_fast" in words or "run_dir=runs/convnet" in words:  # They have no transformer.
         recipe = None
     further = [SHORT * (verb == "train"), *(SMALLER.get(name, "") for name in [f"{verb} {recipe}", *words])]
@@ -155,16 +160,20 @@ def check_keys(words):
     verb, words = words[0], [word for word in words[1:] if "=" in word and not word.startswith("hydra")]
     if verb not in TRAINING_VERBS:
         words = [word.replace("recipe=", "recipe_name=") for word in words]
-    config = compose(
-        verb, [first_job(word) for word in to_overrides(words, VERBS[verb], sweep=True)], allow_missing=True
-    )
+    elif not any(word.lstrip("+").startswith(("recipe=", "experiment=")) for word in words):
+        words = ["recipe=flow_finetune", *words]  # A job file or a run has it.
+    words = [word.replace("+experiment=", "experiment=") for word in words]
+    overrides = [first_job(word) for word in to_overrides(words, OPEN_KEYS[verb], sweep=True)]
+    config = compose(verb, overrides, allow_missing=True)
     if verb in TRAINING_VERBS:
-        TrainerSettings.parse(config["trainer"])
-        Run.of(config)
-        configured_callbacks(config)
+        check_class_keys(config)
+        parsed = TrainConfig.parse(config)
+        lightning_arguments(parsed.trainer)
+        optimizer_factory(parsed.optimizer)
+        configured_callbacks(parsed)
         for key, base in (("data", DiffusionData), ("model", DiffusionModule)):
             cls = find_class(config[key]["_target_"], base, key)
-            checked(cls, given(settings_of(config[key], key)), f"{key}.")
+            checked(cls, Section(settings_of(config[key], key)).given, f"{key}.")
         checked(cls.sampling_type, config["sample"], "sample.")
         return
     recipes = [getattr(lightning_diffusion, name) for name in lightning_diffusion.__all__ if name.endswith("Module")]
@@ -245,7 +254,7 @@ def test_a_distilled_student_moves_towards_its_guided_teacher(sixth_recipe):
     distilling = ["model._target_=distilled.Distilled", "+model.teacher=teacher", "+model.teacher_guidance=3"]
     command(*words, *distilling, "run_dir=student", "init_from=teacher")
     teacher, student = load_model("teacher"), load_model("student")
-    assert student.stored_state().keys() == teacher.stored_state().keys()
+    assert stored_state(student).keys() == stored_state(teacher).keys()
 
     def samples(module, guidance):
         return module.generate(range(20), module.sampling(class_idx="all", steps=8, guidance=guidance))

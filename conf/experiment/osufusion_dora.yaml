@@ -7,7 +7,7 @@ run_dir: runs/osufusion_dora
 required: [data.root, model.pretrained]
 
 assumed:
-  base: {width: 512, depth: 3, heads: 16, head_width: 64, attention_from: 0, objective: diffusion}
+  base: {pretrained: <assumed>, width: 512, depth: 3, heads: 16, head_width: 64, attention_from: 0, objective: diffusion}
 
 model:
   width: null

@@ -3,8 +3,7 @@
 run_dir: runs/ultratex_decoder
 
 model:
-  _target_: lightning_diffusion.recipes.ultratex.UltraTexDecoderModule
-  alpha_weight: 1.0
+  _target_: lightning_diffusion.UltraTexDecoderModule
 data:
   batch_size: 1
 optimizer:

@@ -23,6 +23,7 @@ from lightning_diffusion.runtime import ranks
 from lightning_diffusion.training.lightning_internals import callbacks_of
 from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.saving import Saver
+from lightning_diffusion.training.weights import trainable_parameters
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +126,7 @@ def checkpoints_to_come(step: int, last_step: int, every: int, keep: int | None,
 
 def _checkpoint_bytes(trainer: Trainer, module: DiffusionModule) -> int:
     """Estimates a checkpoint's size. Adam has two values for each weight, and others count as having none."""
-    weights = sum(weight.numel() for weight in module.trainable().values())
-    optimizer = str(module.config.get("optimizer", {}).get("_target_"))
+    weights = sum(weight.numel() for weight in trainable_parameters(module).values())
+    optimizer = str(module.run.config.optimizer.class_path)
     values = 1 + 2 * optimizer.startswith("torch.optim.Adam") + len(callbacks_of(trainer, EMA))
     return weights * values * (2 if trainer.precision == "bf16-true" else 4)

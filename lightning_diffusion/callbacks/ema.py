@@ -16,13 +16,16 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.runtime.sharding import for_saving, local
 from lightning_diffusion.training.lightning_internals import callbacks_of
 from lightning_diffusion.training.optimization import optimizers_average
+from lightning_diffusion.training.weights import trainable_parameters
 
 
 class EMA(StepCallback):
-    """Kept in float32, in which a decay of 0.9999 still moves it, sharded like the weights, and saved as `ema`.
+    """Keeps an exponential moving average of the weights: in float32, sharded like them, and saved as `ema`.
 
-    With `warmup`, the decay of update n is at most (1 + n)/(10 + n), so the random start is soon forgotten.
-    For the first `start_step` updates the average is a copy of the weights.
+    Args:
+        decay: The decay of the average.
+        warmup: Limits the decay of update n to (1 + n)/(10 + n), so that the random start is soon forgotten.
+        start_step: For this many updates, the average is a copy of the weights.
     """
 
     def __init__(self, decay: Fraction = 0.9999, warmup: bool = True, start_step: NonNegativeInt = 0) -> None:
@@ -32,7 +35,7 @@ class EMA(StepCallback):
         self.initial: Mapping[str, Tensor] | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainable = self.module.trainable()
+        trainable = trainable_parameters(self.module)
         if self.initial is None and trainer.global_step and self.average:  # The same Trainer is fitting again.
             self.initial = self.average
         if self.initial is None:

@@ -10,17 +10,23 @@ from torch import Tensor
 from lightning_diffusion.callbacks.base import Evaluation
 from lightning_diffusion.callbacks.ema import best_weights
 from lightning_diffusion.callbacks.preemption import abandon_if_stopping
-from lightning_diffusion.config.build import checked
 from lightning_diffusion.config.seeds import Seeds, parse_seeds
+from lightning_diffusion.config.verbs import Scoring
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.metrics.scorer import Scorer, Scoring
-from lightning_diffusion.training.image_module import ImageModule
+from lightning_diffusion.metrics.scorer import Scorer
+from lightning_diffusion.sampling.images import ImageGenerator
 
 
 class FID(Evaluation):
     """Logs `val/fid` and `val/kid`, or with DINOv2 features `val/fd_dinov2` and `val/kd_dinov2`.
 
-    The reference is the training data unless one is given. Further arguments are those of `Scoring`.
+    It also takes `evaluate`'s keys `features`, `inception_weights`, `dinov2_model`, `dinov2_size` and `max_reference`.
+
+    Args:
+        every: The steps between scores; 0 turns them off, and null follows `eval_every`.
+        seeds: The seeds of the scored samples.
+        reference: A dataset or a file of statistics; by default the training data.
+        batch_size: How many images are sampled at once.
     """
 
     def __init__(
@@ -36,11 +42,11 @@ class FID(Evaluation):
         if len(self.seeds) < 2:
             raise UserError("callbacks.fid.seeds must name at least 2 seeds.")
         self.reference, self.batch_size = reference, batch_size
-        self.scoring = Scoring(**checked(Scoring, scoring, "callbacks.fid."))
+        self.scoring = Scoring.parse(scoring, "callbacks.fid.")
 
     def prepare(self) -> None:
         module = self.module
-        if not isinstance(module, ImageModule):
+        if not isinstance(module, ImageGenerator):
             raise UserError("This recipe does not make pictures, so set callbacks.fid.every=0.")
         module.check_sampling()
         reference = self.reference or module.run.data.reference(module.hparams.get("autoencoder"))
@@ -52,7 +58,7 @@ class FID(Evaluation):
     def evaluate(self, previews: Path) -> dict[str, float]:
         def draw(seeds: Sequence[int]) -> Tensor:
             abandon_if_stopping(self.trainer)
-            return cast(ImageModule, self.module).pictures(seeds)
+            return cast(ImageGenerator, self.module).pictures(seeds)
 
         with best_weights(self.trainer):
             scores = self.scorer.score(draw, self.seeds)

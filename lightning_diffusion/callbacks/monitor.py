@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import Literal
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
@@ -19,13 +18,12 @@ from lightning_diffusion.checkpoint.folder import (
     remove_checkpoint,
     step_name,
 )
+from lightning_diffusion.config.schema import MonitorMode
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.training.lightning_internals import callbacks_of
 
 log = logging.getLogger(__name__)
-
-Mode = Literal["auto", "min", "max"]
 
 _ALWAYS = (
     *("step", "train/loss", "train/grad_norm", "train/lr", "train/examples", "train/skipped_steps"),
@@ -36,7 +34,7 @@ _ALWAYS = (
 class Monitor(StepCallback):
     """Checks `name` before the first step, and links the `keep` best checkpoints into the run's `best` folder."""
 
-    def __init__(self, reporter: Reporter, name: str | None, mode: Mode, keep: int) -> None:
+    def __init__(self, reporter: Reporter, name: str | None, mode: MonitorMode, keep: int) -> None:
         self.reporter, self.name, self.mode, self.keep = reporter, name, mode, keep
         self.folder = reporter.folder
         self._kept: dict[int, float] | None = None  # by step; lower is better

@@ -13,12 +13,17 @@ from lightning_diffusion.callbacks.base import StepCallback
 from lightning_diffusion.checkpoint.posthoc_ema import FOLDER, LENGTHS, exponent, write_snapshot
 from lightning_diffusion.checkpoint.sharded import placed_like
 from lightning_diffusion.runtime.sharding import for_saving, local
+from lightning_diffusion.training.weights import trainable_parameters
 
 log = logging.getLogger(__name__)
 
 
 class PostHocEMA(StepCallback):
-    """Writes a snapshot to the run's `ema` folder every `every` steps. With 0 it does nothing and holds nothing."""
+    """Writes snapshots to the run's `ema` folder, from which `ema_length=` rebuilds an EMA of any length.
+
+    Args:
+        every: The steps between snapshots; 0 turns them off.
+    """
 
     def __init__(self, every: NonNegativeInt = 0) -> None:
         self.every = every
@@ -32,7 +37,7 @@ class PostHocEMA(StepCallback):
             return
         if self.step and not self._restored:
             log.info("Post-hoc averages begin at step %s, so their lengths are shares of what follows.", self.step)
-        trainable = self.module.trainable()
+        trainable = trainable_parameters(self.module)
         self._tracked = []
         for length in LENGTHS:
             weights = {f"{length}/{name}": weight for name, weight in trainable.items()}

@@ -17,7 +17,14 @@ log = logging.getLogger(__name__)
 
 
 class Previews(Evaluation):
-    """Samples the same `count` seeds each time, to `previews/` and to every logger that takes images."""
+    """Samples the same `count` seeds each time, to `previews/` and to every logger that takes images.
+
+    Args:
+        count: The number of previews.
+        batch_size: How many are sampled at once.
+        every: The steps between previews; by default `eval_every`.
+        also_at: One more step with previews, for an early look.
+    """
 
     def __init__(
         self,

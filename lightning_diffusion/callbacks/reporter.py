@@ -21,6 +21,7 @@ from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.hardware import peak_memory_mb
 from lightning_diffusion.runtime.sharding import local_bytes
 from lightning_diffusion.training.lightning_internals import before_the_loop, callbacks_of, divert_logs, run_validation
+from lightning_diffusion.training.weights import evaluating, frozen_networks
 
 
 class Reporter(StepCallback):
@@ -81,7 +82,7 @@ class Reporter(StepCallback):
         values: dict[str, float] = {}
         self._line = values
         try:
-            with unloading(self.module.frozen_networks()), self.module.evaluating():
+            with unloading(frozen_networks(self.module)), evaluating(self.module):
                 self._evaluate(evaluations, values)
         except EvaluationAbandoned:
             return

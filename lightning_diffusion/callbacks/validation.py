@@ -20,7 +20,11 @@ log = logging.getLogger(__name__)
 
 
 class Validation(Evaluation):
-    """The `Reporter` runs the loop when this is due, and the module logs `val/loss`. This adds `val/loss_ema`."""
+    """The `Reporter` runs the loop when this is due, and the module logs `val/loss`. This adds `val/loss_ema`.
+
+    Args:
+        every: The steps between validations; by default `eval_every`.
+    """
 
     def __init__(self, every: NonNegativeInt | None = None) -> None:
         super().__init__(every)

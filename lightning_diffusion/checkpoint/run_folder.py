@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_diffusion.checkpoint.folder import newest_checkpoint
+from lightning_diffusion.checkpoint.migrate import SCHEMA
 from lightning_diffusion.checkpoint.posthoc_ema import FOLDER
 from lightning_diffusion.config.compose import to_yaml
 from lightning_diffusion.data.history import Manifest
@@ -63,7 +64,7 @@ class RunFolder:
         for folder in (self.checkpoints, self.previews, self.averages, self.best):
             remove_partial_files(folder)
         remove_abandoned_files(self.path)  # Other commands keep the checkpoints that they have pinned here.
-        write_text(self.config, to_yaml(config))
+        write_text(self.config, to_yaml({"schema": SCHEMA, **config}))
         return self._id.read_text()
 
     def list_held_out(self, names: Sequence[str]) -> None:

@@ -3,14 +3,11 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import date
 
-from pydantic import NonNegativeFloat
-
 from lightning_diffusion.cache.contents import KINDS, Entry, cache_entries
-from lightning_diffusion.config.build import take
-from lightning_diffusion.config.compose import Config
+from lightning_diffusion.config.compose import Composed
+from lightning_diffusion.config.verbs import CacheConfig
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.files.disk import free_bytes, spelled_size
@@ -19,15 +16,8 @@ from lightning_diffusion.files.partial import discard, remove_abandoned_files
 _USUAL_DAYS = 30
 
 
-@dataclass(frozen=True)
-class CacheSettings:
-    prune: bool
-    unused_days: NonNegativeFloat | None
-    max_gb: NonNegativeFloat | None
-
-
-def run(config: Config) -> None:
-    request, entries = take(CacheSettings, config), list(cache_entries())
+def run(composed: Composed) -> None:
+    request, entries = CacheConfig.parse(composed), list(cache_entries())
     if not request.prune and (request.unused_days, request.max_gb) != (None, None):
         raise UserError("unused_days and max_gb say what to delete, so they need prune=true.")
     if request.prune:
@@ -44,7 +34,7 @@ def run(config: Config) -> None:
     print(_table(entries))
 
 
-def _to_prune(entries: Sequence[Entry], request: CacheSettings) -> list[Entry]:
+def _to_prune(entries: Sequence[Entry], request: CacheConfig) -> list[Entry]:
     """Chooses those that are too old, and then the least recently used until the rest is small enough."""
     days = _USUAL_DAYS if (request.unused_days, request.max_gb) == (None, None) else request.unused_days
     size, chosen = sum(entry.size for entry in entries), []

@@ -1,36 +1,27 @@
 """The command line: pick the verb, compose its configuration, run it, and report mistakes briefly."""
 
-import re
 import sys
 import time
 from argparse import ArgumentError, ArgumentParser, Namespace
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
+
+import hydra
 
 from lightning_diffusion import __version__
 from lightning_diffusion.commands.console import configure_console
 from lightning_diffusion.commands.execute import LostRankError, execute, explained
+from lightning_diffusion.commands.help import overview, verb_help
+from lightning_diffusion.commands.job_files import find_job, is_job_file
 from lightning_diffusion.config.arguments import to_overrides
-from lightning_diffusion.config.compose import TRAINING_VERBS, Config, compose, to_yaml
-from lightning_diffusion.config.origin import Origin
-from lightning_diffusion.config.search_path import CONF, choices, searching
+from lightning_diffusion.config.compose import Composed, compose, to_yaml
+from lightning_diffusion.config.search_path import CONF, searching
+from lightning_diffusion.config.verbs import OPEN_KEYS, TRAINING_VERBS, VERBS
 from lightning_diffusion.distributed.interrupts import quitting_on_second_interrupt
 from lightning_diffusion.distributed.launch import LaunchedJob, StalledError
 from lightning_diffusion.distributed.watchdog import STALLED
 from lightning_diffusion.errors import UserError, suggestion
-
-# Each verb's keys that its YAML file need not list, because a recipe or Lightning defines them.
-VERBS = {
-    "train": ("trainer.", "sample."),
-    "plan": ("trainer.", "sample."),
-    "sample": ("",),
-    "prepare": ("data.", "model."),
-    "evaluate": ("",),
-    "export": ("model.", "recipe_name"),
-    "import": ("model.",),
-    "cache": (),
-}
 
 
 def main(verb: str | None = None, words: Sequence[str] | None = None) -> None:
@@ -42,7 +33,7 @@ def main(verb: str | None = None, words: Sequence[str] | None = None) -> None:
         if job is None:
             with quitting_on_second_interrupt():
                 _dispatch(verb, words)
-        elif (result := execute(str(verb), job.config)) is not None:
+        elif (result := execute(str(verb), Composed.from_json(job.config))) is not None:
             job.report_result(result)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -58,10 +49,14 @@ def main(verb: str | None = None, words: Sequence[str] | None = None) -> None:
 
 
 def _flags() -> ArgumentParser:
+    """Returns a parser of the flags, which have the meanings that they have in any Hydra application."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for spellings in (["-h", "--help"], ["--version"], ["--cfg"], ["-m", "--multirun"]):
+    for spellings in (["-h", "--help"], ["--version"], ["-m", "--multirun"]):
         parser.add_argument(*spellings, action="store_true")
-    parser.add_argument("--config-dir")
+    for spellings in (["-cd", "--config-dir"], ["-cp", "--config-path"], ["-cn", "--config-name"], ["-p", "--package"]):
+        parser.add_argument(*spellings)
+    parser.add_argument("-c", "--cfg", nargs="?", const="job")
+    parser.add_argument("-i", "--info", nargs="?", const="all")
     return parser
 
 
@@ -70,70 +65,95 @@ def _dispatch(verb: str | None, typed: list[str]) -> None:
         flags, words = _flags().parse_known_args(typed)
     except ArgumentError as error:
         raise UserError(f"{error}.") from error
-    if flags.config_dir == "":
-        raise UserError("--config-dir needs a value.")
-    with searching(Path(flags.config_dir).expanduser()) if flags.config_dir else nullcontext():
+    for flag, usual in (("cfg", "job"), ("info", "all")):  # Its value is optional, so it may have taken the next word.
+        if (value := getattr(flags, flag)) and ("=" in value or is_job_file(value)):
+            words.insert(sum(word in words for word in typed[: typed.index(value)]), value)
+            setattr(flags, flag, usual)
+    folders = {"--config-dir": flags.config_dir, "--config-path": flags.config_path}
+    with ExitStack() as stack:
+        for flag, folder in folders.items():
+            if folder == "":
+                raise UserError(f"{flag} needs a value.")
+            if folder:
+                stack.enter_context(searching(Path(folder).expanduser()))
         if verb is None:
-            print(__version__ if flags.version else _overview())
+            print(__version__ if flags.version else overview())
         elif verb not in VERBS:
             raise UserError(f"There is no verb {verb!r}. {suggestion(verb, VERBS)}")
-        elif flags.help:
-            sys.stdout.write(f"{_help(verb)}\n")
         else:
-            words = [word for word in words if not (flags.cfg and word == "job")]  # Hydra has `--cfg job`.
-            sweeping = flags.multirun or any(word.startswith("hydra/launcher=") for word in words)
-            _run(verb, words, flags, sweeping)
+            _run(verb, words, flags, typed)
 
 
-def _run(verb: str, words: list[str], flags: Namespace, sweeping: bool) -> None:
-    show, searched = flags.cfg, [f"--config-dir={flags.config_dir}"] * bool(flags.config_dir)
-    if verb not in TRAINING_VERBS:  # There `recipe` is a plain value, which Hydra would take for the group.
-        words = [f"recipe_name={word[7:]}" if word.startswith("recipe=") else word for word in words]
-    if sweeping and not show:
-        if verb == "train":
-            from lightning_diffusion.commands.sweep import sweep
-        elif verb == "evaluate" and not any(word.startswith("hydra") for word in words):
-            from lightning_diffusion.commands.score_table import score_table as sweep
-        else:
-            raise UserError(f"Only train and evaluate take -m, and only train a launcher. Run {verb} in a loop.")
+def _run(verb: str, words: list[str], flags: Namespace, typed: list[str]) -> None:
+    sweeping = flags.multirun or any(word.startswith("hydra/launcher=") for word in words)
+    if flags.help and verb not in TRAINING_VERBS:
+        words = []
+    overrides = _overrides(verb, words, flags, sweeping and not flags.cfg)
+    if flags.help:
+        composed = compose(verb, overrides, allow_missing=True) if overrides else None
+        if composed and composed.recipe:
+            configure_console()
+        sys.stdout.write(f"{verb_help(verb, composed if composed and composed.recipe else None)}\n")
+    elif flags.info or flags.cfg not in (None, "job"):
+        _ask_hydra(verb, overrides, flags)
+    elif flags.cfg:
+        _print_config(verb, compose(verb, overrides, allow_missing=True), flags.package)
+    elif sweeping:
+        _sweep(verb, overrides)
+    else:
+        composed = compose(verb, overrides)
+        execute(verb, Composed(composed, composed.origin, typed))
 
-        with explained(verb):
-            sweep(to_overrides(words, VERBS[verb], sweep=True))
-        return
-    config = compose(verb, to_overrides(words, VERBS[verb]), allow_missing=show)
-    if show:
-        print(to_yaml(_as_it_would_run(verb, config)), end="")
-        return
-    execute(verb, {**config, "words": [*searched, *words]} if verb == "plan" else config)
 
-
-def _as_it_would_run(verb: str, config: Config) -> Config:
-    """Returns the configuration of a new run, with the defaults that follow from the user's model and data."""
+def _overrides(verb: str, words: list[str], flags: Namespace, sweep: bool) -> list[str]:
     if verb not in TRAINING_VERBS:
-        return config
-    origin = Origin(**config.pop("origin"))
-    if config["recipe"] and (
-        origin.gives_within("model") or origin.gives_within("data") or origin.gives_within("sample")
-    ):
-        configure_console()  # This loads torch, which the other cases are spared.
-        from lightning_diffusion.commands.defaults import apply_defaults
-        from lightning_diffusion.models.weightless import without_weights
+        if flags.config_name not in (None, verb):
+            raise UserError("Only train and plan take a job file.")
+        # Here `recipe` is a plain value, which Hydra would take for the config group.
+        words = [f"recipe_name={word[7:]}" if word.startswith("recipe=") else word for word in words]
+        return to_overrides(words, OPEN_KEYS[verb], sweep=sweep)
+    # Hydra's tutorials add an experiment with `+`, which it refuses where the group is listed already.
+    words = [word.lstrip("+") if word.lstrip("+").startswith(("experiment=", "recipe=")) else word for word in words]
+    job = find_job(words, Path(flags.config_path).expanduser() if flags.config_path else None, flags.config_name)
+    overrides = to_overrides([word for word in words if not is_job_file(word)], OPEN_KEYS[verb], sweep=sweep)
+    return job.overrides(overrides) if job else overrides
+
+
+def _sweep(verb: str, overrides: list[str]) -> None:
+    if verb == "train":
+        from lightning_diffusion.commands.sweep import sweep
+    elif verb == "evaluate" and not any(word.lstrip("+").startswith("hydra") for word in overrides):
+        from lightning_diffusion.commands.score_table import score_table as sweep
+    else:
+        raise UserError(f"Only train and evaluate take -m, and only train a launcher. Run {verb} in a loop.")
+    with explained(verb):
+        sweep(overrides)
+
+
+def _print_config(verb: str, composed: Composed, package: str | None) -> None:
+    """Prints what a new run would use, with the defaults that follow from the user's model and data."""
+    values = dict(composed)
+    if verb in TRAINING_VERBS and composed.recipe:
+        configure_console()
+        from lightning_diffusion.checkpoint.migrate import SCHEMA
+        from lightning_diffusion.commands.resolve import resolve
+        from lightning_diffusion.planning.weightless import without_weights
 
         with without_weights():
-            apply_defaults(config, origin)
-    return config
+            values = {"schema": SCHEMA, **resolve(composed).plain()}
+    if package and package not in values:
+        raise UserError(f"The configuration has no package {package!r}. {suggestion(package, values)}")
+    print(to_yaml(values[package] if package else values), end="")
 
 
-def _help(verb: str) -> str:
-    """The verb's YAML file is its help: the opening comment, then the keys with theirs."""
-    opening, _, keys = (CONF / f"{verb}.yaml").read_text(encoding="utf-8").partition("\n\n")
-    keys = re.sub(r"(?m)^defaults:\n(  .*\n)+\n", "", keys).replace("recipe_name:", "recipe:     ")
-    text = re.sub(r"(?m)^# ?", "", opening) + f"\n\nKeys, with their defaults (??? is required):\n\n{keys.rstrip()}"
-    if verb in TRAINING_VERBS:
-        text += "".join(f"\n\n{group}: {', '.join(choices(group))}" for group in ("recipe", "experiment"))
-    return text
-
-
-def _overview() -> str:
-    lines = [f"  {verb:<10}{_help(verb).splitlines()[0]}" for verb in VERBS]
-    return "\n".join(["usage: lightning-diffusion <verb> key=value ...", "", *lines, "", "Each verb has a --help."])
+def _ask_hydra(verb: str, overrides: list[str], flags: Namespace) -> None:
+    """Leaves `--info` and `--cfg hydra` to Hydra, which reads them from the command line."""
+    compose(verb, overrides, allow_missing=True)  # It explains mistakes.
+    asked = ["--info", flags.info] if flags.info else ["--cfg", flags.cfg]
+    if flags.package:
+        asked += ["--package", flags.package]
+    arguments, sys.argv = sys.argv, [sys.argv[0], *overrides, *asked]
+    try:
+        hydra.main(str(CONF), verb, version_base="1.3")(lambda config: None)()
+    finally:
+        sys.argv = arguments

@@ -10,21 +10,24 @@ from typing import Any, NamedTuple
 from lightning_diffusion.checkpoint.folder import find_checkpoint, pinned
 from lightning_diffusion.checkpoint.run_folder import RunFolder
 from lightning_diffusion.commands.inference import InferenceDevice
-from lightning_diffusion.commands.model_choice import ModelChoice, announce_sampling, sampling_options
+from lightning_diffusion.commands.model_choice import announce_sampling, load_chosen, sampling_options
 from lightning_diffusion.commands.protected_paths import refuse_inside_data
 from lightning_diffusion.commands.sample_axes import Axes
 from lightning_diffusion.config.compose import Config
+from lightning_diffusion.config.verbs import SampleConfig
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.images import save_png
 from lightning_diffusion.models.adapters.lora import set_strength
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.progress import progress_bar
 from lightning_diffusion.sampling.comparison_page import Column, Row, check_page_replaceable, write_comparison
-from lightning_diffusion.sampling.files import SampleRequest, check_replaceable
+from lightning_diffusion.sampling.files import check_replaceable
+from lightning_diffusion.sampling.images import ImageGenerator
 from lightning_diffusion.sampling.npz_batches import names_a_batch
-from lightning_diffusion.training.image_module import ImageModule
-from lightning_diffusion.training.module import ADAPTER_KEYS
+from lightning_diffusion.training.defaults import ADAPTER_KEYS
+from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.stored_models import StoredModel, chosen_weights, read_stored
+from lightning_diffusion.training.weights import load_weights
 
 log = logging.getLogger(__name__)
 
@@ -41,14 +44,13 @@ class _Request(NamedTuple):
     seeds: list[int]
 
 
-def compare(
-    axes: Axes, choice: ModelChoice, request: SampleRequest, options: Config, runtime: InferenceDevice, automatic: bool
-) -> None:
-    if request.subdirs or not request.decode or names_a_batch(request.out):
+def compare(axes: Axes, config: SampleConfig, seeds: Sequence[int], runtime: InferenceDevice) -> None:
+    options = {key: value for key, value in config.options.items() if key != "prompts" or not axes.prompts}
+    if config.subdirs or not config.decode or names_a_batch(config.out):
         raise UserError("A comparison is a folder of pictures, so leave out subdirs, decode and an .npz file as out=.")
     paths = ranks.gather([find_checkpoint(path, "checkpoint") for path in axes.checkpoints])[0]
     strengths: Sequence[float | None] = axes.strengths or [None]
-    check_page_replaceable(request.out)
+    check_page_replaceable(config.out)
     rows: list[Row] = []
     settings: list[dict[str, str]] = []
     module, setup, requests = None, None, list[_Request]()
@@ -57,14 +59,14 @@ def compare(
         for original, path, name in zip(paths, held, _names(paths), strict=True):
             stored = read_stored(path, "checkpoint")
             if module is not None and _setup(stored) == setup:
-                module.load_weights(chosen_weights(stored, choice.weights, choice.ema_length), path)  # The base stays.
+                load_weights(module, chosen_weights(stored, config.weights, config.ema_length), path)  # The base stays.
                 module.progress.step = stored.step
             else:
                 module, setup = None, _setup(stored)
                 gc.collect()
-                module = _picture_model(replace(choice, checkpoint=path), request.out, axes.strengths)
+                module = _image_model(path, config, axes.strengths)
                 # Every model gets the first one's prompts, but keeps its own steps and guidance.
-                requests = _requests(module, axes, options, request.seeds or [0], [one.title for one in requests])
+                requests = _requests(module, axes, options, seeds, [one.title for one in requests])
                 bar.total = _count(len(paths) * len(strengths), requests)
                 announce_sampling(module, requests[0].sampling)
                 module.prepare_sampling([one.sampling for one in requests], runtime.device)
@@ -75,9 +77,8 @@ def compare(
                 if strength is not None:
                     set_strength(module, strength)
                     module.run.choices["lora_scale"] = strength
-                size = None if automatic else request.batch_size
-                files = list(_draw(module, requests, request.out.joinpath(*parts), size, bar))
-                rows.append(Row(name, stored.step, strength, _validation_loss(original, stored.step, choice), files))
+                files = list(_draw(module, requests, config.out.joinpath(*parts), config.batch_size, bar))
+                rows.append(Row(name, stored.step, strength, _validation_loss(original, stored.step, config), files))
                 bases.update([] if rows[-1].loss is None else [_basis_of_loss(stored)])
                 settings.append(_settings(module, requests[0].sampling))
     if differing := [key for key in settings[0] if any(own.get(key) != settings[0][key] for own in settings)]:
@@ -88,8 +89,8 @@ def compare(
         ]
     if ranks.rank() == 0:
         columns = [Column(one.title, seed) for one in requests for seed in one.seeds]
-        write_comparison(request.out, rows, columns, losses_compare=len(bases) == 1)
-    log.info("Wrote %s pictures to %s. Open its index.html or grid.png.", f"{len(rows) * len(files):,}", request.out)
+        write_comparison(config.out, rows, columns, losses_compare=len(bases) == 1)
+    log.info("Wrote %s pictures to %s. Open its index.html or grid.png.", f"{len(rows) * len(files):,}", config.out)
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
@@ -100,18 +101,18 @@ def _names(paths: Sequence[Path]) -> list[str]:
     return names if len(set(names)) == len(names) else [f"{place}-{name}" for place, name in enumerate(names, 1)]
 
 
-def _picture_model(choice: ModelChoice, out: Path, strengths: Sequence[float]) -> ImageModule:
-    module = choice.load()
-    if not isinstance(module, ImageModule):
+def _image_model(path: Path, config: SampleConfig, strengths: Sequence[float]) -> Any:
+    module = load_chosen(path, config)
+    if not isinstance(module, ImageGenerator):
         raise UserError("Only recipes that make pictures take several checkpoints or strengths, or a file of prompts.")
-    refuse_inside_data(out, "out", module.config)
+    refuse_inside_data(config.out, "out", module.run.config)
     for strength in strengths[:1]:  # A model without adapters is refused before its base is read.
         set_strength(module, strength)
     return module
 
 
 def _requests(
-    module: ImageModule, axes: Axes, options: Config, seeds: Sequence[int], earlier: list[str]
+    module: DiffusionModule, axes: Axes, options: Config, seeds: Sequence[int], earlier: list[str]
 ) -> list[_Request]:
     usual = sampling_options(module, options, "sample")
     if not hasattr(usual, "prompts"):
@@ -132,7 +133,7 @@ def _requests(
     return requests
 
 
-def _settings(module: ImageModule, sampling: Any) -> dict[str, str]:
+def _settings(module: DiffusionModule, sampling: Any) -> dict[str, str]:
     """What shapes a row's pictures, beside its weights and the prompts."""
     options = {key: value for key, value in vars(sampling).items() if key not in ("prompt", "prompts")}
     own = {f"model.{key}": module.hparams[key] for key in _SHOWN_KEYS if key in module.hparams}
@@ -145,7 +146,7 @@ def _count(rows: int, requests: Sequence[_Request]) -> int:
     return count
 
 
-def _draw(module: ImageModule, requests: Sequence[_Request], out: Path, size: int | None, bar: Any) -> Iterator[Path]:
+def _draw(module: Any, requests: Sequence[_Request], out: Path, size: int | None, bar: Any) -> Iterator[Path]:
     for number, (_, sampling, seeds) in enumerate(requests, 1):
         folder = out / f"prompt-{number:02d}" if len(requests) > 1 else out
         files = {seed: folder / f"{seed:06d}.png" for seed in seeds}
@@ -159,7 +160,7 @@ def _draw(module: ImageModule, requests: Sequence[_Request], out: Path, size: in
 
 
 def _setup(stored: StoredModel) -> list[Any]:
-    return [stored.config["model"], stored.config.get("sample"), stored.contents]
+    return [stored.config.model, stored.config.sample, stored.contents]
 
 
 def _basis_of_loss(stored: StoredModel) -> str:
@@ -170,11 +171,11 @@ def _basis_of_loss(stored: StoredModel) -> str:
     return str([stored.validation or stored.identity.get("data.root"), settings, stored.contents])
 
 
-def _validation_loss(path: Path, step: int, choice: ModelChoice) -> float | None:
+def _validation_loss(path: Path, step: int, config: SampleConfig) -> float | None:
     """Returns what the checkpoint's run logged at its step for these weights."""
     folder = path.absolute().parent
     metrics = RunFolder(folder.parent).metrics
-    if folder.name not in ("checkpoints", "best") or not metrics.path.is_file() or choice.ema_length:
+    if folder.name not in ("checkpoints", "best") or not metrics.path.is_file() or config.ema_length:
         return None
     line = next((line for line in metrics.lines() if line["step"] == step), {})
-    return line.get("val/loss_ema" if choice.weights == "ema" and "val/loss_ema" in line else "val/loss")
+    return line.get("val/loss_ema" if config.weights == "ema" and "val/loss_ema" in line else "val/loss")

@@ -3,19 +3,19 @@
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import PositiveInt
 
 from lightning_diffusion.commands.inference import InferenceDevice, inference
-from lightning_diffusion.commands.model_choice import ModelChoice, given, sampling_options
+from lightning_diffusion.commands.model_choice import load_chosen, sampling_options
 from lightning_diffusion.commands.protected_paths import refuse_inside_data
-from lightning_diffusion.config.build import Side, build, checked, take
-from lightning_diffusion.config.compose import Config
-from lightning_diffusion.config.seeds import Seeds, parse_seeds
+from lightning_diffusion.config.build import build
+from lightning_diffusion.config.compose import Composed
+from lightning_diffusion.config.seeds import parse_seeds
+from lightning_diffusion.config.verbs import EvaluateConfig
 from lightning_diffusion.data.labelled.image_files import Checking, ImageFiles
 from lightning_diffusion.data.labelled.image_folder import common_side, images_among
 from lightning_diffusion.data.labelled.source import LabelledDataset
@@ -25,30 +25,14 @@ from lightning_diffusion.distributed.placement import is_first_process
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import write_text
 from lightning_diffusion.files.folders import names_under
-from lightning_diffusion.metrics.scorer import RECONSTRUCTIONS, Draw, Scorer, Scoring
+from lightning_diffusion.metrics.scorer import RECONSTRUCTIONS, Draw, Scorer
 from lightning_diffusion.metrics.statistics import Statistics
-from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
+from lightning_diffusion.sampling.images import ImageGenerator
 from lightning_diffusion.sampling.npz_batches import SampleBatch, names_a_batch
 from lightning_diffusion.training.datamodule import DiffusionData
-from lightning_diffusion.training.image_module import ImageModule
+from lightning_diffusion.training.module import DiffusionModule
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class EvaluateSettings:
-    images: Path | None
-    reference: Path | None
-    out: Path | None
-    save_statistics: Path | None
-    seeds: Seeds | None
-    batch_size: PositiveInt | None
-
-
-@dataclass(frozen=True)
-class ReferenceSettings:
-    resolution: Side | None = None
-    skip_unreadable: bool = False
 
 
 @dataclass
@@ -63,12 +47,10 @@ class Subject:
     batch_size: int = 64
 
 
-def run(config: Config) -> dict[str, Any] | None:
-    """The result, on rank 0. A sweep sets `quiet`, since it reports for all of its jobs."""
-    quiet = config.pop("quiet", False)
-    request, scoring = take(EvaluateSettings, config), take(Scoring, config)
-    reading = ReferenceSettings(**checked(ReferenceSettings, config.pop("data"), "data."))
-    if (config["checkpoint"] is None) == (request.images is None):
+def run(composed: Composed) -> dict[str, Any] | None:
+    """Returns the result on rank 0."""
+    request = EvaluateConfig.parse(composed)
+    if (request.checkpoint is None) == (request.images is None):
         raise UserError("Give either checkpoint= (to sample from) or images= (a folder of pictures).")
     for key, path in (("out", request.out), ("save_statistics", request.save_statistics)):
         if path and path.exists() and not _is_replaceable(path, key):
@@ -78,29 +60,33 @@ def run(config: Config) -> dict[str, Any] | None:
     if request.reference and not request.reference.exists():
         raise UserError(f"reference={request.reference} does not exist.")
 
-    with inference(config.pop("trainer")) as runtime:
-        if request.images:
-            result = _scores(_stored_pictures(request, reading, config), request, scoring, reading, runtime)
+    with inference(request.trainer) as runtime:
+        if request.checkpoint:
+            result = _model(request.checkpoint, request, runtime)
         else:
-            result = _model(request, scoring, reading, config, runtime)
+            result = _scores(_stored_pictures(request), request, runtime)
     if not is_first_process():
         return None
     text = json.dumps(result, indent=2, default=str)
-    if not quiet:
+    if not composed.quiet:
         print(text)
     if request.out:
         write_text(request.out, text + "\n")
     return json.loads(text)
 
 
-def _scores(
-    subject: Subject, request: EvaluateSettings, scoring: Scoring, reading: ReferenceSettings, runtime: InferenceDevice
-) -> dict[str, Any]:
+def _scores(subject: Subject, request: EvaluateConfig, runtime: InferenceDevice) -> dict[str, Any]:
     if len(subject.items) < 2:
         raise UserError("A distance needs at least 2 images. Give more seeds or images.")
     batch_size = request.batch_size or subject.batch_size
     scorer = Scorer(
-        scoring, subject.reference, subject.side, runtime.device, batch_size, reading.skip_unreadable, complete=True
+        request,
+        subject.reference,
+        subject.side,
+        runtime.device,
+        batch_size,
+        request.data.skip_unreadable,
+        complete=True,
     )
     scores = scorer.score(subject.draw, subject.items)
     if len(subject.items) < 10_000:
@@ -126,76 +112,78 @@ def _is_replaceable(path: Path, key: str) -> bool:
         return False
 
 
-def _stored_pictures(request: EvaluateSettings, reading: ReferenceSettings, config: Config) -> Subject:
-    for key in given(config).keys() - {"weights", "model", "trust"}:
+def _stored_pictures(request: EvaluateConfig) -> Subject:
+    for key in [*request.options, *(["ema_length"] if request.ema_length else [])]:
         raise UserError(f"Unknown key {key}, or one that applies only with checkpoint=. See `evaluate --help`.")
     if request.reference is None:
         raise UserError("reference is required with images=. Give a folder of real pictures, or an .npz file.")
     if request.images and names_a_batch(request.images) and request.images.exists():
         batch = SampleBatch(request.images)
-        if reading.resolution not in (None, batch.side):
+        if request.data.resolution not in (None, batch.side):
             raise UserError(
-                f"data.resolution={reading.resolution}, but {batch.path} has {batch.side} px. Leave it out."
+                f"data.resolution={request.data.resolution}, but {batch.path} has {batch.side} px. Leave it out."
             )
         details = {"images": str(batch.path), "resolution": batch.side}
         return Subject(batch.read, range(len(batch)), batch.side, request.reference, details)
     names = images_among(names_under(request.images)) if request.images and request.images.is_dir() else []
     if not request.images or not (pictures := list(map(PictureFile, names))):
         raise UserError(f"images={request.images} is not a folder with images in it, or an .npz file.")
-    side = reading.resolution or common_side(pictures) or 256
-    files = ImageFiles(request.images, "train", pictures, [-1] * len(pictures), side, Checking(reading.skip_unreadable))
+    side = request.data.resolution or common_side(pictures) or 256
+    files = ImageFiles(
+        request.images, "train", pictures, [-1] * len(pictures), side, Checking(request.data.skip_unreadable)
+    )
     # Shuffled, because the kernel distance uses the first 10,000 and folders are sorted by class.
     order = shuffled(0, "reference", len(files)).tolist()
     details = {"images": str(request.images), "resolution": side}
     return Subject(lambda batch: torch.from_numpy(files.read_many(batch)), order, side, request.reference, details)
 
 
-def _model(
-    request: EvaluateSettings, scoring: Scoring, reading: ReferenceSettings, config: Config, runtime: InferenceDevice
-) -> dict[str, Any]:
-    choice = take(ModelChoice, config)
-    module = choice.load()
-    for key, path in given({"out": request.out, "save_statistics": request.save_statistics}).items():
-        refuse_inside_data(path, key, module.config)
+def _model(checkpoint: Path, request: EvaluateConfig, runtime: InferenceDevice) -> dict[str, Any]:
+    module = load_chosen(checkpoint, request)
+    for key, path in (("out", request.out), ("save_statistics", request.save_statistics)):
+        if path:
+            refuse_inside_data(path, key, module.run.config)
     seeds = parse_seeds(module.evaluation_seeds if request.seeds is None else request.seeds)
-    sampling = sampling_options(module, config, "evaluate")
+    sampling = sampling_options(module, request.options, "evaluate")
     module.prepare_sampling([sampling], runtime.device)
     runtime.place(module)
-    details = {"checkpoint": str(choice.checkpoint), "step": module.progress.step, "sampling": asdict(sampling)}
-    details |= given({"weights": choice.weights, "ema_length": choice.ema_length})
+    details = {"checkpoint": str(checkpoint), "step": module.progress.step, "sampling": asdict(sampling)}
+    details |= module.run.choices
     details |= {
         "seeds": str(module.evaluation_seeds if request.seeds is None else request.seeds),
         "sampling_precision": runtime.precision.precision,
     }
-    if not isinstance(module, ImageModule):
-        if request.save_statistics or reading.resolution:
+    if not isinstance(module, ImageGenerator):
+        if request.save_statistics or request.data.resolution:
             raise UserError("save_statistics and data.resolution apply only to recipes that make pictures.")
-        if reading.skip_unreadable:
-            module.config["data"] = {**module.config.get("data", {}), "skip_unreadable": True}
+        if request.data.skip_unreadable:
+            module.run.config = module.run.config.with_section("data", {"skip_unreadable": True})
         reference = str(request.reference or "the held-out data")
         return {**module.measure(request.reference, sampling, seeds), **details, "reference": reference}
-    module.config["sample"] = {**module.run.sampling, **given(config)}  # They may change the pictures' size.
+    module.run.config = module.run.config.with_section("sample", request.options)  # They may change the images' size.
     side = module.picture_side()
-    if reading.resolution not in (None, side):
-        raise UserError(f"data.resolution={reading.resolution}, but this model draws {side} px. Leave it out.")
+    if request.data.resolution not in (None, side):
+        raise UserError(f"data.resolution={request.data.resolution}, but this model draws {side} px. Leave it out.")
     subject = Subject(
         lambda batch: module.pictures(batch, sampling),
         seeds,
         side,
-        request.reference or _training_data(module, replace(reading, resolution=side)),
+        request.reference or _training_data(module, side, request.data.skip_unreadable),
         {**details, "resolution": side},
         module.sample_batch_size(sampling),
     )
-    return _scores(subject, request, scoring, reading, runtime)
+    return _scores(subject, request, runtime)
 
 
-def _training_data(module: ImageModule, reading: ReferenceSettings) -> LabelledDataset:
-    if "_target_" not in module.config.get("data", {}):
+def _training_data(module: DiffusionModule, side: int, skip_unreadable: bool) -> LabelledDataset:
+    section = module.run.config.data
+    if section.class_path is None:
         raise UserError("This checkpoint does not record its training data. Give reference=<folder or .npz>.")
-    skipping = {"skip_unreadable": True} if reading.skip_unreadable else {}
-    trained = {"resolution": module.hparams["resolution"]} if isinstance(module, TextToImageModule) else {}
+    skipping = {"skip_unreadable": True} if skip_unreadable else {}
+    # The base decides the resolution of captioned images, unless that was given.
+    trained = {"resolution": module.hparams.resolution} if "buckets" in section else {}
     module.run.reopen_data(DiffusionData, **skipping, **trained)  # It refuses data that has changed.
-    data = build({**module.config["data"], **skipping, "resolution": reading.resolution}, DiffusionData, "data")
+    data = build({**section, **skipping, "resolution": side}, DiffusionData, "data")
     try:
         return data.reference(module.hparams.get("autoencoder"))
     except UserError as error:

@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from lightning_diffusion.commands.console import configure_console
-from lightning_diffusion.config.compose import Config
+from lightning_diffusion.config.compose import Composed
 from lightning_diffusion.distributed.launch import launch
 from lightning_diffusion.distributed.placement import Placement
 from lightning_diffusion.errors import UserError, failed_allocation, first_line
@@ -31,13 +31,13 @@ _SAVING_MEMORY = {
 }
 
 
-def execute(verb: str, config: Config, *, fresh_process: bool = False) -> Any:
+def execute(verb: str, config: Composed, *, fresh_process: bool = False) -> Any:
     if verb in _PARALLEL_VERBS:
-        placement = Placement.of(config["trainer"])
+        placement = Placement.of(config.trainer)
         if fresh_process and placement.launcher != "local":
             raise UserError("A sweep starts its own processes. Run it as one task, or use hydra/launcher=slurm.")
         if fresh_process or placement.needs_launching:
-            return launch(verb, config, placement)
+            return launch(verb, config.as_json(), placement)
     with explained(verb):
         with _loading_libraries():  # Late, because torch and Lightning take seconds to load.
             configure_console()

@@ -1,49 +1,42 @@
 """`import`: an original project's checkpoint as one of ours."""
 
 import logging
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict
 
 from lightning_diffusion.cache.locks import exclusive
 from lightning_diffusion.checkpoint.folder import LAST
 from lightning_diffusion.checkpoint.format import Checkpoint, header
 from lightning_diffusion.checkpoint.run_folder import RunFolder
-from lightning_diffusion.commands.inheritance import READ_KEYS
-from lightning_diffusion.commands.model_choice import given
 from lightning_diffusion.commands.protected_paths import refuse_onto_inputs
 from lightning_diffusion.commands.recipes import recipe_defaults
 from lightning_diffusion.config.arguments import key_kinds
-from lightning_diffusion.config.build import find_class, take
-from lightning_diffusion.config.compose import Config
+from lightning_diffusion.config.build import find_class
+from lightning_diffusion.config.compose import Composed
+from lightning_diffusion.config.schema import TrainConfig
+from lightning_diffusion.config.verbs import ImportConfig
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import refuse_overwrite
 from lightning_diffusion.files.tensors import write_torch_file
 from lightning_diffusion.models.pretrained import lasting_name
-from lightning_diffusion.training.module import DiffusionModule, ImportedModel
+from lightning_diffusion.training.importing import ImportedModel, ImportsOriginals
+from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.stepping import Progress
+from lightning_diffusion.training.weights import stored_state, trainable_parameters
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class ImportSettings:
-    recipe_name: str | None
-    source: Path
-    out: Path
-    overwrite: bool
-    model: dict[str, Any]
-
-
-def run(config: Config) -> None:
-    request = take(ImportSettings, config)
-    refuse_onto_inputs(request.out, "out", {"model": request.model})
+def run(composed: Composed) -> None:
+    request = ImportConfig.parse(composed)
+    refuse_onto_inputs(request.out, "out", TrainConfig(model=request.model))
     with exclusive(request.out, wait=False):
         _import(request)
 
 
-def _import(request: ImportSettings) -> None:
-    target = recipe_defaults(request.recipe_name)["model"]["_target_"]
+def _import(request: ImportConfig) -> None:
+    cls = find_class(recipe_defaults(request.recipe_name).model.class_path, DiffusionModule, "model")
+    if not isinstance(cls, ImportsOriginals):
+        raise UserError("This recipe has no original checkpoint format to import.")
     path = request.out
     if path.suffix == ".ckpt":
         refuse_overwrite(path, request.overwrite and path.resolve() != request.source.resolve())
@@ -55,10 +48,10 @@ def _import(request: ImportSettings) -> None:
             raise UserError(f"out={path} already holds a run. Choose another folder, or a file ending in .ckpt.")
         path = folder.checkpoints / LAST
 
-    settings = given(request.model)
+    settings = request.model.given
     settings.update({key: lasting_name(str(settings[key])) for key in settings.keys() & key_kinds().paths})
-    original = find_class(target, DiffusionModule, "model").import_original(request.source, settings)
-    original.module.config = {"recipe": request.recipe_name, READ_KEYS: list(original.read_keys)}
+    original = cls.import_original(request.source, settings)
+    original.module.run.config = TrainConfig(recipe=request.recipe_name, read_from_file=list(original.read_keys))
     write_torch_file(path, _checkpoint(original))
     parts = [
         "weights",
@@ -71,15 +64,15 @@ def _import(request: ImportSettings) -> None:
 def _checkpoint(original: ImportedModel) -> Checkpoint:
     module = original.module
     identity = {f"model.{key}": module.hparams[key] for key in module.architecture_keys}
-    names = list(module.trainable())
+    names = list(trainable_parameters(module))
     optimizer = {
         "state": {index: original.moments[name] for index, name in enumerate(names) if name in original.moments},
         "param_groups": [{"params": list(range(len(names)))}],
     }
     progress = asdict(Progress(step=original.step, updates=original.step))
     return {
-        **header(module.stored_config(), {"recipe": module.config["recipe"], **identity}, progress, {}),
-        "state_dict": module.stored_state(),
+        **header(module.run.config_of(module).plain(), {"recipe": module.run.config.recipe, **identity}, progress, {}),
+        "state_dict": stored_state(module),
         "hyper_parameters": dict(module.hparams),
         "optimizer_states": [optimizer],
         "lr_schedulers": [],

@@ -1,32 +1,22 @@
 """The `trainer.*` keys of the verbs that only run a model."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins import Precision
 
-from lightning_diffusion.config.build import checked
+from lightning_diffusion.config.verbs import InferenceSettings
 from lightning_diffusion.distributed.placement import Placement
 from lightning_diffusion.models.frozen import frozen_in_bf16
 from lightning_diffusion.runtime.hardware import allow_tf32, device_type, share_cores
 from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.precision import precision_plugin, resolve_precision, round_matrices
-from lightning_diffusion.training.strategies import StrategyName, cluster_environment
-
-
-@dataclass(frozen=True)
-class _InferenceSettings:
-    accelerator: str = "auto"
-    precision: int | str = "auto"
-    devices: Any = 1
-    num_nodes: Any = "auto"
-    # Accepted so that one set of flags serves every verb. Each rank holds the whole model.
-    strategy: StrategyName = "auto"
+from lightning_diffusion.training.stored_models import check_pretrained_parts
+from lightning_diffusion.training.strategies import cluster_environment
 
 
 @dataclass(frozen=True)
@@ -35,8 +25,10 @@ class InferenceDevice:
     precision: Precision
 
     def place(self, module: DiffusionModule) -> DiffusionModule:
-        module.check_pretrained_parts()
-        module.load_base()
+        check_pretrained_parts(module)
+        if module.frozen_base:
+            module.frozen_base.require_libraries()
+            module.frozen_base.load()
         self.precision.convert_module(module)
         if self.device.type == "cuda" and module.always_autocast and self.precision.precision.endswith("-mixed"):
             round_matrices(module, torch.get_autocast_dtype("cuda"))
@@ -44,9 +36,9 @@ class InferenceDevice:
 
 
 @contextmanager
-def inference(trainer: Mapping[str, Any]) -> Iterator[InferenceDevice]:
+def inference(settings: InferenceSettings) -> Iterator[InferenceDevice]:
     """Run the block without gradients, in the configured precision, in step with the other ranks."""
-    settings, placement = _InferenceSettings(**checked(_InferenceSettings, trainer, "trainer.")), Placement.of(trainer)
+    placement = Placement.of(dict(settings))
     kind = device_type(settings.accelerator, placement)
     precision = precision_plugin(resolve_precision(settings.precision, kind), kind)
     allow_tf32(precision.precision != "32-true")

@@ -6,27 +6,27 @@ from pathlib import Path
 
 from lightning_diffusion.checkpoint.folder import find_checkpoint
 from lightning_diffusion.checkpoint.format import Checkpoint, is_imported, read_checkpoint
-from lightning_diffusion.commands.assembly import RunSettings
 from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.build import find_class, settings_of
 from lightning_diffusion.config.compose import Config, flatten
 from lightning_diffusion.config.origin import Origin
 from lightning_diffusion.config.overlay import class_name, overlay, value_at
+from lightning_diffusion.config.schema import PER_LAUNCH, TrainConfig, TrainerSettings
+from lightning_diffusion.config.sections import Settings
 from lightning_diffusion.config.trust import untrusted_modules
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.export.weights_file import is_foreign_safetensors, is_safetensors, read_safetensors
-from lightning_diffusion.training.module import DiffusionModule, ForeignWeights
+from lightning_diffusion.training.importing import ForeignWeights, ReadsForeignWeights
+from lightning_diffusion.training.module import DiffusionModule
 
 log = logging.getLogger(__name__)
 
-READ_KEYS = "read_from_file"  # In a stored configuration, the `model.*` keys that a LoRA file decided.
 
-# These describe a launch and its machine, or the configuration files, and not the run.
-_OF_THE_LAUNCH = (
-    *("recipe", "run_dir", "allow_changes", "requeue", "stall_timeout", "fsdp", "data.num_workers"),
-    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.fast_dev_run"),
-    *("required", "assumed", "path_keys", "text_keys", "free_text_keys", "prepared_marker"),
-)
+def _per_launch(schema: type[Settings], prefix: str = "") -> list[str]:
+    return [f"{prefix}{name}" for name, field in schema.model_fields.items() if PER_LAUNCH in field.metadata]
+
+
+_OF_THE_LAUNCH = (*_per_launch(TrainConfig), *_per_launch(TrainerSettings, "trainer."), "data.num_workers")
 # Keys that decide one thing together. A new value for one is meant to go with the command's values for the others.
 _TOGETHER = (
     ("data.batch_size", "trainer.accumulate_grad_batches"),
@@ -34,15 +34,14 @@ _TOGETHER = (
 )
 
 
-def resume_settings(config: Config, origin: Origin, checkpoint: Checkpoint, path: Path) -> None:
-    """Gives `config` the checkpoint's value for every key that the user has not typed or written."""
-    stored = deepcopy(checkpoint["config"])
+def resumed(current: TrainConfig, origin: Origin, checkpoint: Checkpoint, path: Path) -> TrainConfig:
+    """Returns `current` with the checkpoint's value for every key that the user has not typed or written."""
+    config, stored = current.plain(), deepcopy(checkpoint["config"])
     if is_imported(checkpoint):
-        _keep_read_keys(config, stored, origin)
-        return
+        return _with_read_keys(current, TrainConfig.parse(stored), origin)
     _refuse_other_classes(config, stored, path)
-    if config["experiment"] and stored.get("experiment", config["experiment"]) != config["experiment"]:
-        return  # Naming another experiment chooses all of its values, which are then compared with the run's.
+    if current.experiment and stored.get("experiment", current.experiment) != current.experiment:
+        return current  # Naming another experiment chooses all of its values, which are then compared with the run's.
 
     def is_changed(key: str) -> bool:
         return origin.gives(key) and value_at(config, key) != value_at(stored, key)
@@ -70,8 +69,9 @@ def resume_settings(config: Config, origin: Origin, checkpoint: Checkpoint, path
             for key, value in config["optimizer"].items()
             if key not in removed or origin.gives(f"optimizer.{key}")
         }
-    overlay(config, stored, Origin(origin.typed, [*origin.written, *own], origin.references))
+    overlay(config, stored, Origin([*origin.given, *own], references=origin.references))
     _report_kept(before, flatten(config))
+    return TrainConfig.parse(config)
 
 
 def _moved(loggers: Config | None, before: str | None, now: str) -> Config:
@@ -111,34 +111,32 @@ def _report_kept(before: Config, after: Config) -> None:
         log.info("Keeping the run's own %s.", listing(kept, 8, " "))
 
 
-def initial_settings(config: Config, settings: RunSettings) -> ForeignWeights | None:
-    """Completes a new run's `config` from `init_from`. Returns its weights if it is another program's file."""
-    if settings.init_from is None:
-        return None
-    model = settings_of(config["model"], "model")
-    foreign = find_class(config["model"]["_target_"], DiffusionModule, "model").read_foreign(settings.init_from, model)
+def initialized(config: TrainConfig, origin: Origin) -> tuple[TrainConfig, ForeignWeights | None]:
+    """Returns a new run's `config` as `init_from` completes it, and the weights if that is another program's file."""
+    if config.init_from is None:
+        return config, None
+    model, cls = settings_of(config.model, "model"), find_class(config.model.class_path, DiffusionModule, "model")
+    foreign = cls.read_foreign(config.init_from, model) if isinstance(cls, ReadsForeignWeights) else None
     if foreign is None:
-        path = find_checkpoint(settings.init_from, "init_from")
-        if not is_foreign_safetensors(path):
-            stored = read_safetensors(path)[1] if is_safetensors(path) else read_checkpoint(path)["config"]
-            _keep_read_keys(config, stored, settings.origin)
-        return None
-    if settings.init_optimizer:
-        raise UserError(f"init_from={settings.init_from} has no optimizer state, so leave out init_optimizer.")
-    typed = [key.removeprefix("model.") for key in settings.origin.typed]
-    config["model"].update(foreign.completed(model, typed))
-    config[READ_KEYS] = list(read := foreign.untyped(typed))
+        path = find_checkpoint(config.init_from, "init_from")
+        if is_foreign_safetensors(path):  # It is refused later.
+            return config, None
+        stored = read_safetensors(path)[1] if is_safetensors(path) else read_checkpoint(path)["config"]
+        return _with_read_keys(config, TrainConfig.parse(stored), origin), None
+    if config.init_optimizer:
+        raise UserError(f"init_from={config.init_from} has no optimizer state, so leave out init_optimizer.")
+    typed = [key.removeprefix("model.") for key in origin.typed]
+    config, read = config.with_section("model", foreign.completed(model, typed)), foreign.untyped(typed)
     sizes = (as_argument(f"model.{key}", value) for key, value in read.items() if not key.endswith("targets"))
     log.info("%s sets %s and the layers to adapt.", foreign.path.name, " ".join(sizes))
-    return foreign
+    return config.model_copy(update={"read_from_file": list(read)}), foreign
 
 
-def _keep_read_keys(config: Config, stored: Config, origin: Origin) -> None:
+def _with_read_keys(config: TrainConfig, stored: TrainConfig, origin: Origin) -> TrainConfig:
     """The weights were learnt under these settings, so they carry over to a run that starts from them."""
-    if stored.get("recipe") != config["recipe"]:  # It is refused later.
-        return
-    kind, read = find_class(config["model"]["_target_"], DiffusionModule, "model"), stored.get(READ_KEYS) or []
-    keys = [key for key in (*read, *kind.carried_keys) if key in stored["model"] and f"model.{key}" not in origin.typed]
-    config["model"].update({key: stored["model"][key] for key in keys})
-    if read:
-        config[READ_KEYS] = read
+    if stored.recipe != config.recipe:  # It is refused later.
+        return config
+    keys = [*stored.read_from_file, *find_class(config.model.class_path, DiffusionModule, "model").carried_keys]
+    kept = {key: stored.model[key] for key in keys if key in stored.model and f"model.{key}" not in origin.typed}
+    config = config.with_section("model", kept)
+    return config.model_copy(update={"read_from_file": stored.read_from_file}) if stored.read_from_file else config

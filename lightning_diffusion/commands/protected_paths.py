@@ -1,38 +1,38 @@
 """Keeping a command's output away from the files that a run reads."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from lightning_diffusion.config.arguments import key_kinds
+from lightning_diffusion.config.schema import TrainConfig
 from lightning_diffusion.data.captioned.kohya_toml import is_toml, read_subsets
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import refuse_inside
 
 
-def _paths_in(config: Mapping[str, Any], section: str) -> Iterator[tuple[str, Path]]:
-    keys = key_kinds().paths | set(config.get("path_keys") or ())
-    for key, value in (config.get(section) or {}).items():
+def _paths_in(config: TrainConfig, section: str) -> Iterator[tuple[str, Path]]:
+    keys = key_kinds().paths | set(config.path_keys)
+    for key, value in getattr(config, section).items():
         if key in keys and isinstance(value, str | Path):
             yield f"{section}.{key}", Path(value)
 
 
-def refuse_inside_data(path: Path, key: str, config: Mapping[str, Any]) -> None:
+def refuse_inside_data(path: Path, key: str, config: TrainConfig) -> None:
     """A picture written there would be trained on at the next launch."""
     for name, place in _paths_in(config, "data"):
         refuse_inside(path, key, place, name)
-    data, subsets = config.get("data") or {}, []
+    data, subsets = config.data, []
     if is_toml(data.get("root")):
         with suppress(UserError):  # A finished run's dataset file may be gone.
-            subsets = read_subsets(Path(data["root"]), data.get("encoding"))
+            subsets = read_subsets(Path(data.root), data.get("encoding"))
     for subset in subsets:
         refuse_inside(path, key, subset.folder, "the dataset file's image_dir")
         if subset.mask_folder:
             refuse_inside(path, key, subset.mask_folder, "the dataset file's conditioning_data_dir")
 
 
-def refuse_onto_inputs(path: Path, key: str, config: Mapping[str, Any]) -> None:
+def refuse_onto_inputs(path: Path, key: str, config: TrainConfig) -> None:
     """Also protects the base and the encoders, for commands that write weights."""
     refuse_inside_data(path, key, config)
     for name, place in _paths_in(config, "model"):

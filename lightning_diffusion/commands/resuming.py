@@ -6,8 +6,8 @@ from pathlib import Path
 from lightning_diffusion.checkpoint.folder import checkpoints_by_age, find_checkpoint, set_aside_damaged
 from lightning_diffusion.checkpoint.format import Checkpoint, read_checkpoint
 from lightning_diffusion.checkpoint.run_folder import RunFolder
-from lightning_diffusion.commands.assembly import RunSettings, complete_from
-from lightning_diffusion.config.compose import Config
+from lightning_diffusion.commands.building import completed_by
+from lightning_diffusion.config.schema import TrainConfig
 from lightning_diffusion.data.history import History, empty_split
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.export.weights_file import is_safetensors
@@ -37,31 +37,29 @@ def stored_run(folder: RunFolder) -> tuple[Path, Checkpoint] | None:
     return None
 
 
-def borrow_split(data: DiffusionData, config: Config, start: Path) -> None:
+def borrow_split(data: DiffusionData, config: TrainConfig, start: Path) -> None:
     """Holds out what the run in `init_from` held out, since it has trained on all of its other examples."""
     path = find_checkpoint(start, "init_from")
     if not is_safetensors(path):
         saved = read_checkpoint(path)
-        if all(saved["config"].get("data", {}).get(key) == config["data"].get(key) for key in ("val_size", "val_max")):
+        if all(saved["config"].get("data", {}).get(key) == config.data.get(key) for key in ("val_size", "val_max")):
             split = None if callable(saved["split"]) else saved["split"]
             data.reset(History(data.root, split=split, borrowed=True))
 
 
-def complete_as_begun(
-    data: DiffusionData, config: Config, saved: Checkpoint, folder: RunFolder, settings: RunSettings
-) -> None:
+def completed_as_begun(data: DiffusionData, config: TrainConfig, saved: Checkpoint, folder: RunFolder) -> TrainConfig:
     """Gives the data the run's split. Examples that were lost or changed keep their places if they may be skipped."""
     wanted, split = saved["identity"].get("data.root"), saved["split"]
-    if config["data"].get("val_size") == 0 and isinstance(split, dict):
+    if config.data.get("val_size") == 0 and isinstance(split, dict):
         split = empty_split()
     data.reset(History(data.root, split=split))
-    may_skip = wanted and getattr(data, "skip_unreadable", False) and "data.root" not in settings.allow_changes
+    may_skip = wanted and getattr(data, "skip_unreadable", False) and "data.root" not in config.allow_changes
     try:
-        complete_from(data, config)
-        manifest = may_skip and wanted != data.fingerprint() and folder.manifest.read(wanted)
+        completed = completed_by(data, config)
+        if not (manifest := may_skip and wanted != data.fingerprint() and folder.manifest.read(wanted)):
+            return completed
     except UserError:
         if not (manifest := may_skip and folder.manifest.read(wanted)):
             raise
-    if manifest:
-        data.reset(History(data.root, manifest, split))
-        complete_from(data, config)
+    data.reset(History(data.root, manifest, split))
+    return completed_by(data, config)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_diffusion.config.compose import Config
+from lightning_diffusion.config.verbs import SampleConfig
 from lightning_diffusion.data.captioned.prompt_file import PromptLine, read_prompts
 from lightning_diffusion.errors import UserError
 
@@ -20,14 +20,15 @@ class Axes:
     listed: bool  # whether the checkpoints were given as a list or a pattern, which may have found only one
 
     @classmethod
-    def take_from(cls, config: Config) -> "Axes":
-        """A list of prompts stays in `config`: it is the recipe's own key, with a prompt for each seed in turn."""
-        file = config.pop("prompts") if isinstance(config.get("prompts"), str) else None
-        if file and config.get("prompt") is not None:
-            raise UserError("Give either prompt= or a file as prompts=.")
-        checkpoints = _checkpoints(given := config.pop("checkpoint"))
-        prompts = read_prompts(Path(file), "prompts") if file else []
-        return cls(checkpoints, _strengths(config.pop("lora_scale")), prompts, checkpoints != [Path(str(given))])
+    def of(cls, config: SampleConfig) -> "Axes":
+        """A list of prompts is no axis: it is a sampling option, with a prompt for each seed in turn."""
+        prompts = []
+        if isinstance(config.prompts, str):
+            if config.prompt is not None:
+                raise UserError("Give either prompt= or a file as prompts=.")
+            prompts = read_prompts(Path(config.prompts), "prompts")
+        checkpoints = _checkpoints(config.checkpoint)
+        return cls(checkpoints, _strengths(config.lora_scale), prompts, checkpoints != [Path(str(config.checkpoint))])
 
     @property
     def is_comparison(self) -> bool:

@@ -17,7 +17,7 @@ from hydra.errors import HydraException
 
 from lightning_diffusion.commands.console import configure_console
 from lightning_diffusion.commands.execute import execute
-from lightning_diffusion.config.compose import Config, compose, explain, flatten
+from lightning_diffusion.config.compose import Composed, compose, explain, flatten
 from lightning_diffusion.distributed.placement import is_first_process
 from lightning_diffusion.errors import UserError, require_extra
 from lightning_diffusion.files.atomic import atomic_file, write_text
@@ -35,7 +35,7 @@ def score_table(overrides: Sequence[str]) -> None:
     if refused := {"out", "save_statistics"} & set(swept):
         raise UserError(f"{min(refused)} cannot be swept or contain a comma: a sweep writes it once.")
     configs = [compose("evaluate", job) for job in jobs]
-    out = Path(configs[0]["out"] or _DEFAULT_OUT)
+    out = Path(configs[0].out or _DEFAULT_OUT)
     _check_replaceable(out)
     rows: list[Row] = []
     with _fixed_checkpoints(configs) as fixed:
@@ -44,8 +44,10 @@ def score_table(overrides: Sequence[str]) -> None:
             settings = {key: values[key] for key in swept}
             if is_first_process():
                 print(f"Job {number} of {len(jobs)}: {_spelled(settings)}", file=sys.stderr)
-            job = {**config, "checkpoint": fixed.get(config["checkpoint"]), "out": None, "quiet": True}
-            named = {"checkpoint": config["checkpoint"]} if config["checkpoint"] else {}
+            job = Composed(
+                {**config, "checkpoint": fixed.get(config.checkpoint), "out": None}, config.origin, quiet=True
+            )
+            named = {"checkpoint": config.checkpoint} if config.checkpoint else {}
             if result := execute("evaluate", job):
                 rows.append({"settings": settings, **result, **named})
                 # After every job, so that a failure costs no finished one.
@@ -58,12 +60,12 @@ def score_table(overrides: Sequence[str]) -> None:
 
 
 @contextmanager
-def _fixed_checkpoints(configs: Sequence[Config]) -> Iterator[dict[str, str]]:
+def _fixed_checkpoints(configs: Sequence[Composed]) -> Iterator[dict[str, str]]:
     """Yields a lasting path for each `checkpoint`, so that all rows score what a live run had at the start."""
     configure_console()
     from lightning_diffusion.checkpoint.folder import find_checkpoint, pinned
 
-    names = list(dict.fromkeys(config["checkpoint"] for config in configs if config["checkpoint"]))
+    names = list(dict.fromkeys(config.checkpoint for config in configs if config.checkpoint))
     with pinned([find_checkpoint(Path(str(name)), "checkpoint") for name in names]) as paths:
         yield dict(zip(names, map(str, paths), strict=True))
 

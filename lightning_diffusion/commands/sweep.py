@@ -17,10 +17,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
+from lightning_diffusion.commands.console import configure_console
 from lightning_diffusion.commands.execute import execute
 from lightning_diffusion.config.arguments import as_text, as_typed
-from lightning_diffusion.config.compose import compose, explain, no_recipe, resolve
-from lightning_diffusion.config.origin import find_origin
+from lightning_diffusion.config.compose import compose, explain, from_hydra
 from lightning_diffusion.config.search_path import CONF
 from lightning_diffusion.distributed.placement import is_first_process
 from lightning_diffusion.distributed.slurm import gpus_to_request
@@ -95,10 +95,12 @@ def _plan(overrides: Sequence[str]) -> tuple[set[str], Path]:
     if "run_dir" in swept:
         raise UserError("run_dir cannot be swept or contain a comma: it is the folder that holds every job's own.")
     config = compose("train", first_job, sweep=True)
-    if config["recipe"] is None:
-        raise no_recipe()
+    configure_console()
+    from lightning_diffusion.commands.resolve import check_keys
+
+    check_keys(config)
     mixed = swept & {"recipe", "experiment"} and not fixed & {"run_dir", "hydra.sweep.dir"}
-    return fixed, Path("runs/sweep" if mixed else config["run_dir"]).absolute()
+    return fixed, Path("runs/sweep" if mixed else config.run_dir).absolute()
 
 
 def _run_job(config: DictConfig, fixed: Collection[str], folder: Path, outcomes: Path) -> float:
@@ -126,12 +128,9 @@ def _run_job(config: DictConfig, fixed: Collection[str], folder: Path, outcomes:
     if is_first_process():
         print(f"\nJob {current.job.num}: {outcome['settings'] or run_dir}", file=sys.stderr)
     try:
-        about = {
-            "experiment": current.runtime.choices.get("experiment"),
-            "origin": find_origin("train", list(current.overrides.task), config),
-        }
+        composed = from_hydra("train", config, list(current.overrides.task), current.runtime.choices.get("experiment"))
         # submitit has already given the job processes of its own.
-        result = execute("train", {**resolve(config), **about}, fresh_process="SUBMITIT_FOLDER" not in os.environ)
+        result = execute("train", composed, fresh_process="SUBMITIT_FOLDER" not in os.environ)
         outcome.update(result, status="done")
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)

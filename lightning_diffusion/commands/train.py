@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,20 +21,20 @@ from lightning_diffusion.callbacks.stall_watch import StallWatch
 from lightning_diffusion.callbacks.substitution_log import SubstitutionLog
 from lightning_diffusion.checkpoint.format import read_checkpoint
 from lightning_diffusion.checkpoint.run_folder import RunFolder
-from lightning_diffusion.commands.assembly import (
-    RunSettings,
+from lightning_diffusion.commands.building import (
     build_data,
     build_module,
-    complete_from,
+    completed_by,
     configured_callbacks,
-    new_run_config,
-    read_settings,
+    with_batch_for,
 )
-from lightning_diffusion.commands.defaults import fit_batch_to_data, refuse_unused_keys
-from lightning_diffusion.commands.inheritance import initial_settings, resume_settings
-from lightning_diffusion.commands.resuming import agreed_checkpoint, borrow_split, complete_as_begun, stored_run
-from lightning_diffusion.config.build import checked
-from lightning_diffusion.config.compose import Config, flatten, missing_key
+from lightning_diffusion.commands.inheritance import initialized, resumed
+from lightning_diffusion.commands.resolve import resolve
+from lightning_diffusion.commands.resuming import agreed_checkpoint, borrow_split, completed_as_begun, stored_run
+from lightning_diffusion.config.compose import Composed, Config, flatten, missing_key
+from lightning_diffusion.config.origin import Origin
+from lightning_diffusion.config.schema import TrainConfig
+from lightning_diffusion.config.signatures import descriptions_of, parameters_of
 from lightning_diffusion.distributed.signals import TIME_LIMIT_SIGNALS, handling
 from lightning_diffusion.distributed.watchdog import Watchdog
 from lightning_diffusion.errors import UserError, first_line, suggestion
@@ -44,44 +43,42 @@ from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.hardware import allow_tf32, without_full_collections
 from lightning_diffusion.training.acceleration import chosen_compiler
 from lightning_diffusion.training.datamodule import DiffusionData
+from lightning_diffusion.training.importing import ForeignWeights
 from lightning_diffusion.training.lightning_internals import callbacks_of, set_max_steps
-from lightning_diffusion.training.module import DiffusionModule, ForeignWeights
+from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.precision import precision_plugin, resumed_precision, training_precision
 from lightning_diffusion.training.resume import run_identity, vet_checkpoint
 from lightning_diffusion.training.stored_models import initialize_from
-from lightning_diffusion.training.strategies import FSDPSettings
-from lightning_diffusion.training.trainer import TrainerSettings, build_loggers, build_trainer
+from lightning_diffusion.training.trainer import build_loggers, build_trainer, for_dev_run, step_limit
+from lightning_diffusion.training.weights import trainable_parameters
 
 log = logging.getLogger(__name__)
 
 
-def run(config: Config) -> dict[str, Any] | None:
-    """On rank 0, the final `metrics`, and the name (`monitor`) and `value` of the one that sweepers optimise."""
-    origin = new_run_config(config)
-    folder = RunFolder(read_settings(config, origin).run_dir)
+def run(composed: Composed) -> dict[str, Any] | None:
+    """On rank 0, returns the final `metrics`, and the `monitor` and its `value`, which sweepers optimise."""
+    config, origin = resolve(composed), composed.origin
+    folder = RunFolder(config.run_dir)
     folder.refuse_part_of_a_run()
-    if not config["trainer"].get("fast_dev_run") and (stored := stored_run(folder)):
-        resume_settings(config, origin, stored[1], stored[0])
+    if not config.trainer.fast_dev_run and (stored := stored_run(folder)):
+        config = resumed(config, origin, stored[1], stored[0])
         del stored  # It maps a file that the run will want to replace.
-    settings = read_settings(config, origin)
-    for key in config["required"]:
-        if flatten(config).get(key) is None:
+    for key in config.required:
+        if flatten(config.plain()).get(key) is None:
             raise missing_key(key)
-    trainer_settings = TrainerSettings.parse(config["trainer"])
-    if not trainer_settings.fast_dev_run:
-        return _train(config, settings, trainer_settings)
-    log.info("trainer.fast_dev_run uses a temporary folder, and leaves %s as it is.", settings.run_dir)
+    if not config.trainer.fast_dev_run:
+        return _train(config, origin)
+    log.info("trainer.fast_dev_run uses a temporary folder, and leaves %s as it is.", config.run_dir)
     with TemporaryDirectory() as scratch:
-        return _train(config, replace(settings, run_dir=Path(scratch), keep_best=0), trainer_settings)
+        changes = {"run_dir": Path(scratch), "keep_best": 0, "trainer": for_dev_run(config.trainer)}
+        return _train(config.model_copy(update=changes), origin)
 
 
-def _train(config: Config, settings: RunSettings, trainer_settings: TrainerSettings) -> dict[str, Any] | None:
-    folder = RunFolder(settings.run_dir)
-    preemption, watch = Preemption(settings.requeue), StallWatch(folder, settings.stall_timeout or 0, settings.requeue)
-    callbacks = [watch, *_callbacks(config, settings, trainer_settings, folder), preemption]
-    sharding = FSDPSettings(**checked(FSDPSettings, config["fsdp"], "fsdp."))
-    trainer = build_trainer(trainer_settings, callbacks, folder.path, sharding, settings.fp16_loss_scale)
-    allow_tf32(settings.tf32)
+def _train(config: TrainConfig, origin: Origin) -> dict[str, Any] | None:
+    folder = RunFolder(config.run_dir)
+    preemption, watch = Preemption(config.requeue), StallWatch(folder, config.stall_timeout or 0, config.requeue)
+    trainer = build_trainer(config, [watch, *_callbacks(config, folder), preemption])
+    allow_tf32(config.tf32)
 
     with ExitStack() as stack:
         # A time-limit warning during a slow start must still end in a requeue.
@@ -92,45 +89,72 @@ def _train(config: Config, settings: RunSettings, trainer_settings: TrainerSetti
             stack.enter_context(locked(folder.path, "run_dir"))
         _init_process_group(trainer, watch.watchdog)
         stack.enter_context(watch.watchdog)
-        checkpoint = agreed_checkpoint(folder)
-        foreign = None if checkpoint else initial_settings(config, settings)
-        data = _open_data(config, settings, folder, checkpoint, foreign is None)
+        checkpoint, foreign = agreed_checkpoint(folder), None
         if checkpoint is None:
-            fit_batch_to_data(config, settings.origin, data, trainer.world_size * trainer.accumulate_grad_batches)
-        data.endless, data.validation_limit = True, trainer_settings.limit_val_batches
-        module = build_module(config, replace(settings, compile=chosen_compiler(settings.compile, trainer)), data)
-        global_batch = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
-        set_max_steps(trainer, trainer_settings.step_limit(lambda n: data.steps_for(n, global_batch)))
+            config, foreign = initialized(config, origin)
+
+        # 1. Open the dataset.
+        data, config = _open_data(config, origin, folder, checkpoint, foreign is None)
+        batches_per_step = trainer.world_size * trainer.accumulate_grad_batches
+        if checkpoint is None:
+            config = with_batch_for(data, config, origin, batches_per_step)
+        data.endless, data.validation_limit = True, config.trainer.limit_val_batches
+        global_batch = data.batch_size * batches_per_step
+        set_max_steps(trainer, step_limit(config.trainer, lambda epochs: data.steps_for(epochs, global_batch)))
+
+        # 2. Build the model, and check it against the checkpoint or give it the weights of `init_from`.
+        module = build_module(config, origin, data, chosen_compiler(config.compile, trainer))
+        if module.frozen_base:
+            module.frozen_base.require_libraries()
         module.run.identity = run_identity(module, data, global_batch)
         module.run.contents = {name: find() for name, find in module.pretrained_parts().items()}
-        step = _starting_point(checkpoint, foreign, settings, trainer, module)
-        if trainer_settings.precision == "auto":
-            _choose_precision(checkpoint, settings, trainer, module)
-
+        step = _starting_point(checkpoint, foreign, trainer, module)
+        if config.trainer.precision == "auto":
+            _choose_precision(checkpoint, trainer, module)
         for checkpointer in callbacks_of(trainer, Checkpointer):
             checkpointer.require_space(trainer, module, step)
+
+        # 3. Set up the run's folder.
         if trainer.is_global_zero:
             if not lock_now:
                 stack.enter_context(locked(folder.path, "run_dir"))
                 if folder.resume_point() != checkpoint:
                     raise UserError(f"Another process has just written to {folder.path}. Run the command again.")
-            run_id = folder.begin(config, resuming=checkpoint is not None)
-            if data.root is not None:
-                folder.manifest.update(module.run.identity["data.root"], data.history.manifest)
-                folder.list_held_out(data.held_out_names())
-            if checkpoint and read_checkpoint(checkpoint)["validation"] not in (None, data.validation_fingerprint()):
-                folder.set_aside_best(step)
-            trainer.loggers = build_loggers(config, run_id, step) if trainer_settings.logger else []
+            _begin(folder, checkpoint, step, trainer, module)
         trainer.loggers = trainer.loggers or [DummyLogger()]  # Some callbacks refuse to run without one.
-        _announce(settings, trainer, module, global_batch, len(data.splits[0].indices))
+
+        # 4. Fit. The data module's `setup` first fills the caches of latents and text embeddings.
+        _announce(trainer, module, global_batch)
         try:
             trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
         except MisconfigurationException as error:
             raise UserError(first_line(error)) from error
-    if trainer.should_stop and module.progress.step != trainer.max_steps and config["trainer"].get("max_time"):
+    if trainer.should_stop and module.progress.step != trainer.max_steps and getattr(config.trainer, "max_time", None):
         log.info("trainer.max_time counts every launch of a run. Raise it to train on.")
     log.info("Finished at step %s. The run is in %s", f"{module.progress.step:,}", folder.path)
-    return _result(folder.metrics.latest(), settings.monitor) if trainer.is_global_zero else None
+    return _result(folder.metrics.latest(), config.monitor) if trainer.is_global_zero else None
+
+
+def _begin(folder: RunFolder, checkpoint: Path | None, step: int, trainer: Trainer, module: DiffusionModule) -> None:
+    config, data = module.run.config, module.run.data
+    run_id = folder.begin(_as_job(module), resuming=checkpoint is not None)
+    if data.root is not None:
+        folder.manifest.update(module.run.identity["data.root"], data.history.manifest)
+        folder.list_held_out(data.held_out_names())
+    if checkpoint and read_checkpoint(checkpoint)["validation"] not in (None, data.validation_fingerprint()):
+        folder.set_aside_best(step)
+    trainer.loggers = build_loggers(config, run_id, step) if config.trainer.logger else []
+
+
+def _as_job(module: DiffusionModule) -> Config:
+    """Returns the run's `config.yaml`. It lacks the model's idle arguments, and those that only the data or the base
+    should decide, so that it can start a run on others."""
+    ours = next(kind for kind in type(module).__mro__ if kind.__module__.startswith("lightning_diffusion."))
+    detected = parameters_of(ours).keys() - descriptions_of(ours).keys()
+    omitted = {key for key in detected if not module.run.origin.gives(f"model.{key}")}
+    omitted.update(module.defaults.unused_keys(module))
+    values = module.run.config.plain()
+    return {**values, "model": {key: value for key, value in values["model"].items() if key not in omitted}}
 
 
 def _init_process_group(trainer: Trainer, watchdog: Watchdog) -> None:
@@ -142,18 +166,18 @@ def _init_process_group(trainer: Trainer, watchdog: Watchdog) -> None:
 
 
 def _open_data(
-    config: Config, settings: RunSettings, folder: RunFolder, checkpoint: Path | None, starts_from_ours: bool
-) -> DiffusionData:
-    data, saved = build_data(config, settings), checkpoint and read_checkpoint(checkpoint)
+    config: TrainConfig, origin: Origin, folder: RunFolder, checkpoint: Path | None, starts_from_ours: bool
+) -> tuple[DiffusionData, TrainConfig]:
+    data, config = build_data(config, origin)
     with ranks.in_step(), without_full_collections():
-        if saved:
-            complete_as_begun(data, config, saved, folder, settings)
+        if checkpoint:
+            config = completed_as_begun(data, config, read_checkpoint(checkpoint), folder)
         else:
-            if settings.init_from and starts_from_ours:
-                borrow_split(data, config, settings.init_from)
-            complete_from(data, config)
+            if config.init_from and starts_from_ours:
+                borrow_split(data, config, config.init_from)
+            config = completed_by(data, config)
         log.info(data.summary())
-    return data
+    return data, config
 
 
 def _result(metrics: dict[str, Any], monitor: str | None) -> dict[str, Any]:
@@ -163,73 +187,69 @@ def _result(metrics: dict[str, Any], monitor: str | None) -> dict[str, Any]:
     return {"monitor": monitor, "value": metrics.get(monitor), "metrics": metrics}
 
 
-def _callbacks(config: Config, settings: RunSettings, trainer: TrainerSettings, folder: RunFolder) -> list[Callback]:
+def _callbacks(config: TrainConfig, folder: RunFolder) -> list[Callback]:
     """In the order that a step needs: average, save, report. Stopping comes after all of them."""
-    configured = configured_callbacks(config)
-    if settings.keep_best and not trainer.enable_checkpointing:
+    configured, trainer = configured_callbacks(config), config.trainer
+    if config.keep_best and not trainer.enable_checkpointing:
         raise UserError("keep_best needs trainer.enable_checkpointing=true.")
     saves = trainer.enable_checkpointing and not trainer.fast_dev_run
-    log_every = 1 if trainer.fast_dev_run else trainer.log_every_n_steps or settings.log_every
-    reporter = Reporter(folder, log_every, settings.eval_every)
-    saving = settings.save_every, settings.keep_checkpoints, settings.sharded_checkpoints, settings.save_in_background
+    log_every = 1 if trainer.fast_dev_run else trainer.log_every_n_steps or config.log_every
+    reporter = Reporter(folder, log_every, config.eval_every)
+    saving = config.save_every, config.keep_checkpoints, config.sharded_checkpoints, config.save_in_background
     return [
         SubstitutionLog(folder.substitutions),
         *(callback for callback in configured if isinstance(callback, EMA | PostHocEMA)),
-        *([Checkpointer(folder, *saving, int(settings.keep_best))] if saves else []),
+        *([Checkpointer(folder, *saving, int(config.keep_best))] if saves else []),
         reporter,
-        Monitor(reporter, settings.monitor, settings.monitor_mode, int(settings.keep_best)),
+        Monitor(reporter, config.monitor, config.monitor_mode, int(config.keep_best)),
         *(callback for callback in configured if not isinstance(callback, EMA | PostHocEMA)),
         *([ProgressBar()] if trainer.enable_progress_bar else []),
     ]
 
 
 def _starting_point(
-    checkpoint: Path | None,
-    foreign: ForeignWeights | None,
-    settings: RunSettings,
-    trainer: Trainer,
-    module: DiffusionModule,
+    checkpoint: Path | None, foreign: ForeignWeights | None, trainer: Trainer, module: DiffusionModule
 ) -> int:
     """Check the checkpoint to resume, or else load `init_from`. Returns the step that the run starts after."""
+    config = module.run.config
     if checkpoint is None:
-        if settings.init_optimizer and settings.init_from is None:
+        if config.init_optimizer and config.init_from is None:
             raise UserError("init_optimizer=true needs init_from.")
-        refuse_unused_keys(module, settings.origin)
+        for key, reason in module.defaults.unused_keys(module).items():
+            if f"model.{key}" in module.run.origin.given and module.hparams.get(key):
+                raise UserError(f"model.{key} would have no effect: {reason}")
         if foreign:
             foreign.load_into(module)
-        elif settings.init_from is not None:
-            average = initialize_from(module, settings.init_from, settings.init_optimizer)
+        elif config.init_from is not None:
+            average = initialize_from(module, config.init_from, config.init_optimizer)
             if ema := find_ema(trainer):
                 ema.initial = average
-        if settings.init_from is not None:
-            log.info("Starting from the weights of %s.", settings.init_from)
+        if config.init_from is not None:
+            log.info("Starting from the weights of %s.", config.init_from)
         return 0
-    step = vet_checkpoint(checkpoint, module, settings.keep_checkpoints, settings.allow_changes)
+    step = vet_checkpoint(checkpoint, module, config.keep_checkpoints, config.allow_changes)
     done = " That reaches trainer.max_steps; raise it to train on." if 0 <= trainer.max_steps <= step else ""
     log.info("Resuming from %s at step %s.%s", checkpoint, f"{step:,}", done)
     return step
 
 
-def _choose_precision(
-    checkpoint: Path | None, settings: RunSettings, trainer: Trainer, module: DiffusionModule
-) -> None:
+def _choose_precision(checkpoint: Path | None, trainer: Trainer, module: DiffusionModule) -> None:
     device = trainer.strategy.root_device.type
     kept = resumed_precision(device, read_checkpoint(checkpoint).get("precision")) if checkpoint else None
     name = kept or training_precision(device, module.blocks(), trainer.num_nodes)
     if name != trainer.precision:
-        trainer.strategy.precision_plugin = precision_plugin(name, device, settings.fp16_loss_scale)
+        trainer.strategy.precision_plugin = precision_plugin(name, device, module.run.config.fp16_loss_scale)
 
 
-def _announce(
-    settings: RunSettings, trainer: Trainer, module: DiffusionModule, global_batch: int, examples: int
-) -> None:
-    parameters = sum(parameter.numel() for parameter in module.trainable().values())
+def _announce(trainer: Trainer, module: DiffusionModule, global_batch: int) -> None:
+    config, examples = module.run.config, len(module.run.data.splits[0].indices)
+    parameters = sum(parameter.numel() for parameter in trainable_parameters(module).values())
     log.info(
         "Training %s parameters on %s × %s in %s, %s examples a step, in %s",
         *(f"{parameters:,}", trainer.world_size, trainer.strategy.root_device.type, trainer.precision),
-        *(f"{global_batch:,}", settings.run_dir),
+        *(f"{global_batch:,}", config.run_dir),
     )
-    if module.run.data.root is not None and (advice := module.toy_advice()):
+    if module.run.data.root is not None and (advice := module.defaults.toy_advice(module)):
         log.info("This is a toy-sized model, which shows that training works and will not learn much more. %s", advice)
     if examples < global_batch:
         log.warning(
@@ -237,9 +257,9 @@ def _announce(
             "Lower data.batch_size or add data if that is not what you want.",
             f"{examples:,}",
         )
-    if settings.published_batch_size not in (None, global_batch):
+    if config.published_batch_size not in (None, global_batch):
         log.warning(
             "The published run took %s examples a step. To match it, change trainer.devices, trainer.num_nodes, "
             "data.batch_size or trainer.accumulate_grad_batches.",
-            f"{settings.published_batch_size:,}",
+            f"{config.published_batch_size:,}",
         )

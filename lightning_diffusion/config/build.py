@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 
+import lightning_diffusion
 from lightning_diffusion.errors import UserError, first_line, suggestion
 
 T = TypeVar("T")
@@ -38,12 +39,6 @@ def checked(function: Callable[..., Any], values: Mapping[str, Any], prefix: str
     return arguments
 
 
-def take(cls: type[T], config: dict[str, Any]) -> T:
-    """An instance of `cls` from the keys that it has parameters for, which are removed from `config`."""
-    names = [name for name in inspect.signature(cls).parameters if name in config]
-    return cls(**checked(cls, {name: config.pop(name) for name in names}))
-
-
 def find_class(target: Any, base: type[T], key: str) -> type[T]:
     """The class with the dotted name `target`. Nothing else is accepted, since checkpoints name classes too."""
     module, _, name = str(target).rpartition(".")
@@ -57,6 +52,12 @@ def find_class(target: Any, base: type[T], key: str) -> type[T]:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise UserError(f"{key}._target_={target} is not a {base.__name__}.")
     return found
+
+
+def public_name(cls: type) -> str:
+    """Returns a class's `_target_`. That of one of our public classes does not depend on where its file is."""
+    is_public = cls.__module__.startswith("lightning_diffusion.") and cls.__name__ in lightning_diffusion.__all__
+    return f"{'lightning_diffusion' if is_public else cls.__module__}.{cls.__qualname__}"
 
 
 def settings_of(section: Any, key: str) -> dict[str, Any]:

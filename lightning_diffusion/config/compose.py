@@ -2,52 +2,107 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import hydra
 import yaml
+from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from lightning_diffusion.config.arguments import as_text, key_kinds
-from lightning_diffusion.config.origin import find_origin
+from lightning_diffusion.config.build import find_class
+from lightning_diffusion.config.origin import Origin, find_origin
+from lightning_diffusion.config.schema import FROM_FILES
 from lightning_diffusion.config.search_path import CONF, MAX_YAML_DEPTH, choices
+from lightning_diffusion.config.sections import Section, Settings, as_plain
+from lightning_diffusion.config.signatures import defaults_of
+from lightning_diffusion.config.verbs import TRAINING_VERBS, VERBS
 from lightning_diffusion.errors import UserError, first_line, suggestion
 
-Config = dict[str, Any]
+Config = dict[str, Any]  # nested dictionaries: a configuration while it is being composed, or as it is stored
 
-TRAINING_VERBS = ("train", "plan")
 _OPEN_VERBS = ("sample", "evaluate")  # Their further keys are a recipe's sampling options, which it checks.
 # Each with a key that its error message can offer.
 _SECTIONS = {"data": "root", "model": "<name>", "schedule": "shape", "sample": "steps", "fsdp": "hybrid"}
 
 
-def compose(verb: str, overrides: Sequence[str] = (), *, allow_missing: bool = False, sweep: bool = False) -> Config:
-    """Returns the verb's configuration. That of a training verb also has its `origin`, and its `experiment`'s name."""
+class Composed(Section):
+    """The values that Hydra has composed for a command, still unchecked, and what is known of how they came about."""
+
+    def __init__(
+        self, values: Mapping[str, Any], origin: Origin, words: Sequence[str] = (), quiet: bool = False
+    ) -> None:
+        super().__init__(values)
+        self.origin, self.words = origin, list(words)  # as typed
+        self.quiet = quiet  # whether the result is left for a sweep to print
+
+    def as_json(self) -> Config:
+        """Returns the form in which it travels to other processes."""
+        return {"values": dict(self), "origin": asdict(self.origin), "words": self.words, "quiet": self.quiet}
+
+    @classmethod
+    def from_json(cls, content: Config) -> Self:
+        return cls(**{**content, "origin": Origin(**content["origin"])})
+
+
+def schema_defaults(schema: type[Settings]) -> Config:
+    """Returns a schema's defaults as a node for Hydra, in which `???` marks a required key."""
+    node: Config = {}
+    for name, field in schema.model_fields.items():
+        if FROM_FILES in field.metadata:
+            continue
+        if isinstance(field.default, Settings):
+            node[name] = schema_defaults(type(field.default))
+        elif isinstance(field.default, Path):
+            node[name] = field.default.as_posix()
+        else:
+            node[name] = "???" if field.is_required() else as_plain(field.default)
+    return node
+
+
+@cache
+def register_schemas() -> None:
+    """Gives Hydra each verb's keys. The training verbs have files in conf/, which add their config groups."""
+    for verb, schema in VERBS.items():
+        ConfigStore.instance().store(f"{verb}_keys" if verb in TRAINING_VERBS else verb, schema_defaults(schema))
+
+
+def compose(verb: str, overrides: Sequence[str] = (), *, allow_missing: bool = False, sweep: bool = False) -> Composed:
+    register_schemas()
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         try:
-            composed = hydra.compose(verb, list(overrides), return_hydra_config=True)
-            experiment = composed.hydra.runtime.choices.get("experiment")
+            config = hydra.compose(verb, list(overrides), return_hydra_config=True)
+            experiment = config.hydra.runtime.choices.get("experiment")
             if verb in TRAINING_VERBS:
-                _follow_hydras_folder(composed, overrides, "sweep" if sweep else "run")
-            with open_dict(composed):
-                del composed["hydra"]
-            origin = None if verb in _OPEN_VERBS else find_origin(verb, overrides, composed)
-            config = resolve(composed, allow_missing=allow_missing)
+                _follow_hydras_folder(config, overrides, "sweep" if sweep else "run")
+            with open_dict(config):
+                del config["hydra"]
+            return from_hydra(verb, config, overrides, experiment, allow_missing=allow_missing)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as error:
             raise explain(error, verb, overrides) from error
+
+
+def from_hydra(
+    verb: str, config: DictConfig, overrides: Sequence[str], experiment: str | None, *, allow_missing: bool = False
+) -> Composed:
+    """Takes over a configuration that Hydra has composed from these `overrides`."""
+    origin = Origin() if verb in _OPEN_VERBS else find_origin(verb, overrides, config)
+    values = _plain_values(config, allow_missing)
     if verb in TRAINING_VERBS:
-        config.update(experiment=experiment, origin=origin)
+        values["experiment"] = experiment or values.get("experiment")
     # In other verbs, `schedule` is a sampler's option.
     for key in _SECTIONS if verb in TRAINING_VERBS else ("data", "model"):
-        if not isinstance(config.get(key, {}), dict):
+        if not isinstance(values.get(key, {}), dict):
             raise UserError(
                 f"{key} is a section, not a setting. Set the keys under it, as in {key}.{_SECTIONS[key]}=..."
             )
-    return config
+    return Composed(values, origin)
 
 
 def _follow_hydras_folder(config: DictConfig, overrides: Sequence[str], mode: str) -> None:
@@ -62,8 +117,14 @@ def _follow_hydras_folder(config: DictConfig, overrides: Sequence[str], mode: st
         raise UserError("hydra.run.dir applies only without -m.")
 
 
-def resolve(config: DictConfig, *, allow_missing: bool = False) -> Config:
-    """Plain values, so that nothing later reads a user's `${...}` as an interpolation."""
+def _plain_values(config: DictConfig, allow_missing: bool) -> Config:
+    """Resolves the interpolations, so that nothing later reads a user's `${...}` as one."""
+    for key in set(re.findall(r"\$\{(model|data)\.", str(config))) & set(config):
+        # Only now, since importing the class takes seconds: the key that is referred to may be one of its defaults.
+        with open_dict(config):
+            config[key] = OmegaConf.merge(
+                defaults_of(find_class(config[key].get("_target_"), object, key)), config[key]
+            )
     try:
         values = cast(Config, OmegaConf.to_container(config, resolve=True, throw_on_missing=not allow_missing))
     except MissingMandatoryValue as error:
@@ -114,19 +175,17 @@ def explain(error: Exception, verb: str, overrides: Sequence[str]) -> UserError:
         known = flatten(cast(Config, OmegaConf.to_container(hydra.compose(verb, groups))))
         if "recipe" in known and known["recipe"] is None:
             return no_recipe()
-        section, _, name = key.rpartition(".")
-        if known.get(section, "") is None and (target := _default_target(section)):
-            value = next(word.partition("=")[2] for word in overrides if word.startswith(f"{key}="))
-            return UserError(f'{section} is off. Turn it on with "{section}={{_target_:{target},{name}:{value}}}".')
-        return UserError(f"Unknown key {key}. {suggestion(key, (name for name in known if '_target_' not in name))}")
+        for section in ("model", "data"):
+            if target := known.get(f"{section}._target_"):
+                known.update(flatten(defaults_of(find_class(target, object, section)), f"{section}."))
+        return unknown_key(key, known)
     if ambiguous := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
         return UserError(f"{ambiguous[1]} has several values. Add -m to sweep over them, or write a list as [a,b].")
     return UserError(f"Cannot compose the configuration: {first_line(error)}")
 
 
-def _default_target(section: str) -> str | None:
-    callbacks = yaml.safe_load((CONF / "callbacks" / "default.yaml").read_text(encoding="utf-8"))
-    return flatten(callbacks, "callbacks.").get(f"{section}._target_")
+def unknown_key(key: str, known: Iterable[str]) -> UserError:
+    return UserError(f"Unknown key {key}. {suggestion(key, (name for name in known if '_target_' not in name))}")
 
 
 def missing_key(key: str) -> UserError:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,20 +16,24 @@ from lightning_diffusion.errors import UserError, suggestion
 _REFERENCE = re.compile(r"\$\{([A-Za-z_][\w.]*)\}")
 # Choosing an optimizer chooses its class, and leaves its arguments to the defaults.
 _GROUPS = {"optimizer": "optimizer._target_"}
-_CHOICES = ("recipe", "experiment", "stage")
+# They keep our config groups from adding anything to a run's config.yaml.
+GROUP_REMOVALS = ("~optimizer", "~callbacks", "~logger")
+_CHOICES = ("recipe", "experiment", "stage", "job")
+_OF_GROUPS = ("optimizer", "callbacks", "condition_dropout", "read_from_file")
 _ALWAYS_KNOWN = ("experiment", "hydra", "logger", "recipe_name", "model", "data")
 
 
 @dataclass
 class Origin:
-    typed: list[str] = field(default_factory=list)  # the keys on the command line
+    typed: list[str] = field(default_factory=list)  # the keys on the command line, or in a job file
     written: list[str] = field(default_factory=list)  # the keys in the user's own files
+    recorded: list[str] = field(default_factory=list)  # the keys of a run's config.yaml, which holds defaults too
     references: dict[str, str] = field(default_factory=dict)  # from each key that is `${another}` to that one
     has_experiment: bool = False  # whether one of ours is in force
 
     @property
     def given(self) -> list[str]:
-        return [*self.typed, *self.written]
+        return [*self.typed, *self.written, *self.recorded]
 
     def gives(self, key: str) -> bool:
         """Returns whether the user set this key, or a section that holds it."""
@@ -38,14 +42,15 @@ class Origin:
     def gives_within(self, section: str) -> bool:
         return any(key.startswith(f"{section}.") for key in self.given)
 
+    def chose_within(self, section: str) -> bool:
+        """Returns whether the user set a key of this section on purpose."""
+        return any(key.startswith(f"{section}.") for key in (*self.typed, *self.written))
 
-def find_origin(verb: str, overrides: Sequence[str], composed: DictConfig) -> dict[str, Any]:
-    """Returns an `Origin`'s fields, which can travel to other processes. Hydra must be set up.
 
-    It also refuses top-level keys that nothing would read.
-    """
+def find_origin(verb: str, overrides: Sequence[str], composed: DictConfig) -> Origin:
+    """Finds where each key came from, and refuses top-level keys that nothing would read. Hydra must be set up."""
     loader = GlobalHydra.instance().config_loader()
-    typed = [word.lstrip("+~").partition("=")[0] for word in overrides]
+    typed = [word.lstrip("+~").partition("=")[0] for word in overrides if word not in GROUP_REMOVALS]
     origin = Origin([_GROUPS.get(key, key) for key in typed if key not in _CHOICES and not key.startswith("hydra")])
     known, mentioned = set[str](), set[str]()
     for entry in loader.compute_defaults_list(verb, list(overrides), RunMode.RUN).defaults:
@@ -55,7 +60,12 @@ def find_origin(verb: str, overrides: Sequence[str], composed: DictConfig) -> di
         overridden = [key.removeprefix("override /") for one in content.pop("defaults", []) for key in _keys_of(one)]
         leaves = dict(_leaves(content, f"{entry.package}." if entry.package else ""))
         mentioned.update(_REFERENCE.findall(str(leaves)))
-        if source.provider != USERS_PROVIDER or Path(source.path).samefile(CONF):
+        if path == "job/recorded":
+            origin.recorded += leaves
+            known.update(key.partition(".")[0] for key in leaves if key.startswith(_OF_GROUPS))
+        elif path == "job/file":
+            origin.typed += leaves
+        elif source.provider != USERS_PROVIDER or Path(source.path).samefile(CONF):
             known.update(key.partition(".")[0] for key in leaves)
             origin.has_experiment |= path.startswith("experiment/")
         elif entry.package in ("recipe", "experiment"):
@@ -72,7 +82,7 @@ def find_origin(verb: str, overrides: Sequence[str], composed: DictConfig) -> di
             names = [name for name in values if name.partition(".")[0] in known and "_target_" not in name]
             raise UserError(f"Unknown key {key!s}. {suggestion(str(key), names)}")
     origin.references = {key: match[1] for key, value in values.items() if (match := _REFERENCE.fullmatch(str(value)))}
-    return asdict(origin)
+    return origin
 
 
 def _keys_of(entry: Any) -> list[str]:

@@ -26,7 +26,7 @@ def overlay(config: Config, values: Mapping[str, Any], origin: Origin) -> None:
     sources = {key: value_at(config, source) for key, source in origin.references.items()}
     # A key that repeats one of the user's is as good as theirs.
     following = [key for key, source in origin.references.items() if origin.gives(source)]
-    _overlay(config, values, Origin(origin.typed, [*origin.written, *following]), "")
+    _overlay(config, values, Origin([*origin.given, *following]), "")
     for key, source in origin.references.items():
         *path, name = key.split(".")
         section = value_at(config, ".".join(path)) if path else config

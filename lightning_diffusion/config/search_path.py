@@ -35,6 +35,8 @@ def searching(folder: Path) -> Iterator[None]:
     if not folder.is_dir():
         raise UserError(f"--config-dir {folder} is not a folder.")
     for path in folder.glob("*/*.yaml"):
+        if path.name == "config.yaml":  # A run's, if the runs are kept here too.
+            continue
         check_yaml_limits(path)
         if (CONF / path.relative_to(folder)).exists() and not folder.samefile(CONF):
             raise UserError(f"{path} has the name of a built-in file, which would be used instead. Rename it.")

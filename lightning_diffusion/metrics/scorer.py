@@ -2,15 +2,15 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal, cast
+from typing import cast
 
 import torch
-from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from lightning_diffusion.cache.hashing import digest, read_cached, write_cached
+from lightning_diffusion.config.verbs import Scoring
 from lightning_diffusion.data.labelled.layouts import open_dataset
 from lightning_diffusion.data.labelled.source import LabelledDataset
 from lightning_diffusion.diffusion.randomness import shuffled
@@ -33,15 +33,6 @@ Draw = Callable[[Sequence[int]], Tensor]
 
 RECONSTRUCTIONS = "reconstructions"  # the kind of a reference that holds latents
 _CACHE = "statistics-2"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scoring:
-    features: Literal["auto", "inception", "dinov2"] = "auto"
-    inception_weights: Path | None = None
-    dinov2_model: str = "facebook/dinov2-small"
-    dinov2_size: PositiveInt = 224
-    max_reference: Annotated[int, Field(ge=2)] | None = 50_000
 
 
 class Scorer:

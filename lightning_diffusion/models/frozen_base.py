@@ -1,12 +1,12 @@
 """The frozen network under a set of adapters, and the ways to make it take less of a card."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Self
 
 import torch
 from torch import nn
@@ -16,7 +16,6 @@ from lightning_diffusion.models.adapters.lora import refuse_zero_rows, start_mag
 from lightning_diffusion.models.lazy_weights import LazyWeights
 from lightning_diffusion.models.packed_linear import PackedLinear
 from lightning_diffusion.models.packing import Quantization
-from lightning_diffusion.models.weightless import only_measuring
 from lightning_diffusion.runtime.progress import progress_bar
 from lightning_diffusion.runtime.swapping import Swapper
 
@@ -37,10 +36,11 @@ def bases_are_postponed() -> bool:
     return _postponed.get()
 
 
-def refuse_without_adapter(settings: Mapping[str, Any]) -> None:
-    for key, off in (("quantize", "none"), ("swap_blocks", 0)):
-        if settings["adapter"] == "none" and settings[key] != off:
-            raise UserError(f"model.{key}={settings[key]} is for a frozen base. Add model.adapter=lora.")
+def refuse_without_adapter(adapter: str, quantize: Quantization, swap_blocks: int) -> None:
+    """Refuses the settings of a frozen base where every weight is trained."""
+    for key, value, off in (("quantize", quantize, "none"), ("swap_blocks", swap_blocks, 0)):
+        if adapter == "none" and value != off:
+            raise UserError(f"model.{key}={value} is for a frozen base. Add model.adapter=lora.")
 
 
 @dataclass
@@ -58,8 +58,16 @@ class FrozenBase:
         self.blocks = [block for block in self.blocks if _frozen_layers(block)]
         if self.swap_blocks > len(self.blocks):
             raise UserError(f"model.swap_blocks={self.swap_blocks} is more than the model's {len(self.blocks)} blocks.")
-        if self.quantize != "none" and not only_measuring():
+
+    def require_libraries(self) -> None:
+        """Refuses a quantisation whose library is missing. Loading would find out only after the data is encoded."""
+        if self.quantize != "none":
             require_extra("model.quantize", "quantize", "torchao")
+
+    def load_unless_postponed(self) -> Self:
+        if not bases_are_postponed():
+            self.load()
+        return self
 
     @property
     def is_packed(self) -> bool:

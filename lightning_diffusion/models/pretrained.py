@@ -13,7 +13,7 @@ from lightning_diffusion.cache.folders import restore_folders
 from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.models.hub import hub_failure
-from lightning_diffusion.models.weightless import build_architecture, known_architecture, only_measuring
+from lightning_diffusion.models.weight_source import weight_source
 
 MINIATURES = ("miniature", "miniature-xl")
 
@@ -24,7 +24,7 @@ def locate(name: str) -> str:
         from lightning_diffusion.models.tiny.stable_diffusion import miniature_folder
 
         return str(miniature_folder(xl=name.endswith("xl")))
-    return str(known_architecture(name) or name)
+    return weight_source().locate(name)
 
 
 def lasting_name(name: str) -> str:
@@ -53,8 +53,13 @@ def read_first(
 
 def load_pretrained(cls: Any, name: str, key: str, subfolder: str | None = None, **loading: Any) -> Any:
     """A model with all of its weights. Half-precision files serve where there are no others."""
-    if only_measuring():
-        return _architecture(cls, name, key, subfolder, loading.get("dtype"))
+    return weight_source().network(
+        partial(_load, cls, name, key, subfolder, loading),
+        partial(architecture_of, cls, name, key, subfolder, loading.get("dtype")),
+    )
+
+
+def _load(cls: Any, name: str, key: str, subfolder: str | None, loading: dict[str, Any]) -> Any:
     if not hasattr(cls, "load_config"):
         # On CUDA, transformers would fetch kernels from the hub at each change of mode, and so alter a run midway.
         loading["use_kernels"] = False
@@ -81,7 +86,8 @@ def load_tokenizer(cls: Any, name: str, key: str, subfolder: str | None) -> Any:
     return tokenizer
 
 
-def _architecture(cls: Any, name: str, key: str, subfolder: str | None, dtype: Any) -> Any:
+def architecture_of(cls: Any, name: str, key: str, subfolder: str | None, dtype: Any = None) -> Callable[[], Any]:
+    """Reads a model's configuration, and returns a function that builds the model without its weights."""
     if hasattr(cls, "load_config"):
         build = partial(cls.from_config, read_first(cls.load_config, name, key, [subfolder])[0])
     else:
@@ -89,11 +95,15 @@ def _architecture(cls: Any, name: str, key: str, subfolder: str | None, dtype: A
 
         read = (getattr(cls, "config_class", None) or AutoConfig).from_pretrained
         build = partial(getattr(cls, "from_config", cls), read_first(read, name, key, [subfolder])[0])
-    network = build_architecture(build)
-    if isinstance(dtype, torch.dtype):
-        for parameter in network.parameters():
-            parameter.data = parameter.data.to(dtype)
-    return network
+
+    def build_in_dtype() -> Any:
+        network = build()
+        if isinstance(dtype, torch.dtype):
+            for parameter in network.parameters():
+                parameter.data = parameter.data.to(dtype)
+        return network
+
+    return build_in_dtype
 
 
 def weights_digest(*networks: nn.Module) -> str:

@@ -30,7 +30,7 @@ def cheapest_fit(
     def new(overrides: Overrides) -> Overrides:
         return {key: value for key, value in overrides.items() if settings.get(key) != value}
 
-    free = new({f"model.{key}": value for key, value in module.free_savings.items()})
+    free = new({f"model.{key}": value for key, value in module.memory_savings.free.items()})
     if free and estimate(free).peak >= estimate({}).peak:
         free = {}
     tried = []
@@ -50,7 +50,7 @@ def _ladder(
 ) -> Iterator[Overrides]:
     recomputed = {"activation_checkpointing": True}
     sharded: Overrides = {"trainer.strategy": "fsdp"}
-    slow = {**recomputed, **{f"model.{key}": value for key, value in module.slow_savings.items()}}
+    slow = {**recomputed, **{f"model.{key}": value for key, value in module.memory_savings.slow.items()}}
     yield from ({}, recomputed, slow)
     if placement.devices > 1:
         yield from (sharded, {**recomputed, **sharded}, {**slow, **sharded})
@@ -71,7 +71,7 @@ def _smaller_weights(
 ) -> Iterator[Overrides]:
     """A frozen base in int8, and then as few of its blocks on the host as will do. Trained weights go to bf16."""
     if (base := module.frozen_base) is None:
-        if precision == "bf16-mixed" and module.fits_by_bf16_weights:
+        if precision == "bf16-mixed" and module.memory_savings.bf16_weights:
             yield {**rung, "trainer.precision": "bf16-true"}
         return
     if precision == "fp8":

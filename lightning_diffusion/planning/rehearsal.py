@@ -22,6 +22,7 @@ from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.optimization import put_in_training_mode
 from lightning_diffusion.training.precision import BF16Weights, precision_plugin, refuse_packed_base
 from lightning_diffusion.training.stochastic_rounding import round_stochastically
+from lightning_diffusion.training.weights import evaluating, frozen_networks, stored_state, trainable_parameters
 
 
 @dataclass(frozen=True)
@@ -53,15 +54,15 @@ class Rehearsal:
         self.weights = _bytes([*module.parameters(), *module.buffers()])
         self.packed = _bytes(buffer for buffer in module.buffers() if buffer.dtype == torch.uint8)  # never sharded
         self.swapped = module.frozen_base.host_bytes if module.frozen_base else 0
-        self.stored = _bytes(module.stored_state().values())
-        self.gradients = _bytes(module.trainable().values())
-        self.average = 4 * sum(weight.numel() for weight in module.trainable().values())
+        self.stored = _bytes(stored_state(module).values())
+        self.gradients = _bytes(trainable_parameters(module).values())
+        self.average = 4 * sum(weight.numel() for weight in trainable_parameters(module).values())
         with self._tracing():
             module.to(CARD).train()
             self.optimizer, self.optimizer_scratch = self._optimizer_bytes()
             if sharded and precision == "bf16-mixed":
                 BF16Weights("cpu").convert_module(module)
-        self._state = _bytes([*module.parameters(), *module.buffers(), *module.trainable().values()])
+        self._state = _bytes([*module.parameters(), *module.buffers(), *trainable_parameters(module).values()])
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -72,7 +73,7 @@ class Rehearsal:
             raise UserError(f"This model cannot be planned without running it: {first_line(error)}") from error
 
     def _fill_gradients(self) -> None:
-        for weight in self.module.trainable().values():
+        for weight in trainable_parameters(self.module).values():
             weight.grad = torch.empty_like(weight)
 
     def _optimizer_bytes(self) -> tuple[int, int]:
@@ -133,13 +134,13 @@ class Rehearsal:
     def _preview(self, count: int) -> Pass:
         passes: list[Pass] = []
         largest = next(self._batches(1))
-        for frozen in self.module.frozen_networks():
+        for frozen in frozen_networks(self.module):
             frozen.unload()
         with (
             self._tracing(),
             self._measuring(passes, {}),
-            unloading(self.module.frozen_networks()),
-            self.module.evaluating(),
+            unloading(frozen_networks(self.module)),
+            evaluating(self.module),
             self.precision.forward_context(),
         ):
             self.module.rehearse_preview(count, largest)

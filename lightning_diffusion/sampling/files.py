@@ -1,9 +1,11 @@
 """What every recipe's `sample` has in common."""
 
+import json
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import PositiveInt
 from torch import Tensor
@@ -32,6 +34,13 @@ class SampleRequest:
     def path(self, seed: int, ending: str) -> Path:
         folder = self.out / f"{seed - seed % 1000:06d}" if self.subdirs else self.out
         return folder / f"{seed:06d}{ending}"
+
+
+def sample_notes(sampling: Any, choices: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the settings that shape a sample, for its file. A path becomes its name, since files get shared."""
+    options = {key: value.name if isinstance(value, Path) else value for key, value in vars(sampling).items()}
+    used = {key: value for key, value in options.items() if key not in ("prompt", "prompts") and value is not None}
+    return {"settings": json.dumps({**used, **choices}, default=str)}
 
 
 def finite(samples: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning import Trainer
@@ -11,10 +11,24 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_diffusion.errors import UserError, first_line, suggestion
 from lightning_diffusion.files.cache_location import move_out_of_home
+from lightning_diffusion.training.module import DiffusionModule
 
 log = logging.getLogger(__name__)
 
 _CUDA_GRAPHS = "reduce-overhead"
+
+M = TypeVar("M", bound=DiffusionModule)
+
+
+def accelerate(module: M, *, compile: bool | str = False, activation_checkpointing: bool = False) -> M:
+    """Applies activation checkpointing and compilation to a `DiffusionModule`'s blocks."""
+    if activation_checkpointing:
+        recompute_activations(module.checkpointed_blocks or module.blocks())
+    if compile:
+        swapped = module.frozen_base.swapped if module.frozen_base else []  # Their copies cannot be part of a graph.
+        blocks = [block for block in module.blocks() if block not in swapped]
+        compile_blocks(blocks, "inductor" if compile is True else compile, module.fixed_shapes)
+    return module
 
 
 def recompute_activations(blocks: Iterable[nn.Module]) -> None:

@@ -120,8 +120,7 @@ def as_batch(given: Any, module: Any, purpose: str, start: int) -> Batch:
         )
     if "pixels" in given and given["pixels"].dtype != torch.uint8:
         raise UserError("A batch's pixels must be uint8, as torchvision's PILToTensor gives them.")
-    module.check_tensors(given)
-    count = module.count_examples(given)
+    count = module.check_batch(given)
     positions = start + module.global_rank * count + torch.arange(count)
     keys = example_keys(int(os.environ.get("PL_GLOBAL_SEED", 0)), purpose, positions)
     return Batch(given, BatchPlan(positions.tolist(), keys.tolist()), keys.to(module.device, non_blocking=True))

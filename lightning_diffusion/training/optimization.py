@@ -1,52 +1,21 @@
 """Optimizers and learning-rate schedules from configuration."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_diffusion.config.build import Fraction, checked, find_class, settings_of
+from lightning_diffusion.config.build import checked, find_class, settings_of
 from lightning_diffusion.errors import UserError, first_line, require_extra
 from lightning_diffusion.runtime.sharding import local
 from lightning_diffusion.training.muon import Muon
 
 OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """A multiplier on the learning rate. It depends on how far the run is, so it has no state to lose."""
-
-    shape: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: NonNegativeInt = 0
-    total_steps: PositiveInt | None = None
-    final_factor: Fraction = 0.0
-
-    @property
-    def lacks_length(self) -> bool:
-        return self.shape != "constant" and not self.total_steps
-
-    def factor(self, updates: int, max_steps: int, time_spent: float | None = None) -> float:
-        """For the update that follows `updates` earlier ones. The first is never zero.
-
-        With `time_spent`, a share of the run's time, the decay follows that instead.
-        """
-        if updates < self.warmup_steps:
-            return (updates + 1) / self.warmup_steps
-        if self.shape == "constant":
-            return 1.0
-        steps_spent = (updates - self.warmup_steps) / max(1, (self.total_steps or max_steps) - self.warmup_steps)
-        progress = min(1, steps_spent if time_spent is None else time_spent)
-        left = 1 - progress if self.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
-        return self.final_factor + (1 - self.final_factor) * left
 
 
 def optimizer_factory(section: Any) -> OptimizerFactory:

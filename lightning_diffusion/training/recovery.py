@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_diffusion.cache.folders import restore_folders
+from lightning_diffusion.cache.tensor_store import LostEntryError
 from lightning_diffusion.data.stream import Batch, BatchPlan, Examples
-from lightning_diffusion.data.tensor_store import LostEntryError
 from lightning_diffusion.errors import DataError, UserError, failed_allocation
 from lightning_diffusion.files.atomic import WriteError
 from lightning_diffusion.models.frozen import unloading
 from lightning_diffusion.runtime import ranks
+from lightning_diffusion.training.weights import frozen_networks
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def _refill_cache(data: Any) -> None:
     module = data.trainer.lightning_module
     try:
         restore_folders()
-        with unloading(module.frozen_networks()), ranks.in_step():
+        with unloading(frozen_networks(module)), ranks.in_step():
             data.fill_cache(module, data.trainer.strategy.root_device)
     except Exception as error:
         if ranks.world_size() > 1 or isinstance(error, DataError):  # The other ranks may not have failed.

@@ -15,6 +15,7 @@ from lightning_diffusion.config.overlay import class_name
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.weights import check_weights
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +28,14 @@ _BINDING = (
 
 def run_identity(module: DiffusionModule, data: DiffusionData, global_batch: int) -> dict[str, Any]:
     """What two launches of one run share. The data is known by its content, and the batch by its total size."""
-    config, settings = module.run.config, flatten(module.run.config)
+    config, settings = module.run.config, flatten(module.run.config.plain())
     free = {f"model.{key}" for key in module.free_keys} | {f"data.{key}" for key in data.free_keys}
     identity = {key: value for key, value in settings.items() if key.startswith(_BINDING) and key not in free}
     identity.update({key: settings.get(key) for key in data.depends_on()})
     identity["data.root"] = data.fingerprint()
     identity["data.batch_size"] = f"{global_batch} over all devices and accumulation"
-    identity["callbacks.ema"] = bool(config["callbacks"].get("ema"))
-    if (config["callbacks"].get("posthoc_ema") or {}).get("every"):  # It may be turned on later, but not lost.
+    identity["callbacks.ema"] = bool(config.callbacks.get("ema"))
+    if settings.get("callbacks.posthoc_ema.every"):  # It may be turned on later, but not lost.
         identity["callbacks.posthoc_ema"] = True
     return identity
 
@@ -43,7 +44,7 @@ def vet_checkpoint(path: Path, module: DiffusionModule, keep: int | None, allowe
     """Make sure that `module` can continue from `path` and will lose nothing by it. Returns the checkpoint's step."""
     saved = read_checkpoint(path)
     _compare(path, saved, module, allowed)
-    module.check_weights(saved["state_dict"], path)
+    check_weights(module, saved["state_dict"], path)
     present, kept_before = len(numbered_checkpoints(path.parent)), saved["config"].get("keep_checkpoints") or math.inf
     if keep and keep < min(present, kept_before) and "keep_checkpoints" not in allowed:
         raise UserError(
@@ -51,7 +52,7 @@ def vet_checkpoint(path: Path, module: DiffusionModule, keep: int | None, allowe
             'Raise it, or add "allow_changes=[keep_checkpoints]".'
         )
     length = saved["config"].get("trainer", {}).get("max_steps")
-    if module.follows_max_steps() and length not in (None, module.run.config["trainer"]["max_steps"]):
+    if module.stepping.follows_max_steps(module) and length not in (None, module.run.config.trainer.max_steps):
         log.warning("A schedule's length follows trainer.max_steps, so changing that from %s reshapes it.", length)
     return saved["global_step"]
 
@@ -88,7 +89,7 @@ def _differences(saved: Checkpoint, module: DiffusionModule) -> dict[str, str]:
             differences[key] = f"the {part} of {now.get(key) or 'this base'} has other weights than the run's"
     if now.get("init_from") is None:
         differences.pop("init_from", None)  # It has done its work, so it may be left out.
-    if "data.root" in differences and explains_other_examples(saved, module.run.config["data"]):
+    if "data.root" in differences and explains_other_examples(saved, module.run.config.data):
         del differences["data.root"]
     return differences
 

@@ -4,20 +4,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lightning import Trainer
+import torch
+from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Timer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_diffusion.config.schema import Schedule
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.runtime.sharding import total_norm
 from lightning_diffusion.training import lightning_internals as internals
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.loss_log import LossLog
-from lightning_diffusion.training.optimization import Schedule, keep_configured_settings, put_in_training_mode
+from lightning_diffusion.training.optimization import keep_configured_settings, put_in_training_mode
 from lightning_diffusion.training.run import Run
 from lightning_diffusion.training.stochastic_rounding import round_stochastically
+from lightning_diffusion.training.weights import frozen_networks
 
 # A run that has diverged is stopped within this many steps, however rarely it logs.
 _MAX_UNFLUSHED = 50
@@ -37,9 +40,12 @@ def total_steps(trainer: Trainer) -> int:
     return int(trainer.estimated_stepping_batches)
 
 
-class Stepping:
+class Stepping(Callback):
+    """Every `DiffusionModule` brings one, which Lightning calls after the Trainer's own callbacks."""
+
     def __init__(self) -> None:
         self.progress, self.losses = Progress(), LossLog()
+        self.started = False
         # Whether the latest batch completed an optimizer step, and whether that step changed the weights.
         self.stepped = self.updated = False
         self.logs_batches = True  # False if a callback logs the means of `losses` instead
@@ -52,17 +58,31 @@ class Stepping:
         self._latest_rate: float | None = None
         self._time_spent: float | None = None
 
-    def start(self, trainer: Trainer, run: Run) -> None:
-        """Before Lightning restores the optimizer's state."""
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._start(trainer, pl_module.run)
+        self.started = True
+        if self.follows_max_steps(pl_module) and total_steps(trainer) < 1:
+            raise UserError("The run has a schedule without a length. Set trainer.max_steps.")
+        for frozen in frozen_networks(pl_module):  # The first step loads those that steps need.
+            frozen.unload()
+
+    def follows_max_steps(self, module: Any) -> bool:
+        """Returns whether any schedule takes its length from `trainer.max_steps`."""
+        return module.needs_max_steps or (module.run.config.schedule.lacks_length and not self.timer)
+
+    def _start(self, trainer: Trainer, run: Run) -> None:
+        """Sets up the optimizer and the counters, before Lightning restores the optimizer's state."""
         if len(trainer.optimizers) > 1:
             raise UserError("A DiffusionModule takes one optimizer. Give it several parameter groups instead.")
-        optimizer, self._schedule, self._sizes = trainer.optimizers[0], run.schedule, {}
+        optimizer, self._schedule, self._sizes = trainer.optimizers[0], run.config.schedule, {}
         rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
-        scheduled = run.schedule != Schedule() and not trainer.lr_scheduler_configs and None not in rates
+        scheduled = (
+            dict(run.config.schedule) != dict(Schedule()) and not trainer.lr_scheduler_configs and None not in rates
+        )
         self._base_rates = rates if scheduled else []
-        if run.schedule != Schedule() and not scheduled and run.origin.gives_within("schedule"):
+        if dict(run.config.schedule) != dict(Schedule()) and not scheduled and run.origin.chose_within("schedule"):
             raise UserError("Leave out schedule.*: the optimizer has a scheduler of its own, or no learning rate.")
-        if not self.own_optimizer and run.origin.gives_within("optimizer"):
+        if not self.own_optimizer and run.origin.chose_within("optimizer"):
             raise UserError("Leave out optimizer.*: the module makes its own optimizer.")
         if self.own_optimizer and not trainer.lr_scheduler_configs:
             keep_configured_settings(optimizer)
@@ -80,16 +100,21 @@ class Stepping:
                 Progress(trainer.global_step, trainer.global_step, self.progress.position),
                 LossLog(),
             )
-        if run.schedule.lacks_length and total_steps(trainer) < 1:
+        if run.config.schedule.lacks_length and total_steps(trainer) < 1:
             self.timer = next(iter(internals.callbacks_of(trainer, Timer)), None)
 
-    def begin_training(self, trainer: Trainer) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         put_in_training_mode(trainer.optimizers[0])
         self._set_rates(trainer)
 
     def next_position(self, trainer: Trainer) -> int:
         """That of the next batch on rank 0."""
         return self.progress.position + sum(self._sizes.values()) * trainer.world_size
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if isinstance(batch, Batch):
+            torch.manual_seed(batch.plan.keys[0])  # For layers that use torch's own generator, such as dropout.
+            self.begin_batch(trainer, batch, batch_idx)
 
     def begin_batch(self, trainer: Trainer, batch: Batch, index: int) -> None:
         self.stepped = False
@@ -105,7 +130,7 @@ class Stepping:
         if not self._repeats(trainer):
             self.losses.add_batch(batch.plan.indices, terms)
 
-    def before_step(self, trainer: Trainer, optimizer: Optimizer) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Optimizer) -> None:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
             scaler.unscale_(optimizer)  # Lightning leaves this to fused optimizers, too late for the norm.
@@ -145,10 +170,19 @@ class Stepping:
         elif limit and self._grad_norm is not None:
             nn.utils.clip_grads_with_norm_(_weights(optimizer), limit, self._grad_norm)
 
-    def end_batch(self, trainer: Trainer) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self._set_rates(trainer)  # Early, for callbacks that read them.
         if self.losses.unflushed >= _MAX_UNFLUSHED:
             self.flush_losses(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.flush_losses(trainer)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if isinstance(batch, Batch):
+            internals.note_batch_size(trainer, 0 if batch.is_filler else len(batch.keys))
 
     def flush_losses(self, trainer: Trainer) -> None:
         """Read the finished steps' losses from the device, and stop the run if one was not finite."""

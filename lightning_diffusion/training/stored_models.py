@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -16,8 +16,11 @@ from lightning_diffusion.checkpoint.posthoc_ema import rebuild
 from lightning_diffusion.checkpoint.sharded import read_whole
 from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.build import build, find_class
+from lightning_diffusion.config.schema import TrainConfig
+from lightning_diffusion.config.sections import Section
 from lightning_diffusion.config.trust import modules_named_in, require_trust
 from lightning_diffusion.config.trust import trust as trust_modules
+from lightning_diffusion.config.verbs import Weights
 from lightning_diffusion.data.history import SplitRecord, SplitRule
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.export.privacy import require_local_paths
@@ -25,10 +28,10 @@ from lightning_diffusion.export.weights_file import is_safetensors, read_safeten
 from lightning_diffusion.models.frozen_base import bases_are_postponed
 from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.run import Run
+from lightning_diffusion.training.weights import load_weights, stored_state
 
 log = logging.getLogger(__name__)
 
-Weights = Literal["ema", "model"]
 M = TypeVar("M", bound=DiffusionModule)
 
 
@@ -37,7 +40,7 @@ class StoredModel:
     """Of a sharded checkpoint, the tensors of `optimizer_states` and `posthoc_ema` are `Unread`."""
 
     path: Path
-    config: dict[str, Any]
+    config: TrainConfig
     weights: dict[str, Tensor]
     ema: dict[str, Tensor] | None = None
     step: int = 0
@@ -54,12 +57,12 @@ def read_stored(path: Path, key: str) -> StoredModel:
     path = find_checkpoint(path, key)
     if is_safetensors(path):
         weights, config, contents = read_safetensors(path)
-        return StoredModel(path, config, weights, contents=contents)
+        return StoredModel(path, TrainConfig.parse(config), weights, contents=contents)
     checkpoint = read_checkpoint(path)
     verify(path)
     return StoredModel(
         path,
-        checkpoint["config"],
+        TrainConfig.parse(checkpoint["config"]),
         read_whole(checkpoint["state_dict"]),
         read_whole(checkpoint.get("ema")),
         checkpoint["global_step"],
@@ -89,34 +92,44 @@ def load_model(
     stored = read_stored(Path(checkpoint), "checkpoint")
     chosen = chosen_weights(stored, weights, ema_length)
     trust_modules([*trust, *modules_named_in(settings)])
-    config = {**stored.config, "model": replaced(stored, settings)}
-    module = build(config["model"], DiffusionModule, "model")
+    config = stored.config.model_copy(update={"model": Section(replaced(stored, settings))})
+    module = build(config.model, DiffusionModule, "model")
     for key in settings.keys() & module.architecture_keys:
-        if settings[key] != stored.config["model"].get(key):
-            raise UserError(f"model.{key} is fixed by the weights, at {stored.config['model'].get(key)}.")
-    module.load_weights(chosen, stored.path)
+        if settings[key] != stored.config.model.get(key):
+            raise UserError(f"model.{key} is fixed by the weights, at {stored.config.model.get(key)}.")
+    load_weights(module, chosen, stored.path)
     # Whoever names another base means to use that one.
     named = {f"model.{key}" for key in (*settings, *(module.single_file_keys if "pretrained" in settings else ()))}
     contents = {name: content for name, content in stored.contents.items() if name.partition("/")[0] not in named}
     module.run = Run(config, stored.identity, notes=stored.notes, contents=contents, split=stored.split)
     module.progress.step = stored.step
     if not bases_are_postponed():
-        module.check_pretrained_parts()
+        check_pretrained_parts(module)
     return module.eval()
+
+
+def check_pretrained_parts(module: DiffusionModule) -> None:
+    """Refuses pretrained parts that are no longer those of the stored run."""
+    for name, find in module.pretrained_parts().items():
+        if name in module.run.contents and find() != module.run.contents[name]:
+            key, _, part = name.partition("/")
+            word = as_argument(key, module.hparams.get(key.removeprefix("model.")))
+            raise UserError(
+                f"The {part} of {word} has changed since this model was trained. "
+                f"Give the {key} that it had, or type that one to use it all the same."
+            )
 
 
 def replaced(stored: StoredModel, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the stored `model` section with `settings` in the place of its own."""
-    model = {**stored.config["model"], **settings}
+    model = {**stored.config.model, **settings}
     require_trust(model, stored.path)
     kind = find_class(model["_target_"], DiffusionModule, "model")
     parameters = inspect.signature(kind).parameters
     if "_target_" in settings and not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
         model = {key: value for key, value in model.items() if key in parameters or key in settings}
     if "pretrained" in settings:
-        has_only_moved = (
-            Path(str(settings["pretrained"])).name == Path(str(stored.config["model"].get("pretrained"))).name
-        )
+        has_only_moved = Path(str(settings["pretrained"])).name == Path(str(stored.config.model.get("pretrained"))).name
         stale = [] if has_only_moved else [*kind.derived_keys.get("pretrained", ())]
         stale += [] if Path(str(settings["pretrained"])).is_file() else kind.single_file_keys
         model.update({key: None for key in stale if key in model and key not in settings})
@@ -144,22 +157,22 @@ def load_part(path: Path, key: str, kind: type[M], description: str) -> M:
 def initialize_from(module: DiffusionModule, path: Path, optimizer: bool = False) -> Mapping[str, Tensor] | None:
     """Load the weights for a new stage of training, and return their average if there is one."""
     stored = read_stored(path, "init_from")
-    recipe, theirs = stored.config.get("recipe"), stored.config["model"]
-    if recipe and module.run.config.get("recipe") not in (None, recipe):
-        raise UserError(f"init_from={path} belongs to the recipe {recipe}, not {module.run.config['recipe']}.")
+    recipe, theirs = stored.config.recipe, stored.config.model
+    if recipe and module.run.config.recipe not in (None, recipe):
+        raise UserError(f"init_from={path} belongs to the recipe {recipe}, not {module.run.config.recipe}.")
     differing = [key for key in module.architecture_keys if key in theirs and theirs[key] != module.hparams[key]]
     if differing:
         found = " ".join(as_argument(f"model.{key}", theirs[key]) for key in differing)
         ours = " ".join(as_argument(f"model.{key}", module.hparams[key]) for key in differing)
         raise UserError(f"init_from={path} has {found}, but this run has {ours}. Make them agree.")
-    own = module.stored_state()
+    own = stored_state(module)
     fresh = {name: own[name] for name in own.keys() - stored.weights.keys() if name.startswith(module.training_only)}
     spare = {name for name in stored.weights.keys() - own.keys() if name.startswith(module.training_only)}
 
     def adapted(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {**{name: tensor for name, tensor in weights.items() if name not in spare}, **fresh}
 
-    module.load_weights(adapted(stored.weights), stored.path)
+    load_weights(module, adapted(stored.weights), stored.path)
     if helpers := " and ".join(sorted({name.partition(".")[0] for name in [*fresh, *spare]})):
         if optimizer:
             raise UserError(f"Only one of this run and {path} has a {helpers}, so leave out init_optimizer.")
@@ -168,7 +181,7 @@ def initialize_from(module: DiffusionModule, path: Path, optimizer: bool = False
         kind = stored.identity.get("optimizer._target_", "torch.optim.AdamW")
         if not any(state["state"] for state in stored.optimizer_states):
             raise UserError(f"init_from={path} has no optimizer state, so leave out init_optimizer.")
-        if kind != module.run.config["optimizer"]["_target_"]:
+        if kind != module.run.config.optimizer.class_path:
             raise UserError(f"init_optimizer=true needs the optimizer of {path}, which is {kind}.")
         module.run.optimizer_states = deepcopy(read_whole(stored.optimizer_states))  # Otherwise the file stays mapped.
     return stored.ema and adapted(stored.ema)

@@ -5,9 +5,8 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import torch
 from lightning.pytorch.plugins.environments import (
@@ -23,28 +22,15 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.optim import Optimizer
 
 from lightning_diffusion.checkpoint.sharded import Unread, placed_like, read_whole
+from lightning_diffusion.config.schema import FSDPSettings, StrategyName
 from lightning_diffusion.distributed.placement import Placement
-from lightning_diffusion.errors import UserError
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.sharding import for_saving
 from lightning_diffusion.training.lightning_internals import note_device
 from lightning_diffusion.training.module import DiffusionModule
-
-StrategyName = Literal["auto", "ddp", "fsdp"]
+from lightning_diffusion.training.weights import stored_state
 
 MEETING_TIMEOUT = timedelta(minutes=30)  # for all ranks to start
-
-
-@dataclass(frozen=True)
-class FSDPSettings:
-    """The `fsdp.*` keys."""
-
-    hybrid: bool = True
-    cpu_offload: bool = False
-
-    def check(self, strategy: StrategyName) -> None:
-        if self.cpu_offload and strategy != "fsdp":
-            raise UserError("fsdp.cpu_offload=true needs trainer.strategy=fsdp.")
 
 
 def cluster_environment(placement: Placement) -> ClusterEnvironment:
@@ -59,7 +45,6 @@ def cluster_environment(placement: Placement) -> ClusterEnvironment:
 def build_strategy(name: StrategyName, sharding: FSDPSettings, placement: Placement, device: str) -> Strategy | str:
     if name == "fsdp":
         return FSDP(sharding, "cpu:gloo,cuda:nccl" if sharding.cpu_offload and device == "cuda" else None)
-    sharding.check(name)
     if name == "auto" and placement.world_size == 1:
         return "auto"
     # Buffers are constants here. Newer versions of torch have renamed the argument that says so.
@@ -122,7 +107,7 @@ class FSDP(DDPStrategy):
         yield  # Reducing after every micro-batch is what keeps accumulated gradients sharded.
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return for_saving(self.module.stored_state())
+        return for_saving(stored_state(self.module))
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         saved = optimizer.state_dict()

@@ -1,27 +1,26 @@
 """From configuration to a Lightning Trainer that counts in steps over one endless epoch, and to its loggers."""
 
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from lightning_diffusion.checkpoint.format import AtomicCheckpointIO
 from lightning_diffusion.checkpoint.nested import map_leaves
-from lightning_diffusion.config.build import Fraction, build, checked
+from lightning_diffusion.config.build import build, checked
 from lightning_diffusion.config.compose import Config
+from lightning_diffusion.config.schema import TrainConfig, TrainerSettings
+from lightning_diffusion.config.sections import Section
 from lightning_diffusion.distributed.placement import Placement
 from lightning_diffusion.errors import UserError, first_line, missing_extra
 from lightning_diffusion.runtime.hardware import device_type, keep_freed_memory, share_cores
 from lightning_diffusion.training.lightning_internals import validate_only_on_request
 from lightning_diffusion.training.precision import precision_plugin, resolve_precision
-from lightning_diffusion.training.strategies import FSDPSettings, StrategyName, build_strategy, cluster_environment
+from lightning_diffusion.training.strategies import build_strategy, cluster_environment
 
 log = logging.getLogger(__name__)
 
@@ -40,61 +39,39 @@ _INSTEAD = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainerSettings:
-    """Lightning's arguments that we act on ourselves; `passed_on` holds the rest."""
-
-    accelerator: str = "auto"
-    devices: Any = 1
-    num_nodes: Any = "auto"
-    strategy: StrategyName = "auto"
-    precision: int | str = "auto"
-    max_steps: Annotated[int, Field(ge=-1)] = -1
-    max_epochs: Annotated[int, Field(ge=-1)] | None = None
-    accumulate_grad_batches: PositiveInt = 1
-    gradient_clip_val: NonNegativeFloat | None = None
-    limit_val_batches: NonNegativeInt | Fraction = 1.0
-    log_every_n_steps: PositiveInt | None = None
-    fast_dev_run: bool | NonNegativeInt = False
-    logger: bool = True
-    enable_checkpointing: bool = True
-    enable_progress_bar: bool = True
-    passed_on: Mapping[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def parse(cls, section: Mapping[str, Any]) -> "TrainerSettings":
-        for key in section.keys() & _INSTEAD.keys():
-            if section[key]:
-                raise UserError(f"trainer.{key} does not apply here. Use {_INSTEAD[key]}.")
-        ours = {key: value for key, value in section.items() if key in cls.__dataclass_fields__}
-        rest = {key: value for key, value in section.items() if key not in ours and key not in _INSTEAD}
-        settings = cls(**checked(cls, ours, "trainer."), passed_on=checked(Trainer, rest, "trainer."))
-        if steps := int(settings.fast_dev_run):
-            return replace(settings, max_steps=steps, max_epochs=None, limit_val_batches=steps, logger=False)
-        return settings
-
-    def step_limit(self, steps_for: Callable[[int], int]) -> int:
-        """With `max_epochs` turned into steps, or −1. As in Lightning, the earlier of the two limits ends the run."""
-        if self.max_epochs is None or self.max_epochs < 0:
-            return self.max_steps
-        steps = steps_for(self.max_epochs)
-        if 0 <= self.max_steps < steps:
-            log.warning(
-                "trainer.max_steps=%s ends the run before trainer.max_epochs=%s (%s steps). "
-                "trainer.max_steps=-1 leaves it to the epochs.",
-                *(self.max_steps, self.max_epochs, f"{steps:,}"),
-            )
-        return steps if self.max_steps < 0 else min(steps, self.max_steps)
+def lightning_arguments(settings: TrainerSettings) -> dict[str, Any]:
+    """Checks the `trainer.*` keys that go to Lightning as they are, and returns them."""
+    further = settings.model_extra or {}
+    for key in further.keys() & _INSTEAD.keys():
+        if further[key]:
+            raise UserError(f"trainer.{key} does not apply here. Use {_INSTEAD[key]}.")
+    return checked(Trainer, {key: value for key, value in further.items() if key not in _INSTEAD}, "trainer.")
 
 
-def build_trainer(
-    settings: TrainerSettings,
-    callbacks: list[Callback],
-    root: Path,
-    sharding: FSDPSettings,
-    loss_scale: float,
-) -> Trainer:
-    placement = Placement.of(vars(settings))
+def for_dev_run(settings: TrainerSettings) -> TrainerSettings:
+    """Returns the settings under `trainer.fast_dev_run`, which limits the steps and turns the loggers off."""
+    steps = int(settings.fast_dev_run)
+    limits = {"max_steps": steps, "max_epochs": None, "limit_val_batches": steps, "logger": False}
+    return settings.model_copy(update=limits)
+
+
+def step_limit(settings: TrainerSettings, steps_for: Callable[[int], int]) -> int:
+    """Returns the run's length in steps, or −1. As in Lightning, the earlier of the two limits ends the run."""
+    if settings.max_epochs is None or settings.max_epochs < 0:
+        return settings.max_steps
+    steps = steps_for(settings.max_epochs)
+    if 0 <= settings.max_steps < steps:
+        log.warning(
+            "trainer.max_steps=%s ends the run before trainer.max_epochs=%s (%s steps). "
+            "trainer.max_steps=-1 leaves it to the epochs.",
+            *(settings.max_steps, settings.max_epochs, f"{steps:,}"),
+        )
+    return steps if settings.max_steps < 0 else min(steps, settings.max_steps)
+
+
+def build_trainer(config: TrainConfig, callbacks: list[Callback]) -> Trainer:
+    settings, root, sharding, loss_scale = config.trainer, config.run_dir, config.fsdp, config.fp16_loss_scale
+    placement = Placement.of(dict(settings))
     device = device_type(settings.accelerator, placement)
     precision = precision_plugin(resolve_precision(settings.precision, device), device, loss_scale)
     share_cores(placement)
@@ -106,7 +83,7 @@ def build_trainer(
         saver.dirpath = saver.dirpath or str(root.resolve() / "model_checkpoints")  # apart from those that resume
     try:
         trainer: Any = Trainer(
-            **{**quiet, **settings.passed_on},
+            **{**quiet, **lightning_arguments(settings)},
             accelerator=device,
             devices=list(placement.gpus) if placement.gpus else placement.devices,
             num_nodes=placement.nodes,
@@ -131,16 +108,16 @@ def build_trainer(
     return trainer
 
 
-def build_loggers(config: Config, run_id: str, step: int) -> list[Logger]:
+def build_loggers(config: TrainConfig, run_id: str, step: int) -> list[Logger]:
     """For a run that continues after `step`."""
     loggers = []
-    for name, section in (config.get("logger") or {}).items():
+    for name, section in (config.logger or {}).items():
         if not section:
             continue
         extra: dict[str, Any] = {}
         if section.get("id", "") is None:  # With a steady id, a hosted logger continues its run after a resume.
-            section = {**section, "id": run_id}
-        if section["_target_"].endswith(TensorBoardLogger.__name__):
+            section = Section({**section, "id": run_id})
+        if str(section.class_path).endswith(TensorBoardLogger.__name__):
             extra["purge_step"] = step + 1  # Hides what a killed run logged after its last checkpoint.
         try:
             logger = build(section, Logger, f"logger.{name}", **extra)
@@ -148,7 +125,7 @@ def build_loggers(config: Config, run_id: str, step: int) -> list[Logger]:
             raise (
                 missing_extra("logger=wandb", name) if name == "wandb" else UserError(f"logger.{name}: {error}")
             ) from error
-        logger.log_hyperparams(_for_logging(config))
+        logger.log_hyperparams(_for_logging(config.plain()))
         loggers.append(logger)
     return loggers
 

@@ -9,7 +9,7 @@ import torch
 
 from lightning_diffusion.cache.contents import cache_entries
 from lightning_diffusion.cache.packs import Packs
-from lightning_diffusion.data.tensor_store import encoded_cache
+from lightning_diffusion.cache.tensor_store import encoded_cache
 from tests.awkward import picture
 from tests.running import assert_same_run, command, planned, refusal, train, train_text
 

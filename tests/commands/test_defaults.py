@@ -13,6 +13,8 @@ from safetensors.torch import load_file, save_file
 from lightning_diffusion import FlowFinetuneModule, SDFinetuneModule, load_model
 from lightning_diffusion.config.compose import flatten
 from lightning_diffusion.models.adapters.lora import adapted_layers
+from lightning_diffusion.training.exporting import write_export
+from lightning_diffusion.training.weights import stored_state, trainable_parameters
 from tests.awkward import picture
 from tests.running import TINY, checkpoint, command, refusal, train_text
 
@@ -78,7 +80,7 @@ def test_defaults_follow_the_model(words, wanted, shown):
 
 
 def test_a_rank_means_a_lora_and_is_refused_without_one(captioned, tmp_path):
-    assert all("lora" in name for name in SDFinetuneModule(rank=32).trainable())
+    assert all("lora" in name for name in trainable_parameters(SDFinetuneModule(rank=32)))
     words = ["model.rank=32", "model.adapter=none"]
     assert "model.rank would have no effect" in refusal(train_text, "sd_finetune", tmp_path, captioned, *words)
 
@@ -121,7 +123,7 @@ def test_distillation_is_not_read_from_a_part_of_a_name_and_a_sample_records_its
     family, name, words, wanted, bases, tmp_path, capsys
 ):
     module, file = FlowFinetuneModule(family=family, rank=1, resolution=32), tmp_path / f"{name}.safetensors"
-    module.write_export(tmp_path / "lora.safetensors", module.stored_state())
+    write_export(module, tmp_path / "lora.safetensors", stored_state(module))
     shutil.copy(bases(family) / "transformer" / "diffusion_pytorch_model.safetensors", file)
     words = [f"model.pretrained={file}", f"model.base_pipeline={bases(family)}", *words, "prompt=red", "seeds=0"]
     command("sample", f"checkpoint={tmp_path / 'lora.safetensors'}", f"out={tmp_path}", *words)

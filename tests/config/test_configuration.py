@@ -9,7 +9,7 @@ from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import compose
 from lightning_diffusion.config.seeds import parse_seeds
 from lightning_diffusion.training.module import DiffusionModule
-from tests.running import command, refusal
+from tests.running import command, configuration, refusal
 
 PUBLISHED = {
     # side, mask ratio, batch, GPUs, rate, steps, precision
@@ -22,7 +22,7 @@ PUBLISHED = {
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_experiments_are_the_published_configurations(name):
-    config = compose("train", [f"experiment={name}", "data.root=x", "init_from=y"])
+    config = configuration(f"experiment={name}", "data.root=x", "init_from=y")
     with torch.device("meta"):
         module = build(config["model"], DiffusionModule, "model")
     shape, batch, trainer = module.shape, config["data"]["batch_size"], config["trainer"]
@@ -37,7 +37,7 @@ def test_experiments_are_the_published_configurations(name):
 
 
 def test_the_fast_imagenet_experiment_builds_without_a_download():
-    config = compose("train", ["experiment=maskdit_imagenet256_fast", "data.root=x"])
+    config = configuration("experiment=maskdit_imagenet256_fast", "data.root=x")
     with torch.device("meta"):
         module = build(config["model"], DiffusionModule, "model")
     assert (module.span, module.hparams["repa_block"], module.projector[-1].out_features) == (range(2, 25), 7, 768)
@@ -55,7 +55,7 @@ def test_the_fast_imagenet_experiment_builds_without_a_download():
 )
 def test_condition_dropout_and_the_recipes_own_name_for_it_both_work(recipe, section, key):
     for name in ("condition_dropout", f"{section}.{key}"):
-        assert compose("train", [f"recipe={recipe}", f"{name}=0.3"])[section][key] == 0.3
+        assert configuration(f"recipe={recipe}", f"{name}=0.3")[section][key] == 0.3
 
 
 def test_a_config_dir_adds_experiments_and_cannot_shadow_ours(tmp_path, capsys):

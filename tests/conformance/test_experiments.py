@@ -5,7 +5,8 @@ import pytest
 from lightning_diffusion.commands.plan import Planner
 from lightning_diffusion.config.compose import compose
 from lightning_diffusion.config.search_path import choices
-from lightning_diffusion.models.weightless import without_weights
+from lightning_diffusion.planning.weightless import without_weights
+from lightning_diffusion.training.weights import trainable_parameters
 
 # Millions of parameters, as published. The latent UNet's, Fashion-MNIST's and the decoder's are our own counts.
 MILLIONS = {
@@ -45,4 +46,6 @@ def test_an_experiment_builds_at_full_size(name, monkeypatch):
     assert all(parameter.is_meta for parameter in module.parameters())
     base = sum(weight.numel() for key, weight in module.model.named_parameters() if "lora_" not in key)
     assert base / 1e6 == pytest.approx(MILLIONS[name], rel=0.1)
-    assert {"lora_" in key for key in module.trainable()} == {config["model"].get("adapter", "none") != "none"}
+    assert {"lora_" in key for key in trainable_parameters(module)} == {
+        config["model"].get("adapter", "none") != "none"
+    }

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_diffusion import DiffusionData, DiffusionModule, MaskDiTData, MaskDiTModule, UserError, load_model
 from lightning_diffusion.config.build import build
+from lightning_diffusion.training.weights import stored_state, trainable_parameters
 from tests.conformance.recipes import ALL, each
 from tests.forks import forked
 from tests.running import checkpoint, finish, free_port, series
@@ -67,7 +68,7 @@ def test_a_users_optimizer_and_scheduler_rule_and_resume_exactly_within_an_epoch
         (module, data), rates = parts(user, batch_size=batch_size), []
 
         def configure_optimizers(self):
-            optimizer = torch.optim.SGD(self.trainable().values(), lr=0.01, momentum=0.9)
+            optimizer = torch.optim.SGD(trainable_parameters(self).values(), lr=0.01, momentum=0.9)
             scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
             return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
@@ -75,7 +76,7 @@ def test_a_users_optimizer_and_scheduler_rule_and_resume_exactly_within_an_epoch
         note = noting(rates, lambda trainer, batch: trainer.optimizers[0].param_groups[0]["lr"])
         fitting = trainer(note, max_steps=steps, accumulate_grad_batches=2 // batch_size, limit_val_batches=0)
         fitting.fit(module, datamodule=data, ckpt_path=resume)
-        return fitting, rates[:: 2 // batch_size], module.stored_state()
+        return fitting, rates[:: 2 // batch_size], stored_state(module)
 
     _, rates, whole = fitted(3)
     assert rates == [0.01, 0.005, 0.0025]
@@ -93,7 +94,7 @@ def test_a_users_own_loader_gives_the_same_run_from_the_same_tensors(user):
     trainer(note, max_steps=2, limit_val_batches=0).fit(module, datamodule=data)
     theirs, loader = parts(user)[0], DataLoader(batches, batch_size=None)
     (fitting := trainer(max_epochs=1)).fit(theirs, loader, loader)
-    torch.testing.assert_close(theirs.stored_state(), module.stored_state(), rtol=0, atol=0)
+    torch.testing.assert_close(stored_state(theirs), stored_state(module), rtol=0, atol=0)
     assert fitting.callback_metrics["val/loss"] > 0
 
 

@@ -111,7 +111,7 @@ def test_compilation_changes_neither_losses_nor_names(user, share, tmp_path, mon
         compile_blocks(dict.fromkeys([*blocks[1:2], blocks[-1]]), *options)
 
     if share == "some":
-        monkeypatch.setattr("lightning_diffusion.training.module.compile_blocks", compile_some)
+        monkeypatch.setattr("lightning_diffusion.training.acceleration.compile_blocks", compile_some)
     torch.compiler.reset()
     counters.clear()
     user.train(tmp_path, "compile=aot_eager", *["activation_checkpointing=true"] * bool(user.variant))

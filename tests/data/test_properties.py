@@ -14,9 +14,9 @@ from PIL import Image
 
 from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.cache.packs import Packs
+from lightning_diffusion.cache.tensor_store import TensorStore
 from lightning_diffusion.data.captioned.buckets import Bucketing, BucketOrder
 from lightning_diffusion.data.stream import EpochOrder, Stream
-from lightning_diffusion.data.tensor_store import TensorStore
 
 SIZES = [*range(1, 25), *range(25, 330, 16)]
 

@@ -17,6 +17,7 @@ from lightning_diffusion.models.families.flow_transformer import FlowTransformer
 from lightning_diffusion.models.families.registry import FAMILIES
 from lightning_diffusion.models.packed_linear import PackedLinear
 from lightning_diffusion.runtime import swapping
+from lightning_diffusion.training.weights import trainable_parameters
 from tests.conformance.recipes import each
 from tests.running import assert_same_run, command, refusal, series
 
@@ -77,7 +78,7 @@ def test_nothing_is_kept_for_the_backward_pass():
 def gradients(family, count=8, **settings):
     torch.manual_seed(0)
     module = FlowFinetuneModule(family=family, rank=8, **settings)
-    for name, weight in module.trainable().items():
+    for name, weight in trainable_parameters(module).items():
         if "lora_B" in name:
             nn.init.normal_(weight, std=0.02)
     pixels = torch.randint(256, (count, 3, 8, 8), dtype=torch.uint8).repeat_interleave(8, 2).repeat_interleave(8, 3)
@@ -85,7 +86,7 @@ def gradients(family, count=8, **settings):
         {"pixels": pixels, "captions": (["red", "sks dog"] * count)[:count]}, BatchPlan([], []), torch.arange(count)
     )
     module.loss(batch)["loss"].mean().backward()
-    return torch.cat([weight.grad.flatten() for weight in module.trainable().values()]).double()
+    return torch.cat([weight.grad.flatten() for weight in trainable_parameters(module).values()]).double()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -17,9 +17,12 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_diffusion.commands.plan import Planner
+from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.compose import compose
+from lightning_diffusion.config.verbs import OPEN_KEYS
 from lightning_diffusion.data.stream import Batch, BatchPlan
-from lightning_diffusion.models.weightless import without_weights
+from lightning_diffusion.planning.weightless import without_weights
+from lightning_diffusion.training.acceleration import accelerate
 from tests.simulated.compiler import ahead_of_time
 from tests.simulated.test_graphs import on_cuda
 
@@ -107,7 +110,7 @@ def count(name, *words):
     torch._dynamo.register_backend(counting_backend(mode), "counting")
     torch.nn.functional.scaled_dot_product_attention = flash_attention
     with without_weights():
-        planner = Planner(compose("train", [f"experiment={name}", *words]), "h100")
+        planner = Planner(compose("train", to_overrides([f"experiment={name}", *words], OPEN_KEYS["train"])), "h100")
         module, data = planner.module({}), planner.data
         data.cache_latents = True
         tensors = next(iter(data.extreme_batches(module)))
@@ -123,7 +126,7 @@ def count(name, *words):
             batch = Batch({key: on_cuda(t) for key, t in tensors.items()}, BatchPlan([], []), keys)
             for compiled in (False, True, True):  # The first compiled pass also traces.
                 if len(found) == 1:
-                    module.accelerate(compile="counting")
+                    accelerate(module, compile="counting")
                 module.zero_grad()
                 mode.counts = Counter()
                 with torch.autocast("cuda", torch.bfloat16):

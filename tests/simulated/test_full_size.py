@@ -6,10 +6,14 @@ from PIL import Image
 
 from benchmarks.full_size import briefly, save_constant_checkpoint, substitutes
 from lightning_diffusion import DiffusionModule
+from lightning_diffusion.commands.resolve import resolve
+from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import compose
 from lightning_diffusion.config.search_path import choices
-from lightning_diffusion.models.weightless import without_weights
+from lightning_diffusion.config.verbs import OPEN_KEYS
+from lightning_diffusion.planning.weightless import without_weights
+from lightning_diffusion.training.weights import stored_state
 from tests.forks import in_a_fork
 from tests.running import command, metrics, planned
 from tests.simulated import needs_cuda_build, simulate
@@ -80,9 +84,11 @@ def test_what_fit_finds_does_fit(name, words, card, gib, tmp_path):
 
 @pytest.mark.parametrize("adapter", ["lora", pytest.param("none", marks=pytest.mark.quality)])
 def test_sdxl_samples_within_10_gib(adapter, tmp_path):
-    config = compose("train", ["experiment=sdxl_lora", f"model.adapter={adapter}"])
+    config = resolve(
+        compose("train", to_overrides(["experiment=sdxl_lora", f"model.adapter={adapter}"], OPEN_KEYS["train"]))
+    ).plain()
     with without_weights(), torch.device("meta"):
-        weights = build(config["model"], DiffusionModule, "model").stored_state()
+        weights = stored_state(build(config["model"], DiffusionModule, "model"))
     save_constant_checkpoint(tmp_path / "a.ckpt", config, weights)
     words = ["sample", f"checkpoint={tmp_path / 'a.ckpt'}", f"out={tmp_path}", "seeds=0", "steps=1", "prompt=a dog"]
     peak = in_a_fork(on_the_device, *words, HF_HUB_OFFLINE="1")

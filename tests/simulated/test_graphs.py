@@ -26,7 +26,7 @@ def compile_one_block_of_each_kind(name, backend="eager"):
 
     from lightning_diffusion.commands.plan import Planner
     from lightning_diffusion.data.stream import Batch, BatchPlan
-    from lightning_diffusion.models.weightless import without_weights
+    from lightning_diffusion.planning.weightless import without_weights
     from lightning_diffusion.recipes.ultratex import sparse
     from lightning_diffusion.training.acceleration import compile_blocks
 
@@ -38,7 +38,7 @@ def compile_one_block_of_each_kind(name, backend="eager"):
         data.cache_latents = True  # The encoders are in no block.
         shapes = [*data.extreme_batches(module)][:2]
         kinds = {type(block): block for block in reversed(list(module.blocks()))}
-        compile_blocks(kinds.values(), backend, module.has_fixed_shapes())
+        compile_blocks(kinds.values(), backend, module.fixed_shapes)
         repeated = set()
 
         def stop_once_every_kind_repeats(block, _):

@@ -14,9 +14,11 @@ from safetensors.torch import load_file, save_file
 
 from lightning_diffusion import MaskDiTModule, UserError, load_model
 from lightning_diffusion.cache.packs import Packs
+from lightning_diffusion.cache.tensor_store import encoded_cache
 from lightning_diffusion.config import trust
-from lightning_diffusion.data.tensor_store import encoded_cache
 from lightning_diffusion.models.families.flux2 import Flux2Klein
+from lightning_diffusion.training.exporting import write_export
+from lightning_diffusion.training.weights import stored_state
 from tests.running import assert_same_run, checkpoint, command, refusal, series, train, train_text
 
 
@@ -189,7 +191,7 @@ def test_a_strangers_file_imports_nothing_until_the_user_names_it(name, trained,
         torch.save(saved, tmp_path / name)
     else:
         module = load_model(trained)
-        module.write_export(tmp_path / name, module.stored_state(), _target_="stranger.Theirs")
+        write_export(module, tmp_path / name, stored_state(module), _target_="stranger.Theirs")
     words = ["sample", f"checkpoint={tmp_path / name}", f"out={tmp_path / 'out'}", "seeds=0"]
     assert '"trust=[stranger]"' in refusal(command, *words)
     with pytest.raises(UserError, match="not part of lightning_diffusion"):

@@ -6,8 +6,9 @@ import torch
 from lightning import Callback, Trainer
 
 from lightning_diffusion import EMA, MaskDiTData, MaskDiTModule, UserError, load_model
+from lightning_diffusion.config.schema import Schedule
 from lightning_diffusion.data.labelled.latent_lmdb import latent_writer
-from lightning_diffusion.training.optimization import Schedule
+from lightning_diffusion.training.weights import trainable_parameters
 from tests.running import checkpoint, metrics, refusal, series, train
 
 SIZE = {"width": 16, "depth": 1, "heads": 2, "decoder_width": 8, "decoder_depth": 1, "decoder_heads": 2}
@@ -45,7 +46,7 @@ def test_live_weights_come_back_after_an_error():
     fit(module, 2, ema)
     live = {name: tensor.clone() for name, tensor in module.state_dict().items()}
     with pytest.raises(ZeroDivisionError), ema.applied():
-        torch.testing.assert_close(module.trainable(), ema.average, rtol=0, atol=0)
+        torch.testing.assert_close(trainable_parameters(module), ema.average, rtol=0, atol=0)
         raise ZeroDivisionError
     torch.testing.assert_close(module.state_dict(), live, rtol=0, atol=0)
 
@@ -72,11 +73,11 @@ def test_schedules_match_transformers():
     for shape in ("linear", "cosine"):
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
         theirs = get_scheduler(shape, optimizer, num_warmup_steps=10, num_training_steps=50).lr_lambdas[0]
-        ours = Schedule(shape, warmup_steps=10)
+        ours = Schedule(shape=shape, warmup_steps=10)
         # Our warm-up runs one step ahead, so that the first step learns.
         assert [ours.factor(n, 50) for n in range(10)] == pytest.approx([theirs(n + 1) for n in range(10)])
         assert [ours.factor(n, 50) for n in range(10, 51)] == pytest.approx([theirs(n) for n in range(10, 51)])
-    assert Schedule("cosine", total_steps=10, final_factor=0.1).factor(99, 1000) == pytest.approx(0.1)
+    assert Schedule(shape="cosine", total_steps=10, final_factor=0.1).factor(99, 1000) == pytest.approx(0.1)
 
 
 def test_the_optimizer_rate_and_clipping_come_from_configuration(tmp_path):
@@ -138,7 +139,7 @@ def test_epochs_and_time_limits(tmp_path):
 
 
 def test_without_a_last_step_the_rate_falls_with_the_clock(tmp_path):
-    assert Schedule("cosine", final_factor=0.2).factor(7, -1, time_spent=0.5) == pytest.approx(0.6)
+    assert Schedule(shape="cosine", final_factor=0.2).factor(7, -1, time_spent=0.5) == pytest.approx(0.6)
     words = ["schedule.shape=linear", "schedule.final_factor=0.5", "schedule.warmup_steps=0", "optimizer.lr=1e-3"]
     words += ["trainer.max_steps=-1", "eval_every=0"]
     with pytest.raises(SystemExit, match="without a length"):

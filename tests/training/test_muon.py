@@ -5,6 +5,7 @@ from torch import nn
 from lightning_diffusion import MaskDiTModule, OsuFusionModule
 from lightning_diffusion.training.muon import Muon, orthogonalize
 from lightning_diffusion.training.optimization import parameter_groups
+from lightning_diffusion.training.weights import trainable_parameters
 from tests.running import QUICK, assert_same_run, checkpoint, command, refusal, series, train
 
 
@@ -46,9 +47,9 @@ def test_updates_are_those_of_torchs_muon_and_adamw():
 
 
 def hidden_names(module):
-    rest, hidden = parameter_groups(Muon, module.trainable().values(), module.blocks())
-    assert len(rest["params"]) + len(hidden["params"]) == len(module.trainable())
-    return {name for name, weight in module.trainable().items() if any(weight is p for p in hidden["params"])}
+    rest, hidden = parameter_groups(Muon, trainable_parameters(module).values(), module.blocks())
+    assert len(rest["params"]) + len(hidden["params"]) == len(trainable_parameters(module))
+    return {name for name, weight in trainable_parameters(module).items() if any(weight is p for p in hidden["params"])}
 
 
 def test_embeddings_the_output_layer_biases_and_gains_stay_on_adamw():

@@ -5,6 +5,7 @@ import torch
 from schedulefree import AdamWScheduleFree
 
 from lightning_diffusion import load_model
+from lightning_diffusion.training.weights import trainable_parameters
 from tests.running import checkpoint, series, train
 
 BARE = ["~optimizer.betas", "~optimizer.eps", "~optimizer.weight_decay"]
@@ -35,7 +36,7 @@ def test_a_run_in_two_evaluated_parts_is_the_same_bit_for_bit(words, tmp_path):
 def test_a_schedule_free_run_is_sampled_at_its_optimizers_average(tmp_path):
     run = train(tmp_path, *SCHEDULE_FREE)
     live = load_model(run, "model")
-    optimizer = AdamWScheduleFree(live.trainable().values())
+    optimizer = AdamWScheduleFree(trainable_parameters(live).values())
     optimizer.load_state_dict(checkpoint(run)["optimizer_states"][0])
     assert not live.model.final_layer.linear.weight.equal(load_model(run).model.final_layer.linear.weight)
     optimizer.eval()

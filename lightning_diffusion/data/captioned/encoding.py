@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from lightning_diffusion.cache.hashing import digest, joined_digest, part_digest
+from lightning_diffusion.cache.tensor_store import TensorStore
 from lightning_diffusion.data.cached_map import cached_map_or_raise
 from lightning_diffusion.data.captioned.augmentation import SubsetTransform
 from lightning_diffusion.data.captioned.buckets import BucketSpec, Size
 from lightning_diffusion.data.captioned.items import Item
-from lightning_diffusion.data.tensor_store import TensorStore
 from lightning_diffusion.models.encoders.autoencoder import Autoencoder
 from lightning_diffusion.models.encoders.text import PromptEncoder, TextEncoder, count_tokens, tokenizer_identity
 

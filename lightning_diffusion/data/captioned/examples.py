@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from lightning_diffusion.cache.tensor_store import TensorStore
 from lightning_diffusion.data.captioned.augmentation import Augmentation, SubsetTransform
 from lightning_diffusion.data.captioned.buckets import BucketSpec
 from lightning_diffusion.data.captioned.items import Item
 from lightning_diffusion.data.stream import Examples
-from lightning_diffusion.data.tensor_store import TensorStore
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.encoders.text import Tokenizers

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from lightning_diffusion.models.contents import weights_hash
 from lightning_diffusion.models.encoders.autoencoder_file import read_autoencoder
 from lightning_diffusion.models.frozen import Frozen, without_autocast
 from lightning_diffusion.models.pretrained import lasting_name, load_pretrained, read_first
-from lightning_diffusion.models.weightless import only_measuring
+from lightning_diffusion.models.weight_source import weight_source
 
 DEFAULT_AUTOENCODER = "stabilityai/sd-vae-ft-mse"
 
@@ -90,9 +90,10 @@ class Autoencoder(Frozen):
         if self.like is None:
             raise UserError(f"{self.key}={self.name} is a single file. Give a hub id or a diffusers folder.")
         cls, config, _ = self._architecture(self.like, ["vae"])
-        if only_measuring():
-            return load_pretrained(cls, self.like, self.key, "vae")
-        return read_autoencoder(cls.from_config(config), Path(self.name), self.key)
+        return weight_source().network(
+            lambda: read_autoencoder(cls.from_config(config), Path(self.name), self.key),
+            lambda: partial(cls.from_config, config),
+        )
 
     def _architecture(self, name: str, subfolders: Sequence[str | None]) -> tuple[Any, Any, str | None]:
         import diffusers

@@ -95,6 +95,14 @@ class PromptEncoder(Frozen, ABC):
     def stored_values(self, text: str) -> int:
         """Returns about how many values a caption's embedding has."""
 
+    @abstractmethod
+    def batch_shapes(self, count: int, denoiser_config: Any) -> Condition:
+        """Returns tensors without values that have the shapes of the largest batch of stored embeddings."""
+
+    def embed_prompts(self, prompts: Sequence[str], device: torch.device) -> Condition:
+        """Like `embed`, for prompts that will be asked for again."""
+        return self.embed(prompts, device)
+
     def encode(self, text: str, device: torch.device) -> Condition:
         """Returns a batch of one, to store."""
         return {name: tensor.to(self.stored_dtype) for name, tensor in self.embed([text], device).items()}
@@ -131,6 +139,28 @@ class TextEncoder(PromptEncoder):
 
     def stored_values(self, text: str) -> int:
         return self.tokenize.limit * self._width
+
+    def batch_shapes(self, count: int, denoiser_config: Any) -> Condition:
+        config = denoiser_config
+        tensors = {"hidden": torch.empty(count, self.tokenize.limit, config.cross_attention_dim, device="meta")}
+        if config.addition_embed_type == "text_time":
+            pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
+            tensors["pooled"] = torch.empty(count, pooled, device="meta")
+        return tensors
+
+    @cached_property
+    def _prompts(self) -> dict[str, Condition]:
+        return {}
+
+    def embed_prompts(self, prompts: Sequence[str], device: torch.device) -> Condition:
+        """Remembers the embeddings while the encoder is frozen, so that previews load it only once."""
+        if self.trained:  # In one pass: under FSDP, every rank must make the same number.
+            return self.embed(prompts, device)
+        for prompt in prompts:
+            if prompt not in self._prompts:
+                self._prompts[prompt] = self.embed([prompt], device)
+        rows = [self._prompts[prompt] for prompt in prompts]
+        return {name: torch.cat([row[name].to(device) for row in rows]) for name in rows[0]}
 
     def storage_key(self, text: str) -> str:
         return digest(self.embedding_identity, *(tensor.numpy() for tensor in self.tokenize([text]).values()))

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from lightning_diffusion.cache.hashing import digest
-from lightning_diffusion.data.tensor_store import encoded_cache
+from lightning_diffusion.cache.tensor_store import encoded_cache
 from lightning_diffusion.models.encoders.text import Condition, PromptEncoder, count_tokens
 from lightning_diffusion.models.families.flow_transformer import TEXT_LIMIT, FlowTransformer
 from lightning_diffusion.models.frozen import without_autocast
-from lightning_diffusion.models.weightless import only_measuring
+from lightning_diffusion.models.weight_source import weight_source
 from lightning_diffusion.runtime.ragged import LENGTHS, TEXT, padded
 
 _TEMPLATE_TOKENS = 8  # about as many as a pipeline keeps around a caption
@@ -21,7 +21,7 @@ _TEMPLATE_TOKENS = 8  # about as many as a pipeline keeps around a caption
 class FlowTextEncoder(PromptEncoder):
     def __init__(self, family: FlowTransformer, width: int) -> None:
         self.family, self.width = family, width
-        self._store = encoded_cache()
+        self.cache = encoded_cache()
         self._encoder: Callable[[str], Tensor] | None = None
 
     @property
@@ -34,8 +34,6 @@ class FlowTextEncoder(PromptEncoder):
             gc.collect()  # A pipeline holds itself.
 
     def storage_key(self, text: str) -> str:
-        if only_measuring():
-            return digest("stand-in", self.width)
         return digest(self.family.text_identity, str(self.stored_dtype), text)
 
     def stored_values(self, text: str) -> int:
@@ -47,7 +45,7 @@ class FlowTextEncoder(PromptEncoder):
         return min(tokens + _TEMPLATE_TOKENS, limit or 2**16) * self.width
 
     def token_limit(self) -> tuple[Any, int | None]:
-        return (None, None) if only_measuring() else self.family.caption_limit()
+        return self.family.caption_limit()
 
     @property
     def longest(self) -> int:
@@ -56,9 +54,12 @@ class FlowTextEncoder(PromptEncoder):
             return 16
         return self.token_limit()[1] or TEXT_LIMIT
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of the longest embedding."""
+        return self.longest, self.width
+
     def encode(self, text: str, device: torch.device) -> Condition:
-        if only_measuring():
-            return {TEXT: torch.ones(1, self.longest, self.width, dtype=torch.bfloat16)}
         with torch.no_grad(), without_autocast(device), torch.random.fork_rng(devices=[]):
             self._encoder = self._encoder or self.family.prompt_encoder(device)
             encoded = self._encoder(text)[None].cpu()
@@ -69,10 +70,20 @@ class FlowTextEncoder(PromptEncoder):
         batch = padded([self.stored(text, device) for text in texts])
         return {TEXT: batch[TEXT].to(device), LENGTHS: batch[LENGTHS]}
 
-    def stored(self, text: str, device: torch.device) -> Tensor:
-        """(tokens, width), on the host."""
-        if only_measuring():
-            return self.encode(text, device)[TEXT][0]
+    def store(self, text: str, device: torch.device) -> str:
+        """Encodes `text` into the cache unless it is there, and returns its key."""
         key = self.storage_key(text)
-        self._store.ensure({key: text}, lambda text: {TEXT: self.encode(text, device)[TEXT][0]})
-        return self._store.read(key)[TEXT]
+        self.cache.ensure({key: text}, lambda text: {TEXT: self.encode(text, device)[TEXT][0]})
+        return key
+
+    def stored(self, text: str, device: torch.device) -> Tensor:
+        """Returns the embedding of `text` on the host, shaped (tokens, width)."""
+        return self.cache.read(self.store(text, device))[TEXT]
+
+    def batch_shapes(self, count: int, denoiser_config: Any) -> Condition:
+        longest = torch.empty(count, *self.shape, dtype=torch.bfloat16, device="meta")
+        return {TEXT: longest, LENGTHS: torch.full((count,), self.longest)}
+
+
+def flow_text_encoder(family: FlowTransformer, width: int) -> FlowTextEncoder:
+    return weight_source().text_encoder(FlowTextEncoder(family, width))

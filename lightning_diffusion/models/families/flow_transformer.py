@@ -12,22 +12,26 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.contents import weights_hash
-from lightning_diffusion.models.encoders.text import tokenizer_identity
-from lightning_diffusion.models.families.base import KEY, ModelFamily
+from lightning_diffusion.models.encoders.text import Condition, tokenizer_identity
+from lightning_diffusion.models.families.base import KEY, PretrainedFamily
 from lightning_diffusion.models.families.transformer_file import read_transformer
 from lightning_diffusion.models.lazy_weights import LazyWeights, folder_reader
 from lightning_diffusion.models.pretrained import load_pretrained, read_first
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE, flow_miniature
 from lightning_diffusion.runtime.offloading import place_or_stream
+from lightning_diffusion.runtime.ragged import padded, unpadded
 
 TEXT_LIMIT = 512
 
 
-class FlowTransformer(ModelFamily):
+class FlowTransformer(PretrainedFamily):
+    denoiser_name = "transformer"
+
     key: ClassVar[str]  # how configuration names the family
     transformer_class: ClassVar[str]
     pipeline_class: ClassVar[str]
@@ -46,7 +50,6 @@ class FlowTransformer(ModelFamily):
     side_multiple: ClassVar[int] = 16
     samples_posterior: ClassVar[bool] = False  # or else takes its mode
     pads_text: ClassVar[bool] = False  # whether a caption's embedding includes its padding
-    takes_batches: ClassVar[bool] = True  # or else runs its examples one by one
     noise_fold: ClassVar[int] = 1  # the side of the squares that the pipeline folds its noise into after drawing it
     # Steps and guidance, on the scale where 1 is none.
     usual_sampling: ClassVar[tuple[int, float]]
@@ -129,6 +132,17 @@ class FlowTransformer(ModelFamily):
     @abstractmethod
     def velocity(network: Any, x: Tensor, time: Tensor, texts: Sequence[Tensor]) -> Tensor:
         """ε − x₀ for grids of tokens, with noise at time 1. Each text is (tokens, width)."""
+
+    def denoise(self, network: Any, x: Tensor, time: Tensor, condition: Condition) -> Tensor:
+        return self.velocity(network, x, time, [text.float() for text in unpadded(condition)]).float()
+
+    def batch_conditions(self, conditions: Sequence[Condition], device: torch.device) -> Condition:
+        return padded([text for condition in conditions for text in unpadded(condition)])
+
+    def initial_noise(self, seed: int, channels: int, rows: int, columns: int) -> Tensor:
+        fold = self.noise_fold
+        drawn = super().initial_noise(seed, channels // fold**2, rows * fold, columns * fold)
+        return functional.pixel_unshuffle(drawn, fold)
 
     # Text.
 

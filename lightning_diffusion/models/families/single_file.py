@@ -18,7 +18,7 @@ from lightning_diffusion.models.encoders.autoencoder import Autoencoder, LatentS
 from lightning_diffusion.models.hub import hub_failure
 from lightning_diffusion.models.ldm_names import ldm_state
 from lightning_diffusion.models.pretrained import locate, read_first
-from lightning_diffusion.models.weightless import only_measuring
+from lightning_diffusion.models.weight_source import weight_source
 from lightning_diffusion.models.writing import save_on_any_rank
 
 _SD15, _SDXL = "stable-diffusion-v1-5/stable-diffusion-v1-5", "stabilityai/stable-diffusion-xl-base-1.0"
@@ -33,12 +33,14 @@ def unpack(path: Path, config: str | None, autoencoder: str | None = None) -> st
     usual = _usual_config(path, weights.keys())
     if getattr(weights.get(_FIRST_LAYER), "shape", (0, 4))[1] != 4:
         raise inpainting_model(str(path))
-    if only_measuring():
-        return locate(config or usual)
-    if any(name.startswith(_AUTOENCODER) for name in weights):
-        autoencoder = None
-    elif autoencoder is None:
+    has_autoencoder = any(name.startswith(_AUTOENCODER) for name in weights)
+    if not has_autoencoder and autoencoder is None:
         raise UserError(f"model.pretrained={path} has no autoencoder. Give one as model.autoencoder.")
+    unpacked = partial(_unpacked, path, config, None if has_autoencoder else autoencoder)
+    return weight_source().pipeline_of_file(unpacked, config or usual)
+
+
+def _unpacked(path: Path, config: str | None, autoencoder: str | None) -> str:
     folder = cache_folder() / "single-file-1" / digest(file_hash(path), config, autoencoder)
     return str(shared_folder(folder, partial(_write_folder, path, config, autoencoder)))
 

@@ -14,8 +14,9 @@ from lightning_diffusion.models import ldm_names
 from lightning_diffusion.models.contents import weights_hash
 from lightning_diffusion.models.encoders.autoencoder import LatentSpace
 from lightning_diffusion.models.encoders.text import Condition, TextEncoder, Tokenizers
-from lightning_diffusion.models.families.base import KEY, ModelFamily
+from lightning_diffusion.models.families.base import KEY, PretrainedFamily
 from lightning_diffusion.models.families.single_file import inpainting_model, is_edm, stated_schedule, unpack
+from lightning_diffusion.models.families.unet import ConditionalUNet
 from lightning_diffusion.models.lazy_weights import LazyWeights, folder_reader
 from lightning_diffusion.models.pretrained import MINIATURES, load_pretrained, load_tokenizer, locate, read_first
 
@@ -25,7 +26,10 @@ _SCHEDULE = (
 )
 
 
-class StableDiffusion(ModelFamily):
+class StableDiffusion(ConditionalUNet, PretrainedFamily):
+    denoiser_name = "unet"
+    text_parts = ("text_encoder", "text_encoder_2")
+
     def __init__(self, name: str, single_file_config: str | None = None, autoencoder: str | None = None) -> None:
         """`autoencoder` stands in if a single file has none."""
         self.file = Path(name) if Path(name).is_file() else None
@@ -39,18 +43,6 @@ class StableDiffusion(ModelFamily):
     def attention_blocks(unet: nn.Module) -> list[nn.Module]:
         """They hold most of its linear layers."""
         return [part for part in unet.modules() if type(part).__name__ == "BasicTransformerBlock"]
-
-    @staticmethod
-    def blocks(networks: nn.Module) -> list[nn.Module]:
-        kinds = ("ResnetBlock2D", "BasicTransformerBlock", "CLIPEncoderLayer")
-        return [part for part in networks.modules() if type(part).__name__ in kinds]
-
-    @staticmethod
-    def predict(unet: Any, x: Tensor, timesteps: Tensor, condition: Condition) -> Tensor:
-        """The UNet's ε or v, in float32."""
-        xl = "pooled" in condition
-        added = {"text_embeds": condition["pooled"], "time_ids": condition["sizes"].float()} if xl else None
-        return unet(x, timesteps, condition["hidden"].float(), added_cond_kwargs=added, return_dict=False)[0].float()
 
     @staticmethod
     def diffusers_name(part: str, layer: str) -> str:

@@ -44,7 +44,21 @@ class LabelledExamples(Examples):
 
 
 class MaskDiTData(DiffusionData):
-    """Without a `root`, scikit-learn's digits. docs/data.md describes the layouts and every argument."""
+    """Reads labelled images or latents in any of the layouts of docs/data.md.
+
+    Args:
+        root: A folder, an archive or a prepared set; by default scikit-learn's digits.
+        batch_size: The examples on each device. The default shrinks to fit a small dataset.
+        num_workers: The data loader's processes. Their number does not affect the results.
+        resolution: The images' side in pixels; by default their own if all have one of at most 64, else 32.
+        conditional: With false, class labels are ignored.
+        flip: Flips each image horizontally with probability ½.
+        val_size: How much to hold out if the data has no validation split: a fraction if below 1, else a count.
+        val_max: The most validation examples taken by a fraction, or from an existing split.
+        skip_unreadable: Lists unreadable images and trains without them.
+        latent_channels: The channels of an LMDB without `dataset.json`, whose records do not store their shape.
+        pictures: For `model.repa_weight`, the folder from which the latents of `root` were prepared.
+    """
 
     free_keys = (*DiffusionData.free_keys, "pictures")
     prepare_dataset = staticmethod(encode_dataset)  # type: ignore[assignment]

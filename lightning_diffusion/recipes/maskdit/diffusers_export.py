@@ -14,6 +14,7 @@ from lightning_diffusion.export.pipeline_folder import (
     write_custom_pipeline,
     write_model_card,
 )
+from lightning_diffusion.training.exporting import refuse_subclass
 
 
 def write_pipeline(module: Any, out: Path) -> None:
@@ -21,13 +22,13 @@ def write_pipeline(module: Any, out: Path) -> None:
 
     from lightning_diffusion.recipes.maskdit.diffusers_model import MaskDiTModel
 
-    module.refuse_subclass("diffusers")
+    refuse_subclass(module, "diffusers")
     settings, shape, sampling, side = module.hparams, module.shape, module.sampling(), module.picture_side()
-    flow = settings["objective"] == "flow"
-    architecture, network = asdict(shape), settings["network"]
+    flow = settings.objective == "flow"
+    architecture, network = asdict(shape), settings.network
     if network:
         architecture = {key: settings[key] for key in ("channels", "resolution", "classes")}
-        architecture |= {"early": bool(settings["internal_weight"]), **settings_of(network, "model.network")}
+        architecture |= {"early": bool(settings.internal_weight), **settings_of(network, "model.network")}
     with torch.device("meta"):
         transformer = MaskDiTModel(architecture, convolutional=bool(network))
     transformer.model = module.model
@@ -37,14 +38,14 @@ def write_pipeline(module: Any, out: Path) -> None:
     parts = {
         "transformer": transformer,
         "scheduler": scheduler,
-        "vae": module.autoencoder and module.autoencoder.network,
+        "vae": module.codec.autoencoder and module.codec.autoencoder.network,
     }
     stored = {key: settings[key] for key in ("objective", "latent_scale", "latent_shift")}
-    stored["class_names"] = settings["class_names"] or []
+    stored["class_names"] = settings.class_names or []
 
     passes = 2 * sampling.steps - 1 if sampling.solver in ("heun", "midpoint") else sampling.steps
     arguments = f"[{0 if shape.classes else -1}], num_inference_steps={passes}, guidance_scale={sampling.guidance}"
-    arguments += f", internal_guidance={sampling.internal_guidance}" * bool(settings["internal_weight"])
+    arguments += f", internal_guidance={sampling.internal_guidance}" * bool(settings.internal_weight)
     summary = (
         f"This diffusion model generates {side}×{side} images. "
         "The pipeline makes one image for each class label, which is a number, or -1 for no class."

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 
 from lightning_diffusion.config.build import Fraction
+from lightning_diffusion.config.sections import Section
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.edm import EDM
 from lightning_diffusion.diffusion.flow import Flow
@@ -18,7 +19,8 @@ from lightning_diffusion.diffusion.guidance import per_example
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.files.images import from_pixels, to_pixels
 from lightning_diffusion.models.contents import weights_hash
-from lightning_diffusion.models.encoders.autoencoder import Autoencoder, sample_moments
+from lightning_diffusion.models.encoders.autoencoder import Autoencoder
+from lightning_diffusion.models.encoders.latent_codec import LatentCodec
 from lightning_diffusion.models.frozen import Frozen
 from lightning_diffusion.recipes.maskdit import original
 from lightning_diffusion.recipes.maskdit.alignment import Projector, Teacher, aligned_block, alignment_loss
@@ -31,10 +33,13 @@ from lightning_diffusion.recipes.maskdit.network import MaskDiT, Observer
 from lightning_diffusion.recipes.maskdit.own_network import offers, own_network, transformer_keys
 from lightning_diffusion.recipes.maskdit.routing import Route, route_span
 from lightning_diffusion.recipes.maskdit.sampling import NULL_CLASS, MaskDiTSampling, guidable
+from lightning_diffusion.training.defaults import RecipeDefaults
+from lightning_diffusion.training.exporting import Exporters, write_export
 from lightning_diffusion.training.image_module import ImageModule
-from lightning_diffusion.training.module import ImportedModel
+from lightning_diffusion.training.importing import ImportedModel
 from lightning_diffusion.training.stepping import total_steps
 from lightning_diffusion.training.stored_models import load_part
+from lightning_diffusion.training.weights import stored_state
 
 MaskRatio = Annotated[float, Field(ge=0, lt=1)]
 
@@ -42,13 +47,71 @@ _REAL_WIDTH = SIZES["S"][0]  # A narrower transformer is a toy.
 _SHAPE_KEYS = tuple(field.name for field in fields(Architecture) if field.name != "mask_token")
 
 
-class MaskDiTModule(ImageModule):
-    """`resolution` is the side of what the network sees: pixels, or with an `autoencoder`, latents.
+class _Defaults(RecipeDefaults):
+    def for_full_size(self, model: Section) -> list[str]:
+        width = model.get("width") or preset_numbers(str(model.get("preset", "tiny")), 32)["width"]
+        return ["from_scratch"] if isinstance(width, int) and width >= _REAL_WIDTH and not model.get("network") else []
 
-    Sizes left at None come from `preset`. docs/maskdit.md describes every argument.
+    def toy_advice(self, module: Any) -> str | None:
+        if module.hparams.network or module.shape.width >= _REAL_WIDTH:
+            return None
+        return (
+            "For a real one, encode the images with `lightning-diffusion prepare recipe=maskdit`, and train on its "
+            "latents with model.preset=DiT-B/2."
+        )
+
+    def unused_keys(self, module: Any) -> dict[str, str]:
+        keys = transformer_keys(module.model) if module.hparams.network else []
+        return dict.fromkeys(keys, "it cannot shape model.network. Give that its arguments beside its _target_.")
+
+
+class MaskDiTModule(ImageModule):
+    """Trains a class-conditional diffusion transformer on a random part of each image's patches (Zheng et al., 2024).
+
+    Args:
+        channels: The channels of the images or latents; detected from the data.
+        resolution: The side of what the network sees, in pixels or latents; detected from the data.
+        classes: The number of classes, or 0; detected from the data.
+        network: Another network in the place of the transformer, as `{_target_: …}`.
+        preset: `tiny`, or `DiT-S/2` to `DiT-H/8`. It fills the sizes that are left at null.
+        patch: The side of a patch.
+        width: The encoder's channels.
+        depth: The encoder's blocks.
+        heads: The encoder's attention heads.
+        decoder_width: The decoder's channels.
+        decoder_depth: The decoder's blocks.
+        decoder_heads: The decoder's attention heads.
+        use_decoder: Whether a light decoder restores the masked patches; without one it is a plain DiT.
+        pad_cls_token: Adds a class token to the encoder's sequence.
+        direct_cls_token: Passes that token on to the decoder.
+        rms_norm: Uses RMSNorm instead of LayerNorm.
+        swiglu: Uses a SwiGLU feed-forward layer.
+        rope: Adds two-dimensional rotary position embeddings.
+        qk_norm: Normalises queries and keys.
+        objective: `edm`, or `flow` for flow matching.
+        noise_mean: The mean of ln σ in training; by default the objective's.
+        noise_std: The standard deviation of ln σ in training; by default the objective's.
+        mask_ratio: The fraction of patches dropped in training; 0.5 by default, or 0 for a network that cannot mask.
+        mask_ratio_min: The ratio at which a mask schedule ends.
+        mask_schedule: How the mask ratio falls during training.
+        mask_steps: The length of the mask schedule; by default `trainer.max_steps`.
+        mae_loss_coef: The weight of the reconstruction loss on the masked patches.
+        route_ratio: The fraction of tokens that skip the middle blocks, as in TREAD.
+        route_start: The first block that routed tokens skip.
+        route_end: The last block that routed tokens skip.
+        repa_weight: The weight of REPA's alignment loss; 0 turns it off.
+        repa_teacher: The DINOv2 Hub id or folder whose features REPA aligns with.
+        repa_block: The block whose output REPA aligns.
+        repa_hidden: The width of REPA's projector.
+        repa_width: The width of the teacher's features; detected from the teacher.
+        internal_weight: The weight of an early output layer's loss; 0.5 makes `internal_guidance` possible.
+        internal_block: The block that feeds the early output layer.
+        label_dropout: The fraction of examples trained without their class, for classifier-free guidance.
+        label_init: The standard deviation of the class embeddings at the start.
+        autoencoder: The Hub id or folder that decodes latents; by default the one that encoded the data.
     """
 
-    sampling_type = MaskDiTSampling
+    sampling_type, defaults = MaskDiTSampling, _Defaults()
     architecture_keys = (*_SHAPE_KEYS, "objective", "network")
     training_only = ("projector.",)
     free_keys = ("preset", "autoencoder", "class_names")
@@ -116,9 +179,9 @@ class MaskDiTModule(ImageModule):
         elif resolution % numbers["patch"] and not patch:
             numbers["patch"] = 1
         if mask_ratio is None:
-            settings["mask_ratio"] = mask_ratio = 0.5 if own is None or offers(own, "mask_ratio") else 0.0
+            settings.mask_ratio = mask_ratio = 0.5 if own is None or offers(own, "mask_ratio") else 0.0
         if internal_weight and internal_block is None and own is None:  # The paper's is the 8th of 28.
-            settings["internal_block"] = max(0, round(numbers["depth"] * 2 / 7) - 1)
+            settings.internal_block = max(0, round(numbers["depth"] * 2 / 7) - 1)
         elif internal_block is not None and not internal_weight:
             raise UserError("model.internal_block needs a model.internal_weight above 0, such as 0.5.")
         settings.update(latent_scale=list(latent_scale), latent_shift=list(latent_shift))
@@ -133,60 +196,36 @@ class MaskDiTModule(ImageModule):
         if self.teacher:
             settings.update(repa_width=self.teacher.width, repa_block=aligned_block(shape.depth, repa_block))
             self.projector = Projector(shape.width, repa_hidden, self.teacher.width)
-        self.autoencoder = Autoencoder(autoencoder) if autoencoder else None
-        self.set_latent_space(latent_scale, latent_shift)
+        self.codec = LatentCodec(Autoencoder(autoencoder) if autoencoder else None, latent_scale, latent_shift)
+        self.fixed_shapes = mask_schedule == "constant"
+        self.needs_max_steps = not (self.fixed_shapes or mask_steps)
         self._weak_path: Path | None = None
-
-    @classmethod
-    def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
-        model = config["model"]
-        width = model.get("width") or preset_numbers(str(model.get("preset", "tiny")), 32)["width"]
-        return ["from_scratch"] if isinstance(width, int) and width >= _REAL_WIDTH and not model.get("network") else []
-
-    def toy_advice(self) -> str | None:
-        if self.hparams["network"] or self.shape.width >= _REAL_WIDTH:
-            return None
-        return (
-            "For a real one, encode the images with `lightning-diffusion prepare recipe=maskdit`, and train on its "
-            "latents with model.preset=DiT-B/2."
-        )
-
-    def unused_keys(self) -> dict[str, str]:
-        keys = transformer_keys(self.model) if self.hparams["network"] else []
-        return dict.fromkeys(keys, "it cannot shape model.network. Give that its arguments beside its _target_.")
 
     def pretrained_parts(self) -> dict[str, Callable[[], str]]:
         if not self.teacher or self.run.data is None:  # Sampling does without it.
             return {}
         return {"model.repa_teacher/teacher": partial(weights_hash, self.teacher.name, "model.repa_teacher")}
 
-    def check_tensors(self, tensors: Mapping[str, Tensor]) -> None:
-        if not (classes := self.shape.classes) or "labels" not in tensors:
-            return
-        labels = tensors["labels"]
-        if wrong := labels[(labels < NULL_CLASS) | (labels >= classes)].tolist():
+    def check_batch(self, tensors: Mapping[str, Tensor]) -> int:
+        classes, labels = self.shape.classes, tensors.get("labels")
+        if classes and labels is not None and (wrong := labels[(labels < NULL_CLASS) | (labels >= classes)].tolist()):
             raise UserError(
                 f"A batch has the label {wrong[0]}, and the model has classes={classes}. "
                 f"Labels run from 0 to {classes - 1}, and {NULL_CLASS} is no class."
             )
+        return super().check_batch(tensors)
 
     def blocks(self) -> Iterable[nn.Module]:
         return [*getattr(self.model, "blocks", [self.model]), *getattr(self.model, "decoder_blocks", [])]
-
-    def has_fixed_shapes(self) -> bool:
-        return self.hparams["mask_schedule"] == "constant"
-
-    def follows_max_steps(self) -> bool:
-        return super().follows_max_steps() or not (self.has_fixed_shapes() or self.hparams["mask_steps"])
 
     # Training.
 
     def mask_ratio(self, updates: int) -> float:
         settings = self.hparams
-        if settings["mask_schedule"] == "constant":
-            return settings["mask_ratio"]
-        progress = min(1.0, updates / (settings["mask_steps"] or total_steps(self.trainer)))
-        return scheduled_ratio(settings["mask_schedule"], progress, settings["mask_ratio"], settings["mask_ratio_min"])
+        if settings.mask_schedule == "constant":
+            return settings.mask_ratio
+        progress = min(1.0, updates / (settings.mask_steps or total_steps(self.trainer)))
+        return scheduled_ratio(settings.mask_schedule, progress, settings.mask_ratio, settings.mask_ratio_min)
 
     def scheduled_values(self) -> dict[str, float]:
         return {"mask_ratio": self.mask_ratio(max(0, self.progress.updates - 1))}
@@ -194,20 +233,17 @@ class MaskDiTModule(ImageModule):
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
         shape, random = self.shape, batch.random
         size = (shape.channels, shape.resolution, shape.resolution)
-        if "moments" in batch:
-            clean = self.scale_latents(sample_moments(batch["moments"], random.normal("posterior", *size)))
-        else:
-            clean = from_pixels(batch["pixels"])
+        clean = self.codec.latents_of(batch.tensors, random) if "moments" in batch else from_pixels(batch["pixels"])
         labels = batch["labels"] if shape.classes or "labels" in batch else torch.full_like(batch.keys, NULL_CLASS)
         keep, route, features = None, None, None
         if self.training:
-            labels = labels.masked_fill(random.uniform("label") < self.hparams["label_dropout"], NULL_CLASS)
+            labels = labels.masked_fill(random.uniform("label") < self.hparams.label_dropout, NULL_CLASS)
             kept = kept_tokens(shape.tokens, self.mask_ratio(self.progress.updates))
             # A ratio within rounding of zero drops nothing, and there is no mean over no dropped patches.
             if kept < shape.tokens:
                 keep = random.permutation("mask", shape.tokens)[:, :kept]
             if self.span:
-                through = kept_tokens(kept, self.hparams["route_ratio"])
+                through = kept_tokens(kept, self.hparams.route_ratio)
                 route = Route(self.span, random.permutation("route", kept)[:, :through])
             if self.teacher:
                 features = self.teacher(batch["pixels"] if "pixels" in batch else self.decode(clean), shape.grid)
@@ -226,11 +262,11 @@ class MaskDiTModule(ImageModule):
     ) -> dict[str, Tensor]:
         """`features` are the teacher's, for every patch."""
         settings, patch, extras = self.hparams, self.shape.patch, {}
-        early, early_patches = self.training and settings["internal_weight"], keep
+        early, early_patches = self.training and settings.internal_weight, keep
 
         def observe(index: int, tokens: Tensor, patches: Tensor | None) -> None:
             nonlocal early_patches
-            if features is not None and index == settings["repa_block"]:
+            if features is not None and index == settings.repa_block:
                 extras["repa"] = alignment_loss(self.projector(tokens), features, patches)
             if index == self.shape.internal_block:
                 early_patches = patches
@@ -242,7 +278,7 @@ class MaskDiTModule(ImageModule):
             extras["internal"] = masked_loss(draft, clean, noisy, weight, early_patches, patch, 0)["loss"]
         else:
             denoised = self(noisy, sigma, labels, keep, route, watcher)
-        terms = masked_loss(denoised, clean, noisy, weight, keep, patch, settings["mae_loss_coef"])
+        terms = masked_loss(denoised, clean, noisy, weight, keep, patch, settings.mae_loss_coef)
         if not extras:
             return terms
         total = sum((settings[f"{name}_weight"] * term for name, term in extras.items()), terms["loss"])
@@ -267,14 +303,14 @@ class MaskDiTModule(ImageModule):
 
     def sampling(self, **options: Any) -> MaskDiTSampling:
         sampling: MaskDiTSampling = super().sampling(**options)
-        sampling.check_guidance(self.shape.classes, has_early_output=bool(self.hparams["internal_weight"]))
-        sampling.refuse_other_objectives_keys(self.hparams["objective"])
+        sampling.check_guidance(self.shape.classes, has_early_output=bool(self.hparams.internal_weight))
+        sampling.refuse_other_objectives_keys(self.hparams.objective)
         self.objective.check(sampling)
         self._draw(0, sampling)  # Refuses a class that the model does not have.
         return sampling
 
     def preview_sampling(self) -> MaskDiTSampling:
-        cycle = self.shape.classes and self.run.sampling.get("class_idx") is None
+        cycle = self.shape.classes and self.run.config.sample.get("class_idx") is None
         return self.sampling(class_idx="all") if cycle else self.sampling()
 
     def _draw(self, seed: int, sampling: MaskDiTSampling) -> tuple[torch.Generator, Tensor, int]:
@@ -288,7 +324,7 @@ class MaskDiTModule(ImageModule):
         return generator, noise, drawn if sampling.class_idx is None else self._class(str(sampling.class_idx), seed)
 
     def _class(self, wanted: str, seed: int) -> int:
-        classes, names = self.shape.classes, self.hparams["class_names"] or []
+        classes, names = self.shape.classes, self.hparams.class_names or []
         if wanted in names:  # Before numbers, so that class_idx=1 is the folder `1` where there is one.
             return names.index(wanted)
         if wanted.removeprefix("-").isdecimal() and NULL_CLASS <= int(wanted) < classes:
@@ -311,7 +347,7 @@ class MaskDiTModule(ImageModule):
     def run_sampler(
         self, noise: Tensor, labels: Tensor, fresh_noise: Callable[[], Tensor], sampling: MaskDiTSampling
     ) -> Tensor:
-        sampling.refuse_other_objectives_keys(self.hparams["objective"])
+        sampling.refuse_other_objectives_keys(self.hparams.objective)
         network = guidable(self.model, self._weak_network(sampling), labels.to(self.device), sampling)
         noise = noise.to(self.device)
         if isinstance(self.objective, EDM):
@@ -345,17 +381,17 @@ class MaskDiTModule(ImageModule):
 
     def picture_side(self) -> int:
         shape = self.shape
-        if self.autoencoder:
-            self.autoencoder.require_channels(shape.channels)
-            return shape.resolution * self.autoencoder.geometry[1]
+        if self.codec.autoencoder:
+            self.codec.autoencoder.require_channels(shape.channels)
+            return shape.resolution * self.codec.autoencoder.geometry[1]
         if shape.channels not in (1, 3):
             raise UserError(f"Samples of {shape.channels} channels need model.autoencoder=..., or decode=false.")
         return shape.resolution
 
     def decode(self, samples: Tensor) -> Tensor:
-        if self.autoencoder is None:
+        if self.codec.autoencoder is None:
             return to_pixels(samples)
-        return self.autoencoder.decode(self.unscale_latents(samples))
+        return self.codec.decode(samples, rounded=False)
 
     # Other projects' files.
 
@@ -363,14 +399,14 @@ class MaskDiTModule(ImageModule):
     def import_original(cls, source: Path, settings: Mapping[str, Any]) -> ImportedModel:
         return original.read(cls, source, settings)
 
-    def exporters(self) -> dict[str, Callable[[Path], None]]:
-        weights = {name: t for name, t in self.stored_state().items() if not name.startswith(self.training_only)}
+    def exporters(self) -> Exporters:
+        weights = {name: t for name, t in stored_state(self).items() if not name.startswith(self.training_only)}
         without_teacher = {"repa_weight": 0.0, "repa_teacher": "facebook/dinov2-base"}
         formats: dict[str, Callable[[Path], None]] = {
-            "safetensors": lambda out: self.write_export(out, weights, **without_teacher)
+            "safetensors": lambda out: write_export(self, out, weights, **without_teacher)
         }
-        if not self.hparams["network"]:
+        if not self.hparams.network:
             formats["original"] = lambda out: original.write(weights, self.hparams, out)
-        if not self.hparams["network"] or type(self.model) is ConvNet:
+        if not self.hparams.network or type(self.model) is ConvNet:
             formats["diffusers"] = lambda out: write_pipeline(self, out)
         return formats

@@ -15,7 +15,9 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.tensors import read_torch_file, write_torch_file
 from lightning_diffusion.models.encoders.autoencoder import DEFAULT_AUTOENCODER
 from lightning_diffusion.recipes.maskdit.architecture import MODERN, SIZES
-from lightning_diffusion.training.module import DiffusionModule, ImportedModel
+from lightning_diffusion.training.importing import ImportedModel
+from lightning_diffusion.training.module import DiffusionModule
+from lightning_diffusion.training.weights import check_weights, load_weights, trainable_parameters
 
 State = dict[str, Tensor]
 
@@ -39,9 +41,9 @@ def read(cls: type[DiffusionModule], source: Path, given: Mapping[str, Any]) -> 
 
     module = cls(**checked(cls, settings, "model."))
     for name, state in states.items():
-        module.check_weights(state, f"{source} ({name})")
-    module.load_weights(weights, source)
-    ema = {name: states["ema"][name] for name in module.trainable()} if "ema" in states else None
+        check_weights(module, state, f"{source} ({name})")
+    load_weights(module, weights, source)
+    ema = {name: states["ema"][name] for name in trainable_parameters(module)} if "ema" in states else None
     step, moments = _optimizer_state(content.get("opt"), weights, source)
     return ImportedModel(module, ema, step or (int(source.stem) if source.stem.isdecimal() else 0), moments)
 

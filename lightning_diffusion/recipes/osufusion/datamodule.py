@@ -23,7 +23,21 @@ from lightning_diffusion.training.datamodule import DiffusionData, shaped
 
 
 class OsuFusionData(DiffusionData):
-    """A prepared dataset, or generated songs. docs/osufusion.md describes every argument."""
+    """Reads a prepared set of beatmaps.
+
+    Args:
+        root: A folder from `prepare`; by default generated songs.
+        batch_size: The examples on each device.
+        num_workers: The data loader's processes.
+        mode: `subsequence` crops `frames` frames, `random_length` half to twice that, and `full` takes whole maps.
+        frames: The length of a crop, at 8 ms a frame. Shorter maps are skipped.
+        max_length: Skips maps with more frames than this; 0 is no limit.
+        flip: Mirrors each cursor axis with probability ½.
+        rerate: Computes each crop's star rating, instead of taking that of the whole map.
+        skip_unreadable: Lists faulty files and trains without them.
+        val_size: How many songs to hold out, with all of their maps: a fraction if below 1, else a count.
+        val_max: The most validation songs taken by a fraction.
+    """
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """OsuFusion as a Lightning module."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from lightning_diffusion.config.build import Fraction
+from lightning_diffusion.config.sections import Section
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.flow import Flow
 from lightning_diffusion.diffusion.guidance import Guide
@@ -23,7 +24,7 @@ from lightning_diffusion.models.adapters.writing import write_peft_adapter
 from lightning_diffusion.models.frozen_base import FrozenBase, refuse_without_adapter
 from lightning_diffusion.models.packing import Quantization
 from lightning_diffusion.models.pretrained import weights_digest
-from lightning_diffusion.models.weightless import only_measuring
+from lightning_diffusion.models.weight_source import weight_source
 from lightning_diffusion.recipes.osufusion import judging
 from lightning_diffusion.recipes.osufusion.audio import BINS, read_audio, require_osu_libraries, spectrogram
 from lightning_diffusion.recipes.osufusion.data.dataset import find_entries
@@ -34,7 +35,9 @@ from lightning_diffusion.recipes.osufusion.objectives import objective_named
 from lightning_diffusion.recipes.osufusion.plots import plot
 from lightning_diffusion.recipes.osufusion.sampling import OsuFusionSampling
 from lightning_diffusion.recipes.osufusion.windows import blended
-from lightning_diffusion.sampling.files import SampleRequest
+from lightning_diffusion.sampling.files import SampleRequest, sample_notes
+from lightning_diffusion.training.defaults import RecipeDefaults
+from lightning_diffusion.training.exporting import Exporters, write_export
 from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.stored_models import load_part, read_stored
 
@@ -46,10 +49,38 @@ _REAL_WIDTH = 128  # A narrower network is a toy.
 _FRAMES_AT_ONCE = 16_384
 
 
-class OsuFusionModule(DiffusionModule):
-    """Denoises a map's six signals, given its song. docs/osufusion.md describes every argument."""
+class _Defaults(RecipeDefaults):
+    def for_full_size(self, model: Section) -> list[str]:
+        width = _with_base(model)["width"]
+        return ["osufusion"] if isinstance(width, int) and width >= _REAL_WIDTH else []
 
-    sampling_type = OsuFusionSampling
+    def for_method(self, model: Section, data: Section) -> list[str]:
+        return ["osufusion_diffusion"] if _with_base(model)["objective"] == "diffusion" else []
+
+    def toy_advice(self, module: Any) -> str | None:
+        return None if module.hparams.width >= _REAL_WIDTH else "For a real one, add model.width=128."
+
+
+class OsuFusionModule(DiffusionModule):
+    """Denoises a beatmap's six signals, given its song. The sizes that are left at null follow any `pretrained`.
+
+    Args:
+        width: The base channel count, at least 4; 24 by default.
+        depth: The pairs of residual and transformer blocks in each level of the UNet; 1 by default.
+        heads: The query heads, which share one key and value head; 2 by default.
+        head_width: The channels of a head; 16 by default.
+        attention_from: How many of the four levels, from the finest on, have no attention; 3 by default.
+        objective: `flow` (the default) for a rectified flow, or `diffusion` for noise prediction.
+        context_dropout: The fraction of examples trained without their settings and stars, for guidance.
+        pretrained: With an adapter, the checkpoint or export of the base.
+        adapter: `lora` or `dora` on a `pretrained` base; `none` trains every weight.
+        rank: The adapter's rank.
+        alpha: The adapter's alpha; by default its rank.
+        quantize: `int8`, `fp8` or `nf4` for the frozen base.
+        swap_blocks: How many blocks of the frozen base stay in host memory between their uses.
+    """
+
+    sampling_type, defaults = OsuFusionSampling, _Defaults()
     architecture_keys = (*SMALL, "adapter", "rank", "alpha", "pretrained_digest")
     free_keys = ("pretrained", "fixed_length", "quantize", "swap_blocks")
     always_autocast = True
@@ -78,13 +109,15 @@ class OsuFusionModule(DiffusionModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
-        if (adapter == "none") != (pretrained is None) and not (only_measuring() and width and not pretrained):
+        if (adapter == "none") != (pretrained is None):
             raise UserError(
                 "model.adapter and model.pretrained go together: an adapter needs a trained base. "
                 "To train all of a model's weights further, use init_from."
             )
-        refuse_without_adapter(self.hparams)
-        base = _load_base(pretrained, pretrained_digest) if pretrained else None
+        refuse_without_adapter(self.hparams.adapter, quantize, swap_blocks)
+        self.fixed_shapes, base = fixed_length, None
+        if pretrained:
+            base = weight_source().trained_model(Path(pretrained), partial(_load_base, pretrained, pretrained_digest))
         for key, default in SMALL.items():
             if base and self.hparams[key] not in (None, base.hparams[key]):
                 raise UserError(
@@ -93,42 +126,29 @@ class OsuFusionModule(DiffusionModule):
             if self.hparams[key] is None:
                 self.hparams[key] = base.hparams[key] if base else default
         self.hparams.update(pretrained_digest=base and weights_digest(base.model))
-        self.objective = objective_named(self.hparams["objective"])
+        self.objective = objective_named(self.hparams.objective)
         self.model = base.model.train() if base else UNet1D(*(self.hparams[key] for key in list(SMALL)[:-1]))
         if lora := Adapter.of(self.hparams):
             lora.add_to(self.model, _ADAPTED)
-            self.rest_on(FrozenBase(self.model, list(self.blocks()), quantize, swap_blocks))
-
-    @classmethod
-    def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
-        width = _with_base(config["model"])["width"]
-        return ["osufusion"] if isinstance(width, int) and width >= _REAL_WIDTH else []
-
-    @classmethod
-    def method_defaults(cls, config: Mapping[str, Any]) -> list[str]:
-        return ["osufusion_diffusion"] if _with_base(config["model"])["objective"] == "diffusion" else []
-
-    def toy_advice(self) -> str | None:
-        return None if self.hparams["width"] >= _REAL_WIDTH else "For a real one, add model.width=128."
+            self.frozen_base = FrozenBase(
+                self.model, list(self.blocks()), quantize, swap_blocks
+            ).load_unless_postponed()
 
     def blocks(self) -> Iterable[nn.Module]:
         return self.model.levels()
 
-    def has_fixed_shapes(self) -> bool:
-        return self.hparams["fixed_length"]
-
-    def count_examples(self, tensors: Mapping[str, Tensor]) -> int:
+    def check_batch(self, tensors: Mapping[str, Tensor]) -> int:
         return sum(len(values) for name, values in tensors.items() if name.endswith("signal"))
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
         """Examples of different lengths come in groups, as in `0/signal` and `1/signal`."""
         groups = [name.removesuffix("signal") for name in batch.tensors if name.endswith("signal")] or [""]
         keys = batch.keys.split([len(batch[f"{group}signal"]) for group in groups])
-        return {"loss": torch.cat([self._loss(batch, *pair) for pair in zip(groups, keys, strict=True)])}
+        return {"loss": torch.cat([self.group_loss(batch, *pair) for pair in zip(groups, keys, strict=True)])}
 
-    def _loss(self, batch: Batch, group: str, keys: Tensor) -> Tensor:
+    def group_loss(self, batch: Batch, group: str, keys: Tensor) -> Tensor:
         random, (clean, audio, context) = ExampleRandom(keys), (batch[f"{group}{name}"] for name in self.batch_names)
-        dropped = random.uniform("context dropout") < self.hparams["context_dropout"]
+        dropped = random.uniform("context dropout") < self.hparams.context_dropout
         return self.objective.loss(lambda x, time: self.model(x, audio, time, context, dropped), clean, random)
 
     # Sampling.
@@ -186,7 +206,7 @@ class OsuFusionModule(DiffusionModule):
             partial(self.generate, sampling=sampling, at_once=request.batch_size),
             request,
             sampling,
-            self.sample_notes(sampling),
+            sample_notes(sampling, self.run.choices),
         )
 
     def check_sampling(self) -> None:
@@ -214,7 +234,7 @@ class OsuFusionModule(DiffusionModule):
 
     def measure(self, reference: Path | None, sampling: OsuFusionSampling, seeds: Sequence[int]) -> dict[str, Any]:
         require_osu_libraries()
-        skip = self.config.get("data", {}).get("skip_unreadable", False)
+        skip = self.run.config.data.get("skip_unreadable", False)
         entries = (
             find_entries(reference, skip, "reference") if reference else self.run.reopen_data(OsuFusionData).entries[1]
         )
@@ -224,9 +244,9 @@ class OsuFusionModule(DiffusionModule):
 
     # Exports.
 
-    def exporters(self) -> dict[str, Callable[[Path], None]]:
+    def exporters(self) -> Exporters:
         formats = {**super().exporters(), "merged": self._export_merged}
-        if self.hparams["adapter"] != "none":
+        if self.hparams.adapter != "none":
             formats["peft"] = lambda out: write_peft_adapter(self.model, out)
         return formats
 
@@ -235,20 +255,20 @@ class OsuFusionModule(DiffusionModule):
             self.frozen_base.load_whole()
         merge_adapters(network := deepcopy(self.model))
         whole = {"adapter": "none", "pretrained": None, "pretrained_digest": None, "quantize": "none", "swap_blocks": 0}
-        self.write_export(out, network.state_dict(prefix="model."), **whole)
+        write_export(self, out, network.state_dict(prefix="model."), **whole)
 
 
 def _with_base(model: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the architecture's settings, with a pretrained model's in the place of those that are null."""
     path = model.get("pretrained")
-    base = read_stored(Path(path), "model.pretrained").config["model"] if path and Path(path).exists() else SMALL
+    base = read_stored(Path(path), "model.pretrained").config.model if path and Path(path).exists() else SMALL
     return {key: model.get(key) or base.get(key) for key in SMALL}
 
 
 def _load_base(path: str, digest: str | None) -> OsuFusionModule:
     """An adapter's checkpoint leaves the base out, so it must find exactly the weights that it was trained on."""
     base = load_part(Path(path), "model.pretrained", OsuFusionModule, "an OsuFusion model")
-    if base.hparams["adapter"] != "none":
+    if base.hparams.adapter != "none":
         raise UserError(f"model.pretrained={path} is not a whole OsuFusion model. Merge an adapter with format=merged.")
     if digest not in (None, weights_digest(base.model)):
         raise UserError(f"model.pretrained={path} has other weights than this adapter was trained on.")

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from lightning_diffusion.cache.fault_lists import fault_list
 from lightning_diffusion.cache.hashing import digest
+from lightning_diffusion.cache.tensor_store import encoded_cache
 from lightning_diffusion.config.build import Fraction, Side
 from lightning_diffusion.data.captioned.augmentation import Augmentation, SubsetTransform
 from lightning_diffusion.data.captioned.buckets import Bucketing, BucketOrder, BucketSpec, Interpolation, Size
@@ -38,7 +39,6 @@ from lightning_diffusion.data.history import History
 from lightning_diffusion.data.labelled.source import LabelledDataset
 from lightning_diffusion.data.splitting import report_leaks
 from lightning_diffusion.data.stream import Examples, Order
-from lightning_diffusion.data.tensor_store import encoded_cache
 from lightning_diffusion.data.twins import ExampleHashes
 from lightning_diffusion.diffusion.randomness import shuffled
 from lightning_diffusion.errors import UserError
@@ -46,20 +46,57 @@ from lightning_diffusion.files.text import check_encoding
 from lightning_diffusion.models.encoders.autoencoder import Autoencoder
 from lightning_diffusion.models.encoders.text import PromptEncoder, TextEncoder
 from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
+from lightning_diffusion.recipes.text_to_image.prior_preservation import ClassImages
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.hardware import without_full_collections
 from lightning_diffusion.training.datamodule import DiffusionData, shaped
+from lightning_diffusion.training.weights import frozen_networks
 
 log = logging.getLogger(__name__)
 
 _PREVIEW_PROMPTS = 16
+_COUNTED_TAGS = 1000
 
 
 class CaptionedData(DiffusionData):
-    """Without a `root`, captioned digits. docs/captioned-data.md describes the layouts and every argument."""
+    """Reads captioned images in any of the layouts of docs/captioned-data.md.
 
-    free_keys = (*DiffusionData.free_keys, "skip_uncaptioned", "mask_root", "overrides")
+    Args:
+        root: A folder, a kohya or musubi-tuner TOML file, or a Hub dataset; by default the built-in captioned digits.
+        batch_size: The examples on each device. The default shrinks to fit a small dataset.
+        num_workers: The data loader's processes. Their number does not affect the results.
+        resolution: The side of the square images in pixels, and about the area of buckets; by default the model's.
+        buckets: Turns on aspect ratio bucketing, as in kohya's scripts.
+        bucket_step: The step of a bucket's sides; 64 by default, and less below 256 px.
+        bucket_min: The shortest side of a bucket; by default half of the resolution.
+        bucket_max: The longest side of a bucket; by default twice the resolution.
+        bucket_no_upscale: Only shrinks images, and rounds their sides down to a multiple of the step.
+        interpolation: The filter that resizes images.
+        flip: Flips each image horizontally with probability ½.
+        random_crop: Crops at a random place instead of the centre, so that latents cannot be cached.
+        caption_dropout: The fraction of captions replaced by the empty one, for classifier-free guidance.
+        shuffle_tags: Shuffles a caption's comma-separated tags.
+        keep_tokens: How many leading tags are neither shuffled nor dropped.
+        tag_dropout: The probability of dropping each tag.
+        caption_column: A table's caption column; by default the first of `text`, `caption`, `captions` and `prompt`.
+        image_column: The image column of Parquet files and Hugging Face datasets.
+        caption_lines: `all` makes each line of a caption file a separate caption, like kohya's wildcard mode.
+        default_caption: The caption of images without one, such as DreamBooth's instance prompt.
+        encoding: The encoding of text files that are neither UTF-8 nor marked, such as `cp1252`.
+        skip_unreadable: Lists unreadable images and trains without them.
+        skip_uncaptioned: Lists images without a caption and trains without them.
+        cache_latents: Whether images are encoded once; by default they are, unless crops are random.
+        cache_text: Whether captions are encoded once; by default they are, unless they or their encoder change.
+        val_size: How much to hold out if the data has no validation split: a fraction if below 1, else a count.
+        val_max: The most validation examples taken by a fraction, or from an existing split.
+        masked_loss: Weights the loss by each image's mask or alpha channel.
+        mask_root: A folder of masks with the images' names.
+        overrides: The keys that win over a TOML file's values. Those that you type join them.
+    """
 
+    free_keys = (*DiffusionData.free_keys, "skip_uncaptioned", "mask_root", "overrides", "prior_root")
+
+    class_images: ClassImages | None = None  # in the fine-tuning recipes
     threads: int | None = None  # that check the pictures; None: one for each core
     assumed = False  # whether it stands for pictures of every bucket, and reads none
     # Whether the text encoder may run in every step. If not, a few variants are stored of captions that are rewritten.
@@ -133,6 +170,8 @@ class CaptionedData(DiffusionData):
     def reset(self, history: History) -> None:
         super().reset(history)
         self.source.reading = replace(self.source.reading, history=history)
+        if self.class_images:
+            self.class_images = replace(self.class_images, items=[])
 
     @property
     def origin(self) -> str:
@@ -166,7 +205,8 @@ class CaptionedData(DiffusionData):
     @cached_property
     def items(self) -> tuple[list[Item], list[Item]]:
         """The dataset's own training and validation splits."""
-        self.check_subsets()
+        if self.class_images is None and any(subset.is_prior for subset in self.source.subsets):
+            raise UserError(f"{self.root} has is_reg, which only the fine-tuning recipes support.")
         found = self.source.find(self.transform_for)
         self.layout = found.layout
         if not found.train:
@@ -174,10 +214,6 @@ class CaptionedData(DiffusionData):
         advice = partial(what_was_sought, self.root) if self.root and found.layout == SIDECARS else str
         check = RecordCheck(self.framing, self.tolerance, self.history, self.threads, advice)
         return check.items(found.train, self.origin, "train"), check.items(found.val, self.origin, "val")
-
-    def check_subsets(self) -> None:
-        if any(subset.is_prior for subset in self.source.subsets):
-            raise UserError(f"{self.root} has is_reg, which only the fine-tuning recipes support.")
 
     def held_out(self, count: int, hashes: Callable[[], ExampleHashes]) -> tuple[Sequence[int], Sequence[int]]:
         """A set too small to spare a whole example, as DreamBooth's are, keeps them all."""
@@ -231,7 +267,8 @@ class CaptionedData(DiffusionData):
     def fingerprint(self) -> str:
         items = self.training_items
         content = digest([(item.content, item.bucket, item.captions, item.repeats, *item.extras) for item in items])
-        return f"{len(items):,} examples at {self.framing.resolution} px with fingerprint {content[:12]}"
+        own = f"{len(items):,} examples at {self.framing.resolution} px with fingerprint {content[:12]}"
+        return own + self.class_images.fingerprint() if self.class_images else own
 
     def validation_fingerprint(self) -> str:
         if not isinstance(held_out := self.splits[1], CaptionedExamples):
@@ -256,7 +293,8 @@ class CaptionedData(DiffusionData):
                 self.encode_for(module, self.trainer.strategy.root_device)
 
     def all_items(self) -> list[Item]:
-        return [item for split in self.splits if split for item in cast(CaptionedExamples, split).items]
+        own = [item for split in self.splits if split for item in cast(CaptionedExamples, split).items]
+        return own + self.class_images.items if self.class_images else own
 
     def assume(self) -> None:  # type: ignore[override]
         self.assumed = True
@@ -268,7 +306,11 @@ class CaptionedData(DiffusionData):
         else:
             sizes = [item.bucket for item in self.training_items]
         extremes = dict.fromkeys(pick(sizes, key=math.prod) for pick in (max, min))
-        return [self.batch_of(size, module) for size in extremes]
+        prior = {}
+        if self.class_images and self.class_images.is_used:
+            square = self.batch_of((self.framing.resolution,) * 2, module)
+            prior = {f"prior.{name}": tensor for name, tensor in square.items()}
+        return [{**self.batch_of(size, module), **prior} for size in extremes]
 
     def cache_bytes(self, module: TextToImageModule) -> int:
         text, usual, size = cast(PromptEncoder, module.text), SubsetTransform(self.framing, self.augmentation), 0
@@ -296,14 +338,10 @@ class CaptionedData(DiffusionData):
 
     def text_of(self, module: TextToImageModule) -> dict[str, Tensor]:
         """The shapes of a batch's captions."""
-        text, count, config = cast(TextEncoder, module.text), self.batch_size, module.model.config
+        text = cast(TextEncoder, module.text)
         if self.live_text(text):
-            return text.tokenize([""] * count)
-        tensors = {"hidden": shaped(count, text.tokenize.limit, config.cross_attention_dim)}
-        if config.addition_embed_type == "text_time":
-            added = config.projection_class_embeddings_input_dim
-            tensors["pooled"] = shaped(count, added - 6 * config.addition_time_embed_dim)
-        return tensors
+            return text.tokenize([""] * self.batch_size)
+        return text.batch_shapes(self.batch_size, module.model.config)
 
     @property
     def live_pictures(self) -> bool:
@@ -318,18 +356,34 @@ class CaptionedData(DiffusionData):
     def encode_for(self, module: TextToImageModule, device: torch.device) -> None:
         """Fill the caches with the module's encoders, apart from those that must run in every step."""
         text = cast(PromptEncoder, module.text)
+        if self.class_images and self.class_images.is_used:
+            self._add_class_images(self.class_images, module, device)
         self.check_buckets(module.side_multiple)
         text.stored_dtype = module.text_dtype(self.trainer.precision if self.trainer else "32-true")
         self.fill_cache(module, device)
         self.report_long_captions(text)
         self.encoding.tokenizers = cast(TextEncoder, text).tokenize if self.live_text(text) else None
         module.prepare_sampling([module.sampling()], device)  # for the previews
-        for encoder in module.frozen_networks():  # The model is about to move to the device.
+        for encoder in frozen_networks(module):  # The model is about to move to the device.
             encoder.unload()
+        if self.class_images:  # The metadata of a fine-tuned model's exports counts its examples and tags.
+            captions = (caption for item in self.training_items for caption in item.captions)
+            tags = Counter(filter(None, (tag.strip().lower() for caption in captions for tag in caption.split(","))))
+            module.run.notes.update(examples=len(self.splits[0].indices), tags=dict(tags.most_common(_COUNTED_TAGS)))
+
+    def _add_class_images(self, class_images: ClassImages, module: TextToImageModule, device: torch.device) -> None:
+        items = class_images.items = [*class_images.given, *self.draw_class_images(module, device)]
+        prior = CaptionedExamples(items, self.framing, self.encoding, self.augmentation, repeat=True)
+        cast(CaptionedExamples, self.splits[0]).prior = prior
+        log.info("Using %s class pictures for prior preservation.", len(items))
+
+    def draw_class_images(self, module: TextToImageModule, device: torch.device) -> list[Item]:
+        """Returns the class images that the base draws in addition to the given ones."""
+        return []
 
     def fill_cache(self, module: TextToImageModule, device: torch.device) -> None:
         text = cast(PromptEncoder, module.text)
-        encoders = None if self.live_pictures else module.autoencoder, None if self.live_text(text) else text
+        encoders = None if self.live_pictures else module.codec.autoencoder, None if self.live_text(text) else text
         self.encode(self.all_items(), *encoders, device)
 
     def report_long_captions(self, text: PromptEncoder) -> None:

@@ -1,97 +1,54 @@
-"""Captioned pictures, with class pictures for prior preservation (Ruiz et al., 2023)."""
+"""The class images of prior preservation (Ruiz et al., 2023), which keep a fine-tuned model from forgetting."""
 
-import logging
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from lightning_diffusion.cache.hashing import digest
-from lightning_diffusion.config.build import checked
 from lightning_diffusion.data.captioned.augmentation import SubsetTransform
-from lightning_diffusion.data.captioned.buckets import Size
-from lightning_diffusion.data.captioned.examples import CaptionedExamples
 from lightning_diffusion.data.captioned.items import Item, RecordCheck
 from lightning_diffusion.data.captioned.layouts import find_records
 from lightning_diffusion.data.captioned.records import Record
-from lightning_diffusion.recipes.text_to_image.datamodule import CaptionedData
-from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
-
-log = logging.getLogger(__name__)
-
-_COUNTED_TAGS = 1000
 
 
-class FineTuningData(CaptionedData):
-    """Class pictures come from `prior_root` and a TOML file's `is_reg` subsets. `class_prompt` captions bare ones."""
+@dataclass
+class ClassImages:
+    """They come from the folder `root` and from a TOML file's `is_reg` subsets. `prompt` captions those without one."""
 
-    free_keys = (*CaptionedData.free_keys, "prior_root")
-
-    def __init__(
-        self,
-        root: str | Path | None = None,
-        *,
-        prior_root: Path | None = None,
-        class_prompt: str | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(root, **checked(CaptionedData, options, "data."))
-        self.prior_root, self.class_prompt = prior_root, class_prompt
-        self._prior_items: list[Item] = []
-
-    def check_subsets(self) -> None:
-        """Every kind is supported."""
+    data: Any  # the CaptionedData that they belong to
+    root: Path | None
+    prompt: str | None
+    items: list[Item] = field(default_factory=list)  # the given ones and any that the base has drawn
 
     @property
-    def has_prior(self) -> bool:
-        return bool(self.prior_root or self.class_prompt or any(subset.is_prior for subset in self.source.subsets))
+    def has_files(self) -> bool:
+        return bool(self.root or any(subset.is_prior for subset in self.data.source.subsets))
 
-    def all_items(self) -> list[Item]:
-        return [*super().all_items(), *self._prior_items]
+    @property
+    def is_used(self) -> bool:
+        return self.has_files or bool(self.prompt)
 
-    def _prior_transform(self, settings: Mapping[str, Any]) -> SubsetTransform:
-        """Square, so that any class picture can join a batch from any bucket."""
-        return self.transform_for(settings)._replace(framing=replace(self.framing, buckets=False))
+    def _transform(self, settings: Mapping[str, Any]) -> SubsetTransform:
+        """Makes the images square, so that any of them can join a batch from any bucket."""
+        return self.data.transform_for(settings)._replace(framing=replace(self.data.framing, buckets=False))
 
-    def checked_prior(self, records: list[Record], part: str) -> list[Item]:
-        tolerance = replace(self.tolerance, default_caption=self.class_prompt)
-        check = RecordCheck(self._prior_transform({}).framing, tolerance, self.history)
-        return check.items(records, self.origin, part)
+    def checked(self, records: list[Record], part: str) -> list[Item]:
+        policy = replace(self.data.tolerance, default_caption=self.prompt)
+        return RecordCheck(self._transform({}).framing, policy, self.data.history).items(
+            records, self.data.origin, part
+        )
 
     @cached_property
-    def given_prior(self) -> list[Item]:
-        records = self.source.records(self._prior_transform, prior=True)
-        if self.prior_root is not None:
-            records += find_records(Path(self.prior_root), self.source.reading, "data.prior_root").train
-        return self.checked_prior(records, "prior") if records else []
-
-    def further_prior(self, module: TextToImageModule, device: torch.device) -> list[Item]:
-        """Class pictures that the base draws."""
-        return []
+    def given(self) -> list[Item]:
+        source = self.data.source
+        records = source.records(self._transform, prior=True)
+        if self.root is not None:
+            records += find_records(Path(self.root), source.reading, "data.prior_root").train
+        return self.checked(records, "prior") if records else []
 
     def fingerprint(self) -> str:
-        given = [(item.content, item.captions, item.repeats, *item.extras) for item in self.given_prior]
-        return super().fingerprint() + (f" and {len(given):,} class pictures {digest(given)[:12]}" if given else "")
-
-    def batch_of(self, size: Size, module: TextToImageModule) -> dict[str, Tensor]:
-        tensors = super().batch_of(size, module)
-        if self.has_prior:
-            prior = super().batch_of((self.framing.resolution,) * 2, module)
-            tensors.update({f"prior.{name}": tensor for name, tensor in prior.items()})
-        return tensors
-
-    def encode_for(self, module: TextToImageModule, device: torch.device) -> None:
-        if self.has_prior:
-            self._prior_items = [*self.given_prior, *self.further_prior(module, device)]
-            prior = CaptionedExamples(self._prior_items, self.framing, self.encoding, self.augmentation, repeat=True)
-            cast(CaptionedExamples, self.splits[0]).prior = prior
-            log.info("Using %s class pictures for prior preservation.", len(self._prior_items))
-        super().encode_for(module, device)
-        captions = (caption for item in self.training_items for caption in item.captions)
-        tags = Counter(filter(None, (tag.strip().lower() for caption in captions for tag in caption.split(","))))
-        module.run.notes.update(examples=len(self.splits[0].indices), tags=dict(tags.most_common(_COUNTED_TAGS)))
+        """Returns what the class images add to their dataset's fingerprint."""
+        given = [(item.content, item.captions, item.repeats, *item.extras) for item in self.given]
+        return f" and {len(given):,} class pictures {digest(given)[:12]}" if given else ""

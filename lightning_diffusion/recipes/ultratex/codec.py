@@ -1,12 +1,14 @@
 """Between views and tokens. Each view is encoded and decoded by itself."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from lightning_diffusion.files.images import from_pixels, to_pixels
 from lightning_diffusion.models.encoders.autoencoder import Decoder, takes_frames
-from lightning_diffusion.models.encoders.latent_codec import TokenAutoencoder
+from lightning_diffusion.models.encoders.latent_codec import LatentCodec, TokenAutoencoder
+from lightning_diffusion.models.families.registry import FAMILIES
 from lightning_diffusion.models.frozen import Frozen, without_autocast
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
 from lightning_diffusion.recipes.ultratex.canvas import TOKEN_SIDE, Tokens, Views, gather, join, scatter, split
@@ -19,16 +21,13 @@ class Codec(TokenAutoencoder):
         if autoencoder:
             super().__init__(autoencoder)
         else:
-            super().__init__(BACKBONES[backbone].family(pretrained).source, "vae", "model.pretrained")
+            super().__init__(FAMILIES[backbone](pretrained).source, "vae", "model.pretrained")
         self.background = BACKBONES[backbone].background
         self._backgrounds: dict[int, Tensor] = {}
-        self._placed_statistics: dict[torch.device, tuple[Tensor, ...]] = {}
 
-    def _statistics(self, device: torch.device) -> tuple[Tensor, ...]:
-        """They stay on the device, since a copy makes it wait."""
-        if device not in self._placed_statistics:
-            self._placed_statistics[device] = tuple(x.to(device) for x in self.token_statistics())
-        return self._placed_statistics[device]
+    @cached_property
+    def _codec(self) -> LatentCodec:
+        return self.codec()
 
     @torch.no_grad()
     def _encode(self, x: Tensor) -> Tensor:
@@ -37,8 +36,7 @@ class Codec(TokenAutoencoder):
         x = x[None, : network.config.get("in_channels", 3)].to(self.dtype)
         with without_autocast(x.device):
             latents = network.encode(x[:, :, None] if takes_frames(network) else x).latent_dist.mode()[0].float()
-        mean, deviation = self._statistics(x.device)
-        return (functional.pixel_unshuffle(latents.flatten(0, -3), self.patch) - mean) / deviation
+        return self._codec.to(x.device).normalize(latents.flatten(0, -3))
 
     def tokens(self, views: Views, cells: Tensor, *, condition: bool) -> Tokens:
         """Where the autoencoder takes alpha, a condition's is its token mask: the published weights expect that."""
@@ -59,8 +57,7 @@ class Codec(TokenAutoencoder):
 
     def latents(self, canvas: Tensor) -> Tensor:
         """The six views as the decoder takes them."""
-        mean, deviation = self._statistics(canvas.device)
-        return functional.pixel_shuffle(split(canvas) * deviation + mean, self.patch)
+        return self._codec.to(canvas.device).denormalize(split(canvas))
 
     @torch.no_grad()
     def pixels(self, canvas: Tensor, foreground: Tensor, tuned: Frozen | None = None) -> Tensor:

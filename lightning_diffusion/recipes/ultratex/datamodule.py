@@ -36,7 +36,25 @@ log = logging.getLogger(__name__)
 
 
 class UltraTexData(DiffusionData):
-    """Assets from a folder or a manifest, or generated shapes. docs/ultratex.md describes every argument."""
+    """Reads rendered assets for either stage.
+
+    Args:
+        root: A folder of assets, or a manifest; by default generated shapes.
+        manifest: The training manifest; by default `train.json` in `root`, or else all of its subfolders.
+        val_manifest: The validation manifest; by default `eval.json` in `root`.
+        foreground_ratios: A file of the share of pixels that each asset covers; by default `foreground_ratios.json`.
+        batch_size: The examples on each device.
+        num_workers: The data loader's processes.
+        resolution: The side of one view in pixels: a multiple of 16, up to 4,096.
+        target: What the model paints: `albedo` or `roughness_metallic`.
+        degrade: Resizes reference images to 512 px and back.
+        length_aware: Batches assets of similar foreground ratio, so that ranks finish a step together.
+        cache_latents: Encodes every image once, and caches its foreground tokens.
+        check_pictures: Opens every image before the first step; with false, only their presence is checked.
+        skip_unreadable: Lists faulty assets and trains without them.
+        val_size: How much to hold out, as a fraction or a count; by default a fifth, and at most 32 assets.
+        val_max: The most validation assets taken by a fraction, or from a validation manifest.
+    """
 
     free_keys = (*DiffusionData.free_keys, "manifest", "val_manifest", "foreground_ratios")
 

@@ -18,10 +18,12 @@ from lightning_diffusion.files.text import read_json
 from lightning_diffusion.models.adapters.lora import ADAPTER, adapted_layers
 from lightning_diffusion.models.adapters.reading import stated_alpha
 from lightning_diffusion.models.adapters.writing import DIFFUSERS_NAME, scaled_pair
+from lightning_diffusion.models.families.registry import FAMILIES
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
 from lightning_diffusion.recipes.ultratex.backbones.base import Backbone
-from lightning_diffusion.training.module import ImportedModel
+from lightning_diffusion.training.importing import ImportedModel
+from lightning_diffusion.training.weights import check_weights, stored_state
 
 ORIGINAL_NAME, ARGUMENTS_NAME = "dit_lora.safetensors", "train_args.json"
 
@@ -86,7 +88,7 @@ def import_lora(cls: Any, source: Path, given: Mapping[str, Any]) -> ImportedMod
         indices = [index for index in blocks if names & _layout(whole, [index], is_original).keys()]
         indices_given = settings.get("block_indices") or (indices if 0 < len(indices) < len(blocks) else None)
         module = cls(**checked(cls, {**settings, "block_indices": indices_given}, "model."))
-    layout = _layout(module.model, module.hparams["block_indices"], is_original)
+    layout = _layout(module.model, module.hparams.block_indices, is_original)
     wanted = {(name, letter) for name in layout for letter in "AB"}
     problems = [f"{name}.lora_{letter} is missing" for name, letter in sorted(wanted - halves.keys())]
     problems += [f"{name} is not a target" for name in sorted(names - layout.keys())]
@@ -98,7 +100,7 @@ def import_lora(cls: Any, source: Path, given: Mapping[str, Any]) -> ImportedMod
         for part, up in zip(parts, halves[name, "B"].tensor_split(len(parts)), strict=True):
             weights[f"model.transformer.{part}.lora_A.{ADAPTER}.weight"] = halves[name, "A"].clone()
             weights[f"model.transformer.{part}.lora_B.{ADAPTER}.weight"] = up.clone()
-    module.check_weights({**module.stored_state(), **weights}, path)
+    check_weights(module, {**stored_state(module), **weights}, path)
     module.load_state_dict(weights, strict=False, assign=True)
     step = re.fullmatch(r"checkpoint-(\d+)", path.absolute().parent.name)
     return ImportedModel(module, None, int(step[1]) if step else 0, {})
@@ -132,7 +134,7 @@ def _settings(
     backbone = given.get("backbone") or metadata.get("backbone") or _backbone_of({name for name, _ in halves})
     if backbone not in BACKBONES:
         raise UserError(f"{path} is for {backbone}. The backbones are: {', '.join(BACKBONES)}.")
-    pretrained = given.get("pretrained", BACKBONES[backbone].family.published)
+    pretrained = given.get("pretrained", FAMILIES[backbone].published)
     return {
         **{"backbone": backbone, "pretrained": pretrained, "rank": min(ranks), "alpha": alpha, "adapter": "lora"},
         **{"resolution": 2048, "published_sampling": True, "half_precision_base": pretrained != MINIATURE},

@@ -5,13 +5,14 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from lightning_diffusion.config.build import TimeShift
+from lightning_diffusion.config.sections import Section
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.flow import Flow, shifted
 from lightning_diffusion.diffusion.guidance import Guide
@@ -21,12 +22,12 @@ from lightning_diffusion.models.adapters.lora import Adapter
 from lightning_diffusion.models.adapters.writing import ExportOptions, write_diffusers_lora
 from lightning_diffusion.models.contents import weights_hash
 from lightning_diffusion.models.families.flow_transformer import FlowTransformer
+from lightning_diffusion.models.families.registry import FAMILIES
 from lightning_diffusion.models.frozen import Frozen
 from lightning_diffusion.models.frozen_base import FrozenBase, refuse_without_adapter
 from lightning_diffusion.models.lazy_weights import LazyWeights
 from lightning_diffusion.models.packing import Quantization
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
-from lightning_diffusion.models.weightless import only_measuring
 from lightning_diffusion.recipes.ultratex import fused_lora, texturing
 from lightning_diffusion.recipes.ultratex.attention import PrefixCache
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES, BackboneName
@@ -37,22 +38,53 @@ from lightning_diffusion.recipes.ultratex.data.examples import ViewSettings, tok
 from lightning_diffusion.recipes.ultratex.decoder.module import UltraTexDecoderModule, is_decoder_file, tuned_decoder
 from lightning_diffusion.recipes.ultratex.prompts import Prompts
 from lightning_diffusion.recipes.ultratex.sampling import UltraTexSampling
-from lightning_diffusion.recipes.ultratex.stage import Stage
+from lightning_diffusion.recipes.ultratex.stage import Stage, StageDefaults
 from lightning_diffusion.sampling.files import SampleRequest
-from lightning_diffusion.training.module import ImportedModel
+from lightning_diffusion.training.exporting import Exporters
+from lightning_diffusion.training.importing import ImportedModel
+from lightning_diffusion.training.module import MemorySavings
 
 _TRAINING_TIMES = 1000
 
 
-class UltraTexModule(Stage):
-    """Flow matching on the foreground tokens of six views. docs/ultratex.md describes every argument."""
+class _Defaults(StageDefaults):
+    def for_full_size(self, model: Section) -> list[str]:
+        return [] if model.pretrained == MINIATURE else ["ultratex", "ultratex_lora"]
 
-    sampling_type = UltraTexSampling
+    def for_method(self, model: Section, data: Section) -> list[str]:
+        return ["whole_model"] if model.pretrained != MINIATURE and model.adapter == "none" else []
+
+
+class UltraTexModule(Stage):
+    """Trains a flow transformer to paint six views of a mesh, by flow matching on their foreground tokens.
+
+    Args:
+        backbone: The family of the transformer: `qwen21`, `krea2` or `flux2`.
+        pretrained: A Hub id, a diffusers folder, or `miniature`.
+        autoencoder: A Hub id or folder that replaces the pipeline's VAE.
+        decoder: A run or export of the decoder stage.
+        text_cache: Upstream's file of text embeddings, which then replaces the pipeline's text encoder.
+        adapter: `lora`; `none` trains every weight.
+        rank: The LoRA's rank.
+        alpha: The LoRA's alpha; by default its rank.
+        block_indices: The blocks that get a LoRA; by default all. FLUX.2's single-stream blocks come last.
+        attention: `full`, or for `qwen21` also `block_causal`; by default the backbone's own.
+        keep_ratio: The fraction of 64-token key blocks that each query block attends to; 1 is dense attention.
+        ref_timestep_zero: For Krea 2, modulates the normals and the reference image with timestep 0.
+        mu: The timestep shift; by default the backbone's, for the resolution.
+        published_sampling: For FLUX.2, samples with upstream's inference shift. `import` sets it.
+        half_precision_base: Keeps the frozen base in bf16, and computes in bf16 whatever `trainer.precision` says.
+        long_asset_tokens: An asset with more tokens runs in chunks, and keeps its blocks' inputs in host memory.
+        quantize: `int8`, `fp8` or `nf4` for the frozen base.
+        swap_blocks: How many blocks of the frozen base stay in host memory between their uses.
+    """
+
+    sampling_type, defaults = UltraTexSampling, _Defaults()
     architecture_keys = ("backbone", "adapter", "rank", "alpha", "block_indices")
     free_keys = ("decoder", "half_precision_base", "long_asset_tokens", "quantize", "swap_blocks")
     always_autocast = True
-    free_savings: ClassVar = {"half_precision_base": True}
-    slow_savings: ClassVar = {"long_asset_tokens": 8192}
+    memory_savings = MemorySavings(free={"half_precision_base": True}, slow={"long_asset_tokens": 8192})
+    fixed_shapes = False
 
     model: Backbone
     prompts: Prompts
@@ -91,7 +123,7 @@ class UltraTexModule(Stage):
             raise UserError("model.ref_timestep_zero is for krea2. qwen21 always has it, and flux2 never.")
         if indices and adapter == "none":
             raise UserError("model.block_indices places adapters, so it needs model.adapter=lora.")
-        refuse_without_adapter(self.hparams)
+        refuse_without_adapter(self.hparams.adapter, quantize, swap_blocks)
 
         self.grid = resolution // TOKEN_SIDE
         self.mu = kind.time_shift(self.grid**2) if mu is None else mu
@@ -99,7 +131,7 @@ class UltraTexModule(Stage):
         self.half_base = half_precision_base and adapter != "none"
         self.objective = Flow(draw_time=partial(_training_time, self.mu))
         self.decoder = Frozen(partial(tuned_decoder, Path(decoder), self.codec)) if decoder else None
-        network, lazy = self._transformer(family := kind.family(pretrained))
+        network, lazy = self._transformer(family := FAMILIES[backbone](pretrained))
         self.model = kind(network, pattern, keep_ratio, ref_timestep_zero, long_asset_tokens).train()
         self.prompts = Prompts(backbone, pretrained, text_cache, family.text_width(network.config))
         if indices and indices[-1] >= (count := len(self.model.blocks())):
@@ -107,50 +139,39 @@ class UltraTexModule(Stage):
         if lora := Adapter.of(self.hparams):
             targets = [name for names in self.model.adapted_modules(indices).values() for name in names]
             lora.add_to(self.model, [f"transformer.{name}" for name in targets])
-            self.rest_on(FrozenBase(self.model, list(self.blocks()), quantize, swap_blocks, lazy))
+            self.frozen_base = FrozenBase(
+                self.model, list(self.blocks()), quantize, swap_blocks, lazy
+            ).load_unless_postponed()
 
     def _transformer(self, family: FlowTransformer) -> tuple[Any, LazyWeights | None]:
         width = family.network_config()["in_channels"]
-        if not only_measuring() and self.codec.token_width != width:
+        if self.codec.token_width != width:
             raise UserError(
                 f"{self.codec.key}={self.codec.name} makes tokens of {self.codec.token_width} values, "
                 f"and the transformer takes {width}."
             )
         dtype = torch.bfloat16 if self.half_base else torch.float32
-        return family.lazy_network(dtype) if self.hparams["quantize"] != "none" else (family.network(dtype), None)
-
-    @classmethod
-    def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
-        shared = super().full_size_defaults(config)
-        return [*shared, "ultratex_lora"] if shared else []
-
-    @classmethod
-    def method_defaults(cls, config: Mapping[str, Any]) -> list[str]:
-        model = config["model"]
-        return ["whole_model"] if model["pretrained"] != MINIATURE and model["adapter"] == "none" else []
+        return family.lazy_network(dtype) if self.hparams.quantize != "none" else (family.network(dtype), None)
 
     def pretrained_parts(self) -> dict[str, Callable[[], str]]:
         # The text encoder is left out, since prepared embeddings spare its download.
-        family = BACKBONES[self.hparams["backbone"]].family(self.hparams["pretrained"])
+        family = FAMILIES[self.hparams.backbone](self.hparams.pretrained)
         parts = {**super().pretrained_parts(), **family.weight_hashes([])}
-        if cache := self.hparams["text_cache"]:
+        if cache := self.hparams.text_cache:
             parts["model.text_cache/embeddings"] = partial(weights_hash, cache, "model.text_cache")
         return parts
 
     def blocks(self) -> Iterable[nn.Module]:
         return self.model.blocks().values()
 
-    def has_fixed_shapes(self) -> bool:
-        return False
-
     def velocity(self, target: Tokens, time: Tensor, given: Conditions, cache: PrefixCache | None = None) -> Tensor:
         with torch.autocast(time.device.type, torch.bfloat16) if self.half_base else nullcontext():
             return self.model(target, time, given, cache).float()
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
-        return {"loss": torch.cat([self._loss(batch, place) for place in range(len(batch.keys))])}
+        return {"loss": torch.cat([self.example_loss(batch, place) for place in range(len(batch.keys))])}
 
-    def _loss(self, batch: Batch, place: int) -> Tensor:
+    def example_loss(self, batch: Batch, place: int) -> Tensor:
         roles = ("target", "normals", "reference")
         target, normals, reference = (tokens_in(batch, place, role, self.codec) for role in roles)
         given = Conditions(batch[f"{place}/text"], normals, reference, self.grid)
@@ -236,7 +257,7 @@ class UltraTexModule(Stage):
         return texturing.without_idle_guidance(self.sampling(), [asset.prompt for asset in assets])
 
     def write_samples(self, request: SampleRequest, sampling: UltraTexSampling) -> None:
-        data = self.config.get("data", {})
+        data = self.run.config.data
         degrade = sampling.degrades(data.get("degrade", False))
         texturing.write_samples(self, request, sampling, ViewSettings(self.side, data.get("target", "albedo"), degrade))
 
@@ -266,12 +287,12 @@ class UltraTexModule(Stage):
 
     # Other tools' files.
 
-    def exporters(self) -> dict[str, Callable[[Path], None]]:
-        if self.hparams["adapter"] == "none":
+    def exporters(self) -> Exporters:
+        if self.hparams.adapter == "none":
             return super().exporters()
         networks, notes = {"transformer": self.model.transformer}, fused_lora.file_notes(self.hparams)
         diffusers = partial(
-            write_diffusers_lora, networks, lambda part, layer: layer, finish=ExportOptions(notes=notes)
+            write_diffusers_lora, networks, lambda part, layer: layer, options=ExportOptions(notes=notes)
         )
         return {
             **super().exporters(),

@@ -1,10 +1,9 @@
 """Prompts' embeddings, in the original's text cache format: bf16 tensors named by the SHA-1 of their prompt."""
 
-import gc
 import hashlib
 import json
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +11,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lightning_diffusion.data.tensor_store import TensorStore
+from lightning_diffusion.cache.tensor_store import TensorStore
 from lightning_diffusion.errors import UserError, first_line, listing
 from lightning_diffusion.files.atomic import write_text
-from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.files.tensors import save_tensors
 from lightning_diffusion.files.text import read_json
+from lightning_diffusion.models.families.flow_text import FlowTextEncoder, flow_text_encoder
+from lightning_diffusion.models.families.registry import FAMILIES
+from lightning_diffusion.models.frozen import unloading
 from lightning_diffusion.models.pretrained import lasting_name
-from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
-from lightning_diffusion.models.weightless import scratch_folder
-from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
 
 
 def prompt_key(prompt: str) -> str:
@@ -51,7 +49,6 @@ class Prompts:
         self.backbone, self.pretrained, self.width = backbone, pretrained, width
         self.named = Path(text_cache) if text_cache else None
         self._files: dict[str, Path] = {}  # by key
-        self._stores: dict[Path, TensorStore] = {}
 
     @property
     def file_name(self) -> str:
@@ -64,7 +61,10 @@ class Prompts:
             self._index(path)
 
     def embed(self, prompt: str, device: torch.device) -> Tensor:
-        return self.places([prompt], device)[prompt].read().to(device)
+        if self.named or prompt_key(prompt) in self._files:
+            return self.places([prompt], device)[prompt].read().to(device)
+        with unloading([self._encoder]):
+            return self._encoder.stored(prompt, device).float().to(device)
 
     def places(self, prompts: Iterable[str], device: torch.device) -> dict[str, Place]:
         keys = {prompt: prompt_key(prompt) for prompt in prompts}
@@ -100,27 +100,16 @@ class Prompts:
                 raise UserError(f"The text cache {path} holds shape {shape}, but the model takes {self.width} values.")
         self._files.update(dict.fromkeys(shapes, path))
 
+    @cached_property
+    def _encoder(self) -> FlowTextEncoder:
+        encoder = flow_text_encoder(FAMILIES[self.backbone](self.pretrained), self.width or 1)
+        encoder.stored_dtype = torch.bfloat16
+        return encoder
+
     def _encode(self, prompts: Sequence[str], device: torch.device) -> dict[str, Place]:
-        if scratch := scratch_folder():  # A stand-in of the greatest length, which must stay out of the cache.
-            substitute = torch.randn(16 if self.pretrained == MINIATURE else 512, self.width or 1)
-            _save(path := scratch / f"{uuid.uuid4().hex}.safetensors", dict.fromkeys(prompts, substitute))
-            self._files.update(dict.fromkeys(map(prompt_key, prompts), path))
-            return {}
-        family, encode = BACKBONES[self.backbone].family(self.pretrained), None
-        folder = cache_folder() / "ultratex-text-2" / family.text_identity
-        store = self._stores.setdefault(folder, TensorStore(folder))
-
-        def make(prompt: str) -> dict[str, Tensor]:
-            nonlocal encode
-            with torch.no_grad(), torch.autocast(device.type, enabled=False), torch.random.fork_rng(devices=[]):
-                encode = encode or family.prompt_encoder(device)
-                return {"text": encode(prompt).bfloat16()}
-
-        store.ensure({prompt_key(prompt): prompt for prompt in prompts}, make)
-        if encode:
-            encode = None
-            gc.collect()  # A pipeline holds itself.
-        return {prompt: Place(store, prompt_key(prompt)) for prompt in prompts}
+        encoder = self._encoder
+        with unloading([encoder]):
+            return {prompt: Place(encoder.cache, encoder.store(prompt, device)) for prompt in prompts}
 
 
 def _notes(path: Path) -> Mapping[str, Any]:

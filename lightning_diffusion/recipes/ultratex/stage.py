@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_diffusion.config.sections import Section
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
 from lightning_diffusion.recipes.ultratex.canvas import check_resolution
@@ -21,13 +22,23 @@ from lightning_diffusion.recipes.ultratex.datamodule import UltraTexData
 from lightning_diffusion.recipes.ultratex.prompts import Prompts
 from lightning_diffusion.recipes.ultratex.sheets import asset_sheet, foreground_psnr
 from lightning_diffusion.runtime import ranks
+from lightning_diffusion.training.defaults import RecipeDefaults
 from lightning_diffusion.training.module import DiffusionModule
 
 _KNOWN_ASSETS = 256
 _PREVIEW_SIDE = 256  # of a view, at most
 
 
+class StageDefaults(RecipeDefaults):
+    def for_full_size(self, model: Section) -> list[str]:
+        return [] if model.pretrained == MINIATURE else ["ultratex"]
+
+    def toy_advice(self, module: Any) -> str | None:
+        return "Add model.pretrained=<hub id or folder>." if module.hparams.pretrained == MINIATURE else None
+
+
 class Stage(DiffusionModule):
+    defaults = StageDefaults()
     exported_data_keys = ("target", "degrade")
     preview_scores = ("psnr",)
 
@@ -53,17 +64,10 @@ class Stage(DiffusionModule):
     ) -> dict[str, float]:
         """Scores that say how good the PSNR on `assets` is. `known` are some training assets."""
 
-    @classmethod
-    def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
-        return [] if config["model"]["pretrained"] == MINIATURE else ["ultratex"]
-
-    def toy_advice(self) -> str | None:
-        return "Add model.pretrained=<hub id or folder>." if self.hparams["pretrained"] == MINIATURE else None
-
     def pretrained_parts(self) -> dict[str, Callable[[], str]]:
-        if self.hparams["autoencoder"]:
+        if self.hparams.autoencoder:
             return {"model.autoencoder/vae": self.codec.weights_hash}
-        return {} if self.hparams["pretrained"] == MINIATURE else {"model.pretrained/vae": self.codec.weights_hash}
+        return {} if self.hparams.pretrained == MINIATURE else {"model.pretrained/vae": self.codec.weights_hash}
 
     def sampling_for(self, assets: Sequence[Asset]) -> Any:
         """The previews' options. Sharded ranks must all make the same number of passes."""
@@ -76,7 +80,7 @@ class Stage(DiffusionModule):
     def sample_batch_size(self, sampling: Any) -> int:
         return 1
 
-    def count_examples(self, tensors: Mapping[str, Tensor]) -> int:
+    def check_batch(self, tensors: Mapping[str, Tensor]) -> int:
         return sum(name.endswith("/target/cells") for name in tensors)
 
     def preview(self, count: int, batch_size: int) -> Mapping[str, Tensor | float]:
@@ -96,7 +100,7 @@ class Stage(DiffusionModule):
 
     def measure(self, reference: Path | None, sampling: Any, seeds: Sequence[int]) -> dict[str, Any]:
         if reference is not None:
-            stored = self.config.get("data", {})
+            stored = self.run.config.data
             kept = {key: stored[key] for key in ("target", "degrade", "skip_unreadable") if key in stored}
             data = UltraTexData(reference, resolution=self.side, **kept)
             every, held_out = find_assets(reference, "reference")

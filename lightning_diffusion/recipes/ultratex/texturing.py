@@ -26,17 +26,17 @@ from lightning_diffusion.recipes.ultratex.meshes.textures import as_png
 from lightning_diffusion.recipes.ultratex.sampling import UltraTexSampling
 from lightning_diffusion.recipes.ultratex.sheets import asset_sheet, contact_sheet
 from lightning_diffusion.runtime import ranks
-from lightning_diffusion.sampling.files import SampleRequest, check_replaceable, finite, save_undecoded
+from lightning_diffusion.sampling.files import SampleRequest, check_replaceable, finite, sample_notes, save_undecoded
+from lightning_diffusion.training.run import Run
 
 log = logging.getLogger(__name__)
 
 
 class Painter(Protocol):
     side: int
+    run: Run
 
     def check_sampling(self) -> None: ...
-
-    def sample_notes(self, sampling: UltraTexSampling) -> dict[str, str]: ...
 
     def generate(self, normals: Views, reference: Views, seed: int, sampling: UltraTexSampling) -> torch.Tensor: ...
 
@@ -104,7 +104,7 @@ def _texture(
     painted = PaintedScene(scene, renderer.mesh, target) if baker else None
 
     def write(seed: int) -> None:
-        notes = {"seed": str(seed), **module.sample_notes(sampling)}
+        notes = {"seed": str(seed), **sample_notes(sampling, module.run.choices)}
         canvas = finite(module.generate(normals, reference, seed, sampling))
         if baker is None or painted is None:
             save_undecoded(canvas, request.path(seed, ".npy"))
@@ -154,8 +154,10 @@ def _paint_assets(
             return
         result = module.decode(canvas, normals)
         sheet = asset_sheet(asset, result, framing.target, framing.degrade)
-        save_webp(join(result), files[0], {"seed": str(seed), **module.sample_notes(sampling)}, lossless=True)
-        save_webp(sheet, files[1], {"seed": str(seed), **module.sample_notes(sampling)}, quality=92)
+        save_webp(
+            join(result), files[0], {"seed": str(seed), **sample_notes(sampling, module.run.choices)}, lossless=True
+        )
+        save_webp(sheet, files[1], {"seed": str(seed), **sample_notes(sampling, module.run.choices)}, quality=92)
 
     ranks.map_items(write, jobs, "Sampling")
 

@@ -79,7 +79,11 @@ def test_each_subset_has_its_own_settings(toml):
         "dog/b.png": (("sks dog",), 3, (32, 32)),
         "cat/a.png": (("photo, cat, one, two",), 1, (64, 64)),
     }
-    assert (data.batch_size, data.resolution, [item.captions for item in data.given_prior]) == (2, 64, [("dog",)] * 2)
+    assert (data.batch_size, data.resolution, [item.captions for item in data.class_images.given]) == (
+        2,
+        64,
+        [("dog",)] * 2,
+    )
     data.encode_for(module, torch.device("cpu"))
     data.encoding.tokenizers = lambda texts: {"texts": texts}
     dog, cat = (batch_of(data, name).tensors for name in ("dog/a.png", "cat/a.png"))

@@ -14,7 +14,8 @@ from lightning_diffusion.commands.plan import Planner
 from lightning_diffusion.config.compose import compose
 from lightning_diffusion.models.adapters.lora import adapted_layers
 from lightning_diffusion.models.adapters.writing import diffusers_lora
-from lightning_diffusion.models.weightless import without_weights
+from lightning_diffusion.planning.weightless import without_weights
+from lightning_diffusion.recipes.text_to_image.fine_tuning import trained_networks
 from tests.recipes.flow_finetune.parts import NAMES, assert_same_picture, draw, folder_of, ours, stock, train_flow
 from tests.running import assert_same_run, checkpoint, command, refusal
 
@@ -66,13 +67,13 @@ def test_names_and_shapes_hold_at_full_size(name, layers):
         module = Planner(compose("train", [f"experiment={name}"]), "h100").module({})
         with torch.device("meta"):
             plain = type(module.model).from_config(module.model.config)
-    tensors, rank = diffusers_lora(module.trained_networks(), lambda part, layer: layer)[0], module.hparams["rank"]
+    tensors, rank = diffusers_lora(trained_networks(module), lambda part, layer: layer)[0], module.hparams["rank"]
     assert len(tensors) == 2 * layers
     for key, tensor in tensors.items():
         layer, half = re.fullmatch(r"transformer\.(.+)\.lora_([AB])\.weight", key).groups()
         rows, columns = plain.get_submodule(layer).weight.shape
         assert tensor.shape == ((rank, columns) if half == "A" else (rows, rank))
-    assert module.model.config.get("in_channels") in (module.autoencoder.token_width, module.latent_geometry[0])
+    assert module.model.config.get("in_channels") in (module.codec.autoencoder.token_width, module.latent_geometry[0])
 
 
 def native_state(family, state):

@@ -95,7 +95,7 @@ def test_the_loss_is_that_of_the_stock_forward(family):
 def test_a_miniatures_autoencoder_gives_back_a_coarse_picture(family):
     coarse = torch.randint(20, 236, (1, 3, 2, 2), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
     pixels, module = coarse.repeat_interleave(16, 2).repeat_interleave(16, 3), FlowFinetuneModule(family=family)
-    tokens = module.scale_latents(module.autoencoder.encode(pixels).chunk(2, 1)[0])
+    tokens = module.codec.normalize(module.codec.autoencoder.encode(pixels).chunk(2, 1)[0])
     assert (module.decode(tokens).int() - pixels).abs().max() <= 1
 
 

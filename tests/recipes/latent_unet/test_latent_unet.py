@@ -11,12 +11,11 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from lightning_diffusion import LatentUNetData, LatentUNetModule, load_model
-from lightning_diffusion.config.compose import compose
 from lightning_diffusion.data.stream import BatchPlan
 from lightning_diffusion.models.encoders.text import AnyTextEncoder
 from lightning_diffusion.models.pretrained import locate
 from tests.conftest import hub_model
-from tests.running import assert_same_run, checkpoint, command, refusal, run_model_card, train_text
+from tests.running import assert_same_run, checkpoint, command, configuration, refusal, run_model_card, train_text
 
 MINIATURE = ["model.autoencoder=miniature", "model.text_encoder=miniature", "data.resolution=16"]
 
@@ -179,7 +178,7 @@ def test_real_text_encoders_put_related_captions_closer(name):
 
 
 def test_the_originals_settings():
-    config = compose("train", ["experiment=latent_unet_original"])
+    config = configuration("experiment=latent_unet_original")
     assert (config["seed"], config["trainer"]["max_steps"], config["save_every"]) == (42, 5_060_000, 10_120)
     assert (config["callbacks"]["ema"]["start_step"], config["data"]["caption_dropout"]) == (25_300, 0.1)
     settings = {key: config["model"][key] for key in ("widths", "depth", "heads")}

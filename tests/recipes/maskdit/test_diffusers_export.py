@@ -16,8 +16,9 @@ def test_the_pipeline_gives_our_samples_without_our_package(tmp_path, settings, 
     AutoencoderKL(block_out_channels=(8,), norm_num_groups=4).save_pretrained(tmp_path / "vae")
     space = {"autoencoder": str(tmp_path / "vae"), "latent_scale": [0.5], "latent_shift": [0.25]}
     module, flow = scrambled(**settings, **space, class_names=list("abcdefghij")).eval(), solver == "euler"
-    module.config["sample"] = {"steps": 20, "solver": solver, "guidance": 1.5}
-    module.config["sample"] |= {"mu": 0.5, "internal_guidance": 1.3} if flow else {}
+    options = {"steps": 20, "solver": solver, "guidance": 1.5}
+    options |= {"mu": 0.5, "internal_guidance": 1.3} if flow else {}
+    module.run.config = module.run.config.with_section("sample", options)
     module.exporters()["diffusers"](tmp_path / "out")
     run_model_card(
         tmp_path / "out",

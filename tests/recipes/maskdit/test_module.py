@@ -4,6 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.plain_maskdit import PlainMaskDiT, plain_loss
 from lightning_diffusion import MaskDiTModule, UserError
+from lightning_diffusion.training.acceleration import accelerate
 from tests.recipes.maskdit.parts import SIZE, latent_batch, scrambled
 from tests.running import checkpoint, series, train
 
@@ -79,7 +80,7 @@ def test_guidance_costs_a_second_half_only_when_it_is_on(guidance, batch):
 def test_activation_checkpointing_keeps_gradients_and_saves_less():
     batch, results = latent_batch(), []
     for on in (False, True):
-        module, saved = scrambled().accelerate(activation_checkpointing=on), []
+        module, saved = accelerate(scrambled(), activation_checkpointing=on), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t.numel()) or t, lambda t: t):
             loss = module.loss(batch)["loss"].mean()
         loss.backward()

@@ -180,7 +180,7 @@ def test_mask_schedules(expected, name):
 
 
 def test_latents_from_moments(imported, expected):
-    latents = load_model(imported).scale_latents(sample_moments(expected["latent.moments"], expected["latent.noise"]))
+    latents = load_model(imported).codec.normalize(sample_moments(expected["latent.moments"], expected["latent.noise"]))
     torch.testing.assert_close(latents, expected["latent.z"], rtol=1e-6, atol=0)
 
 

@@ -46,7 +46,7 @@ def test_samples_are_decoded_with_the_autoencoders_own_scale(pictures, tiny_auto
     picture = Image.open(tmp_path / "000000.png")
     np.testing.assert_allclose(picture, ((decoded.detach() + 1) * 127.5).clamp(0, 255).floor(), atol=1)
     assert picture.info["class_idx"] == "1"
-    assert load_model(run).scale_latents(torch.full((1, 2, 1, 1), 1.25)).tolist() == [[[[0.5]], [[0.5]]]]
+    assert load_model(run).codec.normalize(torch.full((1, 2, 1, 1), 1.25)).tolist() == [[[[0.5]], [[0.5]]]]
 
 
 def test_an_autoencoder_without_a_posterior_and_a_validation_split(pictures, tmp_path):
@@ -116,7 +116,7 @@ def test_photos_to_a_score(shared, dinov2, tmp_path, request, kind):
     module = load_model(train(tmp_path / "run", f"data.root={latents}"))
     means = torch.from_numpy(dataset.train.read_many([0, 100]))[:, :4]
     originals = open_dataset(photos, 64).train.read_many([0, 100])
-    assert np.abs(module.decode(module.scale_latents(means)).numpy().astype(int) - originals).mean() < (
+    assert np.abs(module.decode(module.codec.normalize(means)).numpy().astype(int) - originals).mean() < (
         16 if kind == "pretrained" else 32
     )
 

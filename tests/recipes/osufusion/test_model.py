@@ -8,12 +8,12 @@ from torch.nn import functional
 from benchmarks.plain_osufusion import PlainUNet
 from lightning_diffusion import OsuFusionData, OsuFusionModule
 from lightning_diffusion.config.build import build
-from lightning_diffusion.config.compose import compose
 from lightning_diffusion.data.stream import BatchPlan
 from lightning_diffusion.recipes.osufusion.layers import Halve, TransformerBlock
 from lightning_diffusion.recipes.osufusion.objectives import objective_named
 from lightning_diffusion.recipes.osufusion.windows import blended
 from tests.diffusion.draws import Given
+from tests.running import configuration
 
 
 def random_module(**settings):
@@ -25,7 +25,7 @@ def random_module(**settings):
 
 @pytest.mark.parametrize(("width", "count"), [(512, 1_278_981_681), (128, 97_719_537)])
 def test_apart_from_the_stems_the_parameters_are_the_original_s(width, count):
-    settings = compose("train", ["experiment=osufusion_original", f"model.width={width}"])["model"]
+    settings = configuration("experiment=osufusion_original", f"model.width={width}")["model"]
     with torch.device("meta"):
         module = build(settings, OsuFusionModule, "model")
     their_stems = 6 * (3 * 3 + 7 * 1 + 15 * (width - 4)) + 96 * (3 * 48 + 7 * 24 + 15 * (width - 72)) + 2 * width

@@ -13,12 +13,12 @@ from diffusers.loaders.single_file_utils import convert_ldm_unet_checkpoint, con
 from diffusers.utils import convert_state_dict_to_diffusers, convert_state_dict_to_peft, convert_unet_state_dict_to_peft
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
-from lightning_diffusion.config.compose import compose
 from lightning_diffusion.models import ldm_names
 from lightning_diffusion.models.adapters import writing as lora_files
 from lightning_diffusion.models.adapters.lora import Adapter
 from lightning_diffusion.models.families.stable_diffusion import StableDiffusion
 from lightning_diffusion.models.ldm_names import ldm_state
+from tests.running import configuration
 
 UNETS = {
     "sd15": ({"cross_attention_dim": 768}, 859_520_964, 128),
@@ -74,7 +74,7 @@ def test_single_file_autoencoder_names():
 
 @pytest.mark.parametrize("name", UNETS)
 def test_lora_targets_and_keys(name):
-    settings, xl = compose("train", ["recipe=sd_finetune"])["model"], name == "sdxl"
+    settings, xl = configuration("recipe=sd_finetune")["model"], name == "sdxl"
     networks = {"unet": unet_of(name)}
     with torch.device("meta"):
         networks["text_encoder"] = CLIPTextModel(CLIPTextConfig(hidden_size=768, num_attention_heads=12))

@@ -13,7 +13,8 @@ from lightning_diffusion import SDFinetuneModule, load_model
 from lightning_diffusion.models.adapters.lora import adapted_layers, set_strength
 from lightning_diffusion.models.families import single_file
 from lightning_diffusion.models.pretrained import locate
-from lightning_diffusion.models.weightless import without_weights
+from lightning_diffusion.planning.weightless import without_weights
+from lightning_diffusion.recipes.text_to_image.fine_tuning import trained_networks
 from tests.running import as_if_older, assert_same_run, checkpoint, command, refusal, series, train_text
 
 CPU = torch.device("cpu")
@@ -42,7 +43,7 @@ def test_kohyas_targets_are_192_layers_of_sd15_and_72_of_its_text_encoder():
     with without_weights(), torch.device("meta"):
         settings = {"adapter": "lora", "targets": "kohya", "text_targets": "kohya", "train_text_encoder": True}
         module = SDFinetuneModule("stable-diffusion-v1-5/stable-diffusion-v1-5", **settings)
-    assert [len(adapted_layers(network)) for network in module.trained_networks().values()] == [192, 72]
+    assert [len(adapted_layers(network)) for network in trained_networks(module).values()] == [192, 72]
 
 
 @pytest.mark.parametrize("base", ["miniature", "miniature-xl"])
@@ -265,8 +266,8 @@ def test_a_replacement_autoencoder_gets_the_unets_scale_unless_the_run_is_older(
 
     old = train(tmp_path / "old", captioned, f"model.autoencoder={vae}", "model.latent_scale_from=autoencoder")
     as_if_older(old, "model.latent_scale_from")
-    assert load_model(old).latent_scale == pytest.approx(0.18215)
+    assert load_model(old).codec.scale == pytest.approx(0.18215)
     later = train(tmp_path / "later", captioned, f"model.autoencoder={vae}", f"init_from={old}")
-    assert load_model(later).latent_scale == pytest.approx(0.18215)
+    assert load_model(later).codec.scale == pytest.approx(0.18215)
     train(old, captioned, f"model.autoencoder={vae}", "trainer.max_steps=5")
-    assert load_model(old).latent_scale == pytest.approx(0.18215) and "the UNet expects 0.8" in capsys.readouterr().err
+    assert load_model(old).codec.scale == pytest.approx(0.18215) and "the UNet expects 0.8" in capsys.readouterr().err

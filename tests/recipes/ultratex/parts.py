@@ -8,6 +8,7 @@ from lightning_diffusion.recipes.ultratex import UltraTexModule
 from lightning_diffusion.recipes.ultratex.backbones.base import Conditions
 from lightning_diffusion.recipes.ultratex.canvas import Tokens
 from lightning_diffusion.recipes.ultratex.meshes.reading import read_scene
+from lightning_diffusion.training.weights import trainable_parameters
 from tests.running import command
 
 BACKBONES = ["qwen21", "krea2", "flux2"]
@@ -45,7 +46,7 @@ def module_of(backbone, **settings):
 
 def with_random_adapters(module):
     generator = torch.Generator().manual_seed(1)
-    for parameter in module.trainable().values():
+    for parameter in trainable_parameters(module).values():
         parameter.data = 0.1 * torch.randn(parameter.shape, generator=generator)
     return module
 

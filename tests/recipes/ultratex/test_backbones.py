@@ -10,6 +10,8 @@ from lightning_diffusion.recipes.ultratex.attention import AttentionPattern, Pre
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES as KINDS
 from lightning_diffusion.recipes.ultratex.backbones.qwen21 import position_ids
 from lightning_diffusion.recipes.ultratex.canvas import Tokens
+from lightning_diffusion.training.acceleration import accelerate
+from lightning_diffusion.training.weights import trainable_parameters
 from tests.recipes.ultratex.parts import BACKBONES, example, module_of, with_random_adapters
 
 TIME = torch.tensor([0.7])
@@ -115,12 +117,12 @@ def test_cached_steps_equal_uncached_ones(ratio):
 def test_a_long_asset_gives_the_same_gradients_from_less_memory(backbone, checkpointing):
     def step(**settings):
         module = module_of(backbone, adapter="lora", rank=4, keep_ratio=0.4, **settings)
-        with_random_adapters(module).accelerate(activation_checkpointing=checkpointing)
+        accelerate(with_random_adapters(module), activation_checkpointing=checkpointing)
         target, given = example(module, grid=8, share=0.8)
         with torch.enable_grad():
             velocity = module.velocity(target, TIME, given)
             peak = extra_memory_mb(velocity.square().mean().backward)
-        return velocity.detach(), {name: weight.grad for name, weight in module.trainable().items()}, peak
+        return velocity.detach(), {name: weight.grad for name, weight in trainable_parameters(module).items()}, peak
 
     timed = {"ref_timestep_zero": True} if backbone == "krea2" else {}
     (*whole, large), (*pieces, small) = step(**timed), step(long_asset_tokens=100, **timed)

@@ -10,15 +10,16 @@ from safetensors.torch import load_file, save_file
 
 from lightning_diffusion import load_model
 from lightning_diffusion.config.build import build
-from lightning_diffusion.config.compose import compose
 from lightning_diffusion.models.adapters.lora import adapted_layers
 from lightning_diffusion.models.encoders.autoencoder import Decoder
+from lightning_diffusion.planning.weightless import without_weights
 from lightning_diffusion.recipes.ultratex import UltraTexModule, fused_lora
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES as KINDS
 from lightning_diffusion.recipes.ultratex.decoder.files import original_state
+from lightning_diffusion.training.weights import trainable_parameters
 from tests.recipes.ultratex.parts import BACKBONES, example, module_of, real_autoencoder, with_random_adapters
 from tests.recipes.ultratex.test_backbones import TIME, stock
-from tests.running import command, refusal
+from tests.running import command, configuration, refusal
 
 PIPELINES = {"qwen21": "QwenImage21Pipeline", "krea2": "Krea2Pipeline", "flux2": "Flux2KleinPipeline"}
 
@@ -146,20 +147,20 @@ KLEIN_9B = {"num_layers": 8, "num_single_layers": 24, "num_attention_heads": 32,
 )
 def test_the_experiments_adapt_the_full_size_architectures(tmp_path, backbone, modules, width, fused, rows):
     cls = getattr(diffusers, KINDS[backbone].family.transformer_class)
-    settings = compose("train", [f"experiment=ultratex_{backbone}"])["model"]
+    settings = configuration(f"experiment=ultratex_{backbone}")["model"]
     assert (settings["pretrained"], settings["keep_ratio"], settings["rank"]) == (
         KINDS[backbone].family.published,
         0.2,
         64,
     )
-    with torch.device("meta"):
+    with without_weights(), torch.device("meta"):
         cls(**({**KLEIN_9B, "guidance_embeds": False} if backbone == "flux2" else {})).save_config(
             tmp_path / "transformer"
         )
         module = build({**settings, "pretrained": str(tmp_path), "resolution": 2048}, UltraTexModule, "model")
     pairs = fused_lora.original_pairs(module.model, None)
     assert (len(pairs), module.prompts.width, pairs[fused][1].shape) == (modules, width, (rows, 64))
-    assert all("lora_" in name and "text_fusion" not in name for name in module.trainable())
+    assert all("lora_" in name and "text_fusion" not in name for name in trainable_parameters(module))
     assert 7e9 < sum(parameter.numel() for parameter in module.parameters()) < 14e9
 
 

@@ -132,7 +132,7 @@ def test_an_export_remembers_its_target_and_that_references_were_degraded(assets
     words = ["data.degrade=true", "data.target=roughness_metallic", "trainer.max_steps=1"]
     run, export = train(tmp_path / "run", assets, *words), tmp_path / "model.safetensors"
     command("export", f"checkpoint={run}", f"out={export}")
-    assert load_model(export).config["data"] == {"target": "roughness_metallic", "degrade": True}
+    assert load_model(export).run.config.data == {"target": "roughness_metallic", "degrade": True}
     scores = [model.measure(assets, model.sampling(), [0]) for model in map(load_model, (run, export))]
     assert scores[0] == scores[1]
     assert "Give reference=" in refusal(command, "evaluate", f"checkpoint={export}")

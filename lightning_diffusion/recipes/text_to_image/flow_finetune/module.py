@@ -1,69 +1,72 @@
-"""Fine-tuning a flow transformer as a Lightning module."""
+"""Builds the parts of a flow transformer for `TextToImageModule`, which has the loss."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor, nn
-from torch.nn import functional
 
 from lightning_diffusion.config.build import TimeShift
-from lightning_diffusion.diffusion.flow import Flow, flow_times
-from lightning_diffusion.errors import UserError, listing
-from lightning_diffusion.export.pipeline_folder import pipeline_folder
-from lightning_diffusion.models.adapters.lora import Adapter, adapted_layers, target_endings
-from lightning_diffusion.models.adapters.reading import ReadLora, read_lora
-from lightning_diffusion.models.adapters.writing import ExportOptions, write_comfyui_dora, write_diffusers_lora
-from lightning_diffusion.models.encoders.latent_codec import TOKEN_SIDE, TokenAutoencoder
-from lightning_diffusion.models.encoders.text import Condition
-from lightning_diffusion.models.families.flow_text import FlowTextEncoder
+from lightning_diffusion.config.sections import Section
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.models.adapters.lora import Adapter, target_endings
+from lightning_diffusion.models.encoders.latent_codec import TOKEN_SIDE, LatentCodec, TokenAutoencoder
+from lightning_diffusion.models.families.flow_text import FlowTextEncoder, flow_text_encoder
 from lightning_diffusion.models.families.flow_transformer import FlowTransformer
 from lightning_diffusion.models.families.registry import FamilyName, open_family
 from lightning_diffusion.models.frozen_base import FrozenBase, refuse_without_adapter
 from lightning_diffusion.models.packing import Quantization
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
-from lightning_diffusion.recipes.text_to_image.fine_tuning import Exporters, FineTuningModule
-from lightning_diffusion.recipes.text_to_image.module import Prompting
-from lightning_diffusion.runtime.ragged import padded, unpadded
+from lightning_diffusion.recipes.text_to_image import fine_tuning
+from lightning_diffusion.recipes.text_to_image.flow_finetune import files
+from lightning_diffusion.recipes.text_to_image.flow_finetune.objective import FlowTextSampling, ShiftedFlow
+from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
+from lightning_diffusion.training.exporting import Exporters
+from lightning_diffusion.training.importing import ForeignWeights, ImportedModel
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class FlowTextSampling(Prompting):
-    mu: TimeShift | None = None  # None: the pipeline's own times
+class _Defaults(fine_tuning.FineTuningDefaults):
+    def for_full_size(self, model: Section) -> list[str]:
+        if model.pretrained == MINIATURE:
+            return []
+        family = open_family(model.pretrained, model.get("family"), model.get("base_pipeline"))
+        return ["lora", "flow", "krea2"] if family.key == "krea2" else ["lora", "flow"]
 
 
-class _PictureFlow(Flow):
-    """For pictures of so many tokens."""
+class FlowFinetuneModule(TextToImageModule):
+    """Fine-tunes FLUX.2 klein, Z-Image, Krea 2 or Qwen-Image 2.1 under a rectified flow.
 
-    def __init__(self, family: FlowTransformer, tokens: int, mu: float | None) -> None:
-        super().__init__(family.training_shift(tokens) if mu is None else mu)
-        self.family, self.tokens = family, tokens
+    Args:
+        pretrained: A Hub id, a diffusers folder, the transformer as one `.safetensors` file, or `miniature`.
+        family: `flux2`, `zimage`, `krea2` or `qwen21`. It chooses the miniature, and is detected from any other base.
+        base_pipeline: The Hub id or folder that has the other parts of a single file; by default the published one.
+        distilled: Whether the base samples in a few unguided steps; by default its pipeline or its name tells.
+        autoencoder: A Hub id, folder or file that replaces the pipeline's VAE.
+        adapter: `lora` or `dora`; `none` trains every weight of the transformer.
+        rank: The adapter's rank. Its weight update is (alpha/rank)·B·A.
+        alpha: The adapter's alpha; by default its rank.
+        targets: The name endings of the layers to adapt; by default the main blocks' linear layers, except modulation.
+        half_precision_base: Keeps the frozen base in bf16, and computes in 16 bits whatever `trainer.precision` says.
+        quantize: `int8`, `fp8` or `nf4` for the frozen base.
+        swap_blocks: How many blocks of the frozen base stay in host memory between their uses.
+        mu: The shift of the training times towards the noise; by default the family's, for each image's size.
+        offset_noise: The strength of offset noise; 0.1 is usual.
+        prior_loss_weight: The weight of the class images' loss in prior preservation.
+    """
 
-    def times(self, options: FlowTextSampling) -> list[float]:
-        if options.mu is None:
-            return self.family.sampling_times(self.tokens, options.steps)
-        return flow_times(options.steps, options.mu)
-
-
-class FlowFinetuneModule(FineTuningModule):
-    """Settings left at None follow the pretrained model. docs/flow-transformers.md describes every argument."""
-
-    sampling_type, denoiser_name, factor = FlowTextSampling, "transformer", TOKEN_SIDE
+    sampling_type, defaults = FlowTextSampling, _Defaults()
     architecture_keys = ("family", "adapter", "rank", "alpha", "targets")
     free_keys = ("distilled", "half_precision_base", "quantize", "swap_blocks")
     derived_keys: ClassVar = {"pretrained": ("distilled",)}
+    single_file_keys = ("base_pipeline",)
+    takes_export_options, memory_savings = True, fine_tuning.MEMORY_SAVINGS
 
     family: FlowTransformer
     text: FlowTextEncoder
-    autoencoder: TokenAutoencoder
 
     def __init__(
         self,
@@ -87,95 +90,53 @@ class FlowFinetuneModule(FineTuningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
-        refuse_without_adapter(self.hparams)
+        refuse_without_adapter(self.hparams.adapter, quantize, swap_blocks)
         self.family, self.adapter = open_family(pretrained, family, base_pipeline), Adapter.of(self.hparams)
         self.family.distilled = distilled
         self.hparams.update(family=self.family.key, resolution=resolution or self.family.resolution)
-        self.samples_posterior, self.objective = self.family.samples_posterior, Flow()
+        self.objective = ShiftedFlow(self.family, mu)
         self.half_base = half_precision_base and self.adapter is not None
+        self.factor, self.side_multiple = TOKEN_SIDE, self.family.side_multiple
 
-        self.model, late = self.family.lazy_network(torch.bfloat16 if self.half_base else torch.float32)
-        self.text = FlowTextEncoder(self.family, self.family.text_width(self.model.config))
+        self.model, lazy = self.family.lazy_network(torch.bfloat16 if self.half_base else torch.float32)
+        self.channels = self.family.token_width(self.model.config)
+        self.text = flow_text_encoder(self.family, self.family.text_width(self.model.config))
         self.text.stored_dtype = self.text_dtype("32-true")
-        self._set_autoencoder(autoencoder)
+        self.codec = self._codec(autoencoder)
         self.model.train().requires_grad_(True)
         if self.adapter:
             usual = target_endings(self.model, self.family.usual_targets(self.model))
             self.hparams.update(targets=list(targets or usual))
-            self.adapter.add_to(self.model, self.hparams["targets"], "model.targets")
-            self.rest_on(FrozenBase(self.model, list(self.blocks()), quantize, swap_blocks, late))
+            self.adapter.add_to(self.model, self.hparams.targets, "model.targets")
+            base = FrozenBase(self.model, list(self.blocks()), quantize, swap_blocks, lazy)
+            self.frozen_base = base.load_unless_postponed()
         elif targets:
             raise UserError("model.targets places adapters, so it needs model.adapter=lora or dora.")
-        elif late:
-            late.fill()
+        elif lazy:
+            lazy.fill()
 
-    def _set_autoencoder(self, name: str | None) -> None:
+    def _codec(self, name: str | None) -> LatentCodec:
         family = self.family
-        pictures = (
-            TokenAutoencoder(name, like=family.source)
-            if name
-            else TokenAutoencoder(family.source, "vae", family.source_key)
-        )
-        if pictures.token_width != (width := family.token_width(self.model.config)):
-            raise UserError(f"{pictures.origin} makes tokens of {pictures.token_width} values, not {width}.")
-        self.autoencoder, self.patch, (mean, deviation) = pictures, pictures.patch, pictures.token_statistics()
-        self.register_buffer("latent_scale", 1 / deviation, persistent=False)
-        self.register_buffer("latent_shift", mean, persistent=False)
-
-    @classmethod
-    def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
-        model = config["model"]
-        if model["pretrained"] == MINIATURE:
-            return []
-        family = open_family(model["pretrained"], model.get("family"), model.get("base_pipeline"))
-        return ["lora", "flow", "krea2"] if family.key == "krea2" else ["lora", "flow"]
+        if name:
+            vae = TokenAutoencoder(name, like=family.source)
+        else:
+            vae = TokenAutoencoder(family.source, "vae", family.source_key)
+        if vae.token_width != self.channels:
+            raise UserError(f"{vae.origin} makes tokens of {vae.token_width} values, not {self.channels}.")
+        return vae.codec(family.samples_posterior)
 
     def text_dtype(self, precision: str) -> torch.dtype:
         # Never fp16, in which a language model's hidden states overflow.
         return torch.float32 if precision == "32-true" and not self.half_base else torch.bfloat16
 
-    def blocks(self) -> Iterable[nn.Module]:
-        return self.family.blocks(self.model)
+    def pretrained_parts(self) -> dict[str, Callable[[], str]]:
+        return fine_tuning.pipeline_hashes(self)
 
-    @property
-    def side_multiple(self) -> int:
-        return self.family.side_multiple
-
-    @property
-    def latent_geometry(self) -> tuple[int, int]:
-        return len(self.latent_scale) // self.patch**2, TOKEN_SIDE // self.patch
-
-    # Training.
-
-    def scale_latents(self, latents: Tensor) -> Tensor:
-        return super().scale_latents(functional.pixel_unshuffle(latents, self.patch))
-
-    def unscale_latents(self, samples: Tensor) -> Tensor:
-        return functional.pixel_shuffle(super().unscale_latents(samples), self.patch)
-
-    def latent_mask(self, mask: Tensor) -> Tensor:
-        """Each latent keeps its own weight within a token."""
-        channels, factor = self.latent_geometry
-        return functional.pixel_unshuffle(functional.avg_pool2d(mask, factor), self.patch).repeat(1, channels, 1, 1)
-
-    def objective_for(self, latents: Tensor) -> Flow:
-        return _PictureFlow(self.family, latents.shape[2] * latents.shape[3], self.hparams["mu"])
-
-    def forward(self, x: Tensor, timesteps: Tensor, condition: Condition) -> Tensor:
-        kind = x.device.type
-        texts = [text.float() for text in unpadded(condition)]
-        # A base in bf16 runs in bf16, whatever the rest does.
-        with (
-            torch.autocast(kind, torch.bfloat16)
-            if self.half_base and not torch.is_autocast_enabled(kind)
-            else nullcontext()
-        ):
-            return self.family.velocity(self.model, x, timesteps, texts).float()
-
-    # Sampling.
+    def on_fit_start(self) -> None:
+        fine_tuning.warn_of_high_learning_rate(self)
 
     def sampling(self, **options: Any) -> FlowTextSampling:
-        return super().sampling(**{**self.family.sampling_defaults(), **self.run.sampling, **options})
+        return super().sampling(**{**self.family.sampling_defaults(), **self.run.config.sample, **options})
 
     def prepare_sampling(self, samplings: Sequence[FlowTextSampling], device: torch.device) -> None:
         super().prepare_sampling(samplings, device)
@@ -183,87 +144,20 @@ class FlowFinetuneModule(FineTuningModule):
             is_distilled, reason = self.family.distillation
             state, other = ("distilled", "false") if is_distilled else ("not distilled", "true")
             log.info("The base is taken as %s, since %s. model.distilled=%s changes that.", state, reason, other)
-        for sampling in samplings:
-            for prompt in {
-                *(sampling.prompts if sampling.prompt is None else ()),
-                sampling.prompt or "",
-                sampling.negative_prompt or "",
-            }:
-                self.text.stored(prompt, device)
+        for text in {text for sampling in samplings for text in sampling.texts}:
+            self.text.stored(text, device)
         self.text.unload()
 
-    def embed(self, prompts: Sequence[str]) -> Condition:
-        return self.text.embed(prompts, self.device)
-
     def check_sampling(self) -> None:
-        self.family.sampling_times(1, 2)
+        self.family.sampling_times(1, 2)  # It reads the scheduler.
 
-    def joined(self, conditions: Sequence[Condition]) -> Condition:
-        return padded([text for condition in conditions for text in unpadded(condition)])
-
-    def noise(self, seed: int, rows: int, columns: int) -> Tensor:
-        fold, random = self.family.noise_fold, torch.Generator().manual_seed(seed)
-        drawn = torch.randn(len(self.latent_scale) // fold**2, rows * fold, columns * fold, generator=random)
-        return functional.pixel_unshuffle(drawn, fold)
-
-    def preview(self, count: int, batch_size: int) -> Mapping[str, Tensor]:
-        # Sharded ranks must all make the same number of passes.
-        return super().preview(count, batch_size if self.family.takes_batches else 1)
-
-    # Other programs' files.
+    def exporters(self) -> Exporters:
+        return files.exporters(self)
 
     @classmethod
-    def read_lora_file(cls, path: Path, settings: Mapping[str, Any]) -> tuple[ReadLora, dict[str, Any]]:
-        family = open_family(
-            settings.get("pretrained", MINIATURE), settings.get("family"), settings.get("base_pipeline")
-        )
+    def read_foreign(cls, path: Path, settings: Mapping[str, Any]) -> ForeignWeights | None:
+        return files.read_foreign_lora(path, settings) if fine_tuning.is_foreign_lora(path) else None
 
-        def aliases(part: str, layer: str) -> Iterator[tuple[str, int]]:
-            for name, place in ((layer, 0), family.native_name(layer)):
-                for prefix in (
-                    "transformer.",
-                    "diffusion_model.",
-                    "lora_unet_",
-                    "lora_transformer_",
-                    "base_model.model.",
-                    "",
-                ):
-                    yield prefix + name, place
-
-        with torch.device("meta"):
-            network = family.network()
-        lora = read_lora(path, {"transformer": network}, aliases)
-        return lora, {"targets": lora.targets["transformer"]}
-
-    def base_notes(self) -> dict[str, str]:
-        return {"ss_base_model_version": self.family.key}
-
-    def formats(self, finish: ExportOptions) -> Exporters:
-        formats: Exporters = {"diffusers": partial(self._export_pipeline, finish)}
-        if self.adapter:
-            formats.update(
-                {name: partial(self._export_adapter, name, finish) for name in ("diffusers_lora", "comfyui")}
-            )
-        return formats
-
-    def _export_adapter(self, name: str, finish: ExportOptions, out: Path) -> None:
-        assert self.adapter and self.frozen_base
-        networks, inside = self.trained_networks(), tuple(f"{blocks}." for blocks in self.family.main_blocks)
-        if name == "comfyui" and self.adapter.dora:
-            self.frozen_base.load_whole()
-            write_comfyui_dora(networks, lambda part, layer: f"{part}.{layer}", out, finish)
-        else:
-            write_diffusers_lora(networks, lambda part, layer: layer, out, finish)
-            if self.adapter.dora:
-                log.warning("ComfyUI would skip this DoRA's magnitudes. For ComfyUI, use format=comfyui.")
-        if outside := [layer for layer in adapted_layers(self.model) if not layer.startswith(inside)]:
-            log.warning("ComfyUI may skip layers outside the main blocks: %s.", listing(outside, 3))
-
-    def _export_pipeline(self, finish: ExportOptions, out: Path) -> None:
-        self.refuse_subclass("diffusers")
-        self.merge(finish.dtype)
-        finish.cast_network(self.model)
-        family = self.family
-        pipeline = family.pipeline(family.text_encoder("auto"), self.model, self.autoencoder.network, family.scheduler)
-        with pipeline_folder(out) as folder:
-            pipeline.save_pretrained(folder)
+    @classmethod
+    def import_original(cls, source: Path, settings: Mapping[str, Any]) -> ImportedModel:
+        return fine_tuning.import_lora(cls, source, settings)

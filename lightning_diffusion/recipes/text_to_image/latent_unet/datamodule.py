@@ -21,7 +21,6 @@ from lightning_diffusion.data.stream import Examples, Order
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.encoders.autoencoder import DEFAULT_AUTOENCODER, Autoencoder, LatentSpace
 from lightning_diffusion.models.encoders.text import AnyTextEncoder
-from lightning_diffusion.models.weightless import only_measuring
 from lightning_diffusion.recipes.text_to_image.datamodule import CaptionedData
 from lightning_diffusion.recipes.text_to_image.latent_unet import prepared
 from lightning_diffusion.recipes.text_to_image.latent_unet.module import LatentUNetModule
@@ -121,12 +120,7 @@ class LatentUNetData(CaptionedData):
         names = {"autoencoder": marker.latent_space.autoencoder, "text_encoder": marker.text_encoder}
         sizes = {key: getattr(marker, key) for key in ("channels", "factor", "text_width", "max_tokens")}
         for key, name in names.items():
-            if configured.get(key) not in (None, name):
-                if not _has_encoded(marker, key, configured[key]):
-                    raise UserError(
-                        f"{self.root} was encoded by {name}, and model.{key}={configured[key]} is another model."
-                    )
-                names[key] = configured[key]
+            names[key] = configured.get(key) or name
         return {**configured, **names, **sizes, "resolution": marker.framing.resolution, **_scale(marker.latent_space)}
 
     def _supplied_settings(self, arrays: SuppliedArrays, configured: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,8 +138,15 @@ class LatentUNetData(CaptionedData):
     def encode_for(self, module: TextToImageModule, device: torch.device) -> None:
         if self.arrays:
             cast(LatentUNetModule, module).null_embedding.copy_(torch.tensor(self.arrays.null.tolist()))
-        elif not self.marker:
+        elif self.marker:
+            self._refuse_other_encoders(self.marker, module.hparams)
+        else:
             super().encode_for(module, device)
+
+    def _refuse_other_encoders(self, marker: prepared.EncodedMarker, settings: Mapping[str, Any]) -> None:
+        for key, name in (("autoencoder", marker.latent_space.autoencoder), ("text_encoder", marker.text_encoder)):
+            if settings[key] not in (None, name) and not _has_encoded(marker, key, settings[key]):
+                raise UserError(f"{self.root} was encoded by {name}, and model.{key}={settings[key]} is another model.")
 
     def cache_bytes(self, module: TextToImageModule) -> int:
         return 0 if self.arrays or self.marker else super().cache_bytes(module)
@@ -178,8 +179,6 @@ class LatentUNetData(CaptionedData):
 
 def _has_encoded(marker: prepared.EncodedMarker, key: str, name: str) -> bool:
     """A set's entries are named by their encoders' weights, so a moved encoder gives the same names."""
-    if only_measuring():
-        return True
     if key == "text_encoder":
         return AnyTextEncoder(name, marker.max_tokens).storage_key("") == marker.empty_caption
     first = marker.train[0]

@@ -10,6 +10,7 @@ from lightning_diffusion.export.pipeline_folder import (
     write_model_card,
 )
 from lightning_diffusion.models.families.ddpm_schedule import ddim_scheduler
+from lightning_diffusion.training.exporting import refuse_subclass
 
 _PARTS_USAGE = (
     "from diffusers import DDIMScheduler, UNet2DConditionModel",
@@ -20,19 +21,19 @@ _PARTS_USAGE = (
 
 
 def write_unet_folder(module: Any, out: Path) -> None:
-    module.refuse_subclass("diffusers")
+    refuse_subclass(module, "diffusers")
     settings, sampling = module.hparams, module.sampling()
-    parts = {"unet": module.model, "scheduler": ddim_scheduler(settings["scheduler"])}
+    parts = {"unet": module.model, "scheduler": ddim_scheduler(settings.scheduler)}
     summary = "This latent diffusion model (Rombach et al., 2022) generates images from text."
     facts = {
         "Resolution": f"{settings['resolution']} px",
-        "Prediction": settings["prediction_type"],
+        "Prediction": settings.prediction_type,
         "UNet parameters": module.model.num_parameters(),
         "Training steps": module.progress.step,
     }
     with pipeline_folder(out) as folder:
-        if module.text and module.autoencoder:
-            prompt = sampling.prompt_for(0) if module.run.export_captions else "your prompt"
+        if module.text and module.codec.autoencoder:
+            prompt = sampling.prompt_for(0) if module.run.export.captions else "your prompt"
             arguments = f"{prompt!r}, num_inference_steps={sampling.steps}"
             arguments += f", guidance_scale={sampling.guidance}, guidance_rescale={sampling.guidance_rescale}"
             usage = pipeline_usage(arguments, custom=_write_pipeline(module, parts, folder))
@@ -48,10 +49,10 @@ def _write_pipeline(module: Any, parts: dict[str, Any], folder: Path) -> bool:
     """Returns whether it needs its own code."""
     from diffusers import AutoencoderKL, StableDiffusionPipeline
 
-    text, vae = module.text, module.autoencoder.network
+    text, vae = module.text, module.codec.autoencoder.network
     scale, shift, tokenizer = (
-        module.hparams["latent_scale"],
-        module.hparams["latent_shift"],
+        module.hparams.latent_scale,
+        module.hparams.latent_shift,
         text.tokenize.tokenizers[0],
     )
     parts = {**parts, "vae": vae, "text_encoder": text.network[0], "tokenizer": tokenizer}

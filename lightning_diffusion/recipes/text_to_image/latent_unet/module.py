@@ -1,4 +1,4 @@
-"""The latent UNet as a Lightning module."""
+"""Builds a text-conditional UNet from scratch for `TextToImageModule`, which has the loss."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,17 +10,21 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from lightning_diffusion.config.sections import Section
 from lightning_diffusion.diffusion.ddpm import Prediction
 from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.models.encoders.autoencoder import Autoencoder
+from lightning_diffusion.models.encoders.latent_codec import LatentCodec
 from lightning_diffusion.models.encoders.text import AnyTextEncoder, Condition
 from lightning_diffusion.models.families.ddpm_schedule import ddpm_objective
-from lightning_diffusion.models.families.stable_diffusion import StableDiffusion
+from lightning_diffusion.models.families.unet import ConditionalUNet
 from lightning_diffusion.recipes.text_to_image.latent_unet.diffusers_export import write_unet_folder
 from lightning_diffusion.recipes.text_to_image.latent_unet.prepared import is_encoded
 from lightning_diffusion.recipes.text_to_image.latent_unet.supplied import read_array
 from lightning_diffusion.recipes.text_to_image.module import Prompting, TextSampling, TextToImageModule
 from lightning_diffusion.sampling.files import SampleRequest
+from lightning_diffusion.training.defaults import RecipeDefaults
+from lightning_diffusion.training.exporting import Exporters
 
 _REAL_WIDTH = 192  # A narrower UNet is a toy.
 
@@ -32,10 +36,46 @@ class LatentUNetSampling(TextSampling):
     embeddings: Path | None = None
 
 
-class LatentUNetModule(TextToImageModule):
-    """`resolution` is in pixels, `factor` of which lie along a latent's side. See docs/latent-unet.md."""
+class _Defaults(RecipeDefaults):
+    def for_full_size(self, model: Section) -> list[str]:
+        widths = model.get("widths")
+        is_real = isinstance(widths, list) and any(isinstance(width, int) and width >= _REAL_WIDTH for width in widths)
+        return ["from_scratch"] if is_real else []
 
-    sampling_type, family = LatentUNetSampling, StableDiffusion
+    def for_method(self, model: Section, data: Section) -> list[str]:
+        root = data.get("root")
+        return ["encoders"] if root and not is_encoded(Path(root)) else []
+
+    def toy_advice(self, module: Any) -> str | None:
+        if max(module.hparams.widths) >= _REAL_WIDTH:
+            return None
+        return "For a real one, add experiment=latent_unet_original data.resolution=256."
+
+
+class LatentUNetModule(TextToImageModule):
+    """Trains a UNet on latents under the DDPM objective (Rombach et al., 2022).
+
+    The data decides the first four arguments: the latents' `channels`, the embeddings' `text_width`, the `resolution`
+    in pixels, and the `factor` by which the autoencoder shrinks it.
+
+    Args:
+        autoencoder: A diffusers Hub id or folder; by default a prepared set's own, or a miniature for the digits.
+        text_encoder: A CLIP, T5 or BERT-like Hub id or folder, with the same default.
+        max_tokens: Captions are padded or truncated to this length, or to the tokenizer's own limit.
+        widths: The channels of each level.
+        attention: Whether each level has attention, as a list; by default all but the first do.
+        depth: The residual blocks in each level.
+        heads: The attention heads.
+        unet: Further arguments of diffusers' `UNet2DConditionModel`, as in `{dropout:0.1}`.
+        prediction_type: The training target. `epsilon` needs `zero_terminal_snr=false`.
+        zero_terminal_snr: Rescales the noise schedule to end in pure noise.
+        beta_schedule: The noise schedule, by diffusers' name for it.
+        timesteps: The number of training timesteps.
+        min_snr_gamma: The γ of Min-SNR loss weighting; 5 is usual.
+        offset_noise: The strength of offset noise; 0.1 is usual.
+    """
+
+    sampling_type, defaults, family = LatentUNetSampling, _Defaults(), ConditionalUNet()
     architecture_keys = ("channels", "text_width", "widths", "depth", "attention", "heads", "unet")
 
     null_embedding: Tensor
@@ -82,31 +122,15 @@ class LatentUNetModule(TextToImageModule):
         self.model = _build_unet(self.hparams)
         if supplied_embeddings:
             self.register_buffer("null_embedding", torch.zeros(max_tokens, text_width))
-        self.autoencoder, self.factor = Autoencoder(autoencoder) if autoencoder else None, factor
+        self.codec = LatentCodec(Autoencoder(autoencoder) if autoencoder else None, latent_scale, latent_shift)
+        self.channels, self.factor, self.side_multiple = self.model.config.in_channels, factor, factor
         self.text = AnyTextEncoder(text_encoder, max_tokens) if text_encoder else None
-        self.objective = ddpm_objective(self.hparams["scheduler"], min_snr_gamma)
-        self.set_latent_space(latent_scale, latent_shift)
-
-    @classmethod
-    def full_size_defaults(cls, config: Mapping[str, Any]) -> list[str]:
-        widths = config["model"].get("widths")
-        is_real = isinstance(widths, list) and any(isinstance(width, int) and width >= _REAL_WIDTH for width in widths)
-        return ["from_scratch"] if is_real else []
-
-    @classmethod
-    def method_defaults(cls, config: Mapping[str, Any]) -> list[str]:
-        root = config["data"].get("root")
-        return ["encoders"] if root and not is_encoded(Path(root)) else []
-
-    def toy_advice(self) -> str | None:
-        if max(self.hparams["widths"]) >= _REAL_WIDTH:
-            return None
-        return "For a real one, add experiment=latent_unet_original data.resolution=256."
+        self.objective = ddpm_objective(self.hparams.scheduler, min_snr_gamma)
 
     def pretrained_parts(self) -> dict[str, Callable[[], str]]:
         if self.run.data is not None and self.run.data.root and is_encoded(self.run.data.root):
             return {}  # Such a run may never load its encoders, and its data is known by their output.
-        encoders = {"model.autoencoder/vae": self.autoencoder, "model.text_encoder/text_encoder": self.text}
+        encoders = {"model.autoencoder/vae": self.codec.autoencoder, "model.text_encoder/text_encoder": self.text}
         return {name: cast(Any, encoder).weights_hash for name, encoder in encoders.items() if encoder}
 
     def _given_embeddings(self, sampling: Any) -> Any:
@@ -114,39 +138,39 @@ class LatentUNetModule(TextToImageModule):
         if getattr(sampling, "embeddings", None):
             return read_array(sampling.embeddings)
         data = self.run.data
-        if data and self.hparams["supplied_embeddings"] and not (self.text and self.run.sampling.get("prompts")):
+        if data and self.hparams.supplied_embeddings and not (self.text and self.run.config.sample.get("prompts")):
             return data.arrays.embeddings[data.splits[0].indices[:16]]
         return None
 
-    def wanted(self, seeds: Sequence[int], sampling: Any) -> Condition:
+    def cond(self, seeds: Sequence[int], sampling: Any) -> Condition:
         rows = self._given_embeddings(sampling)
         condition = (
-            super().wanted(seeds, sampling)
+            super().cond(seeds, sampling)
             if rows is None
             else {"hidden": torch.stack([torch.tensor(rows[seed % len(rows)].tolist()) for seed in seeds])}
         )
         shape = tuple(condition["hidden"].shape[1:])
         if (
-            shape != (needed := tuple(self.unwanted(sampling)["hidden"].shape[1:]))
-            or shape[-1] != self.hparams["text_width"]
+            shape != (needed := tuple(self.uncond(sampling)["hidden"].shape[1:]))
+            or shape[-1] != self.hparams.text_width
         ):
             raise UserError(f"The embeddings have shape {shape} each, and this model needs {needed}.")
         return condition
 
-    def unwanted(self, sampling: Prompting) -> Condition:
-        if self.hparams["supplied_embeddings"] and not sampling.negative_prompt:
+    def uncond(self, sampling: Prompting) -> Condition:
+        if self.hparams.supplied_embeddings and not sampling.negative_prompt:
             return {"hidden": self.null_embedding[None]}
-        return super().unwanted(sampling)
+        return super().uncond(sampling)
 
     def write_samples(self, request: SampleRequest, sampling: Any) -> None:
-        if request.decode and self.autoencoder is None:
+        if request.decode and self.codec.autoencoder is None:
             raise UserError(
                 "This model was trained on supplied latents. Give decode=false, or model.autoencoder=... with the "
                 '"model.latent_scale=[...]" that they were multiplied by.'
             )
         super().write_samples(request, sampling)
 
-    def exporters(self) -> dict[str, Callable[[Path], None]]:
+    def exporters(self) -> Exporters:
         return {**super().exporters(), "diffusers": lambda out: write_unet_folder(self, out)}
 
 

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from lightning_diffusion.cache.fault_lists import fault_list
+from lightning_diffusion.cache.tensor_store import TensorStore
 from lightning_diffusion.data.captioned.buckets import BucketSpec
 from lightning_diffusion.data.captioned.items import Item
-from lightning_diffusion.data.tensor_store import TensorStore
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.encoders.autoencoder import LatentSpace
 from lightning_diffusion.recipes.text_to_image.latent_unet.supplied import find_array

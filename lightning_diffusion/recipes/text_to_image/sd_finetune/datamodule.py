@@ -11,6 +11,7 @@ from PIL import Image
 from pydantic import PositiveInt
 
 from lightning_diffusion.cache.hashing import digest
+from lightning_diffusion.config.build import checked
 from lightning_diffusion.data.captioned.items import Item
 from lightning_diffusion.data.captioned.records import Record
 from lightning_diffusion.data.pictures import PictureFile
@@ -19,8 +20,9 @@ from lightning_diffusion.files.images import save_png
 from lightning_diffusion.models.families.single_file import stated_schedule
 from lightning_diffusion.models.families.stable_diffusion import StableDiffusion
 from lightning_diffusion.models.pretrained import MINIATURES
+from lightning_diffusion.recipes.text_to_image.datamodule import CaptionedData
 from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
-from lightning_diffusion.recipes.text_to_image.prior_preservation import FineTuningData
+from lightning_diffusion.recipes.text_to_image.prior_preservation import ClassImages
 from lightning_diffusion.recipes.text_to_image.sd_finetune.module import SDFinetuneModule
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.progress import progress_bar
@@ -28,12 +30,28 @@ from lightning_diffusion.runtime.progress import progress_bar
 log = logging.getLogger(__name__)
 
 
-class SDFinetuneData(FineTuningData):
-    """With a `class_prompt`, the base draws as many class pictures as are lacking from `prior_count`."""
+class SDFinetuneData(CaptionedData):
+    """Reads captioned images, and has the base draw the class images that are lacking.
 
-    def __init__(self, root: str | Path | None = None, *, prior_count: PositiveInt = 100, **options: Any) -> None:
-        super().__init__(root, **options)
-        self.prior_count = prior_count
+    Args:
+        prior_root: A folder of class images for prior preservation.
+        class_prompt: The prompt from which class images are drawn, and the caption of given ones without their own.
+        prior_count: How many class images there should be, if there is a `class_prompt`.
+    """
+
+    class_images: ClassImages
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        *,
+        prior_root: Path | None = None,
+        class_prompt: str | None = None,
+        prior_count: PositiveInt = 100,
+        **options: Any,
+    ) -> None:
+        super().__init__(root, **checked(CaptionedData, options, "data."))
+        self.class_images, self.prior_count = ClassImages(self, prior_root, class_prompt), prior_count
 
     def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
         base = StableDiffusion.of(configured)
@@ -54,20 +72,20 @@ class SDFinetuneData(FineTuningData):
         return {**configured, "resolution": self.resolution}
 
     def depends_on(self) -> Sequence[str]:
-        draws = self.class_prompt and self.prior_count > len(self.given_prior)
+        draws = self.class_images.prompt and self.prior_count > len(self.class_images.given)
         keys = ("steps", "guidance", "guidance_rescale", "guidance_interval", "solver", "spacing", "negative_prompt")
         return [f"sample.{key}" for key in keys] if draws else ()
 
-    def further_prior(self, module: TextToImageModule, device: torch.device) -> list[Item]:
-        if not self.class_prompt:
+    def draw_class_images(self, module: TextToImageModule, device: torch.device) -> list[Item]:
+        if not self.class_images.prompt:
             return []
-        lacking = self.prior_count - len(self.given_prior)
-        return self.checked_prior(self._drawn(module, device, self.class_prompt, lacking), "drawn")
+        lacking = self.prior_count - len(self.class_images.given)
+        return self.class_images.checked(self._drawn(module, device, self.class_images.prompt, lacking), "drawn")
 
     def fill_cache(self, module: TextToImageModule, device: torch.device) -> None:
-        drawn = self._prior_items[len(self.given_prior) :]
+        drawn = self.class_images.items[len(self.class_images.given) :]
         if drawn and ranks.highest(not all(_is_whole(Path(item.name)) for item in drawn)):
-            self.further_prior(module, device)
+            self.draw_class_images(module, device)
         super().fill_cache(module, device)
 
     def _drawn(self, module: TextToImageModule, device: torch.device, prompt: str, count: int) -> list[Record]:

@@ -9,4 +9,6 @@ from lightning_diffusion.recipes.ultratex.backbones.qwen21 import Qwen21Backbone
 
 BackboneName = Literal["qwen21", "krea2", "flux2"]
 
-BACKBONES: dict[str, type[Backbone]] = {"qwen21": Qwen21Backbone, "krea2": Krea2Backbone, "flux2": Flux2Backbone}
+BACKBONES: dict[str, type[Backbone]] = {
+    kind.family.key: kind for kind in (Qwen21Backbone, Krea2Backbone, Flux2Backbone)
+}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_diffusion.cache.hashing import digest, file_stamp
+from lightning_diffusion.cache.tensor_store import TensorStore
 from lightning_diffusion.data.stream import Batch, Examples
-from lightning_diffusion.data.tensor_store import TensorStore
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.recipes.ultratex.canvas import Tokens, Views

@@ -1,10 +1,10 @@
 """Tuning the decoder, as a Lightning module."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
@@ -17,6 +17,7 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.images import from_pixels
 from lightning_diffusion.files.tensors import load_tensors
 from lightning_diffusion.models.encoders.autoencoder import Decoder
+from lightning_diffusion.models.families.registry import FAMILIES
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES, BackboneName
 from lightning_diffusion.recipes.ultratex.codec import Codec, whitened
@@ -25,8 +26,8 @@ from lightning_diffusion.recipes.ultratex.data.examples import ViewSettings, tok
 from lightning_diffusion.recipes.ultratex.decoder import files
 from lightning_diffusion.recipes.ultratex.stage import Stage
 from lightning_diffusion.sampling.files import SampleRequest
-from lightning_diffusion.training.acceleration import recompute_activations
-from lightning_diffusion.training.module import ImportedModel
+from lightning_diffusion.training.exporting import Exporters
+from lightning_diffusion.training.importing import ImportedModel
 from lightning_diffusion.training.stored_models import load_part
 
 
@@ -53,7 +54,14 @@ def view_losses(decoded: Tensor, pixels: Tensor, alpha_weight: float) -> Tensor:
 
 
 class UltraTexDecoderModule(Stage):
-    """Teaches a decoder to draw the object well when the latents around it are a plain background's."""
+    """Teaches a decoder to draw the object well when the latents around it are a plain background's.
+
+    Args:
+        backbone: The family whose VAE is tuned: `qwen21`, `krea2` or `flux2`.
+        pretrained: A Hub id, a diffusers folder, or `miniature`.
+        autoencoder: A Hub id or folder that replaces the pipeline's VAE.
+        alpha_weight: The weight of the alpha channel's loss, for a VAE that has one.
+    """
 
     sampling_type = NoSampling
     architecture_keys = ("backbone",)
@@ -73,20 +81,16 @@ class UltraTexDecoderModule(Stage):
         self.save_hyperparameters(logger=False)
         self.codec.patch  # noqa: B018  (refuses other kinds of autoencoder)
         self.model = deepcopy(_ViewByView(self.codec.network))
+        self.checkpointed_blocks = list(self.model.decoder.up_blocks)
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_("time_conv" not in name)  # Those never act on a single frame.
-
-    def accelerate(self, *, compile: bool | str = False, activation_checkpointing: bool = False) -> Self:
-        if activation_checkpointing:
-            recompute_activations(self.model.decoder.up_blocks)
-        return super().accelerate(compile=compile)
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
         losses = []
         for place in range(len(batch.keys)):
             canvas = self.codec.compose(tokens_in(batch, place, "target", self.codec), self.side)
             decoded = self.model(self.codec.latents(canvas)).float()
-            losses.append(view_losses(decoded, batch[f"{place}/target/pixels"], self.hparams["alpha_weight"]).sum())
+            losses.append(view_losses(decoded, batch[f"{place}/target/pixels"], self.hparams.alpha_weight).sum())
         return {"loss": torch.stack(losses)}
 
     def views_of(self, asset: Asset, framing: ViewSettings, seed: int, sampling: Any, tuned: bool = True) -> Tensor:
@@ -115,8 +119,8 @@ class UltraTexDecoderModule(Stage):
     def write_samples(self, request: SampleRequest, sampling: Any) -> None:
         raise UserError("This is a decoder. Sample from the transformer's run, with model.decoder=<this checkpoint>.")
 
-    def exporters(self) -> dict[str, Callable[[Path], None]]:
-        metadata = {"backbone": self.hparams["backbone"], "background": self.codec.background}
+    def exporters(self) -> Exporters:
+        metadata = {"backbone": self.hparams.backbone, "background": self.codec.background}
         return {**super().exporters(), "original": lambda out: files.write_decoder(self.model, metadata, out)}
 
     @classmethod
@@ -125,7 +129,7 @@ class UltraTexDecoderModule(Stage):
         backbone = settings.get("backbone") or metadata.get("backbone", "flux2")
         if backbone not in BACKBONES:
             raise UserError(f"{source} is for {backbone}. The backbones are: {', '.join(BACKBONES)}.")
-        known = {"backbone": backbone, "pretrained": BACKBONES[backbone].family.published, "resolution": 2048}
+        known = {"backbone": backbone, "pretrained": FAMILIES[backbone].published, "resolution": 2048}
         module = cls(**checked(cls, {**known, **settings}, "model."))
         if (background := metadata.get("background", module.codec.background)) != module.codec.background:
             raise UserError(

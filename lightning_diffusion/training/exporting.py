@@ -1,0 +1,31 @@
+"""The export format that every module has, and what the others share."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lightning_diffusion.errors import UserError
+from lightning_diffusion.export.privacy import publishable
+from lightning_diffusion.export.weights_file import write_safetensors
+
+Exporters = dict[str, Callable[[Path], None]]  # for each format, a function of the destination
+
+
+def write_export(module: Any, out: Path, weights: Mapping[str, Tensor], **settings: Any) -> None:
+    """Writes `format=safetensors`, with `settings` in the place of the model's own."""
+    config = module.run.config_of(module).with_section("model", settings).plain()
+    published = publishable(config, module.exported_data_keys, module.run.export.captions)
+    write_safetensors(out, weights, published, module.run.contents)
+
+
+def refuse_subclass(module: Any, format_name: str) -> None:
+    """Refuses a format that brings its own sampling code, which knows nothing of what a subclass has changed."""
+    ours = next(kind for kind in type(module).__mro__ if kind.__module__.startswith("lightning_diffusion."))
+    if ours is not type(module):
+        raise UserError(
+            f"format={format_name} samples as {ours.__name__} does, and this is a {type(module).__name__}. Use "
+            "format=safetensors. If only its training differs, add "
+            f"model._target_=lightning_diffusion.{ours.__name__}."
+        )
