@@ -27,7 +27,7 @@ _HOMES = {
     "OsuFusionModule": "recipes.osufusion",
     "SDFinetuneData": "recipes.text_to_image.sd_finetune",
     "SDFinetuneModule": "recipes.text_to_image.sd_finetune",
-    "SampleRequest": "artifacts.samples",
+    "SampleRequest": "sampling.files",
     "UltraTexData": "recipes.ultratex",
     "UltraTexDecoderModule": "recipes.ultratex",
     "UltraTexModule": "recipes.ultratex",
