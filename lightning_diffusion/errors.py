@@ -1,4 +1,4 @@
-"""Failures that the user can put right, and the wording they share."""
+"""Errors that the user can fix, and helpers for their messages."""
 
 import errno
 import re
@@ -15,11 +15,11 @@ class UserError(Exception):
 
 
 class DataError(UserError):
-    """A batch could not be loaded. Every rank raises it at the same place, where the run can still be saved."""
+    """A failure to load a batch. Every rank raises it at the same step, so a checkpoint can still be saved."""
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence offering the nearest choice, or all of them when none is near."""
+    """Returns a sentence that suggests the closest of `choices`, or lists them if none is close."""
     options = sorted(choices)
     elsewhere = [option for option in options if option.endswith(f".{word.rpartition('.')[2]}")]  # in another section
     near = get_close_matches(word, elsewhere, cutoff=0) or get_close_matches(word, options, n=1, cutoff=0.7)
@@ -29,18 +29,19 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def listing(items: Sequence[str], limit: int = 10, separator: str = ", ") -> str:
-    """The first few items, and a count of the rest."""
+    """Joins the first `limit` items, followed by a count of the rest."""
     rest = [f"and {len(items) - limit} more"] if len(items) > limit else []
     return separator.join([*items[:limit], *rest])
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's exception."""
+    """Returns the first line of another library's exception, or its type's name if it has no message."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
 
 def missing_extra(feature: str, extra: str) -> UserError:
+    """Returns the error that tells the user how to install an optional extra."""
     in_checkout = (Path(__file__).parents[1] / "pyproject.toml").is_file()
     command = 'In the checkout, run: pip install -e ".' if in_checkout else 'Run: pip install "lightning-diffusion'
     return UserError(f'{feature} needs the {extra} extra. {command}[{extra}]"')
@@ -52,6 +53,7 @@ def require_extra(feature: str, extra: str, *modules: str) -> None:
 
 
 def newer_format(path: object, version: object, newest: int) -> UserError:
+    """Returns the error for a file whose format version is too new to read."""
     return UserError(
         f"{path} has format version {version}, and this release reads up to version {newest}. "
         "Upgrade lightning_diffusion."
@@ -59,7 +61,7 @@ def newer_format(path: object, version: object, newest: int) -> UserError:
 
 
 def failed_allocation(error: BaseException | None) -> BaseException | None:
-    """The lack of memory behind `error`, if any. Readers that catch everything would blame their file for it."""
+    """Returns the out-of-memory error behind `error`, if any. A reader that catches everything blames its file."""
     while error is not None:
         if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
             return error
@@ -70,7 +72,7 @@ def failed_allocation(error: BaseException | None) -> BaseException | None:
 
 
 def failed_read(error: BaseException | None) -> OSError | None:
-    """Returns the disk's or the network's failure behind `error`, if any, which says nothing of the file's content."""
+    """Returns the disk or network error behind `error`, if any. Such an error does not mean the file is damaged."""
     while error is not None:
         # Damage can make a reader seek to before the file's start, which is EINVAL.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
@@ -80,7 +82,7 @@ def failed_read(error: BaseException | None) -> OSError | None:
 
 
 def as_problem(error: UserError) -> str:
-    """The line for a list of faulty examples. A lack of memory is no fault of the example, so that is raised."""
+    """Returns `error` as a line for a list of faulty examples. Raises it instead if memory ran out."""
     if failed_allocation(error):
         raise error
     return str(error)

@@ -1,4 +1,4 @@
-"""Signs of life for the watchdog, from loops whose stack always looks the same."""
+"""A progress counter, so that the watchdog does not mistake a long loop with an unchanging stack for a hang."""
 
 _beats = 0
 
@@ -9,4 +9,5 @@ def report_progress() -> None:
 
 
 def progress_reported() -> int:
+    """Returns how often `report_progress` has been called in this process."""
     return _beats

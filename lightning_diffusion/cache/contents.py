@@ -1,4 +1,4 @@
-"""What the cache holds, in the units in which it can be pruned."""
+"""Listing the cache's contents, in the units in which it can be pruned."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lightning_diffusion.files.cache_location import cache_folder
 
-# By a folder's name without its number. Whatever else the cache folder holds is not ours to list or delete.
+# Descriptions by folder name, without its version number. Other folders are not ours to list or delete.
 KINDS = {
     "encoded": "latents and caption embeddings",
     "ultratex-latents": "latents of views",
@@ -23,7 +23,7 @@ KINDS = {
     "lists": "lists of faulty files",
     **dict.fromkeys(("miniature", "ultratex-shapes", "osufusion-songs"), "miniatures and built-in data"),
 }
-# A part of one of their folders is of no use without the rest.
+# These kinds are pruned by subfolder, or as a whole, because a part is useless without the rest.
 _IN_FOLDERS = ("single-file", "class-pictures", "parquet", "miniature", "ultratex-shapes")
 _WHOLE = ("osufusion-songs",)
 
@@ -55,4 +55,5 @@ def cache_entries() -> Iterator[Entry]:
 
 
 def encoded_bytes() -> int:
+    """Returns the total size of the cached latents, with the caption embeddings that are stored among them."""
     return sum(entry.size for entry in cache_entries() if KINDS[entry.kind].startswith("latents"))

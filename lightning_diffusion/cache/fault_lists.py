@@ -1,4 +1,4 @@
-"""Lists of faulty files in messages. One that is cut short names a file with all of it."""
+"""Lists of faulty files for error messages and warnings."""
 
 import logging
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def fault_list(lines: Sequence[str], limit: int = 3, separator: str = ", ") -> str:
+    """Joins the first `limit` lines for a message. If there are more, writes all to a file and adds its path."""
     shown = listing(lines, limit, separator)
     if len(lines) <= limit:
         return shown
@@ -26,7 +27,7 @@ def fault_list(lines: Sequence[str], limit: int = 3, separator: str = ", ") -> s
 
 
 def report_problems(problems: Sequence[str], total: int, noun: str, skip: bool) -> None:
-    """Refuse a dataset with faulty examples, or with `skip` only list them."""
+    """Refuses a dataset with faulty examples. With `skip`, only warns of them, unless all are faulty."""
     if not problems:
         return
     lines = f"{len(problems):,} of {total:,} {noun} cannot be used:\n  " + fault_list(problems, 50, "\n  ")

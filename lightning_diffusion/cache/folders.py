@@ -1,4 +1,4 @@
-"""Folders in the cache, such as a converted model, which are made again if they are lost or damaged."""
+"""Cached folders, such as a converted model, which are rebuilt if they are lost or damaged."""
 
 import json
 import logging
@@ -21,11 +21,11 @@ log = logging.getLogger(__name__)
 _CHECKSUMS = ".checksums.json"
 
 _makers: dict[Path, Callable[[Path], object]] = {}
-_verified: dict[Path, str] = {}  # the folders that this process has read through, with their stamps
+_verified: dict[Path, str] = {}  # the file stamps of the folders whose checksums this process has verified
 
 
 def shared_folder(path: Path, fill: Callable[[Path], object]) -> Path:
-    """`path`, made by `fill` if it is not there. Of several processes, one makes it while the others wait."""
+    """Returns `path`, after building it with `fill` if it is missing or damaged. One process builds; others wait."""
     if not _is_whole(path):
         _make_once(path, fill)
     _makers[path] = fill
@@ -50,10 +50,14 @@ def _make_once(path: Path, fill: Callable[[Path], object]) -> None:
 
 
 def restore_folders(inside: Path | None = None) -> bool:
-    """Those that this process has asked for, since the cache may be deleted during a run. True if it has any."""
+    """Rebuilds any lost or damaged folders that this process has used, since the cache may be deleted during a run.
+
+    With `inside`, only a folder that contains that path is checked. Returns whether there was any folder to check.
+    """
     paths = [path for path in _makers if inside is None or inside.is_relative_to(path)]
+    ignored = (UserError,) if inside is None else ()  # A folder that is no longer needed may have lost its source.
     for path in paths:
-        with suppress(*[UserError] * (inside is None)):  # One that nothing reads any more may have lost its source.
+        with suppress(*ignored):
             shared_folder(path, _makers[path])
     return bool(paths)
 
@@ -64,7 +68,7 @@ def _make(path: Path, fill: Callable[[Path], object]) -> None:
         with writing(path):
             discard(path.rename(partial_beside(path)))
     with atomic_folder(path) as partial:
-        # Making it must neither change what a seeded run draws next, nor depend on what that is doing.
+        # Building must not advance the run's random state, or depend on its default device or autocast.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", enabled=False):
             fill(partial)
         files = (file for file in partial.rglob("*") if file.is_file())
@@ -73,6 +77,7 @@ def _make(path: Path, fill: Callable[[Path], object]) -> None:
 
 
 def _is_whole(path: Path) -> bool:
+    """Returns whether the folder's files match its checksums. They are read again only if they have changed."""
     try:
         wanted = dict(json.loads((path / _CHECKSUMS).read_bytes()))
     except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""Results that are slow to work out and safe to delete, kept outside the user's data."""
+"""Hashes for cache keys, and a disk cache for arrays that are slow to compute and safe to delete."""
 
 import hashlib
 import logging
@@ -20,12 +20,12 @@ Arrays = dict[str, np.ndarray]
 
 
 def digest(*parts: object) -> str:
-    """A short hash of arrays, bytes, and values with a stable repr."""
+    """Returns a short hexadecimal hash of arrays, bytes, and values with a stable repr."""
     return joined_digest(*map(part_digest, parts))
 
 
 def part_digest(part: object) -> bytes:
-    """For `joined_digest`, where many digests have parts in common."""
+    """Hashes one part for `joined_digest`, so that a part common to many digests is hashed only once."""
     data = part.tobytes() if isinstance(part, np.ndarray) else part
     return hashlib.blake2b(data if isinstance(data, bytes) else ascii(data).encode()).digest()
 
@@ -35,7 +35,7 @@ def joined_digest(*parts: bytes) -> str:
 
 
 def file_stamp(paths: Iterable[Path | str]) -> str:
-    """A hash that changes when any of the files is edited, replaced or renamed."""
+    """Returns a hash of the files' paths, sizes and times, which changes if any is edited, replaced or renamed."""
     state = hashlib.blake2b(digest_size=12)
     for path in paths:
         report_progress()
@@ -50,7 +50,7 @@ def file_stamp(paths: Iterable[Path | str]) -> str:
 
 
 def cached(kind: str, key: str, compute: Callable[[], Arrays]) -> Arrays:
-    """`compute()`, remembered on disk. `kind` ends in a version, to be raised when the result's meaning changes."""
+    """Returns `compute()`, cached on disk. `kind` ends in a version; increase it when the result's meaning changes."""
     arrays = read_cached(kind, key)
     if arrays is None:
         arrays = compute()
@@ -59,6 +59,7 @@ def cached(kind: str, key: str, compute: Callable[[], Arrays]) -> Arrays:
 
 
 def read_cached(kind: str, key: str) -> Arrays | None:
+    """Returns the cached arrays, or None if they are missing or damaged."""
     try:
         mark_used(path := cache_folder() / kind / f"{key}.npz")
         with path.open("rb") as file:

@@ -15,7 +15,7 @@ from lightning_diffusion.files.cache_location import private_cache
 
 @contextmanager
 def exclusive(path: Path, *, wait: bool) -> Iterator[None]:
-    """Holds `path` against this user's other commands. The lock's file is in the cache, to leave none beside it."""
+    """Locks `path` against this user's other commands. The lock file is in the cache, to leave none beside `path`."""
     lock = FileLock(private_cache("locks") / digest(os.path.normcase(path.resolve())), blocking=wait)
     with suppress(OSError):  # The cache may be deleted at any time, and some file systems have no locks.
         make_folder(Path(lock.lock_file).parent)

@@ -1,4 +1,4 @@
-"""Short notes in the user's own part of the cache. Without one, a command only asks for what the note had."""
+"""Short notes that commands keep in the user's private cache. If one is lost, the user is asked for its value."""
 
 import os
 from contextlib import suppress

@@ -1,6 +1,6 @@
-"""Many small values in a few SQLite files, each value with a checksum.
+"""A key-value store that packs many small values into a few SQLite files ("packs"), each value with a checksum.
 
-A pack is written under a temporary name by one process, and never changed once it has its own. So reading and
+A pack is written under a temporary name by one process, and never changed after it is renamed. So reading and
 adding need no lock, which makes packs safe on a network file system. Only merging takes one.
 """
 
@@ -23,14 +23,14 @@ from lightning_diffusion.files.cache_location import in_cache, mark_used
 from lightning_diffusion.files.partial import remove_abandoned_files
 
 _MAX_BYTES = 2**32
-# A kill loses the open pack. It is closed after a tenth of the time so far, within these bounds.
+# A killed process loses its open pack, so each is closed after a tenth of the time spent writing, within these bounds.
 _LEAST_SECONDS, _MOST_SECONDS = 15, 600
 _SMALL_BYTES, _MAX_SMALL_PACKS = 2**24, 32
 _MAX_CONNECTIONS = 64
 
 
 def _numbers(keys: Iterable[str]) -> np.ndarray:
-    """Keys are hexadecimal hashes, so their first 64 bits serve to find them."""
+    """Returns the first 64 bits of each key as an integer. Keys are hexadecimal hashes, so this suffices for lookup."""
     return np.frombuffer(bytes.fromhex("".join([key[:16] for key in keys])), "<u8")
 
 
@@ -43,13 +43,13 @@ def _is_intact(key: Any, value: Any, checksum: Any) -> bool:
 
 
 class Packs:
-    """Row 0 of a pack lists the numbers of its keys, so that a folder opens without reading its values."""
+    """A folder of packs. Row 0 of each pack indexes its keys, so the folder opens without reading any values."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._names: list[str] | None = None
         self._suspects: set[str] = set()
-        self._replaced: set[str] = set()  # These may not be ours to delete.
+        self._replaced: set[str] = set()  # Ignored by name, since we may lack permission to delete them.
         self._used: set[str] = set()
         self._connections: dict[tuple[int, str], sqlite3.Connection] = {}
 
@@ -61,10 +61,11 @@ class Packs:
 
     @property
     def has_faults(self) -> bool:
+        """Whether a read has failed since the last `tidy`."""
         return bool(self._suspects)
 
     def refresh(self) -> None:
-        """Notice the packs that have come or gone."""
+        """Rebuilds the key index if packs have been added or removed."""
         try:
             names = sorted({name for name in os.listdir(self.folder) if name.endswith(".sqlite")} - self._replaced)  # noqa: PTH208
         except OSError:
@@ -79,11 +80,12 @@ class Packs:
         self._numbers = numbers[self._places]
 
     def lacking(self, keys: Collection[str]) -> list[str]:
+        """Returns the keys that no pack lists."""
         self.refresh()
         return [key for key, found in zip(keys, np.isin(_numbers(keys), self._numbers), strict=True) if not found]
 
     def get(self, key: str) -> bytes | None:
-        """None if no intact copy was there at the last `refresh`."""
+        """Returns the value of `key`, or None if the packs found by the last `refresh` have no intact copy."""
         if self._names is None:
             self.refresh()
         number = _numbers([key])[0]
@@ -113,7 +115,7 @@ class Packs:
             writer.close()
 
     def tidy(self, verify: bool = False, keep: Collection[str] | None = None) -> None:
-        """Drop damaged entries, merge small packs, and clear what kills left.
+        """Drops damaged entries, merges small packs, and removes the temporary files of killed processes.
 
         `verify` reads all packs, not only those that have failed. With `keep`, all other keys are dropped.
         """
@@ -155,7 +157,7 @@ class Packs:
             mark_used(self.folder / name)
 
     def _connection(self, name: str) -> sqlite3.Connection:
-        """A forked worker opens its own."""
+        """Returns a read-only connection to a pack. Each process, such as a forked worker, opens its own."""
         key = os.getpid(), name
         if key not in self._connections:
             if len(self._connections) >= _MAX_CONNECTIONS:
@@ -183,14 +185,14 @@ class Packs:
         return np.frombuffer(numbers, "<u8")
 
     def _entries(self, name: str) -> Iterator[tuple[str, bytes]]:
-        """The intact ones, up to any damage to the file's structure."""
+        """Yields a pack's intact entries, stopping at any damage to the file's structure."""
         with suppress(sqlite3.Error, UnicodeError):
             for row in self._connection(name).execute("SELECT key, value, checksum FROM entries WHERE rowid > 0"):
                 if _is_intact(*row):
                     yield row[0].decode(), row[1]
 
     def _is_damaged(self, name: str) -> bool:
-        self._disconnect()  # SQLite remembers pages.
+        self._disconnect()  # An open connection would answer from its page cache.
         if not os.access(self.folder / name, os.R_OK):
             return False
         rows = range(1, len(self._listed(name)) + 1)
@@ -206,6 +208,8 @@ def _is_small_and_ours(path: Path) -> bool:
 
 
 class _Writer:
+    """A writer that starts a new pack whenever the current one is too large or has been open too long."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self._began = folder, time.monotonic()
         self._pack, self._keys = ExitStack(), list[str]()
@@ -237,7 +241,7 @@ class _Writer:
 
 @contextmanager
 def _new_pack(folder: Path, keys: Sequence[str]) -> Iterator[Callable[[int, str, bytes], None]]:
-    """`keys` must by the end be those of rows 1 and on."""
+    """Yields a function that inserts a row into a new pack. On exit, `keys` must list the keys from row 1 on."""
 
     def insert(row: int, key: str, value: bytes) -> None:
         entry = row, key.encode(), value, _checksum(key.encode(), value)

@@ -1,4 +1,4 @@
-"""Latents and text embeddings on disk, named by what they were made from.
+"""A disk cache of latents and text embeddings, keyed by a hash of what they were computed from.
 
 So an edit re-encodes one example, an interrupted run continues, and ranks can share the work.
 """
@@ -21,18 +21,21 @@ from lightning_diffusion.runtime.threads import map_in_threads
 
 Tensors = Mapping[str, Tensor]
 
-_SAMPLED_ENTRIES = 32  # after which the size of the rest is estimated
+_SAMPLED_ENTRIES = 32  # After this many entries, the size of the rest is estimated.
 
 
 class LostEntryError(UserError):
-    """Filling the store again puts it right."""
+    """A damaged or missing entry, which filling the store again restores."""
 
 
 class TensorStore:
-    """Entries are safetensors, in packs."""
+    """A store of named tensors by key. Each entry is serialised as safetensors and kept in a pack."""
 
     def __init__(self, folder: Path, threads: int | None = None, remedy: str | None = None) -> None:
-        """`threads` read what is to be encoded. A store that cannot be filled again has a `remedy` for damage."""
+        """Opens a store whose inputs are read in `threads` threads.
+
+        For a store that cannot be filled again, `remedy` tells the user what to do about damage.
+        """
         self.folder, self.threads, self.remedy = folder, threads, remedy
         self.unreadable: dict[str, str] = {}  # why the latest `fill` could not make an entry
         self._packs = Packs(folder)
@@ -55,7 +58,7 @@ class TensorStore:
         raise UserError(f"{problem} {self.remedy}") if self.remedy else LostEntryError(problem)
 
     def ensure(self, wanted: Mapping[str, Any], make: Callable[[Any], Tensors]) -> None:
-        """Like `fill`, for a few entries that are verified at once, and that this rank makes by itself."""
+        """Makes those of a few entries that are missing or damaged. Unlike `fill`, it involves no other rank."""
         if missing := [key for key in wanted if self.find(key) is None]:
             self._packs.tidy()
             with self._packs.adding() as add:
@@ -64,7 +67,7 @@ class TensorStore:
                     add(key, _serialised(make(wanted[key])))
 
     def verify(self, keys: Collection[str]) -> None:
-        """Read these entries now, so that `fill` knows of all damage."""
+        """Reads these entries now, so that the next `fill` knows of all damage."""
         self._packs.tidy(verify=True)
         for key in self._packs.lacking(keys):
             self.find(key)
@@ -72,7 +75,7 @@ class TensorStore:
     def fill(
         self, wanted: Mapping[str, Any], read: Callable[[Any], Any], encode: Callable[[Any], Tensors], title: str
     ) -> int:
-        """Encode what is missing, and return how much that was. Every rank must call this."""
+        """Encodes the missing entries, and returns how many there were. Every rank must call this."""
         if not ranks.rank() or self._packs.has_faults:
             self._packs.tidy()
         ranks.barrier()
@@ -80,8 +83,8 @@ class TensorStore:
             del self.unreadable[key]
         missing = self.lacking(wanted)
         count = len(missing)
-        # Ranks that lack the same entries divide them. A node's cache may be its own, so that takes two rounds.
-        for _ in range(2 * (ranks.world_size() > 1)):
+        # Ranks that lack the same entries divide them. Each node may have its own cache, so this takes two rounds.
+        for _ in range(2 if ranks.world_size() > 1 else 0):
             lacks = ranks.gather(digest(missing))
             peers = [rank for rank, theirs in enumerate(lacks) if theirs == lacks[ranks.rank()]]
             self._encode(missing[peers.index(ranks.rank()) :: len(peers)], wanted, read, encode, title)
@@ -120,7 +123,7 @@ class TensorStore:
                     self.require_space(written // done * (len(keys) - done))
 
     def require_space(self, size: int) -> None:
-        """Refuses to go on if the disk cannot take so many bytes of further entries."""
+        """Refuses to go on unless the disk has room for `size` more bytes of entries."""
         remedy = "Free some space"
         if in_cache(self.folder):
             remedy += f" with `lightning-diffusion cache prune=true`, or set {VARIABLE} to a folder on a larger disk"

@@ -1,4 +1,4 @@
-"""Finding something out about each of many files or texts, only once."""
+"""Applying a function to many files or texts, with the results cached on disk."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from lightning_diffusion.runtime.threads import map_in_threads
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Finding = bytes | str  # what was found out, or what is wrong
+Finding = bytes | str  # the result (bytes), or an error message (str)
 
 
 def cached_map(
@@ -26,10 +26,10 @@ def cached_map(
     title: str,
     threads: int | None = None,
 ) -> tuple[list[str], list[Finding]]:
-    """Each thing's stamp, a hash that changes whenever it may have, and its finding.
+    """Returns each thing's `stamp`, a hash that changes whenever it may have, and its cached result of `inspect`.
 
-    Findings are cached as they are made, so an interrupted survey continues, and ranks that are in step divide it.
-    `scope` is a hash of what is surveyed and how.
+    A thing that fails gets an error message as its result. Results are cached as they come, so an interrupted call
+    resumes, and ranks that call this together divide the work. `scope` is a hash of what is inspected and how.
     """
     rank, count = (ranks.rank(), ranks.world_size()) if ranks.are_in_step() else (0, 1)
     packs, mine = Packs(cache_folder() / "checks-3" / scope), things[rank::count]
@@ -53,7 +53,7 @@ def cached_map(
 def cached_map_or_raise(
     scope: str, things: Sequence[T], stamp: Callable[[T], str], inspect: Callable[[T], bytes], title: str
 ) -> list[bytes]:
-    """Like `cached_map` in one thread, for things that must all be sound. It raises the first problem."""
+    """Returns the results of `cached_map` run in one thread, and raises the first error among them."""
     _, findings = cached_map(scope, things, stamp, inspect, title, threads=1)
     if problem := next((finding for finding in findings if isinstance(finding, str)), None):
         raise UserError(problem)
@@ -61,6 +61,7 @@ def cached_map_or_raise(
 
 
 def attempt(inspect: Callable[[T], bytes], thing: T) -> Finding:
+    """Returns `inspect(thing)`, or the message of the `UserError` that it raises."""
     try:
         return inspect(thing)
     except UserError as error:
@@ -76,7 +77,7 @@ def _inspected(
         with packs.adding() as add:
             for key, finding in results:
                 findings[key] = finding
-                if isinstance(finding, bytes):  # A fault may be the network's, so it is tried again each time.
+                if isinstance(finding, bytes):  # Errors are not cached, since the network may have caused them.
                     add(key, finding)
     except WriteError as error:
         log.warning("Going on without a cache. %s", error)

@@ -24,17 +24,17 @@ T = TypeVar("T")
 Manifest = Mapping[str, Sequence[Sequence[Any]]]  # For each part of the data, a row for each example: its name first.
 
 
-# Splits so many examples, given a way to their hashes, `data.val_size` and `data.val_max`.
+# Makes a split from the example count, a function that returns their hashes, `data.val_size` and `data.val_max`.
 SplitRule = Callable[[int, Callable[[], ExampleHashes], float, int], Split]
 
 
 class SplitRecord(TypedDict):
-    """A run's split as its checkpoints keep it. The indices hold while the hash of all `examples` is the same."""
+    """A run's train/validation split, as checkpoints store it. Its indices are valid while `examples` matches."""
 
-    examples: str
+    examples: str  # a hash of all examples' contents
     held_out: list[int]
-    unused: list[int]  # twins of held-out examples that came later
-    train_order: list[int] | None  # None: rising
+    unused: list[int]  # near-duplicates of held-out examples, added to the data after the split
+    train_order: list[int] | None  # None means ascending
     contents: list[str]  # the hashes of the held-out examples
 
 
@@ -43,7 +43,7 @@ def empty_split() -> SplitRecord:
 
 
 class History:
-    """What an earlier launch knew of the data.
+    """What a resumed run knows about its data from the checkpoint.
 
     With its `manifest`, examples whose files have since gone bad keep their places. With its `split`, the run holds out
     what it held out then, and nothing else. A split that is `borrowed` from another run holds only if the data
@@ -88,12 +88,15 @@ class History:
     def complete(
         self, part: str, examples: list[T], describe: Callable[[T], Sequence[Any]], restore: Callable[..., T]
     ) -> list[T]:
-        """`examples`, with the lost or changed ones put back. `restore` takes the values that `describe` gives."""
+        """Returns `examples` with the lost or changed ones put back in their places, and records them for `manifest`.
+
+        `describe` turns an example into a manifest row, and `restore` builds an example from that row's values.
+        """
         if earlier := self._earlier.get(part):
             present = [json.dumps(describe(example)) for example in examples]
             rows, unchanged = [[name.replace(_ROOT, self._prefix, 1), *rest] for name, *rest in earlier], set(present)
             lost = [(place, row) for place, row in enumerate(rows) if json.dumps(row) not in unchanged]
-            if 0 < 2 * len(lost) <= len(earlier):  # Any more, and it is another dataset.
+            if 0 < 2 * len(lost) <= len(earlier):  # If more than half differ, it is another dataset.
                 names, known = {row[0] for _, row in lost}, set(map(json.dumps, rows))
                 pairs = zip(examples, present, strict=True)
                 examples = [one for one, text in pairs if text in known or describe(one)[0] not in names]
@@ -108,6 +111,7 @@ class History:
         return examples
 
     def manifest(self) -> Manifest:
+        """Returns a row for each example of each part, with paths made relative to the dataset's root."""
         return {
             part: [[name.replace(self._prefix, _ROOT, 1), *rest] for name, *rest in map(describe, examples)]
             for part, (examples, describe) in self._parts.items()
@@ -125,11 +129,13 @@ def _recorded(train: np.ndarray, held: np.ndarray, hashes: ExampleHashes) -> Spl
 
 
 def _found(record: SplitRecord, hashes: ExampleHashes) -> list[int]:
+    """Returns the current indices of the examples that `record` held out."""
     contents = as_numbers(dict.fromkeys(record["contents"]))
     return [index for content in contents for index in hashes.copies_of(content).tolist()]
 
 
 def _recalled(record: SplitRecord, hashes: ExampleHashes) -> Split:
+    """Rebuilds a recorded split. If the data has changed, finds the held-out examples by their content hashes."""
     if record["examples"] == digest(hashes.content):
         held, unused, order = record["held_out"], record["unused"], record["train_order"]
     else:

@@ -1,4 +1,4 @@
-"""Where a dataset's picture is, whatever the layout."""
+"""References to a dataset's images, with one interface for all layouts."""
 
 import io
 import re
@@ -16,13 +16,15 @@ _MASK = re.compile(r"(?i)-(mask|cond)label\d?\.\w+$")  # as OneTrainer names the
 
 
 class Picture(Protocol):
+    """An image that can be opened on demand, wherever it is stored."""
+
     @property
     def name(self) -> str:
-        """How a user would find it."""
+        """The name by which a user would find the image."""
 
     @property
     def stamp(self) -> str:
-        """A hash that changes whenever the picture may have."""
+        """A hash that changes whenever the image may have changed."""
 
     def open(self, decoding: Decoding) -> Image.Image: ...
 
@@ -55,6 +57,8 @@ class PictureBytes:
 
 @dataclass(frozen=True)
 class LostPicture:
+    """A placeholder for an image that was lost or damaged during the run. Opening it raises an error."""
+
     name: str
     stamp: str = ""
 
@@ -67,11 +71,12 @@ def is_mask(name: str) -> bool:
 
 
 def content_of(image: Image.Image) -> str:
+    """Returns a hash of the image's size and decoded pixels."""
     return digest(image.size, image.tobytes())
 
 
 def as_checked(picture: Picture, stamp: str, content: str) -> Image.Image:
-    """The picture, unless it is no longer the one that had this stamp and content."""
+    """Opens the image, and refuses it if both its stamp and its content hash differ from those given."""
     image = picture.open("colours")
     if picture.stamp != stamp and content_of(image) != content:
         raise UserError(f"{picture.name}: it has changed since the run began")

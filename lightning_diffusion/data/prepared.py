@@ -17,9 +17,10 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class PreparedSet(Generic[M]):
-    """A destination that is empty, or that `prepare` has written to before. As a context manager, it locks it.
+    """An output folder that is empty, or that `prepare` has written to before. As a context manager, it is locked.
 
-    `earlier` is the marker that was found. A set that writes its marker last names its other `parts`.
+    `marker` is the JSON file that describes the dataset, and `earlier` is its content if it exists. A dataset that
+    writes its marker last names its other files in `parts`, so that an interrupted `prepare` can continue.
     """
 
     def __init__(self, marker: Path, kind: type[M], parts: Collection[str] = ()) -> None:
@@ -42,7 +43,7 @@ class PreparedSet(Generic[M]):
 
 
 def read_versioned(path: Path, model: type[M]) -> M | None:
-    """A JSON file that `prepare` wrote, if it is there."""
+    """Reads and validates a JSON file that `prepare` wrote. Returns None if it does not exist."""
     if not path.is_file():
         return None
     try:

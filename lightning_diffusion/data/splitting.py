@@ -1,4 +1,4 @@
-"""Which examples are held out. The run's seed plays no part, so that all runs are validated on the same ones."""
+"""Choosing the validation set. The run's seed plays no part, so that all runs are validated on the same examples."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 Split = tuple[np.ndarray, np.ndarray]  # training and validation indices
 
-_BLOCK = 1024  # records, in which ranks divide the work
+_BLOCK = 1024  # records per unit of work that ranks divide
 _SMALL_SPLIT = 10  # Below this many held-out examples, chance would move their count too far.
 _SPARE_CANDIDATES = 200
 
@@ -33,14 +33,14 @@ def hashes_of_arrays(stamp: str, count: int, read: Callable[[int], np.ndarray]) 
 
 
 def split_by_content(hashes: ExampleHashes, size: float, limit: int) -> Split:
-    """Holds out the examples with the lowest content hashes, each together with its twins.
+    """Holds out the examples with the lowest content hashes, each together with its twins (near-duplicates).
 
-    `size` is a count, or a fraction that gives at most `limit`. A group of twins that would exceed it is passed over.
+    `size` is a count, or a fraction that gives at most `limit`. A group of twins that would exceed it is skipped.
     """
     count, expected = len(hashes), size * len(hashes)
     share = round(expected)
     if expected >= _SMALL_SPLIT:
-        # A fixed bar on the hash keeps each example on its side as the set grows.
+        # A fixed threshold on the hash keeps each example in the same split as the dataset grows.
         share = int(np.clip((hashes.content / 2.0**64 < size).sum(), expected / 2, expected * 1.5))
     wanted = held_out_count(share, count, size, limit)
     # Even where one example is wanted, a few copies of it are better than no validation.
@@ -63,7 +63,7 @@ def _group_of(first: int, hashes: ExampleHashes, decided: np.ndarray, room: int)
         twins = [twin for twin in hashes.twins_of(member).tolist() if twin not in seen]
         group += twins
         seen.update(twins)
-        if len(group) > room or decided[twins].any():  # A decided twin is of a group that was too large.
+        if len(group) > room or decided[twins].any():  # A decided twin belongs to a group that was too large.
             decided[group] = True
             return []
     decided[group] = True

@@ -13,14 +13,16 @@ from lightning_diffusion.runtime.ragged import ON_HOST
 
 
 class Order(Protocol):
+    """An endless ordering of a dataset's examples."""
+
     def __getitem__(self, position: int, /) -> int:
-        """The index of the example at `position`."""
+        """Returns the index of the example at `position`."""
 
     def steps_for(self, epochs: int, batch: int, /) -> int: ...
 
 
 class EpochOrder:
-    """Every example once per epoch, in a new order each time. Finding any position costs one shuffle."""
+    """An order with every example once per epoch, reshuffled each time. Finding any position costs one shuffle."""
 
     def __init__(self, indices: Sequence[int], seed: int, label: str = "") -> None:
         self.indices, self.seed, self.label = indices, seed, label
@@ -40,11 +42,11 @@ class EpochOrder:
 
 
 class BatchPlan(NamedTuple):
-    """Which examples form a batch, and the key to each one's randomness."""
+    """The indices of a batch's examples, and the key that seeds each one's randomness."""
 
     indices: list[int]
     keys: list[int]
-    weights: list[float] | None = None  # in the loss; over an optimizer step their mean is 1
+    weights: list[float] | None = None  # loss weights, whose mean over an optimizer step is 1
 
 
 class Stream:
@@ -67,7 +69,10 @@ class Stream:
         return BatchPlan([self.order[position] for position in positions], keys.tolist())
 
     def weighted(self, sizes: Callable[[BatchPlan], Sequence[int]], global_batch: int) -> Iterator[BatchPlan]:
-        """Each example counts by its share of its whole step's size, which every rank can work out alone."""
+        """Yields plans whose loss weights are each example's size over the mean size in its optimizer step.
+
+        Every rank can compute that mean without communication.
+        """
         for first, plan in zip(count(self.first, self.stride), self):
             step = self._plan(first - (first - self.start) % global_batch, global_batch)
             mean = sum(sizes(step)) / global_batch
@@ -75,7 +80,7 @@ class Stream:
 
 
 class Batch:
-    """Tensors by name and their examples' random keys. The plan stays on the host, where reading it is free."""
+    """A batch's tensors by name, and its examples' random keys. The plan stays on the CPU, so reading needs no sync."""
 
     def __init__(self, tensors: Mapping[str, Tensor], plan: BatchPlan, keys: Tensor) -> None:
         self.tensors, self.plan, self.keys = tensors, plan, keys
@@ -90,7 +95,7 @@ class Batch:
 
     @property
     def is_filler(self) -> bool:
-        """Sharded networks need every rank in every pass, so a rank without work gets one example of weight 0."""
+        """Whether this is one example of weight 0, for an idle rank: sharded models need every rank in every pass."""
         return self.plan.weights == [0.0]
 
     @property
@@ -117,14 +122,14 @@ class Examples(ABC):
 
     @abstractmethod
     def load(self, indices: Sequence[int], random: ExampleRandom) -> Mapping[str, Tensor]:
-        """A batch's tensors. Any augmentation must draw from `random`."""
+        """Returns a batch's tensors. Any augmentation must draw from `random`."""
 
     @abstractmethod
     def name(self, index: int) -> str:
-        """How a user would find the example."""
+        """Returns the name by which a user would find the example."""
 
     def substitutes(self, index: int) -> Sequence[int]:
-        """The examples that could take this one's place in a batch."""
+        """Returns the indices of the examples that could take this one's place in a batch."""
         return self.indices
 
     def batch(self, plan: BatchPlan) -> Batch:

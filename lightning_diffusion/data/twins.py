@@ -1,4 +1,4 @@
-"""Finding copies of an image: exact ones, and those that were saved again, resized or mirrored."""
+"""Finding an image's "twins": its exact copies, and near-duplicates that were saved again, resized or mirrored."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from functools import cached_property
 import numpy as np
 from PIL import Image
 
-# Of 64 bits. Copies of 158 photos differed from their originals in at most 6, and different photos in at least 7.
+# The Hamming distance between 64-bit hashes. Among 158 photos, copies differed from their originals in at most
+# 6 bits, and different photos in at least 7.
 _MAX_DISTANCE = 6
 
 
@@ -33,7 +34,7 @@ class ExampleHashes:
 
     @classmethod
     def of(cls, contents: Sequence[str], perceptual: Sequence[str] | None = None) -> "ExampleHashes":
-        """Builds them from hexadecimal hashes. An image without a perceptual hash has only exact twins."""
+        """Builds the arrays from hexadecimal hashes. An image without a perceptual hash has only exact twins."""
         if perceptual is None or not any(perceptual):
             return cls(as_numbers(contents))
         pairs = [pair or 2 * content[:16] for pair, content in zip(perceptual, contents, strict=True)]
@@ -44,7 +45,7 @@ class ExampleHashes:
 
     @cached_property
     def order(self) -> np.ndarray:
-        """The examples' indices, by rising content hash."""
+        """The examples' indices, sorted by content hash."""
         return np.argsort(self.content, kind="stable")
 
     @cached_property
@@ -56,7 +57,7 @@ class ExampleHashes:
         return self.order[self._sorted.searchsorted(content) : self._sorted.searchsorted(content, "right")]
 
     def twins_of(self, index: int, among: "ExampleHashes | None" = None) -> np.ndarray:
-        """Returns the indices of an example's twins in `among`, or else in its own set, where it is one of them."""
+        """Returns the indices of an example's twins in `among`, or by default in its own set, itself included."""
         others = self if among is None else among
         if self.perceptual is None or others.perceptual is None:
             return others.copies_of(self.content[index])

@@ -16,11 +16,13 @@ from lightning_diffusion.files.folders import is_hidden
 MAX_MEMBER_BYTES = 2**30
 MAX_EXPANSION = 100
 
-_ALLOWANCE = 2**28  # Small archives of text or silence may shrink by more.
+_ALLOWANCE = 2**28  # extra bytes, since small archives of text or silence may exceed MAX_EXPANSION
 _FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, OSError, EOFError, RuntimeError, ValueError)
 
 
 class Archive:
+    """An open zip archive, whose visible files are read with limits on their size."""
+
     def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
         self._archive, self.name = archive, name
         paths = ((PurePosixPath(entry.filename.replace("\\", "/")), entry) for entry in archive.infolist())
@@ -34,17 +36,17 @@ class Archive:
         entry = self.members[path]
         if entry.file_size > limit:
             raise UserError(f"{self.name}: {path} unpacks to more than {limit >> 20:,} MB.")
-        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # Python unpacks others unbounded.
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # Others unpack without a bound.
             raise UserError(f"{self.name}: {path} is not compressed with Deflate. Zip it again with default settings.")
         try:
             with self._archive.open(entry) as file:
-                return file.read(entry.file_size + 1)  # With a size, a member that lies about its own stays bounded.
+                return file.read(entry.file_size + 1)  # The size bounds a member whose header understates it.
         except _FAULTS as error:
             raise UserError(f"{self.name}: cannot unpack {path}: {first_line(error)}.") from error
 
 
 class LastingArchive(Archive):
-    """One that stays open, and that loader workers can read too."""
+    """A zip archive that stays open, and that data loader workers can read too."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(_opened(path, str(path)), str(path))
@@ -66,6 +68,7 @@ def open_archive(file: Path | IO[bytes], name: str | None = None) -> Iterator[Ar
 
 
 def _opened(file: Path | IO[bytes], name: str) -> zipfile.ZipFile:
+    """Opens a zip file, and refuses one that would unpack to far more than its size (a zip bomb)."""
     try:
         archive = zipfile.ZipFile(file)
     except _FAULTS as error:
@@ -78,7 +81,7 @@ def _opened(file: Path | IO[bytes], name: str) -> zipfile.ZipFile:
 
 
 def tar_members(path: Path) -> Iterator[tuple[PurePosixPath, tarfile.TarInfo, Callable[[], bytes]]]:
-    """Each visible file's name, its header, and a function that reads it. A file cut short is an error."""
+    """Yields each visible file's name, its header, and a function that reads it. Refuses a truncated archive."""
     try:
         with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for member in archive:

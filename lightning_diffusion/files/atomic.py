@@ -1,4 +1,4 @@
-"""Writes that happen whole or not at all, and locks on folders."""
+"""Atomic writes, which happen completely or not at all, and locks on folders."""
 
 import errno
 import logging
@@ -22,19 +22,19 @@ _clear_once = lru_cache(maxsize=4096)(remove_abandoned_files)
 
 
 class WriteError(UserError):
-    """The fault is the destination's, so it is no reason to skip an input."""
+    """A failure to write. The destination is at fault, so it is no reason to skip an input."""
 
     @property
     def has_vanished(self) -> bool:
-        """Whether its folder was deleted meanwhile, as the cache may be."""
+        """Whether the destination's folder was deleted during the write, as can happen to the cache."""
         return isinstance(self.__cause__, FileNotFoundError)
 
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
-    """Yield a temporary sibling of `path`, which takes its place once the block has filled it.
+    """Yields a temporary sibling of `path`, which replaces `path` once the block has written it.
 
-    A sibling, because a move between file systems is a copy that a kill can cut short.
+    It is a sibling because a move between file systems is a copy that a kill can cut short.
     `durable` also waits for the disk, so that the file survives a power cut.
     """
     if not path.name:
@@ -63,7 +63,7 @@ def _removed_afterwards(partial: Path) -> Iterator[None]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """The system's refusals become a message about `path`."""
+    """Turns operating system errors in the block into a `WriteError` about `path`."""
     try:
         yield
     except Exception as error:
@@ -71,11 +71,12 @@ def writing(path: Path) -> Iterator[None]:
             raise
         raise WriteError(
             f"Cannot write {path}: {cause.strerror or cause}. Check the path, its permissions and the free space; "
-            "files written earlier are intact." + f" {VARIABLE} moves the cache." * in_cache(path)
+            "files written earlier are intact." + (f" {VARIABLE} moves the cache." if in_cache(path) else "")
         ) from error
 
 
 def make_folder(path: Path) -> None:
+    """Creates a folder and its parents. Inside a shared cache, they get the cache's permissions."""
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
@@ -83,13 +84,16 @@ def make_folder(path: Path) -> None:
 
 
 def _allow(path: Path, permissions: int) -> None:
-    """Add to the permissions of `path` and of all that it holds, as far as a file system has any."""
-    for entry in [path, *path.rglob("*")] if permissions else []:
+    """Adds permissions to `path` and everything in it, if the file system supports them."""
+    if not permissions:
+        return
+    for entry in [path, *path.rglob("*")]:
         with suppress(OSError):
             entry.chmod(entry.stat().st_mode | permissions & (0o777 if entry.is_dir() else 0o666))
 
 
 def _system_error(error: Exception) -> OSError | None:
+    """Returns the `OSError` that `error` is or wraps, if any."""
     if isinstance(error, UserError):
         return None
     if number := re.search(r"\(os error (\d+)\)", str(error)):  # How safetensors and tokenizers report one.
@@ -107,7 +111,7 @@ def atomic_file(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder that becomes `path`, which must not exist or be empty."""
+    """Yields an empty folder that is renamed to `path` afterwards. `path` must be absent or empty."""
     with replacing(path, durable=False) as partial:
         partial.mkdir()
         yield partial
@@ -120,7 +124,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def link_or_copy(source: Path, path: Path) -> None:
-    """Give `source` a second name, without using space where the file system has hard links.
+    """Hard-links `source` to `path` to save space, or copies it if the file system cannot.
 
     A linked file becomes read-only, since copying something over one name would destroy the other.
     """
@@ -130,19 +134,20 @@ def link_or_copy(source: Path, path: Path) -> None:
         except OSError:
             shutil.copyfile(source, partial)
         else:
-            if os.name == "posix":  # Windows could not delete it.
+            if os.name == "posix":  # Windows cannot delete a read-only file.
                 with suppress(OSError):
                     source.chmod(source.stat().st_mode & ~0o222)
 
 
 def portable_name(text: str, limit: int = 200) -> str:
-    """`text` as one visible file's name on any system, in at most `limit` bytes."""
+    """Turns `text` into a file name of at most `limit` bytes that is valid and not hidden on any system."""
     name = re.sub(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]', "_", " ".join(text.split()))
     name = name.encode()[:limit].decode(errors="ignore").strip(" .") or "_"
     return f"_{name}" if re.fullmatch(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?", name) else name
 
 
 def refuse_overwrite(path: Path, overwrite: bool) -> None:
+    """Refuses an output path that is already in use. With `overwrite`, allows a weights file or an empty file."""
     if path.is_dir() and any(path.iterdir()):
         raise UserError(f"out={path} is a folder with files in it. Choose another out=.")
     if path.is_file() and not overwrite:
@@ -158,13 +163,14 @@ def _holds_weights(path: Path) -> bool:
 
 
 def refuse_inside(path: Path, key: str, data: Path, data_key: str) -> None:
+    """Refuses an output path inside the dataset. `key` and `data_key` name the two options in the message."""
     if path.resolve().is_relative_to(data.resolve()):
         raise UserError(f"{key}={path} lies inside {data_key}={data}, which is never written to. Choose another {key}.")
 
 
 @contextmanager
 def locked(folder: Path, key: str) -> Iterator[None]:
-    """Hold `folder` against other processes. The system releases the lock however this process ends."""
+    """Locks `folder` against other processes. The system releases the lock however this process ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / ".lock").open("ab")

@@ -1,4 +1,4 @@
-"""Where the cache is, and who may use what we put there."""
+"""The location of the cache, and the permissions of the files in it."""
 
 import logging
 import os
@@ -22,25 +22,28 @@ def cache_folder() -> Path:
 
 
 def private_cache(name: str) -> Path:
-    """For a library that writes a cache of its own, which it does not expect to share."""
+    """Returns a cache folder for this user alone, such as for a library that does not expect to share its cache."""
     folder = cache_folder() / f"{name}-{_user()}"
     return folder if _is_writable(folder.absolute()) else _temporary_cache(tempfile.gettempdir()) / name
 
 
 def move_out_of_home(variable: str, name: str) -> None:
-    """For a library that raises if it cannot write to the home folder, unless `variable` names another place."""
+    """Points a library's environment `variable` at a private cache, if it is unset and home is read-only.
+
+    Some libraries raise an error when they cannot write to the home folder.
+    """
     if variable not in os.environ and not _home_cache_is_writable():
         os.environ[variable] = str(private_cache(name))
 
 
 def cache_permissions(path: Path) -> int:
-    """The permissions to add to `path`: whoever may write to the cache folder may use and extend all of it."""
+    """Returns the permission bits to add to `path`, so that whoever may write to the cache can use all of it."""
     mode = _wanted().stat().st_mode if in_cache(path) and _wanted().is_dir() else 0
     return (0o070 if mode & stat.S_IWGRP else 0) | (0o007 if mode & stat.S_IWOTH else 0)
 
 
 def mark_used(path: Path) -> None:
-    """Gives a cache entry the present time, by which `cache prune=true` tells what is still in use."""
+    """Sets a cache entry's modification time to now, which tells `cache prune=true` that it is still in use."""
     if path.is_relative_to(cache_folder()):
         with suppress(OSError):  # It may be read-only, or gone.
             os.utime(path)
@@ -51,11 +54,12 @@ def in_cache(path: Path) -> bool:
 
 
 def _wanted() -> Path:
+    """Returns the configured cache folder, whether or not it is writable."""
     return Path(os.environ.get(VARIABLE) or _home_cache())
 
 
 def _home_cache_is_writable() -> bool:
-    """It is not on many clusters' compute nodes, or in a container run under a user id of the host's."""
+    """Returns whether the home cache is writable. It often is not on compute nodes, or in non-root containers."""
     return _is_writable(_home_cache())
 
 

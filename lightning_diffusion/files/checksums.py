@@ -1,4 +1,4 @@
-"""Telling whether files still hold what was written to them."""
+"""Checksums that detect damaged files."""
 
 import lzma
 import zipfile
@@ -14,10 +14,10 @@ _FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError,
 
 
 def zip_is_intact(file: IO[bytes]) -> bool:
-    """PyTorch and NumPy write zip files with checksums, and do not always read those."""
+    """Verifies a zip file's checksums, which PyTorch and NumPy write but do not always check when loading."""
     try:
         with zipfile.ZipFile(file) as archive:
-            # PyTorch's reader takes a member with the MS-DOS attribute of a folder for one, and leaves its data out.
+            # PyTorch's reader skips the data of any member that has the MS-DOS folder attribute.
             return not any(entry.external_attr & 0x10 for entry in archive.infolist()) and archive.testzip() is None
     except _FAULTS as error:
         if cause := failed_read(error):

@@ -10,7 +10,7 @@ _LEVELS = np.linspace(0, 255, 18).round().astype(np.uint8)
 
 
 def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """An RGB or RGBA picture whose numbers are those of `profile`, converted to sRGB."""
+    """Converts an RGB or RGBA image from the ICC `profile` to sRGB."""
     if not isinstance(profile, bytes) or (transform := _transform(profile)) is None:
         return image
     converted = transform.apply(image.convert(transform.input_mode))
@@ -25,7 +25,7 @@ def is_grey(profile: object) -> bool:
 
 @lru_cache(maxsize=32)
 def _transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that does not fit, which viewers ignore too, and for sRGB under any of its names."""
+    """Returns the transform to sRGB, or None if the profile is equivalent to sRGB or unusable (viewers ignore it)."""
     mode = "L" if is_grey(profile) else "RGB"
     try:
         transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")

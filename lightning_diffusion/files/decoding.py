@@ -1,4 +1,4 @@
-"""Image files as a viewer shows them."""
+"""Decoding image files so that they look as they do in an image viewer."""
 
 import io
 import struct
@@ -23,14 +23,14 @@ File = Path | str | IO[bytes]
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000")
 _READABLE = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".jp2"}
 _READABLE |= {".ppm", ".pgm", ".pbm", ".heic", ".heif"}
-# Pictures that we cannot open are listed as unreadable, not passed over like notes and captions.
+# Image formats that we cannot open. They are reported as unreadable, not ignored like text files.
 _UNREADABLE = {".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".psd", ".svg", ".exr", ".tga"}
 IMAGE_SUFFIXES = frozenset(_READABLE | _UNREADABLE)
 MAX_PIXELS = 170_000_000
 
 _HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
 _FAULTS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error, TypeError)
-# By EXIF orientation.
+# The transpose that makes an image upright, for each EXIF orientation.
 _TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
 _TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 
@@ -40,7 +40,7 @@ warnings.filterwarnings("ignore", "Corrupt EXIF data")
 
 
 def open_image(file: File, name: str | None = None, decoding: Decoding = "colours") -> Image.Image:
-    """Upright 8-bit sRGB, with transparency laid over white. The format is told from the content."""
+    """Decodes an image to upright 8-bit sRGB, with transparency over white. The format is detected from content."""
     return on_white(_open(file, name, decoding))
 
 
@@ -57,7 +57,7 @@ def on_white(image: Image.Image) -> Image.Image:
 def _open(file: File, name: str | None, decoding: Decoding) -> Image.Image:
     path = name or file
     try:
-        # Given a path, Pillow maps an uncompressed TIFF with the turned size, which scrambles its rows.
+        # Given a path, Pillow maps an uncompressed TIFF with its rotated size, which scrambles its rows.
         with Path(file).open("rb") if isinstance(file, Path | str) else nullcontext(file) as stream:
             image, profile = _upright(stream)
         return in_srgb(image, profile) if decoding == "colours" else image
@@ -80,7 +80,7 @@ def _within_limit(file: File, formats: tuple[str, ...]) -> Image.Image:
 
 
 def _upright(file: IO[bytes]) -> tuple[Image.Image, bytes | None]:
-    """With the profile that is yet to be applied."""
+    """Returns the image in 8 bits with its EXIF orientation applied, and the ICC profile that is yet to be applied."""
     start, profile = file.read(12), None
     try:
         image = _within_limit(file, _FORMATS)
@@ -96,7 +96,7 @@ def _upright(file: IO[bytes]) -> tuple[Image.Image, bytes | None]:
             raise
         image.load()
     turn = None
-    with suppress(*_FAULTS):  # Viewers show a picture whose EXIF block is not one as it is stored.
+    with suppress(*_FAULTS):  # Viewers also ignore an invalid EXIF block.
         turn = _TURNS.get(image.getexif().get(Base.Orientation, 1))
     profile = profile or image.info.get("icc_profile")
     if image.mode == "CMYK" or (is_grey(profile) and Image.getmodebase(image.mode) != "L"):
@@ -113,16 +113,16 @@ def _enable_heif() -> None:
 
 
 def to_8_bits(image: Image.Image) -> Image.Image:
-    """RGB or RGBA."""
+    """Converts an image to 8-bit RGB, or RGBA if it has transparency."""
     if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion clips deep values, which turns mid-grey white.
+        # Pillow's own conversion clips values of more than 8 bits, which turns mid-grey white.
         values, key = np.asarray(image, dtype=np.float32), image.info.get("transparency")
         white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
         if key is not None:
             image.putalpha(Image.fromarray(values != key))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        with suppress(ImageCms.PyCMSError):  # Viewers also ignore a profile that does not fit the picture.
+        with suppress(ImageCms.PyCMSError):  # Viewers also ignore a profile that does not fit the image.
             srgb = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     return image.convert("RGBA" if image.has_transparency_data else "RGB")

@@ -23,6 +23,7 @@ def spelled_size(size: float) -> str:
 
 
 def require_space(folder: Path, size: int, what: str, remedy: str) -> None:
+    """Raises a `WriteError` unless `size` bytes are free on the disk of `folder`."""
     if size > (free := free_bytes(folder)):
         raise WriteError(
             f"{what} need about {spelled_size(size)} in {folder}, where {spelled_size(free)} is free. {remedy}"

@@ -14,7 +14,7 @@ VALIDATION_NAMES = ("val", "valid", "validation", "test", "testing")
 
 
 def is_hidden(name: str) -> bool:
-    """Music is named "Artist - Title", and some artists begin with a dot."""
+    """Returns whether a file is hidden or system clutter. "Artist - Title" is visible even with a leading dot."""
     return name.startswith("._") or (name.startswith(".") and " - " not in name) or name in ("__MACOSX", "@eaDir")
 
 
@@ -30,12 +30,12 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     report_progress()
     try:
         return entry.is_dir()
-    except OSError:  # A link that leads in a circle.
+    except OSError:  # A symbolic link that loops.
         return False
 
 
 def visible_names(folder: Path) -> list[str]:
-    """The folder's contents in order, without what operating systems leave there."""
+    """Returns the sorted names in a folder, without hidden files and operating system clutter."""
     return sorted(entry.name for entry in _scan(folder))
 
 
@@ -48,12 +48,15 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def prefix_of(folder: Path) -> str:
-    """What the names of its files begin with."""
+    """Returns the text that the paths of all files in `folder` begin with."""
     return str(folder / "x")[:-1]
 
 
 def names_under(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Files at any depth, as text: a million `Path`s take seconds. Links are followed, except back up the tree."""
+    """Yields the paths of all visible files below `folder`, following links unless they form a loop.
+
+    The paths are strings, because building a million `Path` objects takes seconds.
+    """
     real, prefix = folder.resolve(), prefix_of(folder)
     if real in parents:
         return
@@ -65,7 +68,7 @@ def names_under(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterato
 
 
 def with_suffix_in(names: Iterable[str], suffixes: Collection[str]) -> Iterator[str]:
-    """`suffixes` are in lower case."""
+    """Yields the names that end in one of the lower-case `suffixes`, in any letter case."""
     return (name for name in names if name[name.rfind(".") :].lower() in suffixes)
 
 
@@ -82,7 +85,7 @@ def without_suffix(name: str) -> str:
 
 
 def find_ignoring_case(folder: Path, parts: Sequence[str]) -> Path | None:
-    """The file at `parts` below `folder`, as Windows would find it. `..` leads nowhere."""
+    """Returns the file at `parts` below `folder`, ignoring letter case as Windows does. `..` matches nothing."""
     path = folder
     for part in parts:
         try:
@@ -96,18 +99,21 @@ def find_ignoring_case(folder: Path, parts: Sequence[str]) -> Path | None:
 
 
 def split_folders(root: Path) -> tuple[Path, Path | None]:
-    """The training and validation folders. `train` is a split when alone or beside `val` or `test`, else a class."""
+    """Returns the training and validation folders, or `root` and None if it has no splits.
+
+    A `train` folder is a split when it is alone or beside `val` or `test`. Otherwise it is a class.
+    """
     folders = {path.name.lower(): path for path in subfolders(root)}
     train, val = (next((folders[n] for n in names if n in folders), None) for names in (_TRAIN_NAMES, VALIDATION_NAMES))
     return (train, val) if train and (val or len(folders) == 1) else (root, None)
 
 
 def outside_splits(root: Path, suffixes: Collection[str]) -> list[str]:
-    """The entries of a split `root` that hold such files, though they are no split."""
+    """Returns the names in `root`, other than its split folders, that are or hold files with these suffixes."""
     others = [path for path in visible_entries(root) if path.name.lower() not in (*_TRAIN_NAMES, *VALIDATION_NAMES)]
     return [p.name for p in others if (any(files_under(p, suffixes)) if p.is_dir() else p.suffix.lower() in suffixes)]
 
 
 def is_validation(relative: Path) -> bool:
-    """Whether a shard's name, or that of a folder above it, has a word such as `val` or `test`."""
+    """Returns whether a shard's name, or that of a folder above it, has a word such as `val` or `test`."""
     return not set(re.split(r"[^a-z]+", relative.as_posix().lower())).isdisjoint(VALIDATION_NAMES)

@@ -1,4 +1,4 @@
-"""Between pictures and a model's values, and writing pictures."""
+"""Converting between images and model tensors, and writing image files."""
 
 import json
 import math
@@ -19,7 +19,7 @@ from lightning_diffusion.files.decoding import MAX_PIXELS
 
 
 def centre_crop(image: Image.Image, side: int, name: str = "An image") -> Image.Image:
-    """ADM's preprocessing: halve with a box filter while that is possible, resize bicubically, keep the middle."""
+    """Crops to a square as ADM does: halves with a box filter while possible, resizes bicubically, keeps the centre."""
     while min(image.size) >= 2 * side:
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
     scale = side / min(image.size)
@@ -31,7 +31,7 @@ def centre_crop(image: Image.Image, side: int, name: str = "An image") -> Image.
 
 
 def to_array(image: Image.Image) -> np.ndarray:
-    """uint8 (channels, height, width)."""
+    """Returns the image as a uint8 array shaped (channels, height, width)."""
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy()
 
 
@@ -40,17 +40,17 @@ def to_image(array: np.ndarray) -> Image.Image:
 
 
 def from_pixels(pixels: Tensor) -> Tensor:
-    """uint8 to [−1, 1]."""
+    """Converts uint8 pixels to floats in [−1, 1]."""
     return pixels.float() / 127.5 - 1
 
 
 def to_pixels(x: Tensor, rounded: bool = False) -> Tensor:
-    """[−1, 1] to uint8, truncated as ADM has it, or `rounded` as diffusers does."""
+    """Converts [−1, 1] to uint8, by truncating as ADM does or, if `rounded`, by rounding as diffusers does."""
     return ((x.float() + 1) * 127.5 + 0.5 * rounded).clamp(0, 255).to(torch.uint8)
 
 
 def make_grid(pixels: Tensor) -> Tensor:
-    """One picture from (N, C, H, W), as near square as it can be. Tiny pictures are enlarged without smoothing."""
+    """Tiles (N, C, H, W) images into one nearly square grid. Tiny images are enlarged without smoothing."""
     from torchvision import utils
 
     zoom = max(1, 48 // max(pixels.shape[-2:]))
@@ -75,7 +75,7 @@ def save_webp(pixels: Tensor, path: Path, notes: Mapping[str, str], **options: A
 
 
 def picture_notes(path: Path) -> Mapping[Any, Any]:
-    """What `save_png` or `save_webp` noted in the file, if anything."""
+    """Returns the metadata that `save_png` or `save_webp` stored in the file, if any."""
     try:
         with Image.open(path, formats=["PNG", "WEBP"]) as image:
             return image.info if image.format == "PNG" else dict(json.loads(image.getexif()[Base.ImageDescription]))

@@ -1,4 +1,4 @@
-"""PNG files whose metadata Pillow refuses, because it is large or damaged."""
+"""Reading PNG files whose metadata Pillow refuses because it is large or damaged."""
 
 import io
 import zlib
@@ -12,7 +12,7 @@ _MAX_PROFILE_BYTES = 2**25
 
 
 def without_metadata(file: IO[bytes]) -> tuple[io.BytesIO, bytes | None]:
-    """The file with only its pixels and orientation, and its colour profile."""
+    """Returns a copy of the PNG with only its pixel and EXIF chunks, and separately its ICC profile."""
     file.seek(len(SIGNATURE))
     kept, profile = [SIGNATURE], None
     while len(head := file.read(8)) == 8:

@@ -1,4 +1,4 @@
-"""Safetensors and PyTorch files, read without running code and written whole or not at all."""
+"""Safetensors and PyTorch files, read without running code and written atomically."""
 
 import pickle
 import re
@@ -28,7 +28,7 @@ def save_tensors(
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and the metadata."""
+    """Returns the tensors and the metadata of a safetensors file."""
     if not path.is_file():
         raise UserError(f"{path} does not exist.")
     try:
@@ -47,7 +47,7 @@ class DamagedFileError(UserError):
 
 
 def read_torch_file(path: Path, allowed: Sequence[type] = ()) -> Any:
-    """Tensors, plain containers and the `allowed` classes; any other pickled object is refused."""
+    """Loads a PyTorch file of tensors, plain containers and `allowed` classes. Refuses any other pickled object."""
     try:
         with path.open("rb") as file:
             mappable = file.read(2) == b"PK"
@@ -65,7 +65,7 @@ def read_torch_file(path: Path, allowed: Sequence[type] = ()) -> Any:
 
 
 def read_weights(path: Path) -> dict[str, Any]:
-    """Another program's state dictionary, in either kind of file."""
+    """Returns the state dict in another program's safetensors or PyTorch file."""
     if path.suffix.lower() == ".safetensors":
         return load_tensors(path)[0]
     content = read_torch_file(path)

@@ -1,1 +1,1 @@
-"""Pictures with captions: finding, checking, framing and encoding them."""
+"""Images with captions: finding, checking, cropping and encoding them."""

@@ -1,4 +1,4 @@
-"""How an example may differ each time that it is loaded."""
+"""Random augmentation of images and captions."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Augmentation:
         return self.shuffle_tags or self.tag_dropout > 0
 
     def rewrite(self, caption: str, random: ExampleRandom) -> str:
-        """Drop and shuffle the comma-separated tags after the first `keep_tokens`. `random` is one example's."""
+        """Drops and shuffles the comma-separated tags after the first `keep_tokens`. `random` is for one example."""
         if not self.rewrites_captions:
             return caption
         tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
@@ -33,13 +33,13 @@ class Augmentation:
         return ", ".join([*pinned, *(free[index] for index in order if kept[index])])
 
     def variants(self, caption: str, count: int, salt: str) -> list[str]:
-        """A fixed few of the rewritings, for an encoder that is too large to run in every step."""
+        """Returns `count` fixed rewrites of a caption, for a text encoder that is too large to run in every step."""
         keys = example_keys(0, f"variants {salt}", torch.arange(count))
         return [self.rewrite(caption, ExampleRandom(key[None])) for key in keys]
 
 
 class SubsetTransform(NamedTuple):
-    """What is done to an example. Each subset of a TOML file has its own."""
+    """The bucketing and augmentation applied to an example. Each subset of a kohya TOML file has its own."""
 
     framing: BucketSpec
     augmentation: Augmentation

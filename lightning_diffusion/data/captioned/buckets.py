@@ -21,6 +21,8 @@ Interpolation = Literal["lanczos", "bicubic", "bilinear"]
 
 @dataclass(frozen=True, kw_only=True)
 class BucketSpec:
+    """The rules by which images are assigned to buckets, resized and cropped."""
+
     resolution: int
     buckets: bool = False
     step: int = 64
@@ -31,7 +33,7 @@ class BucketSpec:
 
     @cached_property
     def sizes(self) -> list[Size]:
-        """For each width, the tallest height within resolution² pixels; their transposes; and the square."""
+        """The buckets: each width with its tallest height within resolution² pixels, transposes, and the square."""
         if not self.step <= self.smallest <= self.resolution <= self.largest:
             raise UserError(
                 f"Buckets need data.bucket_step ({self.step}) ≤ data.bucket_min ({self.smallest}) ≤ "
@@ -48,6 +50,7 @@ class BucketSpec:
         return int(side // self.step) * self.step
 
     def bucket(self, size: Size) -> Size:
+        """Returns the size at which an image of `size` is trained."""
         width, height = size
         if not self.buckets:
             return self.resolution, self.resolution
@@ -59,7 +62,7 @@ class BucketSpec:
         return min(self.sizes, key=lambda bucket: abs(bucket[0] / bucket[1] - width / height))
 
     def place(self, size: Size, bucket: Size, position: float = 0.5) -> tuple[Size, int, int]:
-        """The resized picture's size, and the crop's left and top. `position` slides the crop from 0 to 1."""
+        """Returns the resized image's size, and the crop's left and top. `position` slides the crop from 0 to 1."""
         scale = max(bucket[0] / size[0], bucket[1] / size[1])
         if self.buckets and self.no_upscale:
             scale = max(scale, min(1, self.resolution / math.sqrt(size[0] * size[1])))
@@ -68,11 +71,11 @@ class BucketSpec:
         return resized, left, top
 
     def frame(self, image: Image.Image, bucket: Size, mirrored: bool = False, position: float = 0.5) -> np.ndarray:
-        """uint8 (3, height, width): mirrored, resized to cover the bucket, and cropped."""
+        """Returns the image as uint8 (3, height, width): mirrored if asked, scaled to cover the bucket, and cropped."""
         resized, left, top = self.place(image.size, bucket, position)
         if mirrored:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        # Resampling only the kept box spares enlarging all of a long, thin picture.
+        # Resampling only the kept box avoids enlarging all of a long, thin image.
         x, y = image.width / resized[0], image.height / resized[1]
         box = (left * x, top * y, min(image.width, (left + bucket[0]) * x), min(image.height, (top + bucket[1]) * y))
         return to_array(image.resize(bucket, Image.Resampling[self.interpolation.upper()], box))
@@ -91,7 +94,7 @@ class Bucketing:
     least_step: int = 1
 
     def framing(self, side: int) -> BucketSpec:
-        """The defaults scale kohya's for 512 px: steps of 64, and sides from 256 to 1,024."""
+        """Returns the `BucketSpec` for a resolution. Defaults scale kohya's at 512 px: step 64, sides 256 to 1,024."""
         step = self.bucket_step or max(self.least_step, min(64, 2 ** max(0, side.bit_length() - 3)))
         return BucketSpec(
             resolution=side,
@@ -105,7 +108,7 @@ class Bucketing:
 
 
 class BucketOrder:
-    """Each bucket is an endless shuffled stream of its own, and each epoch deals out steps in proportion to size.
+    """An order in which each bucket is its own shuffled stream, and gets steps in proportion to its size.
 
     After e epochs a bucket of n examples has had ⌈e·n/batch⌉ steps. So a small bucket trains from the first epoch, is
     not over-represented later, and any position can be found without replaying the ones before it.
@@ -133,7 +136,7 @@ class BucketOrder:
         return self.streams[bucket][turn * self.batch + offset]
 
     def _deal(self, step: int) -> None:
-        """Lay out the epoch that holds `step`, as rows of (bucket, how many steps it has had)."""
+        """Lays out the epoch that holds `step`, as rows of (bucket, how many steps that bucket has had)."""
         epochs = range((step + 1) * self.batch + 1)
         epoch = bisect_right(epochs, step, key=lambda e: self._steps_before(e).sum()) - 1
         before, after = self._steps_before(epoch), self._steps_before(epoch + 1)

@@ -1,4 +1,4 @@
-"""Filling a store with the latents of pictures and the embeddings of captions."""
+"""Filling a store with the latents of images and the embeddings of captions."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
@@ -19,7 +19,7 @@ from lightning_diffusion.models.encoders.text import PromptEncoder, TextEncoder,
 def assign_latent_keys(
     items: Sequence[Item], autoencoder: Autoencoder, usual: SubsetTransform
 ) -> dict[str, tuple[Item, bool]]:
-    """Notes the keys of each item's moments on it. Returns the item for each key, and whether it is mirrored."""
+    """Sets each item's `latents` to its cache keys. Returns, for each key, the item and whether it is mirrored."""
 
     @cache
     def framed(own: BucketSpec | None, size: Size, bucket: Size) -> bytes:
@@ -30,7 +30,9 @@ def assign_latent_keys(
     for item in items:
         own = item.transform
         recipe = encoder + part_digest(item.content) + framed(own.framing if own else None, item.size, item.bucket)
-        item.latents = tuple([joined_digest(recipe, side) for side in sides[: 1 + (own or usual).augmentation.flip]])
+        item.latents = tuple(
+            [joined_digest(recipe, side) for side in sides[: 2 if (own or usual).augmentation.flip else 1]]
+        )
         for mirrored, key in enumerate(item.latents):
             wanted[key] = item, bool(mirrored)
     return wanted
@@ -43,7 +45,7 @@ def encode_pictures(
     usual: SubsetTransform,
     device: torch.device,
 ) -> int:
-    """Stores the moments that are missing, and returns their count."""
+    """Encodes the images whose VAE moments are not yet in the store, and returns their count."""
 
     def read(job: tuple[Item, bool]) -> Tensor:
         (item, mirrored), framing = job, (job[0].transform or usual).framing
@@ -57,7 +59,7 @@ def encode_pictures(
 def assign_caption_keys(
     items: Sequence[Item], encoder: PromptEncoder, usual: SubsetTransform, variants: int, dataset: str
 ) -> dict[str, str]:
-    """Notes the keys of each item's embeddings on it. Returns the key of each text, the empty one included."""
+    """Sets each item's `embeddings` to its cache keys. Returns the key of each text, the empty one included."""
 
     def captions_of(item: Item) -> Sequence[str]:
         augmentation = (item.transform or usual).augmentation
@@ -78,19 +80,19 @@ def assign_caption_keys(
 
 
 def latent_bytes(buckets: Iterable[Size], channels: int, factor: int) -> int:
-    """Returns the size of the float32 means and log-variances of images of these sizes."""
+    """Returns the size in bytes of the float32 latent means and log-variances for images of these sizes."""
     return sum(width * height for width, height in buckets) // factor**2 * 2 * channels * 4
 
 
 def caption_bytes(texts: Sequence[str], encoder: PromptEncoder) -> int:
-    """Returns about the size of these texts' embeddings, from some that are spread over them."""
+    """Estimates the size in bytes of these texts' embeddings, from an evenly spaced sample of them."""
     some = texts[:: max(1, len(texts) // 100)]
     return sum(map(encoder.stored_values, some)) * encoder.stored_dtype.itemsize * len(texts) // max(1, len(some))
 
 
 def cut_captions(items: Sequence[Item], tokenizer: Callable[..., object], limit: int, dataset: str) -> list[str]:
-    """The names of the items with a caption of more than `limit` tokens."""
-    # A token takes at least a byte, which spares tokenizing most captions.
+    """Returns the names of the items that have a caption of more than `limit` tokens."""
+    # A token takes at least a byte, so most captions are too short to need tokenizing.
     suspects = list(dict.fromkeys(c for item in items for c in item.captions if len(c.encode()) + 2 > limit))
     if not suspects:
         return []
@@ -100,7 +102,10 @@ def cut_captions(items: Sequence[Item], tokenizer: Callable[..., object], limit:
 
 
 def _remembered(scope: str, texts: Sequence[str], tokenize: Callable[[str], str]) -> dict[str, str]:
-    """Tokenizing a million captions takes minutes. Tokenizers cannot be shared between threads."""
+    """Returns `tokenize` of each text, cached on disk because tokenizing a million captions takes minutes.
+
+    It runs in one thread, since tokenizers cannot be shared between threads.
+    """
 
     def stamp(text: str) -> str:
         return joined_digest(text.encode(errors="surrogatepass"))

@@ -1,4 +1,4 @@
-"""From items to batches: which caption, which crop, and whether from the store or the files."""
+"""Building batches from items: choosing each caption and crop, and reading cached tensors or image files."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ MAX_EXAMPLES = 100_000_000  # in an epoch
 
 @dataclass
 class Encoding:
-    """Where encoded values come from. All splits share one, which is completed once the model is known."""
+    """The source of latents and text embeddings. All splits share one, which is completed once the model is known."""
 
     store: TensorStore
     empty_caption: str = ""  # its key in the store
@@ -52,14 +52,14 @@ class CaptionedExamples(Examples):
                 f"With its repeats the data has {sum(repeats):,} examples, and the limit is {MAX_EXAMPLES:,}."
             )
         self.indices = np.repeat(np.arange(len(items)), repeats).tolist()
-        # Class pictures for prior preservation; one joins each example.
+        # Class images for prior preservation; one joins each example.
         self.prior: CaptionedExamples | None = None
 
     def name(self, index: int) -> str:
         return self.items[index].name
 
     def substitutes(self, index: int) -> Sequence[int]:
-        """A bucket of one fills its batches, so there any one other example will do."""
+        """Returns the examples in the same bucket. A lone one fills its whole batch, so any other can replace it."""
         bucket = self.items[index].bucket
         alike = [other for other, item in enumerate(self.items) if item.bucket == bucket]
         return alike if len(alike) > 1 else [(index + 1) % len(self.items)]
@@ -88,7 +88,7 @@ class CaptionedExamples(Examples):
                 mask = item.mask.open("values").resize(item.size) if item.mask else Image.new("L", item.size, "white")
                 row["loss_mask"] = torch.from_numpy(framing.frame(mask, item.bucket, mirrored, position))
             _, left, top = framing.place(item.size, item.bucket, position)
-            # As SDXL is told them: the original size, the crop's corner and the target size, heights first.
+            # SDXL's size conditioning: the original size, the crop's corner and the target size, heights first.
             rows.append({**row, "sizes": torch.tensor([*item.size[::-1], top, left, *item.bucket[::-1]])})
         return _stacked(rows)
 

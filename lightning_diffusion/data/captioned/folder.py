@@ -1,4 +1,4 @@
-"""Picture files, captioned by metadata files, by sidecars, or by the names of kohya's repeat folders."""
+"""Image folders, captioned by metadata files, by sidecar text files, or by kohya's `<repeats>_<name>` folders."""
 
 import logging
 import os
@@ -34,7 +34,7 @@ _DATE = re.compile(r"0*[1-9][0-9]{3,}_")  # A number from 1,000 on is likelier a
 
 
 def read_folder(root: Path, names: Sequence[str], reading: ReaderOptions) -> Found:
-    """`names` are all files below `root`."""
+    """Returns the records of an image folder's splits. `names` are all files below `root`."""
     train, val = split_folders(root)
     report_unused(root, train)
     tables = [path for path in map(Path, with_suffix_in(names, metadata.SUFFIXES)) if path.stem.lower() == "metadata"]
@@ -58,9 +58,10 @@ def _within(folder: Path, names: Sequence[str]) -> list[str]:
 
 
 def _captioned(folder: Path, names: Sequence[str], reading: ReaderOptions) -> tuple[str, list[Record]]:
+    """Returns the layout's name and the records of a folder that has no metadata file."""
     inner = subfolders(folder)
     repeated = {path.name: match for path in inner if (match := _REPEATS.fullmatch(path.name))}
-    # Folders numbered from zero are merely in order, since nothing is repeated no times. So are those among dates.
+    # If any folder is numbered zero or starts with a date, the numbers are an ordering, not repeat counts.
     odd = next((path.name for path in inner if re.match("0+_", path.name) or _DATE.match(path.name)), None)
     if repeated and odd:
         log.info("Because of %s, the numbers of the folders in %s are not taken as repeats.", odd, folder)
@@ -82,7 +83,7 @@ def _captioned(folder: Path, names: Sequence[str], reading: ReaderOptions) -> tu
 
 
 def _refuse_project(folders: Sequence[Path]) -> None:
-    """Read as one set, a kohya project would have its regularisation pictures learnt as the subject."""
+    """Refuses a kohya project folder: read as one dataset, its regularisation images would be learnt as the subject."""
     parts = {path.name.lower(): path for path in folders if path.name.lower() in ("img", "reg")}
     if any(_REPEATS.fullmatch(name) for part in parts.values() for name in visible_names(part)):
         keys = " ".join(f"data.{'root' if name == 'img' else 'prior_root'}={path}" for name, path in parts.items())
@@ -90,7 +91,7 @@ def _refuse_project(folders: Sequence[Path]) -> None:
 
 
 def read_subset(subset: Subset, reading: ReaderOptions) -> list[Record]:
-    """As in kohya's scripts, only the pictures that are directly in its folder."""
+    """Returns the records of a TOML subset. As in kohya's scripts, images in its subfolders do not count."""
     folder, endings = subset.folder, [subset.sidecar] if subset.sidecar else ENDINGS
     names, start = list(names_under(folder)), len(prefix_of(folder))
     pictures = [name for name in images_among(names) if os.sep not in name[start:]]

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class Item:
+    """One captioned example, whose image has been checked and assigned to a bucket."""
+
     name: str
     content: str  # a hash of the decoded pixels
     size: Size
@@ -33,18 +35,18 @@ class Item:
     captions: tuple[str, ...]
     repeats: int = 1
     picture: Picture | None = None  # None in a prepared set
-    stamp: str = ""  # the picture's, when it was checked
-    perceptual: str = ""  # a hash that its copies nearly share
-    transform: SubsetTransform | None = None  # None: the dataset's
+    stamp: str = ""  # the image's stamp when it was checked
+    perceptual: str = ""  # a perceptual hash, for finding near-duplicates
+    transform: SubsetTransform | None = None  # None means the dataset's default
     mask: Picture | None = None
     mask_content: str = ""
-    # Keys in the store: the picture's moments (then its mirror image's), and each caption's embedding.
+    # Keys in the store: the image's moments (then its mirror image's), and each caption's embedding.
     latents: tuple[str, ...] = ()
     embeddings: tuple[str, ...] = ()
 
     @property
     def extras(self) -> tuple[object, ...]:
-        """What tells it from other examples of the same picture and captions, if anything."""
+        """The mask hash and subset settings, if any, which distinguish examples with the same image and captions."""
         if not (self.mask_content or self.transform):
             return ()
         return tuple(filter(None, (self.mask_content, self.transform and _spelled(self.transform))))
@@ -55,7 +57,7 @@ class Item:
 
 @cache
 def _spelled(transform: SubsetTransform | None) -> str:
-    """Spells a subset's settings for its examples' fingerprint. Checkpoints store a hash of this text."""
+    """Formats a subset's settings for its examples' fingerprint. Checkpoints store a hash of this exact text."""
     if transform is None:
         return "None"
     sizes = ("resolution", "buckets", "step", "smallest", "largest", "no_upscale", "interpolation")
@@ -78,10 +80,10 @@ class RecordCheck:
     tolerance: SkipPolicy
     history: History
     threads: int | None = None
-    advice: Callable[[], str] = str  # on missing captions
+    advice: Callable[[], str] = str  # returns advice on missing captions
 
     def items(self, records: Sequence[Record], origin: object, part: str) -> list[Item]:
-        """Decode each new or changed picture once, and report every problem together."""
+        """Turns records into items. Decodes each new or changed image once, and reports all problems together."""
         pictures = [picture for record in records for picture in (record.picture, record.mask) if picture]
         scope = digest("captioned", origin, part)
         results = zip(
@@ -146,7 +148,7 @@ def _parsed(finding: bytes) -> tuple[Size, str, str]:
 
 
 def _misfit(record: Record, size: Size, mask: Size) -> str | None:
-    """A mask may be smaller or larger than its picture, but not of another shape."""
+    """Returns an error message if a mask's aspect ratio differs from its image's. Their sizes may differ."""
     if math.isclose(size[0] / size[1], mask[0] / mask[1], rel_tol=0.02):
         return None
     return f"{cast(Picture, record.mask).name}: it is {mask[0]}×{mask[1]}, and its picture is {size[0]}×{size[1]}"

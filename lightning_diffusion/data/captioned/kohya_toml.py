@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _MAX_BYTES, _MAX_KEY_PARTS = 2**22, 32
 _LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_MAX_KEY_PARTS}}}""")
-# Keys that we lack, with the value at which they do nothing.
+# Unsupported keys, each with the value at which it has no effect.
 _IDLE: Mapping[str, Any] = {
     **dict.fromkeys(("color_aug", "enable_wildcard"), False),
     **dict.fromkeys(("keep_tokens_separator", "secondary_separator"), ""),
@@ -32,7 +32,7 @@ _OWN_CACHES = ("cache_directory", "cache_info")
 
 
 class _Keys(BaseModel):
-    """Those with an alias are `data.*` keys under kohya's name."""
+    """The TOML keys that correspond to `data.*` keys. An alias is kohya's name for the key."""
 
     model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -72,7 +72,7 @@ class Subset:
     folder: Path
     repeats: int
     class_tokens: str
-    sidecar: str | None  # its ending
+    sidecar: str | None  # the extension of its caption files
     prefix: str
     suffix: str
     is_prior: bool
@@ -98,7 +98,8 @@ def read_subsets(path: Path, encoding: str | None = None) -> list[Subset]:
 
 
 def _is_idle(key: str, value: Any) -> bool:
-    return key == "validation_seed" or (key in _IDLE and value == _IDLE[key])  # A split that needs it is refused.
+    """Returns whether an unsupported key can be ignored because it has no effect at this value."""
+    return key == "validation_seed" or (key in _IDLE and value == _IDLE[key])  # The seed's split is refused anyway.
 
 
 def _content(path: Path, encoding: str | None) -> dict[str, Any]:
@@ -116,7 +117,7 @@ def _content(path: Path, encoding: str | None) -> dict[str, Any]:
 
 
 def _merged_tables(content: dict[str, Any], path: Path) -> Iterator[dict[str, Any]]:
-    """One for each subset, over its dataset's and the general one."""
+    """Yields each subset's keys, merged over those of its dataset and of `[general]`."""
 
     def tables(value: Any) -> list[dict[str, Any]]:
         if not (value and isinstance(value, list) and all(isinstance(table, dict) for table in value)):
@@ -146,7 +147,7 @@ def _subset(table: Mapping[str, Any], path: Path) -> Subset:
     if isinstance(sides := keys.resolution, list):
         if sides[0] != sides[-1] and not keys.buckets:
             raise UserError(f"{path}: resolution = {sides} is not square, so it needs enable_bucket = true.")
-        # Buckets go by the area. Previews and class pictures are squares of it, whose sides must suit any model.
+        # Buckets go by the area. Previews and class images are squares of it, whose sides must suit any model.
         side = math.sqrt(sides[0] * sides[-1])
         settings["resolution"] = sides[0] if sides[0] == sides[-1] else 32 * max(1, round(side / 32))
     return Subset(
@@ -164,7 +165,7 @@ def _subset(table: Mapping[str, Any], path: Path) -> Subset:
 
 
 def _folder(name: str, path: Path) -> Path:
-    """Beside the file, or as kohya has it, in the working directory."""
+    """Finds a folder relative to the TOML file or else, as kohya's scripts do, to the working directory."""
     given = Path(name.replace("\\", "/"))
     given = given.expanduser() if given.parts[:1] == ("~",) else given
     for folder in (path.parent / given, given):

@@ -1,4 +1,4 @@
-"""Telling which layout a captioned dataset has."""
+"""Detecting the layout of a captioned dataset, and reading its records."""
 
 import io
 import re
@@ -32,11 +32,10 @@ def find_records(root: Path | None, reading: ReaderOptions, key: str = "data.roo
         return read_folder(root, names, reading)
 
     for suffix in (".tar", ".parquet"):
-        paths = (
-            list(map(Path, with_suffix_in(names, [suffix])))
-            if root.is_dir()
-            else [root][: root.suffix.lower() == suffix]
-        )
+        if root.is_dir():
+            paths = list(map(Path, with_suffix_in(names, [suffix])))
+        else:
+            paths = [root] if root.suffix.lower() == suffix else []
         val = [path for path in paths if is_validation(path.relative_to(root))]
         train, val = ([path for path in paths if path not in val], val) if val != paths else (paths, [])
         if train and suffix == ".tar":
@@ -47,7 +46,7 @@ def find_records(root: Path | None, reading: ReaderOptions, key: str = "data.roo
 
 
 def _digits() -> Found:
-    """At 16 px, which the miniature autoencoder halves again."""
+    """Returns the built-in digits with captions, enlarged to 16 px because the miniature autoencoder halves them."""
     source, records = open_digits().train, []
     for index, label in enumerate(source.labels):
         file = io.BytesIO()

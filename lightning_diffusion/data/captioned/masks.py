@@ -1,4 +1,4 @@
-"""Loss masks: white where a picture counts, and black where it does not."""
+"""Loss masks: white where an image counts towards the loss, and black where it does not."""
 
 import logging
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from lightning_diffusion.files.folders import files_under
 
 log = logging.getLogger(__name__)
 
-_LABEL = "-masklabel"  # OneTrainer's ending
+_LABEL = "-masklabel"  # OneTrainer's suffix
 
 
 # kohya's scripts read a mask's red channel, or an image's alpha. Elsewhere any full colour counts as white does.
@@ -55,7 +55,10 @@ class AlphaMaskedFile(PictureFile):
 
 
 def with_masks(records: Sequence[Record], root: Path, folder: Path | None, channel: Channel) -> list[Record]:
-    """A picture's mask is `<its name>-masklabel` beside it, or has its name or that one in `folder`."""
+    """Returns the records with their masks attached, leaving out any that lie in the mask `folder`.
+
+    A mask is `<name>-masklabel` beside its image or, if `folder` is given, `<name>-masklabel` or `<name>` in there.
+    """
     if not all(isinstance(record.picture, PictureFile) for record in records):
         raise UserError("Masks need pictures that are files in a folder.")
     if folder and not folder.is_dir():
@@ -63,12 +66,12 @@ def with_masks(records: Sequence[Record], root: Path, folder: Path | None, chann
     source, endings = folder or root, (_LABEL, "") if folder else (_LABEL,)
     masks = {_key(path, source): path for path in files_under(source, IMAGE_SUFFIXES)}
     own = {_key(Path(record.picture.name), root) + ending for record in records for ending in endings}
-    # One in another letter case serves unless it is exactly another picture's.
+    # A mask whose name differs only in letter case matches too, unless it exactly matches another image.
     loose = {name.casefold(): path for name, path in masks.items() if name not in own}
 
     def masked(record: Record) -> Record:
         path = Path(record.picture.name)
-        # A mask folder may repeat the pictures' subfolders, or have none.
+        # A mask folder may repeat the images' subfolders, or have none.
         names = (name + ending for name in (_key(path, root), path.stem)[: len(endings)] for ending in endings)
         found = next(filter(None, (masks.get(name) or loose.get(name.casefold()) for name in names)), None)
         return replace(record, mask=MaskFile(str(found), channel)) if found else record
@@ -82,7 +85,7 @@ def _key(path: Path, folder: Path) -> str:
 
 
 def report_masks(records: Sequence[Record], where: object) -> None:
-    """For a set that should have them."""
+    """Refuses a dataset in which no image has a mask, and warns if only some lack one."""
     bare = [record.picture.name for record in records if record.mask is None]
     if len(bare) == len(records):
         raise UserError(f"No picture of {where} has a mask. For a.jpg, give a{_LABEL}.png, or a.png in data.mask_root.")

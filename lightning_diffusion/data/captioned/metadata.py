@@ -34,7 +34,10 @@ Row = tuple[str, Any, Any]
 
 
 def read_metadata(tables: Sequence[Path], pictures: Sequence[str], reading: ReaderOptions) -> dict[str, Record]:
-    """Records by picture. `pictures` are those on the disk; a table's rows for the same one pool their captions."""
+    """Returns the tables' records by image path. A table's rows for the same image pool their captions.
+
+    `pictures` are the image files on disk.
+    """
     alike: dict[str, list[str]] = defaultdict(list)
     for picture in pictures:
         alike[_folded(picture)].append(picture)
@@ -108,7 +111,7 @@ def _csv_rows(path: Path, reading: ReaderOptions) -> Iterator[Row]:
 
 
 def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]:
-    """The first row with a `file_name` cell, under whichever separator shows one. Titles may stand above it."""
+    """Returns the line index, separator and cells of the first row with a `file_name` cell. Titles may precede it."""
     for number, line in enumerate(lines[:50]):
         for separator in ",;\t|":
             cells = [

@@ -1,4 +1,4 @@
-"""A text file with a prompt on each line, and perhaps the options of kohya's sample prompts after it."""
+"""Text files with a prompt on each line, optionally followed by kohya's sample options such as `--w 512`."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ _OPTIONS = {"n": "negative_prompt", "w": "width", "h": "height", "s": "steps", "
 class PromptLine(NamedTuple):
     text: str
     options: dict[str, Any]  # sampling keys, as text
-    first_seed: int  # which is added to the command's seeds
+    first_seed: int  # an offset added to the command's seeds
     place: str
 
 
@@ -46,7 +46,7 @@ def _line(line: str, place: str) -> PromptLine:
 
 
 def plain_prompts(path: Path, key: str) -> list[str]:
-    """For previews, which share their settings."""
+    """Returns a file's prompts for previews. Refuses per-line options, since all previews share their settings."""
     lines = read_prompts(path, key)
     for line in lines:
         if line.options or line.first_seed:

@@ -1,4 +1,4 @@
-"""What every layout yields: where a picture is, and what is said about it."""
+"""The records that every captioned layout yields: an image's location and its captions."""
 
 import unicodedata
 from collections.abc import Iterable
@@ -33,14 +33,14 @@ class ReaderOptions:
         return find_column(columns, wanted, origin, "data.caption_column")
 
     def lines(self, text: str) -> tuple[str, ...]:
-        """The captions in a text file of their own."""
+        """Returns the captions in a caption file: its first non-blank line, or all if `caption_lines` is "all"."""
         captions = tuple([_tidied(line) for line in text.split("\n") if line.strip()])
         return captions if self.caption_lines == "all" else captions[:1]
 
 
 @lru_cache(maxsize=1024)
 def column_name(name: str) -> str:
-    """`File Name` and `file_name` are one column."""
+    """Normalises a column's name, so that `File Name` and `file_name` match."""
     return "".join(character for character in name.casefold() if character.isalnum())
 
 
@@ -56,7 +56,7 @@ def find_column(columns: Iterable[str], wanted: Iterable[str], origin: object, k
 
 
 def as_captions(value: Any, origin: object) -> tuple[str, ...]:
-    """A caption or a list of them, with plain spaces and no blank ones. A number is a caption, as `1984` is."""
+    """Turns a value or list into captions with normalised whitespace, dropping blanks. Numbers such as 1984 count."""
     values = [entry for entry in (value if isinstance(value, list) else [value]) if entry is not None]
     if any(isinstance(entry, bool) or not isinstance(entry, str | int | float) for entry in values):
         raise UserError(f"{origin}: a caption must be text or a list of texts, not {str(value)[:60]}.")
@@ -74,11 +74,13 @@ class Record:
     captions: tuple[str, ...]
     repeats: int = 1
     mask: Picture | None = None
-    transform: SubsetTransform | None = None  # None: the dataset's
+    transform: SubsetTransform | None = None  # None means the dataset's default
 
 
 @dataclass
 class Found:
+    """A dataset's training and validation records, and the name of its layout."""
+
     layout: str
     train: list[Record]
     val: list[Record] = field(default_factory=list)

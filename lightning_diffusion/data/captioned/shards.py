@@ -1,4 +1,4 @@
-"""WebDataset shards of pictures and captions, indexed once and then read at random."""
+"""WebDataset shards of images and captions, indexed once and then read at random."""
 
 import io
 import json
@@ -53,7 +53,7 @@ def read_shards(paths: Sequence[Path], reading: ReaderOptions) -> list[Record]:
 
 
 def _index(path: Path, reading: ReaderOptions) -> Arrays:
-    """Members whose paths agree up to the file name's first dot are one example."""
+    """Lists each example's image and captions. Members whose paths match up to the name's first dot are one example."""
     pictures: dict[str, tuple[str, int, int]] = {}
     texts: dict[str, dict[str, str]] = defaultdict(dict)
     for name, member, read in tar_members(path):

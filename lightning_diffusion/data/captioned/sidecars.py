@@ -1,4 +1,4 @@
-"""Captions in a text file beside each picture."""
+"""Captions in "sidecars": text files beside each image, with the same name."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ def with_sidecars(
     repeats: int,
     endings: Sequence[str] = ENDINGS,
 ) -> list[Record]:
-    """`names` are all files of the folder. A picture without a caption gets the `fallback`."""
+    """Returns a record for each image, captioned by its sidecar or else `fallback`. `names` are the folder's files."""
     sidecars = list(with_suffix_in(names, endings))
     found = _matched(pictures, sidecars, endings)
     records, problems, longer, contents = [], [], [], _contents(list(filter(None, found)))
@@ -50,7 +50,7 @@ def with_sidecars(
             if len(captions) == 1 and "\n" in text.strip():
                 longer.append(sidecar)
         records.append(Record(PictureFile(picture), captions or fallback, repeats))
-    if problems and not reading.history.has_manifest:  # That keeps their pictures' places.
+    if problems and not reading.history.has_manifest:  # On resume, the manifest keeps these images' places.
         raise UserError(fault_list(list(dict.fromkeys(problems)), 50, "\n"))
     if longer:
         log.warning(
@@ -60,7 +60,7 @@ def with_sidecars(
 
 
 def _contents(sidecars: list[str]) -> dict[str, Finding]:
-    """Many are cached, since opening a file costs several times as much as asking whether it has changed."""
+    """Returns each sidecar's bytes or error. Large sets are cached: opening a file costs several times a `stat`."""
     if len(sidecars) < _CACHED_FROM:
         return {name: attempt(_read, name) for name in sidecars}
     scope = digest("sidecars", str(Path(os.path.commonpath([min(sidecars), max(sidecars)])).absolute()))
@@ -88,7 +88,7 @@ def _candidates(picture: str, endings: Sequence[str]) -> list[str]:
 
 
 def _matched(pictures: Sequence[str], sidecars: Sequence[str], endings: Sequence[str]) -> list[str | None]:
-    """A sidecar in another letter case serves unless it is exactly another picture's."""
+    """Returns each image's sidecar, or None. One in another letter case matches unless another image has it exactly."""
     exact = {without_suffix(name) + name[name.rfind(".") :].lower(): name for name in sidecars}
     found = [
         exact.get(without_suffix(picture) + endings[0])
@@ -113,7 +113,7 @@ def _matched_ignoring_case(
 
 
 def what_was_sought(root: Path) -> str:
-    """For a folder whose pictures lack captions, with any files that may have been meant to hold them."""
+    """Returns advice for images without captions: where captions are sought, and unread files that may hold them."""
     names = list(names_under(root))
     pictures = set(with_suffix_in(names, IMAGE_SUFFIXES))
     stems, known = set(map(without_suffix, pictures)), pictures.union(with_suffix_in(names, [*ENDINGS, ".npz"]))
@@ -122,7 +122,7 @@ def what_was_sought(root: Path) -> str:
         for name in names
         if name not in known and (without_suffix(name) in stems or re.search("(?i)meta|caption", file_name(name)))
     ]
-    return (
-        "The caption of a.png is sought in a.txt or a.caption, or in a metadata.jsonl, .csv or .parquet. "
-        + f"These files were not read: {fault_list(unread)}. " * bool(unread)
-    )
+    advice = "The caption of a.png is sought in a.txt or a.caption, or in a metadata.jsonl, .csv or .parquet. "
+    if unread:
+        advice += f"These files were not read: {fault_list(unread)}. "
+    return advice

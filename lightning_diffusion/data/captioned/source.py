@@ -1,4 +1,4 @@
-"""What `data.root` holds: one of the layouts or a TOML file's subsets, with any masks."""
+"""Reading `data.root`, which is a dataset in one of the layouts or a kohya TOML file, together with any masks."""
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -18,12 +18,12 @@ from lightning_diffusion.errors import UserError
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-# From a subset's `data.*` keys.
+# Builds a subset's transform from its `data.*` keys.
 Treat = Callable[[Mapping[str, Any]], SubsetTransform]
 
 
 class CaptionedSource:
-    """A TOML file's settings replace the run's, apart from those in `overrides`."""
+    """The captioned dataset at `root`. A TOML file's settings replace the run's, except for the keys in `overrides`."""
 
     def __init__(
         self,
@@ -34,9 +34,10 @@ class CaptionedSource:
         overrides: Collection[str],
     ) -> None:
         self.root, self.reading, self.mask_root = root, reading, mask_root and Path(mask_root)
+        subsets = read_subsets(root, reading.encoding) if root and is_toml(root) else []
         self.subsets = [
             replace(subset, settings={key: value for key, value in subset.settings.items() if key not in overrides})
-            for subset in (read_subsets(root, reading.encoding) if root and is_toml(root) else ())
+            for subset in subsets
         ]
         self._wants_masks = masked or mask_root is not None
         self.is_masked = self._wants_masks or any(subset.mask_folder or subset.alpha_mask for subset in self.subsets)
@@ -54,7 +55,8 @@ class CaptionedSource:
 
     def find(self, treat: Treat) -> Found:
         if self.subsets:
-            found = Found(f"{len(self.subsets)} kohya subset{'s' * (len(self.subsets) > 1)}", self.records(treat))
+            plural = "s" if len(self.subsets) > 1 else ""
+            found = Found(f"{len(self.subsets)} kohya subset{plural}", self.records(treat))
         else:
             found = find_records(self.root, self.reading)
             found.train, found.val = (
@@ -65,7 +67,7 @@ class CaptionedSource:
         return found
 
     def records(self, treat: Treat, prior: bool = False) -> list[Record]:
-        """Those of the subsets that are class pictures, or of the others."""
+        """Returns the records of the TOML subsets: the class (regularisation) images if `prior`, else the others."""
         records = []
         for subset in self.subsets:
             if subset.is_prior == prior:
@@ -99,6 +101,6 @@ class CaptionedSource:
 
 
 def updated(values: T, settings: Mapping[str, Any]) -> T:
-    """A dataclass, with those of `settings` that it has fields for."""
+    """Returns a copy of the dataclass `values`, with those `settings` applied that it has fields for."""
     names = [field.name for field in fields(values)]  # type: ignore[arg-type]
     return replace(values, **{name: settings[name] for name in names if name in settings})  # type: ignore[type-var]

@@ -1,4 +1,4 @@
-"""A captioned set as the reference for scores."""
+"""Square centre crops of a captioned dataset, used as the reference set for evaluation metrics."""
 
 from collections.abc import Sequence
 from functools import cached_property

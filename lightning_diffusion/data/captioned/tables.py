@@ -1,4 +1,4 @@
-"""Parquet files, saved datasets and hub datasets, through `datasets`, which gives them random access."""
+"""Parquet files, saved datasets and Hugging Face Hub datasets, read through `datasets` for random access."""
 
 import glob
 import io
@@ -69,7 +69,7 @@ def read_parquet(train: Sequence[Path], val: Sequence[Path], reading: ReaderOpti
 
 
 def read_dataset(root: Path, reading: ReaderOptions) -> Found:
-    """A folder that `save_to_disk` wrote, or a hub id."""
+    """Returns the records of a folder that `save_to_disk` wrote, or of a Hugging Face Hub dataset id."""
     library = _library(root)
     try:
         loaded = library.load_from_disk(str(root)) if root.is_dir() else library.load_dataset(root.as_posix())

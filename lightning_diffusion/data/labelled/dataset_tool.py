@@ -1,4 +1,4 @@
-"""What the `dataset_tool.py` of EDM and StyleGAN writes: pictures in numbered chunks, and labels in `dataset.json`."""
+"""Datasets from EDM's and StyleGAN's `dataset_tool.py`: images in numbered folders, and labels in `dataset.json`."""
 
 import io
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ def is_dataset_tool(root: Path) -> bool:
 
 
 def _has_labels(content: Any) -> bool:
-    """Other programs list the names of classes under that key."""
+    """Returns whether `labels` is null or a list of rows. Other programs list class names under that key."""
     if not isinstance(content, dict) or "labels" not in content:
         return False
     labels = content["labels"]

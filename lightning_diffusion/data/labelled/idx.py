@@ -20,7 +20,7 @@ _NAME = re.compile(r"(?:.*[-_])?(train|t10k|test)[-_](images|labels)[-_.]idx[13]
 
 
 def find_idx_files(root: Path) -> dict[tuple[str, str], Path]:
-    """Files by split (`train` or `val`) and content (`images` or `labels`)."""
+    """Returns the IDX files in `root` by split (`train` or `val`) and content (`images` or `labels`)."""
     found: dict[tuple[str, str], Path] = {}
     for name in visible_names(root):
         if (match := _NAME.fullmatch(name)) and (path := root / name).is_file():
@@ -52,7 +52,7 @@ def _open_split(root: Path, files: dict[tuple[str, str], Path], split: str, reso
 
 
 def read_idx(path: Path, dimensions: int) -> np.ndarray:
-    """An array of unsigned bytes. Compression is told from the content, since browsers unpack without renaming."""
+    """Reads an IDX file of unsigned bytes. Gzip is detected from the content, as browsers unpack without renaming."""
     try:
         with path.open("rb") as raw:
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
@@ -72,7 +72,7 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
 
 
 def resized(pixels: np.ndarray, resolution: int | None) -> np.ndarray:
-    """Grey (N, H, W) as square (N, 1, R, R)."""
+    """Resizes and centre-crops greyscale images from (N, H, W) to (N, 1, R, R)."""
     side = resolution or min(pixels.shape[1:])
     if pixels.shape[1:] != (side, side):
         pixels = np.stack([np.asarray(centre_crop(Image.fromarray(picture), side)) for picture in pixels])

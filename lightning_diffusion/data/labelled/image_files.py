@@ -1,4 +1,4 @@
-"""Square crops of pictures, all of which have been decoded once to check them."""
+"""Square crops of image files, all of which have been decoded once to check them."""
 
 import struct
 import zlib
@@ -19,13 +19,15 @@ from lightning_diffusion.data.pictures import LostPicture, Picture, as_checked, 
 from lightning_diffusion.data.twins import ExampleHashes, perceptual_hash
 from lightning_diffusion.files.images import centre_crop, to_array, to_image
 
-# Up to this size the cropped pictures are kept from the first reading, and training decodes nothing.
+# Up to this total size, the crops are cached when the images are checked, and training decodes nothing.
 _KEPT_BYTES = 2**29
 _FINDING = struct.Struct("<24sI?32s")  # content, the crop's checksum, grey, the perceptual hash; then any pixels
 
 
 @dataclass(frozen=True)
 class Checking:
+    """The options for checking images: whether to skip unreadable ones, and what a resumed run knows of them."""
+
     skip_unreadable: bool = False
     history: History = field(default_factory=History)
 
@@ -42,6 +44,8 @@ class _Entry(NamedTuple):
 
 
 class ImageFiles(Source):
+    """A split of labelled images, read as centre crops of `side` pixels."""
+
     def __init__(
         self, origin: Path, part: str, pictures: Sequence[Picture], labels: Sequence[int], side: int, checking: Checking
     ) -> None:

@@ -1,4 +1,4 @@
-"""Pictures in a folder per class, or in one flat folder."""
+"""Images in a folder per class, or in one flat folder."""
 
 import logging
 import os
@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 
 def images_among(names: Iterable[str]) -> list[str]:
+    """Returns the names that are image files, without the `grid.png` that `sample` writes beside its images."""
     images = list(with_suffix_in(names, IMAGE_SUFFIXES))
-    # The contact sheet that `sample` writes beside its pictures is not one of them.
     sheets = {name for name in images if name.endswith("grid.png") and file_name(name) == "grid.png"}
     if sheets and any(re.fullmatch(r"\d{6,}\.png", file_name(name)) for name in images):
         return [name for name in images if name not in sheets]
@@ -36,12 +36,13 @@ def images_among(names: Iterable[str]) -> list[str]:
 
 
 def report_unused(root: Path, train: Path) -> None:
+    """Warns of images in `root` that lie outside its split folders."""
     if train != root and (unused := outside_splits(root, IMAGE_SUFFIXES)):
         log.warning("%s is taken as the training split, so these are not used: %s.", train, fault_list(unused, 10))
 
 
 def common_side(pictures: Sequence[Picture]) -> int | None:
-    """The shorter side, if 32 pictures spread through the list agree on it."""
+    """Returns the length of the shorter side if about 32 evenly spaced images agree on it, and otherwise None."""
     sides = set()
     for picture in pictures[:: max(1, len(pictures) // 32)]:
         with suppress(UserError):  # The full check reports it.
@@ -52,7 +53,7 @@ def common_side(pictures: Sequence[Picture]) -> int | None:
 
 
 def default_side(pictures: Sequence[Picture]) -> int:
-    """Pictures of one size up to 64 px keep it, and all others become 32 px."""
+    """Returns the default resolution: the images' common shorter side if that is at most 64 px, and otherwise 32."""
     side = common_side(pictures)
     return side if side and side <= 64 else 32
 

@@ -81,7 +81,7 @@ class LatentLMDB(Source):
             raise UserError(f"Cannot read {self.name(index)}: {first_line(error)}.") from error
 
     def hashes(self) -> ExampleHashes:
-        """Returns those of its images if `prepare` has noted them, since latents vary in their last bits."""
+        """Returns the source images' hashes if `prepare` stored them, since latents vary in their last bits."""
         if not (path := self.folder / HASHES_FILE).is_file():
             return super().hashes()
         arrays = {name: tensor.numpy().view(np.uint64) for name, tensor in load_tensors(path)[0].items()}
@@ -96,7 +96,7 @@ class LatentLMDB(Source):
 
 
 class LatentWriter:
-    """Appends records in transactions, so a kill loses one batch at most. `length` comes last and marks the end."""
+    """A writer with one transaction per batch, so a kill loses at most one. `length` comes last and marks the end."""
 
     def __init__(self, environment: Any, total: int) -> None:
         self.environment, self.total = environment, total
@@ -114,7 +114,7 @@ class LatentWriter:
 
 @contextmanager
 def latent_writer(folder: Path, total: int, shape: Sequence[int]) -> Iterator[LatentWriter]:
-    """Open or continue a database of `total` records. The caller must hold the dataset's lock."""
+    """Yields a writer for a new or unfinished database of `total` records. The caller must hold the dataset's lock."""
     _close_reader(folder.resolve())
     folder.mkdir(parents=True, exist_ok=True)
     address_space = 2 * total * (4 * math.prod(shape) + 4096) + 2**24

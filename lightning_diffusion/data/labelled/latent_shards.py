@@ -38,7 +38,7 @@ def _unpickle(data: bytes, name: str) -> np.ndarray:
 
 
 def _index_shard(path: Path) -> Arrays:
-    """A row of (offset, size, label) and a name per record, and the shape they share."""
+    """Returns a shard's index: each record's (offset, size, label) and name, and the shape that all share."""
     places, labels, shapes = {}, {}, set()
     for name, member, read in tar_members(path):
         key, origin = str(name.with_suffix("")), f"{member.name} in {path}"

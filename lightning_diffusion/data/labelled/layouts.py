@@ -1,4 +1,4 @@
-"""Telling which layout a folder of labelled data has."""
+"""Detecting the layout of a labelled dataset, and opening it."""
 
 import re
 from pathlib import Path
@@ -37,7 +37,7 @@ def open_dataset(
     key: str = "data.root",
     history: History | None = None,
 ) -> LabelledDataset:
-    """Open `root`, or the built-in digits without one. `key` is the name that the user gave it under."""
+    """Opens the dataset at `root`, or the built-in digits if it is None. `key` names the option in error messages."""
     checking = Checking(skip_unreadable, history or History())
     if root is None:
         dataset = open_digits(resolution)
@@ -59,6 +59,7 @@ def open_dataset(
 
 
 def _open_latents(root: Path, resolution: int | None, channels: int) -> LabelledDataset | None:
+    """Opens `root` as LMDB or WebDataset latents, or returns None if it is neither."""
     train_folder, val_folder = split_folders(root)
     val: Source | None
     if (train_folder / DATA_FILE).is_file():
@@ -95,7 +96,7 @@ def _open_latents(root: Path, resolution: int | None, channels: int) -> Labelled
 
 
 def _shards(folder: Path) -> list[Path]:
-    """The folder's tar files. Beside pictures only numbered ones count: archives get left where they unpacked."""
+    """Returns the folder's tar shards. Beside images or subfolders, unnumbered ones count as leftover archives."""
     names = visible_names(folder)
     shards = [folder / name for name in with_suffix_in(names, [".tar"]) if (folder / name).is_file()]
     if subfolders(folder) or any(with_suffix_in(names, IMAGE_SUFFIXES)):

@@ -1,4 +1,4 @@
-"""`dataset.json`: what `prepare` knows about its latents that the LMDB layout has no place for."""
+"""`dataset.json`: the metadata that `prepare` stores beside its latents, since the LMDB layout has no place for it."""
 
 from pathlib import Path
 from typing import Literal
@@ -14,7 +14,7 @@ NAME = "dataset.json"
 class LatentsMarker(BaseModel):
     format: Literal["lightning_diffusion.latents"] = "lightning_diffusion.latents"
     format_version: Literal[1] = 1
-    resolution: PositiveInt  # of the pictures
+    resolution: PositiveInt  # of the images
     shape: tuple[PositiveInt, PositiveInt, PositiveInt]  # of one record
     flip: bool
     class_names: list[str] | None

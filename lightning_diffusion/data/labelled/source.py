@@ -1,4 +1,4 @@
-"""What every layout of labelled pictures or latents looks like once it is open."""
+"""The interface that all layouts of labelled images or latents share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from lightning_diffusion.models.encoders.autoencoder import LatentSpace
 
 
 class Source(ABC):
-    """One split of a dataset. Records are uint8 pictures, or float32 moments (means, then log-variances)."""
+    """One split of a dataset. Records are uint8 images, or float32 VAE moments (means, then log-variances)."""
 
     labels: np.ndarray  # int64; −1 where there are no classes
     shape: tuple[int, ...]  # of one record
@@ -29,14 +29,14 @@ class Source(ABC):
 
     @abstractmethod
     def name(self, index: int) -> str:
-        """How a user would find the record."""
+        """Returns the name by which a user would find the record."""
 
     def read_many(self, indices: Sequence[int]) -> np.ndarray:
         return np.stack([self.read(index) for index in indices])
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells datasets apart wherever they are stored: all labels, and 64 records spread evenly."""
+        """A hash that identifies the data wherever it is stored, from all labels and 64 evenly spaced records."""
         spread = np.unique(np.linspace(0, len(self) - 1, 64).astype(int))
         return digest(self.labels, self.read_many(spread.tolist()))
 
@@ -47,11 +47,11 @@ class Source(ABC):
     @property
     @abstractmethod
     def stamp(self) -> str:
-        """Changes whenever any record may have changed: the key for results cached from this source."""
+        """A hash that changes whenever any record may have changed. It keys results cached from this source."""
 
 
 class ArraySource(Source):
-    """Pictures held in memory."""
+    """A split whose images are held in memory."""
 
     def __init__(self, pixels: np.ndarray, labels: np.ndarray, origin: str) -> None:
         self.pixels, self.labels, self.origin = pixels, labels.astype(np.int64), origin
