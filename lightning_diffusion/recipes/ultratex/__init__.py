@@ -1,4 +1,4 @@
-"""UltraTex: six albedo views of a mesh, from its normals and one reference picture (arXiv 2609.23169)."""
+"""UltraTex (arXiv 2609.23169) generates six albedo views of a mesh from its normals and one reference image."""
 
 from lightning_diffusion.recipes.ultratex.datamodule import UltraTexData
 from lightning_diffusion.recipes.ultratex.decoder.module import UltraTexDecoderModule

@@ -1,4 +1,4 @@
-"""Which tokens see which."""
+"""Full and block-causal attention over one example's tokens, and the KV cache for sampling."""
 
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -13,9 +13,9 @@ from lightning_diffusion.runtime.offloading import Parked, fetched
 
 @dataclass
 class PrefixCache:
-    """What the target needs from a block-causal prefix, which is the same at every step of sampling.
+    """The KV cache of a block-causal prefix (the text and the conditions), which is the same at every sampling step.
 
-    By layer: the keys, the values, and the queries that share a block with the target's first.
+    Each layer stores the prefix's queries that share a query block with the target, and all of its keys and values.
     """
 
     keep_ratio: float  # of the steps that use the cache
@@ -25,7 +25,7 @@ class PrefixCache:
 
 @dataclass(frozen=True)
 class AttentionPattern:
-    """Full attention, or block-causal with `prefix`: where the text, and each condition after it, ends."""
+    """One layer's attention: full, or block-causal if `prefix` gives the end index of the text and each condition."""
 
     keep_ratio: float = 1.0
     prefix: tuple[int, ...] = ()
@@ -33,7 +33,7 @@ class AttentionPattern:
     layer: int = 0
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """(1, tokens, heads, width) to (1, tokens, heads·width)."""
+        """Attends with inputs of shape (1, tokens, heads, width), and returns (1, tokens, heads·width)."""
         query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
         if not self.prefix:
             output = sparse_attention(query, key, value, self.keep_ratio)
@@ -52,7 +52,7 @@ class AttentionPattern:
             )[0]
             for index, (start, end) in enumerate(pairwise((0, *self.prefix)))
         ]
-        # Blocks are counted from the first token, so the target's first begins within the prefix.
+        # Query blocks are counted from the first token, so the target's first block begins within the prefix.
         end = self.prefix[-1]
         start = end - end % QUERY_BLOCK
         if self.cache:

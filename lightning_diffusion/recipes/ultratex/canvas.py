@@ -1,4 +1,4 @@
-"""Six views as one 2×3 canvas, and the part of it that holds the object."""
+"""The 2×3 canvas of an object's six views, and its foreground tokens."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,19 +17,19 @@ VIEW_NAMES = ("front", "left", "back", "right", "top", "bottom")
 
 MAX_RESOLUTION = 4096
 
-_READING_ORDER = [0, 1, 3, 2, 4, 5]  # Its own inverse.
+_READING_ORDER = [0, 1, 3, 2, 4, 5]  # This permutation is its own inverse.
 _DEGRADED_SIDE = 512
 
 
 class Views(NamedTuple):
-    """Six views, or one reference."""
+    """The pixels and token masks of six views, or of one reference image. A view is R pixels, or g tokens, wide."""
 
     pixels: Tensor  # uint8 (views, 4, R, R): the colour over white, and alpha
     mask: Tensor  # bool (views, g, g): the tokens that are kept
 
     @property
     def cells(self) -> Tensor:
-        """The kept tokens' places, counted along the rows of the whole canvas."""
+        """The kept tokens' row-major indices in the whole canvas."""
         return join(self.mask).flatten().nonzero()[:, 0]
 
     @property
@@ -48,7 +48,10 @@ def check_resolution(side: int, key: str) -> None:
 
 
 def join(views: Tensor) -> Tensor:
-    """(6, ..., h, w) to (..., 2h, 3w), in the rows (0, 1, 3) and (2, 4, 5). A single view is its own canvas."""
+    """Tiles views (6, ..., h, w) into a canvas (..., 2h, 3w) with rows (0, 1, 3) and (2, 4, 5).
+
+    A single view is its own canvas.
+    """
     if len(views) == 1:
         return views[0]
     return torch.cat([torch.cat([views[k] for k in row], -1) for row in (_READING_ORDER[:3], _READING_ORDER[3:])], -2)
@@ -60,17 +63,17 @@ def split(canvas: Tensor) -> Tensor:
 
 
 def gather(canvas: Tensor, cells: Tensor) -> Tokens:
-    """From (width, rows, columns)."""
+    """Returns the tokens at `cells` of a canvas of shape (width, rows, columns)."""
     return Tokens(canvas.flatten(1).T[cells], cells)
 
 
 def scatter(tokens: Tokens, background: Tensor) -> Tensor:
-    """A copy of the canvas `background`, with the tokens in their places."""
+    """Returns a copy of the canvas `background` with the tokens written into their cells."""
     return background.flatten(1).index_copy(1, tokens.cells, tokens.values.T).view_as(background)
 
 
 def token_mask(alpha: Image.Image, grid: int) -> Tensor:
-    """Cells that a bilinear reduction of `alpha` touches, and their lower and right neighbours."""
+    """Returns the cells that are non-zero once `alpha` is resized to the grid, and their lower and right neighbours."""
     mask = np.asarray(alpha.resize((grid, grid), Image.Resampling.BILINEAR)) > 0
     mask[1:] |= mask[:-1].copy()
     mask[:, 1:] |= mask[:, :-1].copy()
@@ -78,7 +81,7 @@ def token_mask(alpha: Image.Image, grid: int) -> Tensor:
 
 
 def frame_views(images: Sequence[Image.Image], side: int) -> Views:
-    """From RGBA pictures of any size."""
+    """Resizes RGBA images of any size to `side`, and returns their pixels and token masks."""
     resized = [image.resize((side, side), Image.Resampling.BILINEAR) for image in images]
     pixels = [_stacked(on_white(image), image.getchannel("A")) for image in resized]
     masks = [token_mask(image.getchannel("A"), side // TOKEN_SIDE) for image in images]
@@ -86,11 +89,15 @@ def frame_views(images: Sequence[Image.Image], side: int) -> Views:
 
 
 def frame_reference(image: Image.Image, side: int, degrade: bool = False) -> Views:
-    """`degrade` passes the picture through 512 px, as users' references often have no more detail."""
+    """Resizes a reference image to `side`, and returns its pixels and token mask.
+
+    `degrade` also resizes it to 512 px and back, as users' reference images often have no more detail.
+    """
     image = image.resize((side, side), Image.Resampling.BILINEAR)
     colour, alpha = on_white(image), image.getchannel("A")
-    for size in (_DEGRADED_SIDE, side) if degrade else ():
-        colour, alpha = (part.resize((size, size), Image.Resampling.BILINEAR) for part in (colour, alpha))
+    if degrade:
+        for size in (_DEGRADED_SIDE, side):
+            colour, alpha = (part.resize((size, size), Image.Resampling.BILINEAR) for part in (colour, alpha))
     return Views(_stacked(colour, alpha)[None], token_mask(alpha, side // TOKEN_SIDE)[None])
 
 

@@ -1,4 +1,4 @@
-"""The data of both stages."""
+"""The data module of both UltraTex stages."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -88,7 +88,7 @@ class UltraTexData(DiffusionData):
 
     @cached_property
     def assets(self) -> tuple[list[Asset], list[Asset]]:
-        """For training, and held out."""
+        """The training assets and the validation assets."""
         root = self.root or built_in_assets(self.framing.side)
         folder = root if root.is_dir() else None
         if self.manifest:
@@ -121,7 +121,7 @@ class UltraTexData(DiffusionData):
 
     @property
     def _beside(self) -> list[Path]:
-        """Where a dataset's other files may be."""
+        """The folders that may hold the dataset's validation manifest, foreground ratios and text cache."""
         return [path if path.is_dir() else path.parent for path in (self.manifest, self.root) if path]
 
     @cached_property
@@ -146,7 +146,7 @@ class UltraTexData(DiffusionData):
 
     @property
     def validation_batch_size(self) -> int:
-        """Sharded ranks must make equally many passes, and each example takes one."""
+        """The validation batch size. It is 1, as each example is a forward pass and sharded ranks need equally many."""
         return 1
 
     def summary(self) -> str:
@@ -155,7 +155,7 @@ class UltraTexData(DiffusionData):
         if self.root is None:
             return f"Using generated shapes ({found}). Add data.root=<folder from `prepare`> to train on your meshes."
         notes = [f"Using {self.root}: {found} at {self.framing.side} px."]
-        with suppress(UserError):  # It may be one that was lost during the run.
+        with suppress(UserError):  # The first asset's files may have been lost during the run.
             if (side := open_rgba(train[0].files(NORMALS)[0]).width) < self.framing.side:
                 notes.append(f"Their views have only {side} px, and are enlarged.")
         if self.length_aware and self._ratios is None and not self.check_pictures:
@@ -165,7 +165,10 @@ class UltraTexData(DiffusionData):
         return " ".join(notes)
 
     def fingerprint(self) -> str:
-        """From names, prompts, ratios and the sizes of the front views: reading terabytes would hold up each launch."""
+        """Returns a hash of the training assets' ids, prompts, foreground ratios and front views' file sizes.
+
+        The images are not hashed, since reading terabytes would delay every launch.
+        """
         train = self.assets[0]
         marks = [(a.id, a.prompt, round(a.ratio, 4), list(a.sizes) if self.root else []) for a in train]
         return f"{len(train):,} assets at {self.framing.side} px with fingerprint {digest(marks)[:12]}"
@@ -185,7 +188,7 @@ class UltraTexData(DiffusionData):
             if self._ratios is None and not self.check_pictures:
                 log.warning("The assets' sizes are unknown, so this is for one that fills its views.")
                 most = covering(1, self.framing.side)
-        counts = [most, *[least] * (least != most)]
+        counts = [most, least] if least != most else [most]
         if sum(least.values()) < (whole := module.longest_whole_asset() or 0) < sum(most.values()):
             counts.append({role: count * whole // sum(most.values()) for role, count in most.items()})
         text = module.prompts and module.prompts.embed("", torch.device("cpu"))
@@ -209,7 +212,7 @@ class UltraTexData(DiffusionData):
         self.encode_with(module.codec, module.prompts, device)
 
     def encode_with(self, codec: Codec, prompts: Prompts | None, device: torch.device) -> None:
-        """Fill the caches. Without `prompts`, batches are the decoder stage's."""
+        """Fills the text and latent caches. Without `prompts`, batches are made for the decoder stage."""
         self.framing.conditions = prompts is not None
         if prompts:
             for folder in self._beside:

@@ -1,4 +1,4 @@
-"""The LoRA files of UltraTex's own code, which adapts fused layers, and importing those or diffusers'."""
+"""Exporting LoRAs in upstream UltraTex's format, which adapts fused layers, and importing that format or diffusers'."""
 
 import json
 import re
@@ -30,7 +30,7 @@ ORIGINAL_NAME, ARGUMENTS_NAME = "dit_lora.safetensors", "train_args.json"
 Pair = tuple[Tensor, Tensor]  # A and B
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.default\.weight|transformer\.(.+)\.lora_([AB])\.weight")
-# Settings that the weights cannot tell. Our own exports note them, so that importing one gives the same model.
+# These settings cannot be inferred from the weights. Our exports record them, so that an import gives the same model.
 _NOTED = ("resolution", "attention", "keep_ratio", "ref_timestep_zero", "mu", "published_sampling")
 _NOTES = "lightning_diffusion_settings"
 
@@ -40,7 +40,10 @@ def file_notes(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def original_pairs(backbone: Backbone, block_indices: list[int] | None) -> dict[str, Pair]:
-    """Parts that share A become one module of the same rank. Others need their ranks' sum, to which all are padded."""
+    """Returns the LoRA matrices (A, B) of each of upstream's fused layers, zero-padded to one rank.
+
+    Parts that share A fuse at the same rank. Other parts need the sum of their ranks.
+    """
     ours, fused = adapted_layers(backbone.transformer), {}
     for name, parts in backbone.adapted_modules(block_indices).items():
         downs, ups = zip(*(scaled_pair(ours[part]) for part in parts), strict=True)
@@ -69,7 +72,10 @@ def write_original(backbone: Backbone, settings: Mapping[str, Any], out: Path) -
 
 
 def import_lora(cls: Any, source: Path, given: Mapping[str, Any]) -> ImportedModel:
-    """Strict: the file must adapt every target of the blocks that it touches, and nothing else."""
+    """Builds a module from a LoRA file in upstream's or diffusers' format.
+
+    It refuses a file that does not adapt exactly the target layers of the blocks that it touches.
+    """
     found = (path for name in (ORIGINAL_NAME, DIFFUSERS_NAME) if (path := source / name).is_file())
     path = next(found, source / ORIGINAL_NAME) if source.is_dir() else source
     tensors, metadata = load_tensors(path)

@@ -1,4 +1,4 @@
-"""Looking at results: the original's contact sheet, and foreground PSNR."""
+"""Judging results with upstream's contact sheet and with foreground PSNR."""
 
 import math
 
@@ -10,7 +10,7 @@ from lightning_diffusion.recipes.ultratex.data.assets import NORMALS, Asset
 
 
 def foreground_psnr(result: Tensor, truth: Views) -> float:
-    """In dB over the object's pixels in all six views: 10·log₁₀(4/MSE) on [−1, 1]. Identical views give 100."""
+    """Returns the PSNR in dB over the object's pixels in all six views: 10·log₁₀(4/MSE) on [−1, 1], at most 100."""
     errors = (result.float() - truth.pixels[:, :3].float()).square()[truth.foreground.expand(-1, 3, -1, -1)]
     return -10 * math.log10(max(errors.mean().item() / 255**2, 1e-10))
 
@@ -18,7 +18,7 @@ def foreground_psnr(result: Tensor, truth: Views) -> float:
 def contact_sheet(
     reference: Tensor, normals: Tensor, result: Tensor, positions: Tensor | None, truth: Tensor | None
 ) -> Tensor:
-    """7R×4R. Above: positions and truth. Below: the reference, normals and result."""
+    """Returns a sheet of 7×4 views: positions and ground truth above; reference image, normals and result below."""
     side = result.shape[-1]
     sheet = torch.full((3, 4 * side, 7 * side), 255, dtype=torch.uint8)
     for views, column, row in ((reference, 0, 2), (positions, 1, 0), (normals, 1, 2), (truth, 4, 0), (result, 4, 2)):

@@ -1,6 +1,6 @@
 """Top-k block-sparse attention: the selection rule of SLA (Zhang et al., 2025), without its linear branch.
 
-Tensors are (heads, tokens, width). Only the table of block pairs, 1/8,192 of the scores, grows quadratically.
+Tensors are (heads, tokens, width). Only the table of block scores, 1/8,192 of the full matrix, grows quadratically.
 """
 
 import math
@@ -25,7 +25,7 @@ _FLEX_TILE = KEY_BLOCK if TorchVersion(torch.__version__) >= "2.14" else 2 * KEY
 
 
 def sparse_attention(query: Tensor, key: Tensor, value: Tensor, keep_ratio: float) -> Tensor:
-    """Softmax attention of each block of queries over its best `keep_ratio` of the key blocks, and at least one."""
+    """Computes softmax attention of each query block over its best `keep_ratio` of the key blocks (at least one)."""
     blocks = (key.shape[1] + KEY_BLOCK - 1) // KEY_BLOCK
     kept = max(1, int(keep_ratio * blocks))
     if kept == blocks:
@@ -37,7 +37,10 @@ def sparse_attention(query: Tensor, key: Tensor, value: Tensor, keep_ratio: floa
 
 @torch.no_grad()
 def choose_blocks(query: Tensor, key: Tensor, kept: int) -> Tensor:
-    """(heads, query blocks, kept): the key blocks with the largest product of means, in rising order."""
+    """Returns each query block's `kept` best key blocks as ascending indices, of shape (heads, query blocks, kept).
+
+    A pair of blocks is scored by the dot product of its mean query and its mean key.
+    """
     with torch.autocast(query.device.type, enabled=False):
         scores = _block_means(query, QUERY_BLOCK) @ _block_means(key, KEY_BLOCK).mT
     return scores.topk(kept, sorted=False).indices.sort().values
@@ -53,7 +56,7 @@ def _block_means(x: Tensor, size: int) -> Tensor:
 
 
 def gathered_blocks(query: Tensor, key: Tensor, value: Tensor, chosen: Tensor) -> Tensor:
-    """For any device: copy out the chosen keys for a few query blocks at a time."""
+    """Computes block-sparse attention on any device, by gathering the chosen keys for a few query blocks at a time."""
     heads, count, width = query.shape
     blocks = [
         _padded(x, size).reshape(-1, size, width)
@@ -76,9 +79,10 @@ def attend_gathered(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, row
 def gathered_gradients(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rows: Tensor, output: Tensor, incoming: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """With weights P = softmax(S): dV = Pᵀ·dO, and dS = P ∘ (dO·Vᵀ − rowsum(dO ∘ O)).
+    """Returns the gradients of `attend_gathered` with respect to the queries, keys and values.
 
-    It gathers again, since all of the forward pass's copies together would be quadratic.
+    With weights P = softmax(S): dV = Pᵀ·dO, and dS = P ∘ (dO·Vᵀ − rowsum(dO ∘ O)). The keys and values are gathered
+    again, since saving all of the forward pass's copies would take quadratic memory.
     """
     to_query, to_key, to_value = (x.new_zeros(x.shape, dtype=torch.float32) for x in (query, key, value))
     scale, block = output.shape[2] ** -0.5, to_key.shape[1:]
@@ -92,7 +96,7 @@ def gathered_gradients(
     return to_query.mul_(scale).to(query.dtype), to_key.mul_(scale).to(key.dtype), to_value.to(value.dtype)
 
 
-# As operators, their loops are closed to the compiler, which would unroll them anew for each length.
+# Custom operators hide their loops from torch.compile, which would unroll them anew for each sequence length.
 _gathered = torch.library.custom_op("lightning_diffusion::gathered", attend_gathered, mutates_args=())
 _gradients = torch.library.custom_op("lightning_diffusion::gathered_gradients", gathered_gradients, mutates_args=())
 _gathered.register_fake(lambda query, *_: query.new_empty(query.shape))
@@ -117,7 +121,7 @@ _count_products(torch.ops.lightning_diffusion.gathered_gradients, 5)
 def _chunks(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rows: Tensor
 ) -> Iterator[tuple[slice, Tensor, tuple[Tensor, Tensor, Tensor, Tensor]]]:
-    """Some query blocks, the rows of their keys, and the arguments of attention for each block."""
+    """Yields a slice of the query blocks, the indices of their key blocks, and their (query, key, value, mask)."""
     length, width = rows.shape[1] * KEY_BLOCK, key.shape[2]
     step = max(torch.get_num_threads(), _SCORES_AT_ONCE // (length * QUERY_BLOCK))
     for start in range(0, len(rows), step):
@@ -128,7 +132,7 @@ def _chunks(
 
 
 def flex_blocks(query: Tensor, key: Tensor, value: Tensor, chosen: Tensor, tile: int = _FLEX_TILE) -> Tensor:
-    """For CUDA: a compiled kernel that visits only the tiles with a chosen block."""
+    """Computes block-sparse attention on CUDA with compiled `flex_attention`, which skips tiles of unchosen blocks."""
     count, keys = query.shape[1], key.shape[1]
     query, key, value = (_padded(x, QUERY_BLOCK)[None] for x in (query, key, value))
     real = torch.arange(key.shape[2], device=key.device) < keys
@@ -137,24 +141,25 @@ def flex_blocks(query: Tensor, key: Tensor, value: Tensor, chosen: Tensor, tile:
     partial = table.unflatten(2, (-1, tile // KEY_BLOCK)).any(3) & ~whole
 
     def allowed(batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
-        if tile == KEY_BLOCK:  # The tiles say it all, and the table would overfill a consumer card's shared memory.
+        # The tiles already encode the choice, and reading the table would overflow a consumer GPU's shared memory.
+        if tile == KEY_BLOCK:
             return real[column]
         return table[head, row // QUERY_BLOCK, column // KEY_BLOCK] & real[column]
 
     mask = BlockMask.from_kv_blocks(
         *_listed(partial), *_listed(whole), BLOCK_SIZE=(QUERY_BLOCK, tile), mask_mod=allowed
     )
-    # With the table, the usual three stages of loads do not fit that memory either.
+    # When the mask reads the table, the usual three pipeline stages do not fit in shared memory either.
     options: Any = None if tile == KEY_BLOCK else {"fwd_num_stages": 2}
-    if torch.compiler.is_compiling():  # It is part of a block's graph.
+    if torch.compiler.is_compiling():  # The enclosing transformer block is already being compiled.
         return cast(Tensor, flex_attention(query, key, value, block_mask=mask, kernel_options=options))[0, :, :count]
-    # Evaluation turns compilation off, and without it this function would build the whole matrix.
+    # Evaluation turns compilation off, and uncompiled `flex_attention` would build the whole score matrix.
     with torch.compiler.set_stance("default"):
         return _compiled_flex()(query, key, value, block_mask=mask, kernel_options=options)[0, :, :count]
 
 
 def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
-    """How many tiles each row has, and their columns first."""
+    """Returns a boolean table as `BlockMask` takes it: each row's number of true tiles, and its columns, true first."""
     return tiles.sum(2, dtype=torch.int32)[None], tiles.byte().argsort(dim=2, descending=True, stable=True).int()[None]
 
 

@@ -1,4 +1,4 @@
-"""What the two stages share: an autoencoder, and being judged on the six views that they give an asset."""
+"""The base of the transformer and decoder stages, which share a VAE and are scored on an asset's six views."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -51,7 +51,7 @@ class Stage(DiffusionModule):
 
     @abstractmethod
     def views_of(self, asset: Asset, framing: ViewSettings, seed: int, sampling: Any) -> Tensor:
-        """uint8 (6, 3, R, R) on the CPU."""
+        """Returns the stage's six views of an asset, as uint8 (6, 3, R, R) on the CPU."""
 
     @abstractmethod
     def baselines(
@@ -62,7 +62,7 @@ class Stage(DiffusionModule):
         seeds: Sequence[int],
         sampling: Any,
     ) -> dict[str, float]:
-        """Scores that say how good the PSNR on `assets` is. `known` are some training assets."""
+        """Returns baseline scores to compare the PSNR on `assets` with. `known` are some training assets."""
 
     def pretrained_parts(self) -> dict[str, Callable[[], str]]:
         if self.hparams.autoencoder:
@@ -70,11 +70,11 @@ class Stage(DiffusionModule):
         return {} if self.hparams.pretrained == MINIATURE else {"model.pretrained/vae": self.codec.weights_hash}
 
     def sampling_for(self, assets: Sequence[Asset]) -> Any:
-        """The previews' options. Sharded ranks must all make the same number of passes."""
+        """Returns sampling options shared by all previews, as sharded ranks must make equally many forward passes."""
         return self.sampling()
 
     def longest_whole_asset(self) -> int | None:
-        """The most image tokens that run in one piece, which may take more memory than any longer asset."""
+        """Returns the most image tokens that run unchunked. Such an asset may take more memory than any longer one."""
         return None
 
     def sample_batch_size(self, sampling: Any) -> int:

@@ -1,4 +1,4 @@
-"""What `sample` writes: views, a contact sheet and a textured GLB for a mesh, or the original's files for assets."""
+"""What `sample` writes: views, a contact sheet and a textured GLB for a mesh, or upstream's result files for assets."""
 
 import logging
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ class Painter(Protocol):
 
 
 def without_idle_guidance(sampling: UltraTexSampling, prompts: Sequence[str]) -> UltraTexSampling:
-    """Guidance between two equal prompts would double the cost and change nothing."""
+    """Turns guidance off if every prompt equals the negative prompt, where it would double the cost for no effect."""
     used = set(prompts if sampling.prompt is None else [sampling.prompt])
     return replace(sampling, guidance=1.0) if used == {sampling.negative_prompt} else sampling
 
@@ -59,7 +59,7 @@ def write_samples(module: Painter, request: SampleRequest, sampling: UltraTexSam
 
 
 def bakeable(mesh: Mesh, size: int, unwrap: bool | None, name: object) -> Mesh:
-    """With the first of its UV sets that can hold a texture, or else a new one."""
+    """Returns the mesh with UVs for baking: the first of its UV sets that can hold a texture, or else a new one."""
     if unwrap:
         return unwrapped(mesh, size)
     problems = []
@@ -142,7 +142,7 @@ def _paint_assets(
 
     check_replaceable(path for job in jobs for path in paths(*job))
     module.check_sampling()
-    log.info("Painting %s %sassets.", f"{len(assets):,}", "held-out " * bool(held_out))
+    log.info("Painting %s %sassets.", f"{len(assets):,}", "held-out " if held_out else "")
 
     def write(job: tuple[Asset, int]) -> None:
         (asset, seed), files = job, paths(*job)
@@ -163,7 +163,10 @@ def _paint_assets(
 
 
 def _check_destination(request: SampleRequest, inputs: Sequence[Path]) -> None:
-    """Earlier samples may be replaced. A sample's sheet is written first, and vouches for its GLB and its texture."""
+    """Refuses to overwrite an input, or any file that is not an earlier sample.
+
+    A sample's contact sheet is written first, and its metadata identifies the GLB and the texture as samples too.
+    """
     endings = (
         (".glb", "_texture.png", "_sheet.png", *(f"_{name}.png" for name in VIEW_NAMES))
         if request.decode

@@ -1,4 +1,4 @@
-"""What UltraTex asks of a pretrained transformer."""
+"""The interface that UltraTex needs from a pretrained transformer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from lightning_diffusion.recipes.ultratex.backbones.block import PiecewiseBlock,
 from lightning_diffusion.recipes.ultratex.canvas import Tokens
 from lightning_diffusion.runtime.offloading import parking
 
-# For a block: the original's name for each adapted module, and the diffusers modules that it is fused from.
+# Maps upstream's name for each adapted module of a block to the diffusers modules that it is fused from.
 Targets = Mapping[str, Sequence[str]]
 
 
@@ -28,16 +28,17 @@ class Conditions(NamedTuple):
 class Backbone(nn.Module, ABC):
     """A diffusers transformer that takes any subset of an example's tokens, one example at a time.
 
-    An example of more than `long_tokens` runs in pieces, and its blocks' inputs wait on the host for the backward pass.
+    An example of more than `long_tokens` tokens runs in chunks, and its blocks' inputs are offloaded to host memory
+    until the backward pass.
     """
 
     family: ClassVar[type[FlowTransformer]]
     background: ClassVar[str] = "black"
     # The first is the default.
     attentions: ClassVar[tuple[str, ...]] = ("full",)
-    # By the name of a list of blocks: the original's name for the list, and its targets.
+    # Maps diffusers' name for a list of blocks to upstream's name for it, and its LoRA targets.
     lora_targets: ClassVar[Mapping[str, tuple[str, Targets]]]
-    # Likewise: what runs in the place of diffusers' blocks.
+    # Maps the same names to the class that replaces diffusers' blocks.
     block_classes: ClassVar[Mapping[str, type[PiecewiseBlock]]]
 
     def __init__(
@@ -52,7 +53,7 @@ class Backbone(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, target: Tokens, time: Tensor, given: Conditions, cache: PrefixCache | None = None) -> Tensor:
-        """The velocity of each target token. `time` has shape (1,)."""
+        """Predicts the velocity of each target token. `time` has shape (1,)."""
 
     def through(
         self,
@@ -69,7 +70,7 @@ class Backbone(nn.Module, ABC):
 
     @classmethod
     def time_shift(cls, tokens: int) -> float:
-        """The μ for a view of so many tokens."""
+        """Returns the timestep shift μ for a view of this many tokens."""
         return cls.family.training_shift(tokens)
 
     @classmethod
@@ -77,12 +78,12 @@ class Backbone(nn.Module, ABC):
         return cls.time_shift(grid**2)
 
     def blocks(self) -> dict[str, Any]:
-        """By name, in the order that they run."""
+        """Returns the transformer blocks by name, in the order that they run."""
         lists = ((name, getattr(self.transformer, name)) for name in self.lora_targets)
         return {f"{name}.{index}": block for name, blocks in lists for index, block in enumerate(blocks)}
 
     def adapted_modules(self, block_indices: Sequence[int] | None = None) -> dict[str, list[str]]:
-        """The LoRA's targets by the original's full names, each with ours."""
+        """Maps upstream's full name of each LoRA target to the diffusers modules that it is fused from."""
         names, modules = list(self.blocks()), {}
         for block in names if block_indices is None else [names[index] for index in block_indices]:
             kind, _, index = block.rpartition(".")
@@ -93,12 +94,12 @@ class Backbone(nn.Module, ABC):
 
 
 def grid_ids(cells: Tensor, columns: int, frame: float) -> Tensor:
-    """(frame, row, column) in float32: bf16 cannot count past 256."""
+    """Returns each cell's position id (frame, row, column), in float32 since bf16 cannot count past 256."""
     return torch.stack([torch.full_like(cells, frame), cells // columns, cells % columns], 1).float()
 
 
 def images_after_text(target: Tokens, given: Conditions, frame_step: int) -> tuple[Tensor, Tensor]:
-    """The values and ids of the target, the normals and the reference, in that order."""
+    """Returns the concatenated tokens, and position ids, of the target, the normals and the reference image."""
     images = ((target, 3 * given.grid), (given.normals, 3 * given.grid), (given.reference, given.grid))
     ids = [grid_ids(image.cells, columns, place * frame_step) for place, (image, columns) in enumerate(images)]
     return torch.cat([image.values for image, _ in images])[None], torch.cat(ids)

@@ -1,4 +1,4 @@
-"""A transformer block as attention between two halves that treat each token alone, and so can run in pieces."""
+"""A transformer block split into attention and two token-wise halves around it, which can run in chunks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,20 +10,20 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_diffusion.recipes.ultratex.attention import AttentionPattern
 
-# Always as many, so that one compiled graph serves all long assets.
+# The number of chunks is fixed, so that one compiled graph serves all long assets.
 PIECES = 8
 
 
 class Places(NamedTuple):
-    """What a block knows of each token, a row for each."""
+    """The rotary embedding and the choice of timestep for each token, one row per token."""
 
     cos: Tensor  # of the rotary angles, in float32
     sin: Tensor
-    timed: Tensor  # False where a modulation's second row, that of time 0, applies
+    timed: Tensor  # False for tokens that take the modulation's second row, which is for timestep 0
 
 
 class PiecewiseBlock(nn.Module, ABC):
-    """Takes over the layers of a diffusers block under the same names."""
+    """A transformer block that can run in chunks. It takes over a diffusers block's layers under the same names."""
 
     def __init__(self, stock: nn.Module) -> None:
         super().__init__()
@@ -32,16 +32,19 @@ class PiecewiseBlock(nn.Module, ABC):
 
     @abstractmethod
     def before(self, x: Tensor, modulation: Tensor, places: Places, is_text: bool) -> tuple[Tensor, ...]:
-        """The queries, keys and values, each (1, tokens, heads, width), and anything else that `after` needs."""
+        """Returns the queries, keys and values, each (1, tokens, heads, width), and whatever else `after` needs."""
 
     @abstractmethod
     def after(self, x: Tensor, modulation: Tensor, places: Places, is_text: bool, *attended: Tensor) -> Tensor:
-        """The block's output, from the attention's and the rest of what `before` gave."""
+        """Returns the block's output, given the attention's output and the extra tensors from `before`."""
 
     def forward(
         self, x: Tensor, modulation: Tensor, places: Places, attention: AttentionPattern, long: bool, text: int = 0
     ) -> Tensor:
-        """The first `text` tokens have layers of their own. If `long`, only one piece's activations exist at a time."""
+        """Runs the block. The first `text` tokens go through the text stream's own layers.
+
+        If `long`, both halves run in checkpointed chunks, so that only one chunk's activations exist at a time.
+        """
         count, rest = PIECES if long else 1, x.shape[1] - text
         sizes = [*([text] if text else []), *[rest // count] * (count - 1), rest - rest // count * (count - 1)]
         pieces = [
@@ -52,7 +55,7 @@ class PiecewiseBlock(nn.Module, ABC):
         ]
         run = _recomputed if long else _called
         halves = list(zip(*(run(self.before, *piece) for piece in pieces), strict=True))
-        # Popped, so that each part's pieces are freed once they are joined.
+        # Popped, so that the chunks of the queries, keys and values are freed once they are concatenated.
         attended = _split(attention(*[_joined(halves.pop(0)) for _ in range(3)]), sizes)
         further = zip(pieces, attended, *halves, strict=True)
         x = _joined([run(self.after, *piece, *parts) for piece, *parts in further])
@@ -76,7 +79,7 @@ def _joined(pieces: Any) -> Tensor:
 
 
 def by_token(rows: Tensor, places: Places) -> Tensor:
-    """(1, 1 or tokens, width), from a row for the example's time and perhaps a second for time 0."""
+    """Returns each token's modulation as (1, 1 or tokens, width). A second row in `rows`, if any, is for timestep 0."""
     return rows[None] if len(rows) == 1 else torch.where(places.timed[None, :, None], rows[0], rows[1])
 
 
@@ -85,7 +88,7 @@ def heads_of(x: Tensor, width: int) -> Tensor:
 
 
 def turned(x: Tensor, norm: Any, width: int, places: Places) -> Tensor:
-    """Queries or keys: split into heads, normalised and rotated."""
+    """Splits queries or keys into heads, normalises them, and applies the rotary embedding (RoPE)."""
     x = norm(heads_of(x, width))
     first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
     across = torch.stack([-second, first], -1).flatten(-2)

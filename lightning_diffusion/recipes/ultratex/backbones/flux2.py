@@ -1,4 +1,4 @@
-"""FLUX.2 Klein. The text and the images are one sequence throughout."""
+"""The FLUX.2 Klein backbone, which keeps the text and the images in one sequence throughout."""
 
 from typing import Any, ClassVar
 
@@ -27,7 +27,7 @@ _SINGLE = {"linear1": ["attn.to_qkv_mlp_proj"], "linear2": ["attn.to_out"]}
 
 
 class DoubleBlock(PiecewiseBlock):
-    """The text has layers of its own, and the second row of the modulation."""
+    """A double-stream block, in which the text has layers of its own and takes the modulation's second row."""
 
     norm1: Any
     norm2: Any
@@ -57,7 +57,7 @@ class SingleBlock(PiecewiseBlock):
         attn, (shift, scale, _) = self.attn, modulation.chunk(3, 1)
         fused = attn.to_qkv_mlp_proj((1 + scale) * self.norm(x) + shift)
         query, key, value, hidden = fused.split([*[attn.inner_dim] * 3, fused.shape[2] - 3 * attn.inner_dim], 2)
-        # A copy of the values, since a view would keep all of `fused`.
+        # The values are copied, since a view would keep all of `fused` in memory.
         return *_heads(query, key, value.contiguous(), attn, "norm_", places), attn.mlp_act_fn(hidden)
 
     def after(self, x: Tensor, modulation: Tensor, places: Places, is_text: bool, *attended: Tensor) -> Tensor:

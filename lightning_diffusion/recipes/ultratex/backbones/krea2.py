@@ -1,4 +1,4 @@
-"""Krea 2. We run its layers ourselves, which lets the conditions have a time of their own."""
+"""The Krea 2 backbone. We run its layers ourselves, so that the conditions can have a timestep of their own."""
 
 from typing import Any, ClassVar
 
@@ -33,7 +33,7 @@ class Krea2Block(PiecewiseBlock):
     ff: Any
 
     def _modulation(self, modulation: Tensor, places: Places, half: int) -> list[Tensor]:
-        """The scale, shift and gate of attention (0) or of the feed-forward layer (1)."""
+        """Returns the scale, shift and gate of attention (`half` 0) or of the feed-forward layer (`half` 1)."""
         rows = (modulation.unflatten(1, (6, -1)) + self.scale_shift_table).unbind(1)
         return [by_token(row, places) for row in rows[3 * half : 3 * half + 3]]
 

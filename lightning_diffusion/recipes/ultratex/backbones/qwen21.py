@@ -1,4 +1,4 @@
-"""Qwen-Image 2.1. Its stock forward derives positions from whole grids, so we run its layers ourselves."""
+"""The Qwen-Image 2.1 backbone. We run its layers ourselves, as diffusers derives positions from whole grids."""
 
 import math
 from itertools import accumulate
@@ -20,7 +20,7 @@ _TARGETS = {
 
 
 class Qwen21Block(PiecewiseBlock):
-    """Its modulation is a scale and a gate for attention, and the same for the feed-forward layer."""
+    """A Qwen-Image 2.1 block, modulated by a scale and a gate for attention and again for the feed-forward layer."""
 
     img_norm1: Any
     img_norm2: Any
@@ -57,7 +57,7 @@ class Qwen21Backbone(Backbone):
         lengths = (len(given.text), len(given.normals.cells), len(given.reference.cells))
         prefix = tuple(accumulate(lengths)) if self.attention == "block_causal" else ()
 
-        # The second row, for time 0, modulates everything but the target.
+        # The second row, for timestep 0, modulates everything but the target.
         embedded = network.time_text_embed(torch.cat([time, torch.zeros_like(time)]), x)
         modulation = network.modulation(embedded)
         places = places_of(*self._rotation(ids), range(len(ids) - count, len(ids)))
@@ -79,7 +79,7 @@ class Qwen21Backbone(Backbone):
 
 
 def position_ids(target: Tokens, given: Conditions) -> Tensor:
-    """For the text, the normals, the reference and the target. Each image is centred on row and column 0."""
+    """Returns the position ids of the text, normals, reference and target. Images are centred on row and column 0."""
     g, length = given.grid, len(given.text)
     ids = [torch.arange(length, device=target.cells.device).float()[:, None].expand(-1, 3)]
     for image, rows, columns, frame in (

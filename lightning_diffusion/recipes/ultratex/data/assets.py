@@ -1,4 +1,4 @@
-"""An asset: a folder of views of one object, in the original's layout."""
+"""Assets: folders that each hold the views of one object, in upstream's layout."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,18 +34,21 @@ class Asset:
     picture: Path | None = None  # a user's reference, in place of the rendered ones
     has_lit_front: bool = True
     ratio: float = 1.0  # the share of its views that the object covers
-    sizes: tuple[int, ...] = ()  # of its front views' files, when it was checked
+    sizes: tuple[int, ...] = ()  # the file sizes of its front views when it was checked
 
     def files(self, kind: str) -> list[Path]:
         return [self.folder / name for name in view_names(kind)]
 
     def references(self) -> list[Path]:
-        """The first is the one that evaluation uses."""
-        names = REFERENCE_NAMES + FRONT_NAMES * self.has_lit_front
+        """Returns the paths of the reference images. Evaluation uses the first."""
+        names = REFERENCE_NAMES + FRONT_NAMES if self.has_lit_front else REFERENCE_NAMES
         return [self.picture] if self.picture else [self.folder / name for name in names]
 
     def reference_number(self, variant: int, draw: float) -> int:
-        """Three variants take their lighting in a random pose. The fourth takes the front in a random lighting."""
+        """Returns the index in `references()` for one of the asset's four examples, given a uniform `draw` in [0, 1).
+
+        Variants 0 to 2 take their own lighting in a random pose. Variant 3 takes the front view in a random lighting.
+        """
         if self.picture:
             return 0
         if variant == LIGHTINGS and self.has_lit_front:
@@ -68,14 +71,17 @@ def _open_view(path: Path) -> Image.Image:
 
 
 def with_object(views: Views, subject: str) -> Views:
-    """One view may be empty, as a flat object's is from the side."""
+    """Returns `views`, or refuses them if all are empty. Some may be empty, as a flat object's side view is."""
     if not (views.mask.any() and views.foreground.any()):
         raise UserError(f"{subject} an empty mask: no object shows at {views.pixels.shape[-1]} px.")
     return views
 
 
 def read_reference(path: Path, side: int, degrade: bool = False) -> Views:
-    """A picture of any shape is centred on a square. In an opaque one, the top left pixel tells the background."""
+    """Reads a reference image of any shape, centred on a square.
+
+    In an opaque image, the top left pixel's colour is removed as background.
+    """
     image = open_rgba(path)
     if np.asarray(image.getchannel("A")).min() > 128:
         colours = np.asarray(image)[..., :3].astype(np.int16)
@@ -89,7 +95,7 @@ def read_reference(path: Path, side: int, degrade: bool = False) -> Views:
 
 
 def foreground_ratio(asset: Asset, kind: str = "albedo") -> float:
-    """As the original measures it: at 128 px, over the six views."""
+    """Returns the fraction of the six views' pixels that the object covers, measured at 128 px as upstream does."""
     alphas = [
         _open_view(path).getchannel("A").resize((128, 128), Image.Resampling.BILINEAR) for path in asset.files(kind)
     ]

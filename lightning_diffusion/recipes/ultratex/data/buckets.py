@@ -12,11 +12,11 @@ from lightning_diffusion.files.atomic import atomic_folder
 
 _VIEW = re.compile(r"(albedo|bump_normal_world|position|roughness_metallic|render(_ref)?_[012])/00[0-5]\.webp")
 
-Members = Mapping[str, PurePosixPath]  # by their names in an asset folder
+Members = Mapping[str, PurePosixPath]  # an archive's members, by their paths within an asset folder
 
 
 def unpack_bucket(path: Path, out: Path) -> list[Path]:
-    """The asset folders in `out`. Those already there are left as they are."""
+    """Unpacks a bucket zip into `out` and returns its asset folders. Existing folders are left as they are."""
     folders = []
     with open_archive(path) as bucket:
         folders += [_write(bucket, members, out, name or path.stem) for name, members in _assets(bucket)]

@@ -16,7 +16,7 @@ from lightning_diffusion.recipes.ultratex.data.assets import Asset, foreground_r
 
 @dataclass(frozen=True)
 class AssetCheck:
-    """Of the views of these `kinds`. `decode` also opens every picture."""
+    """A check that assets have their reference images and the views of `kinds`. `decode` also opens every image."""
 
     kinds: Sequence[str]
     side: int
@@ -26,7 +26,7 @@ class AssetCheck:
     history: History = field(default_factory=History)
 
     def assets(self, assets: Sequence[Asset], origin: Path | None, part: str = "train") -> list[Asset]:
-        """Those that are whole, with their ratios."""
+        """Returns the assets that pass, with their foreground ratios. Faulty ones are an error unless `skip` is set."""
         scope = digest("assets", str(origin and origin.absolute()), part, self.kinds, self.side, self.decode)
         _, findings = cached_map(scope, assets, lambda a: file_stamp(self._files(a)), self._inspect, "Checking assets")
         report_problems([finding for finding in findings if isinstance(finding, str)], len(assets), "assets", self.skip)
@@ -47,10 +47,11 @@ class AssetCheck:
         if missing := [path for path in self._files(asset) if not path.is_file()]:
             names = [str(p.relative_to(asset.folder) if p.is_relative_to(asset.folder) else p) for p in missing]
             raise UserError(f"{asset.folder} lacks {', '.join(names)}")
-        for kind in self.kinds if self.decode else ():
-            asset.views(kind, self.side)
-        for number in range(len(asset.references()) * self.decode):
-            asset.reference(number, self.side)
+        if self.decode:
+            for kind in self.kinds:
+                asset.views(kind, self.side)
+            for number in range(len(asset.references())):
+                asset.reference(number, self.side)
         ratio = foreground_ratio(asset, self.kinds[0]) if self.decode else 1.0
         return json.dumps([ratio, [asset.files(kind)[0].stat().st_size for kind in self.kinds]]).encode()
 

@@ -1,4 +1,4 @@
-"""Batches of assets. Examples differ in length, so each has tensors of its own, as in `0/target/cells`."""
+"""Batches of assets. Examples differ in length, so each has its own tensors, under keys such as `0/target/cells`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,18 +21,18 @@ from lightning_diffusion.recipes.ultratex.prompts import Place
 class Part(NamedTuple):
     asset: Asset
     role: str  # target, normals or reference
-    number: int = 0  # of a reference
+    number: int = 0  # the index of the reference image
 
 
 @dataclass
 class ViewSettings:
-    """How pictures become tensors. The module being trained completes it before the first step."""
+    """The settings that turn an asset's images into tensors. The data module completes them before the first step."""
 
     side: int
     target: str = "albedo"
     degrade: bool = False
     conditions: bool = True  # The decoder stage takes the target's pixels instead.
-    encoder: str | None = None  # whose latents are cached
+    encoder: str | None = None  # the identity of the VAE whose latents are cached
     texts: Mapping[str, Place] = field(default_factory=dict)
     store: TensorStore = field(default_factory=lambda: TensorStore(cache_folder() / "ultratex-latents-2"))
 
@@ -52,7 +52,7 @@ class ViewSettings:
 
 
 class AssetExamples(Examples):
-    """Four examples for each training asset. A held-out asset has one, always with its first reference."""
+    """The examples of some assets: four per training asset, or one per validation asset, with its first reference."""
 
     def __init__(self, assets: Sequence[Asset], framing: ViewSettings, held_out: bool = False) -> None:
         self.assets, self.framing, self.held_out = assets, framing, held_out
@@ -62,8 +62,10 @@ class AssetExamples(Examples):
         return str(self.assets[index // VARIANTS].folder)
 
     def _parts(self, asset: Asset, numbers: Sequence[int]) -> list[Part]:
-        conditions = [Part(asset, "normals"), *(Part(asset, "reference", number) for number in numbers)]
-        return [Part(asset, "target"), *conditions * self.framing.conditions]
+        parts = [Part(asset, "target")]
+        if self.framing.conditions:
+            parts += [Part(asset, "normals"), *(Part(asset, "reference", number) for number in numbers)]
+        return parts
 
     def load(self, indices: Sequence[int], random: ExampleRandom) -> Mapping[str, Tensor]:
         framing, tensors = self.framing, {}
@@ -80,7 +82,10 @@ class AssetExamples(Examples):
         return tensors
 
     def cache(self, codec: Codec, device: torch.device) -> int:
-        """Store the kept tokens of every picture that an example can have. Every rank must call this."""
+        """Caches the foreground tokens of every image that an example can use. Every rank must call this.
+
+        Returns how many entries had to be encoded.
+        """
         counts = ((asset, 1 if self.held_out else len(asset.references())) for asset in self.assets)
         wanted = {self.framing.key(part): part for asset, count in counts for part in self._parts(asset, range(count))}
 
@@ -97,7 +102,7 @@ def tokenize(codec: Codec, views: Views, device: torch.device, *, condition: boo
 
 
 def tokens_in(batch: Batch, place: int, role: str, codec: Codec) -> Tokens:
-    """From the cache if the batch came from there, else encoded now."""
+    """Returns the tokens of example `place` for `role`: cached ones if the batch has them, or else newly encoded."""
     name = f"{place}/{role}"
     if f"{name}/values" in batch:
         return Tokens(batch[f"{name}/values"], batch[f"{name}/cells"])

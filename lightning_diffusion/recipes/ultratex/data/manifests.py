@@ -1,4 +1,4 @@
-"""Finding assets, from the original's manifests or from their folders."""
+"""Finding assets, from upstream's manifests or from their folders."""
 
 import math
 import random
@@ -26,7 +26,7 @@ class AssetsMarker(BaseModel):
 
 
 def find_assets(root: Path, key: str) -> tuple[list[Asset], list[Asset] | None]:
-    """The assets of a manifest, a folder of assets or one asset, and the held-out ones if `root` names any."""
+    """Returns the assets of a manifest, a folder of assets or one asset, and the validation assets if it lists any."""
     if root.is_file():
         return read_manifest(root), None
     if not root.is_dir():
@@ -52,7 +52,7 @@ def asset_in(folder: Path, name: str | None = None, prompt: str = "", picture: P
 
 
 def read_manifest(path: Path, root: Path | None = None) -> list[Asset]:
-    """Folders are `<root>/<id>` where `root` holds them, else each entry's `image_dir`."""
+    """Returns a manifest's assets, located at `<root>/<id>` if `root` holds any, and else at each one's `image_dir`."""
     content = read_json(path)
     if not isinstance(content, list):
         raise UserError(f"{path} is not a manifest: a JSON list of objects with id, image_dir and prompt.")
@@ -60,7 +60,7 @@ def read_manifest(path: Path, root: Path | None = None) -> list[Asset]:
     in_root = root and any((root / entry["id"]).is_dir() for entry in entries)
 
     def locate(name: str) -> Path:
-        """From the working directory, as the original has it, or else from the manifest."""
+        """Resolves a path from the working directory, as upstream does, or else from the manifest's folder."""
         return next((place for place in (Path(name), path.parent / name) if place.exists()), Path(name)).absolute()
 
     return [
@@ -98,7 +98,10 @@ def read_ratios(path: Path) -> dict[str, float]:
 
 
 def reserve(items: Sequence[T], size: float | None, limit: int | None = None) -> tuple[list[T], list[T]]:
-    """The original's split of sorted items: shuffle with seed 0, and hold out the first 32, or a fifth if fewer."""
+    """Splits sorted items into training and validation sets as upstream does, after a shuffle with seed 0.
+
+    Without `size`, the first 32 are held out, or a fifth if that is fewer.
+    """
     count = min(32, len(items) // 5) if size is None else int(size) if size >= 1 else math.ceil(size * len(items))
     if limit and (size or 0) < 1:
         count = min(count, limit)

@@ -9,10 +9,11 @@ from lightning_diffusion.recipes.ultratex.data.assets import VARIANTS
 
 
 class LengthOrder:
-    """Each pass takes every asset once, in one of its variants, so a step is not filled with copies of one object.
+    """A data order that puts assets of similar foreground ratio into the same step.
 
-    A pass is sorted by foreground ratio, loosely, so that neighbours change. It is then cut into steps, which are
-    shuffled. The few examples that share a step with another pass are chosen at random.
+    Each pass takes every asset once, in one of its variants, so a step is not filled with copies of one object. A pass
+    is sorted by foreground ratio, with jitter so that the groups vary, and cut into steps, which are shuffled. The few
+    examples that share a step with another pass are chosen at random.
     """
 
     def __init__(self, ratios: Sequence[float], seed: int, global_batch: int, start: int = 0) -> None:

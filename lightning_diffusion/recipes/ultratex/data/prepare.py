@@ -1,4 +1,4 @@
-"""A training set in the original's layout, from textured meshes or from the published bucket zips."""
+"""Preparing a training set in upstream's layout, from textured meshes or from the published bucket zips."""
 
 import json
 import logging
@@ -29,7 +29,7 @@ from lightning_diffusion.runtime.threads import map_in_threads
 
 log = logging.getLogger(__name__)
 
-# Beside other formats, these are often bare copies for printing or rigging, and no reason to stop.
+# Beside other formats, these are often untextured copies for printing or rigging, so their errors only warn.
 _SIDE_FILES = (".fbx", ".ply", ".stl")
 
 
@@ -46,7 +46,7 @@ def prepare_assets(
 ) -> None:
     files = _sources(source)
     prepared = PreparedSet(out / manifests.VERSION, manifests.AssetsMarker)
-    prompts.embed("", device)  # A text encoder that cannot be had should show before hours of rendering.
+    prompts.embed("", device)  # An unavailable text encoder should fail now, not after hours of rendering.
 
     unrendered, earlier = dict[str, list[str]](), dict[str, list[Path]]()
     for folder in sorted(out.glob(f"*-*_{side}")):
@@ -71,7 +71,7 @@ def prepare_assets(
             return as_problem(error)
 
     with prepared:
-        if not prepared.earlier:  # An earlier set stays whole, and usable, until its lists change.
+        if not prepared.earlier:  # An earlier set stays complete, and usable, until its manifests change.
             prepared.mark(manifests.AssetsMarker(complete=False))
         results = list(map_in_threads(convert, files, "Preparing", threads))
         report_problems([result for result in results if isinstance(result, str)], len(files), "files", skip)
@@ -89,7 +89,8 @@ def prepare_assets(
         prepared.mark(manifests.AssetsMarker(complete=False))
         prompts.write(out / prompts.file_name, ["", *(asset.prompt for asset in train + held_out)], device)
         measured = {**(ratios or {}), **{asset.id: asset.ratio for asset in assets}}
-        # The ratios also record which assets have been listed. So they come last, unless there is no list yet.
+        # The ratios also record which assets have been listed. So they are written last, and also first if there
+        # is no manifest yet.
         if ratios is None:
             write_text(out / manifests.RATIOS, json.dumps(measured, indent=2) + "\n")
         _write_manifest(out / manifests.EVAL, held_out)
@@ -100,7 +101,10 @@ def prepare_assets(
 
 
 def _merged(assets: Sequence[Asset], out: Path, listed_before: Collection[str]) -> tuple[list[Asset], list[Asset]]:
-    """The manifests as the user left them. An edited mesh takes its old place, and new ones are trained on."""
+    """Merges `assets` into the existing manifests, keeping the user's edits, and returns (training, validation).
+
+    An edited mesh replaces its earlier asset, and new assets join the training set.
+    """
 
     def source_of(asset: Asset) -> tuple[str, str | None]:
         notes = read_json(path) if (path := asset.folder / "meta.json").is_file() else {}
@@ -132,7 +136,10 @@ def _merged(assets: Sequence[Asset], out: Path, listed_before: Collection[str]) 
 def _resized(
     train: list[Asset], held_out: list[Asset], listed_before: Collection[str], size: float
 ) -> tuple[list[Asset], list[Asset]]:
-    """With as many held out as `size` asks for. Assets that may have been trained on are the last to be taken."""
+    """Returns the split with as many validation assets as `size` asks for.
+
+    Assets that may already have been trained on are the last to be moved to validation.
+    """
     count = len(manifests.reserve(train + held_out, size)[1])
     ranked = held_out + sorted(train, key=lambda asset: (asset.id in listed_before, digest(asset.id)))
     chosen = {asset.id for asset in ranked[:count]}
@@ -153,7 +160,10 @@ def _sources(source: Path) -> list[Path]:
 
 
 def _from_mesh(path: Path, mesh: Mesh, source: Path, out: Path, side: int, earlier: Mapping[str, list[Path]]) -> Asset:
-    """The folder's name holds a hash of the mesh, so an edited one is rendered again and the others are not."""
+    """Returns the mesh's asset, and renders it unless its folder exists.
+
+    The folder's name holds a hash of the mesh, so an edited mesh is rendered again and the others are not.
+    """
     name = path.relative_to(source).as_posix() if source.is_dir() else path.name
     stem = re.sub(r"[^A-Za-z0-9_]+", "-", path.stem)[:60].strip("-") or "mesh"
     folder = out / f"{stem}-{digest(name, mesh.fingerprint())[:8]}_{side}"

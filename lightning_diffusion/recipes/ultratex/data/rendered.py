@@ -29,7 +29,7 @@ from lightning_diffusion.runtime.threads import map_in_threads
 BUILT_IN_COUNT = 100
 
 _FINISH = "roughness_metallic"
-_EDGE_ON = 0.02  # of the pixels that the best view has on the object
+_EDGE_ON = 0.02  # A pose is edge-on if it shows less than this fraction of the best pose's foreground.
 
 
 def built_in_assets(side: int) -> Path:
@@ -46,12 +46,12 @@ def built_in_assets(side: int) -> Path:
 def render_asset(mesh: Mesh, name: str, path: Path, side: int, origin: str | None = None) -> None:
     renderer = Renderer(mesh)
     with atomic_folder(path) as folder:
-        substitutes = _stand_ins(renderer)
+        substitutes = _substitute_poses(renderer)
         (folder / "uv").mkdir()
         for index, pose in enumerate(VIEWS):
             surface = renderer.look(pose, side)
             pictures = {
-                **_learnt(surface),
+                **_training_images(surface),
                 _FINISH: surface.picture(surface.finish),
                 "position": surface.position_picture(),
             }
@@ -84,14 +84,14 @@ def shows_mesh(folder: Path, mesh: Mesh, name: str) -> bool:
     return notes.get("mesh") == name and notes.get("content") == mesh.fingerprint()
 
 
-def _stand_ins(renderer: Renderer) -> dict[Pose, Pose]:
-    """A flat object shows nothing from its edge, which would make no reference image."""
+def _substitute_poses(renderer: Renderer) -> dict[Pose, Pose]:
+    """Maps each reference pose that sees a flat object edge-on, and so shows nothing, to the pose that shows most."""
     covered = {pose: renderer.look(pose, 64).hit.sum() for pose in (*REFERENCE_POSES, *VIEWS)}
     best = max(covered, key=covered.__getitem__)
     return {pose: best for pose in (*REFERENCE_POSES, VIEWS[0]) if covered[pose] < _EDGE_ON * covered[best]}
 
 
-def _learnt(surface: Surface) -> dict[str, Image.Image]:
+def _training_images(surface: Surface) -> dict[str, Image.Image]:
     return {"albedo": surface.albedo_picture(), NORMALS: surface.normal_picture()}
 
 
@@ -105,12 +105,12 @@ def _z_up(vector: Vector) -> Vector:
 
 
 def _uv_png(surface: Surface) -> bytes:
-    """16-bit RGBA, which Pillow cannot write. Tiled coordinates are wrapped."""
+    """Encodes a view's UVs as a 16-bit RGBA PNG, which Pillow cannot write. UVs outside [0, 1] are wrapped."""
     uv, side = surface.at(surface.mesh.uv), len(surface.hit)
     pixels = np.zeros((side, side, 4), ">u2")
     wrapped = np.where((uv < 0) | (uv > 1), uv % 1, uv)
     pixels[surface.hit] = (np.column_stack([wrapped, np.zeros(len(uv)), np.ones(len(uv))]) * 65535).round()
-    rows = np.pad(pixels.view(np.uint8).reshape(side, -1), ((0, 0), (1, 0)))  # Each begins with filter type 0.
+    rows = np.pad(pixels.view(np.uint8).reshape(side, -1), ((0, 0), (1, 0)))  # Each row begins with filter type 0.
     chunks = (
         b"IHDR" + struct.pack(">IIBBBBB", side, side, 16, 6, 0, 0, 0),
         b"IDAT" + zlib.compress(rows.tobytes(), 1),

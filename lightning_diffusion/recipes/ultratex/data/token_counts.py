@@ -14,12 +14,12 @@ _VIEWS = {"target": 6, "normals": 6, "reference": 1}
 
 
 def covering(share: float, side: int) -> dict[str, int]:
-    """By role, for an object that covers this share of every view."""
+    """Returns token counts by role (target, normals, reference) for an object covering `share` of every view."""
     return {role: max(1, round(share * views * (side // TOKEN_SIDE) ** 2)) for role, views in _VIEWS.items()}
 
 
 def counted(asset: Asset, framing: ViewSettings) -> dict[str, int]:
-    """By role, with the largest of the asset's reference pictures."""
+    """Returns the asset's token count for each role, taking the reference image with the most tokens."""
     numbers = {"target": [0], "normals": [0], "reference": range(len(asset.references()))}
     return {role: max(len(framing.views(Part(asset, role, n)).cells) for n in numbers[role]) for role in _VIEWS}
 
@@ -27,7 +27,10 @@ def counted(asset: Asset, framing: ViewSettings) -> dict[str, int]:
 def shaped_batch(
     counts: Mapping[str, int], framing: ViewSettings, size: int, cached_width: int | None, text: Tensor | None
 ) -> dict[str, Tensor]:
-    """As `AssetExamples.load` makes it. `cached_width` is that of a token, if tokens come from the cache."""
+    """Returns a placeholder batch with the shapes that `AssetExamples.load` gives.
+
+    `cached_width` is a token's width if tokens come from the cache, and otherwise None.
+    """
     side, example = framing.side, {} if text is None else {"text": text}
     for role in _VIEWS if framing.conditions else ["target"]:
         example[f"{role}/cells"] = shaped(counts[role], dtype=torch.int64)

@@ -1,1 +1,1 @@
-"""The second stage: a decoder tuned for latents whose background was replaced."""
+"""The second stage, which fine-tunes the VAE decoder on latents whose background was replaced."""

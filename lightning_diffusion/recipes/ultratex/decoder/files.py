@@ -1,4 +1,4 @@
-"""Decoder weights under the original's names: Wan's for the Qwen autoencoders, and LDM's for FLUX.2's."""
+"""Decoder weights under upstream's key names: Wan's for the Qwen autoencoders, and LDM's for FLUX.2's."""
 
 import re
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ _WAN_ENDS = {
 
 
 def original_state(decoder: Decoder) -> dict[str, Tensor]:
-    """In the order of the decoder's own state."""
+    """Returns the decoder's state dict under upstream's names, in unchanged order."""
     state = decoder.state_dict()
     if not decoder.takes_frames:
         renamed = ldm_state(state, len(decoder.decoder.up_blocks))
@@ -32,7 +32,11 @@ def original_state(decoder: Decoder) -> dict[str, Tensor]:
 
 
 def _wan_name(name: str, resnets: int, nested: bool) -> str:
-    """Wan 2.1 numbers all upward layers in one run, and 2.2 within each level. A level ends in its upsampler."""
+    """Translates a diffusers key to Wan's.
+
+    Wan 2.1 numbers all upsampling layers consecutively, and Wan 2.2 (`nested`) within each level. A level's last layer
+    is its upsampler.
+    """
     for ours, theirs in _WAN_ENDS.items():
         if name.startswith(f"{ours}."):
             return theirs + name[len(ours) :]
@@ -65,7 +69,7 @@ def read_decoder(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def load_original(decoder: Decoder, theirs: Mapping[str, Tensor], origin: Path) -> None:
-    """Strict, except that axes of length 1 may differ, and that a bare decoder may lack `post_quant_conv`."""
+    """Loads upstream's weights strictly, but axes of length 1 may differ and an LDM file may lack `post_quant_conv`."""
     ours, state = decoder.state_dict(), {}
     names = dict(zip(original_state(decoder), ours, strict=True))
     if not decoder.takes_frames and not any(name.startswith("post_quant_conv") for name in theirs):

@@ -1,4 +1,4 @@
-"""Tuning the decoder, as a Lightning module."""
+"""The Lightning module that fine-tunes the VAE decoder."""
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -38,13 +38,13 @@ class NoSampling:
 
 class _ViewByView(Decoder):
     def forward(self, latents: Tensor) -> Tensor:
-        """The backward pass decodes each view again, so it holds the activations of only one."""
+        """Decodes each view under activation checkpointing, so that the backward pass holds one view's activations."""
         decode = super().forward
         return torch.cat([checkpoint(decode, view, use_reentrant=False) for view in latents.split(1)])
 
 
 def view_losses(decoded: Tensor, pixels: Tensor, alpha_weight: float) -> Tensor:
-    """For each view: the object's RGB error, which is 0 in an empty view, and the whole view's alpha error."""
+    """Returns each view's loss: the RGB MSE over the object (0 if empty), plus the weighted alpha MSE over the view."""
     foreground = pixels[:, 3:] > 0
     errors = (decoded[:, :3] - from_pixels(pixels[:, :3])).square() * foreground
     losses = errors.sum((1, 2, 3)) / (3 * foreground.sum((1, 2, 3))).clamp(min=1)
@@ -54,7 +54,7 @@ def view_losses(decoded: Tensor, pixels: Tensor, alpha_weight: float) -> Tensor:
 
 
 class UltraTexDecoderModule(Stage):
-    """Teaches a decoder to draw the object well when the latents around it are a plain background's.
+    """Fine-tunes a VAE decoder to reconstruct the object when the latents around it are those of a plain background.
 
     Args:
         backbone: The family whose VAE is tuned: `qwen21`, `krea2` or `flux2`.
@@ -146,7 +146,7 @@ def is_decoder_file(path: Path) -> bool:
 
 
 def tuned_decoder(path: Path, codec: Codec) -> nn.Module:
-    """The decoder of a run, checkpoint or export of this stage, checked to belong to `codec`."""
+    """Loads the decoder from a run, checkpoint or export of this stage, and refuses one tuned for another `codec`."""
     stage = load_part(path, "model.decoder", UltraTexDecoderModule, "from the decoder stage (stage=decoder)")
     if (stage.codec.identity, stage.codec.background) != (codec.identity, codec.background):
         raise UserError(f"model.decoder={path} was tuned for another autoencoder or backbone than this model's.")

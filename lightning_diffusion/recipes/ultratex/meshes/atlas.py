@@ -8,11 +8,11 @@ import numpy as np
 from lightning_diffusion.recipes.ultratex.meshes.mesh import Mesh, Points, face_normals
 from lightning_diffusion.recipes.ultratex.meshes.rendering import cast, ray_caster
 
-_PROBES = 512  # along a side
+_PROBES = 512  # rays along each side of the UV square, in the overlap test
 
 
 def uv_problem(mesh: Mesh) -> str | None:
-    """Why the mesh's own UVs cannot hold a baked texture, if they cannot."""
+    """Returns why the mesh's UVs cannot hold a baked texture, or None if they can."""
     if not mesh.uv.any():
         return "are missing"
     if mesh.uv.min() < -1e-3 or mesh.uv.max() > 1 + 1e-3:
@@ -38,12 +38,12 @@ def uv_problem(mesh: Mesh) -> str | None:
 
 
 def unwrapped(mesh: Mesh, size: int) -> Mesh:
-    """The same faces with new UVs from xatlas, for a texture of `size`."""
+    """Returns the mesh with the same faces and new UVs from xatlas, for a texture of `size` pixels a side."""
     import xatlas
 
     atlas, packing = xatlas.Atlas(), xatlas.PackOptions()
     packing.resolution, packing.padding = min(size, 1024), 2
-    atlas.add_mesh(mesh.points * 100, mesh.faces.astype(np.uint32))  # It passes over faces below a fixed area.
+    atlas.add_mesh(mesh.points * 100, mesh.faces.astype(np.uint32))  # Scaled up, as xatlas skips tiny faces.
     atlas.generate(pack_options=packing)
     origins, faces, uv = atlas[0]
     kept = {name: getattr(mesh, name)[origins] for name in ("vertices", "normals", "colours")}
@@ -51,7 +51,7 @@ def unwrapped(mesh: Mesh, size: int) -> Mesh:
 
 
 def texel_rows(mesh: Mesh, size: int) -> Iterator[tuple[np.ndarray, Points]]:
-    """A few rows of a texture at a time: which of their texels are on the mesh, and where."""
+    """Yields, for a few texture rows at a time, the mask of texels that lie on the mesh, and their surface points."""
     scene, centres = ray_caster(np.pad(mesh.uv, ((0, 0), (0, 1))), mesh.faces), (np.arange(size) + 0.5) / size
     for rows in np.array_split(centres, -(-(size**2) // 2**20)):
         origins = np.stack(np.broadcast_arrays(centres, 1 - rows[:, None], 1), -1).reshape(-1, 3)

@@ -1,4 +1,4 @@
-"""From six views to a texture."""
+"""Baking six views into a texture."""
 
 from collections.abc import Iterable, Sequence
 
@@ -15,7 +15,10 @@ _FILL_ROUNDS = 64
 
 
 class Baker:
-    """Each pixel that faces its camera adds its colour to one texel, weighted by (n·d)⁴."""
+    """A projection of views onto a texture: each pixel adds its colour to one texel, weighted by (n·d)⁴.
+
+    Here n is the pixel's normal, and d the direction of the camera.
+    """
 
     def __init__(self, surfaces: Iterable[Surface], size: int) -> None:
         self.size, self._views = size, []
@@ -27,7 +30,7 @@ class Baker:
             self._views.append((surface.hit, row * size + column, weight))
 
     def bake(self, views: Sequence[Image.Image]) -> Image.Image:
-        """`views` are RGBA, so that resizing them does not mix the background into the object's edge."""
+        """Returns the RGB texture. `views` are RGBA, so that resizing them does not mix the background into edges."""
         sums = np.zeros((4, self.size**2))
         for view, (hit, texels, weight) in zip(views, self._views, strict=True):
             pixels = np.asarray(view.resize(hit.shape, Image.Resampling.BILINEAR))[hit]
@@ -39,7 +42,10 @@ class Baker:
 
 
 def fill_holes(colours: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Round by round, a hole takes the mean of its filled neighbours. Texels still unreached take the overall mean."""
+    """Returns `colours` with the texels that are not `known` filled in.
+
+    In each round, a texel takes the mean of its filled neighbours. Texels still unreached take the overall mean.
+    """
     if not known.any():
         return np.full_like(colours, 128)
     rounds = ndimage.distance_transform_cdt(~known, "chessboard")
@@ -53,7 +59,7 @@ def fill_holes(colours: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def baked_alpha(mesh: Mesh, size: int) -> Image.Image:
-    """The mesh's own transparency, which a new base colour must carry."""
+    """Bakes the mesh's own transparency into an alpha channel, which a new base colour texture must carry."""
     pieces = [(hit, points.base_colour[:, 3]) for hit, points in texel_rows(mesh, size)]
     known, values = map(np.concatenate, zip(*pieces, strict=True))
     alpha = np.zeros(size**2)

@@ -1,4 +1,4 @@
-"""OBJ, FBX and STL files as glTF documents, through Assimp. It has a process of its own, as bad files crash it."""
+"""Converting OBJ, FBX and STL files to glTF documents with Assimp, in a subprocess since damaged files crash it."""
 
 import os
 import re
@@ -49,14 +49,17 @@ def converted(path: Path) -> Document:
 
 
 def _spelled_out(text: str) -> str:
-    """Assimp needs a zero before a point, both coordinates of a UV, and a material for the first faces."""
+    """Adds what Assimp needs to OBJ text: zeros before decimal points, both UV coordinates, and an initial material."""
     text = re.sub(r"(?m)^[ \t]+", "", _LIBRARIES.sub("", text))
     text = re.sub(r"(?m)^v.*[\s+-]\.\d.*", lambda line: re.sub(r"(?<!\d)\.", "0.", line[0]), text)
     return f"usemtl {NO_MATERIAL}\n" + re.sub(r"(?m)^(vt[ \t]+\S+)[ \t\r]*$", r"\1 0", text) + "\n"
 
 
 def _near_origin(text: str) -> tuple[str, np.ndarray]:
-    """A scan in map coordinates would lose its detail in float32, so its node is moved there instead."""
+    """Moves an OBJ's vertices near the origin if they are far from it, and returns the new text and the offset.
+
+    A scan in map coordinates would lose its detail in float32, so the offset goes into its node's translation instead.
+    """
     origin = np.array(first.groups() if (first := _VERTEX.search(text)) else (0, 0, 0), float).round()
     if not np.abs(origin).max() > _FAR:
         return text, np.zeros(3)

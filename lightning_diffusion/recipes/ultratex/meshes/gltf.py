@@ -16,7 +16,7 @@ from lightning_diffusion.recipes.ultratex.meshes.neighbours import find_neighbou
 
 Json = dict[str, Any]
 
-VERTICES, INDICES = 34962, 34963  # what a buffer view is for
+VERTICES, INDICES = 34962, 34963  # glTF's codes for a buffer view's `target`
 
 _DTYPES = {5120: "<i1", 5121: "<u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}
 _WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3, "VEC4": 4, "MAT4": 16}
@@ -25,7 +25,7 @@ _COMPRESSIONS = {"KHR_draco_mesh_compression", "EXT_meshopt_compression", "KHR_m
 
 class Document:
     def __init__(self, data: bytes, path: Path, binary: bool) -> None:
-        """`path` is the user's file, beside which others are sought."""
+        """Parses `data` as GLB (`binary`) or glTF. `path` is the user's file, beside which other files are found."""
         self.path, chunk = path, memoryview(b"")
         if binary:
             if not data.startswith(b"glTF"):
@@ -39,9 +39,9 @@ class Document:
             raise UserError(f"{path} is glTF 1, which is not supported. Export it as glTF 2.")
         limits.check_gltf(path, self.json)
         self._buffers = [self._buffer(buffer["uri"]) if "uri" in buffer else chunk for buffer in self.all("buffers")]
-        self.lost: list[str] = []  # files that its materials need
+        self.lost: list[str] = []  # missing or damaged files that its materials need
         self.unrendered: list[str] = []  # features that its conversion has left out
-        for name in _COMPRESSIONS:  # The file has plain data too, which is the one that gets edited.
+        for name in _COMPRESSIONS:  # Optional compression comes with uncompressed data too, and only that is edited.
             self.drop_extension(name)
 
     def all(self, kind: str) -> list[Any]:
@@ -88,7 +88,7 @@ class Document:
         return self._fetch(image["uri"]) if "uri" in image else bytes(self.view(image["bufferView"]))
 
     def stored(self, number: int) -> np.ndarray:
-        """An accessor's rows, in their own type."""
+        """Returns an accessor's rows in their stored dtype."""
         accessor = self.json["accessors"][number]
         dtype, width = np.dtype(_DTYPES[accessor["componentType"]]), _WIDTHS[accessor["type"]]
         rows = self._rows(accessor, accessor["count"], width, dtype)
@@ -107,7 +107,7 @@ class Document:
         return np.ndarray((count, width), dtype, data, source.get("byteOffset", 0), (stride, dtype.itemsize)).copy()
 
     def values(self, number: int) -> np.ndarray:
-        """An accessor's rows, as the numbers that they stand for."""
+        """Returns an accessor's rows as floats, with normalised integers scaled to [0, 1] or [−1, 1]."""
         rows = self.stored(number)
         if self.json["accessors"][number].get("normalized") and rows.dtype.kind in "iu":
             return np.maximum(rows / np.iinfo(rows.dtype).max, -1)
@@ -138,7 +138,7 @@ class Document:
         return self.add("accessors", accessor)
 
     def to_glb(self) -> bytes:
-        """All images must be in buffer views by now."""
+        """Returns the document as a GLB file. All images must already be in buffer views."""
         pieces, views, size = [], [], 0
         for number, view in enumerate(self.all("bufferViews")):
             views.append({**view, "buffer": 0, "byteOffset": size})

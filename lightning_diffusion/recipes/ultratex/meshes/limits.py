@@ -34,7 +34,10 @@ def check_file(path: Path) -> None:
 
 
 def check_gltf(path: Path, header: Mapping[str, Any]) -> None:
-    """A small file can declare arrays of any length, and place one mesh any number of times."""
+    """Refuses a glTF header that declares too many faces or too long an array.
+
+    Even a small file can declare arrays of any length, and instance one mesh any number of times.
+    """
     counts = [accessor["count"] for accessor in header.get("accessors", ())]
 
     def faces(primitive: Mapping[str, Any]) -> int:

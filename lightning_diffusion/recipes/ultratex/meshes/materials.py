@@ -1,4 +1,4 @@
-"""What the renderer takes from a glTF file's materials, and the names of what it does not."""
+"""Reading a glTF file's materials for the renderer, and listing the features that it leaves out."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _CLEAR = 0.02  # Below this alpha of its texture, a blended material has a hole.
 
 
 def maps_of(owner: Json) -> Iterator[tuple[Json, str]]:
-    """Each reference to a texture in a material or its extensions: where it is, and under which key."""
+    """Yields each texture reference in a material or its extensions, as the dict that holds it and its key there."""
     for key, value in list(owner.items()):
         if isinstance(value, dict) and key != "extras":
             yield from [(owner, key)] if key.endswith("Texture") else maps_of(value)
@@ -35,7 +35,7 @@ def image_name(document: Document, number: int) -> str:
 
 
 class Materials:
-    """Without `colours`, only the textures that have a say in transparency are decoded."""
+    """A reader of a document's materials. Without `colours`, it decodes only the textures that affect transparency."""
 
     def __init__(self, document: Document, colours: bool) -> None:
         self.document, self.colours = document, colours
@@ -46,7 +46,7 @@ class Materials:
             return Material()
         own = self.document.json["materials"][number]
         self.document.unrendered += _unrendered(own)
-        for owner, key in maps_of(own):  # A broken reference must show now, and not when the scene is written.
+        for owner, key in maps_of(own):  # A broken reference must fail now, and not when the scene is written.
             image_of(self.document, owner[key])
         mode, glossy = own.get("alphaMode", "OPAQUE"), own.get("extensions", {}).get(GLOSSY)
         source, colour = (own.get(PBR, {}), "baseColor") if glossy is None else (glossy, "diffuse")

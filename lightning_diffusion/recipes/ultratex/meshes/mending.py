@@ -1,4 +1,4 @@
-"""Making what Assimp exports valid glTF that looks like its source."""
+"""Repairing Assimp's exports, so that they are valid glTF and look like their source."""
 
 import numpy as np
 
@@ -9,8 +9,11 @@ from lightning_diffusion.recipes.ultratex.meshes.posing import faces_of, sets_of
 
 
 def mend_materials(document: Document, has_own: bool) -> None:
-    """Assimp makes up a material where the file has none, and multiplies a map by the colour that it replaces."""
-    for name in (GLOSSY, "KHR_materials_specular"):  # Its guesses at a Phong material's highlights.
+    """Repairs Assimp's materials, which it invents where the file has none, and whose maps it wrongly tints.
+
+    A map should replace its material's colour, but Assimp multiplies the two.
+    """
+    for name in (GLOSSY, "KHR_materials_specular"):  # These are Assimp's guesses at a Phong material's highlights.
         document.drop_extension(name)
     for material in document.all("materials"):
         surface = material.setdefault(PBR, {})

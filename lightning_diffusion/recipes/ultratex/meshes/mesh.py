@@ -1,4 +1,4 @@
-"""A mesh with all of its nodes placed, and its material's values at any point."""
+"""A mesh with all node transforms applied, and its materials' values at any point of its surface."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -29,11 +29,11 @@ class Mesh:
     vertices: np.ndarray  # as in the file
     faces: np.ndarray
     normals: np.ndarray
-    uv: np.ndarray  # those that a texture is baked with; v upwards, and zeros where the file has none
+    uv: np.ndarray  # the UVs that a texture is baked with; v upwards, and zeros where the file has none
     colours: np.ndarray  # linear RGBA, by vertex
     face_materials: np.ndarray
     materials: list[Material]
-    uv_sets: tuple[np.ndarray, ...]  # the file's own, which its maps use
+    uv_sets: tuple[np.ndarray, ...]  # the file's own UV sets, which its texture maps use
 
     @cached_property
     def centre(self) -> np.ndarray:
@@ -53,7 +53,7 @@ class Mesh:
         return any(material.cutoff is not None for material in self.materials)
 
     def fingerprint(self) -> str:
-        hashes: dict[int, str] = {}  # Many materials may share one large picture.
+        hashes: dict[int, str] = {}  # Many materials may share one large image.
 
         def described(texture: Texture | None) -> object:
             if texture and id(texture.pixels) not in hashes:
@@ -68,7 +68,7 @@ class Mesh:
 
 @dataclass(frozen=True)
 class Points:
-    """Places on a mesh."""
+    """Points on a mesh's surface, each given by a face index and barycentric weights."""
 
     mesh: Mesh
     faces: np.ndarray
@@ -79,7 +79,7 @@ class Points:
 
     @cached_property
     def base_colour(self) -> np.ndarray:
-        """Linear RGBA."""
+        """The base colour at each point, as linear RGBA."""
         colour = self.at(self.mesh.colours)
         for material, mine, look_up in self._by_material():
             texel = look_up(material.texture)
@@ -95,7 +95,7 @@ class Points:
 
     @property
     def finish(self) -> np.ndarray:
-        """In glTF's channels: nothing, roughness, metalness."""
+        """The roughness and metalness at each point, in glTF's channel order: (0, roughness, metalness)."""
         values = np.zeros((len(self.faces), 3))
         for material, mine, look_up in self._by_material():
             texel = look_up(material.finish)
@@ -131,6 +131,6 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 
 
 def face_normals(points: np.ndarray, faces: np.ndarray) -> np.ndarray:
-    """Each as long as twice its face's area."""
+    """Returns each face's unnormalised normal, whose length is twice the face's area."""
     a, b, c = points[faces].transpose(1, 0, 2)
     return np.cross(b - a, c - a)

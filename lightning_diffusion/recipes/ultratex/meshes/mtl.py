@@ -1,4 +1,4 @@
-"""An OBJ file's material libraries, as glTF materials. Assimp would pass over maps' options and lost files."""
+"""Translating an OBJ file's MTL libraries to glTF materials. Assimp would ignore map options and missing files."""
 
 import math
 import re
@@ -25,11 +25,11 @@ _OPTION = re.compile(
     r"|(blend[uv]|cc|clamp|imfchan|type|texres|bm|boost)( \S+)) "
 )
 _NORMALS = ("norm", "map_bump", "bump")
-_READ_MAPS = {"map_kd", "map_ke", "map_pr", "map_pm", "map_ka"}  # Ambient colour has no place in any renderer of today.
+_READ_MAPS = {"map_kd", "map_ke", "map_pr", "map_pm", "map_ka"}  # Modern renderers ignore ambient colour (map_ka).
 
 
 def use_libraries(document: Document, lines: Iterable[str]) -> None:
-    """Give the primitives the materials of these `mtllib` lines, or none if those lack their names."""
+    """Gives each primitive its material from the libraries of these `mtllib` lines, or none if they lack it."""
     known: dict[str, tuple[Statements, Path]] = {}
     for line in lines:
         for name in [line] if find_neighbour(line, document.path.parent) else re.split(r"(?i)(?<=\.mtl)\s+", line):
@@ -71,7 +71,10 @@ class _Translation:
         self._read = set(_READ_MAPS)
 
     def material(self, name: str) -> Json:
-        """Colours are as displayed, a map replaces its colour, and shininess becomes roughness as in Blender."""
+        """Returns the statements as a glTF material.
+
+        Colours are taken as sRGB, a map replaces its colour, and shininess becomes roughness as in Blender.
+        """
         own, colour = self.statements, self._map("map_kd")
         opacity = self._number("d", 1 - self._number("tr", 0))
         shiny = 1 - math.sqrt(min(max(_numbers(own["ns"])[0], 0), 1000) / 1000) if "ns" in own else PLAIN_ROUGHNESS
@@ -86,7 +89,7 @@ class _Translation:
             material["alphaMode"] = "BLEND"
         if (glow := self._map("map_ke")) or any(self._colour("ke", 0, None)):
             material |= {"emissiveFactor": self._colour("ke", 0, glow), **({"emissiveTexture": glow} if glow else {})}
-        for key in _NORMALS:  # Under these names, a grey picture is a height map.
+        for key in _NORMALS:  # Under these names, a grey image is a height map.
             if (picture := self._picture(key)) and np.ptp(np.asarray(picture)[..., :3], axis=2).any():
                 material["normalTexture"] = self._map(key)
                 self._read.add(key)
@@ -116,7 +119,7 @@ class _Translation:
         return decoded(path.read_bytes()) if path else None
 
     def _map(self, key: str, picture: Image.Image | None = None) -> Json | None:
-        """With a `picture` in the place of the statement's own."""
+        """Adds the texture of statement `key` and returns its glTF reference, or None. `picture` replaces its image."""
         if key not in self.statements:
             return None
         (options, name), path, document = self._parts(key), self._file(key), self.document
@@ -138,7 +141,7 @@ class _Translation:
         return reference
 
     def _finish(self) -> Json:
-        """glTF has roughness and metalness in one picture."""
+        """Packs the roughness and metalness maps into one image, as glTF needs, and returns the fields that use it."""
         keys = {"map_pr": "roughnessFactor", "map_pm": "metallicFactor"}
         pictures = {key: picture for key in keys if (picture := self._picture(key))}
         self.document.unrendered += [LOST_FINISH for key in keys if key in self.statements and key not in pictures]

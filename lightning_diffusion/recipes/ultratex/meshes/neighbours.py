@@ -1,4 +1,4 @@
-"""The files that a mesh names."""
+"""Finding the files that a mesh file refers to, such as textures and material libraries."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,10 @@ from lightning_diffusion.files.folders import find_ignoring_case
 
 
 def find_neighbour(name: str, *folders: Path) -> Path | None:
-    """In any letter case, and only within `folders`. Exporters often write paths of the author's machine."""
+    """Returns the file `name` within `folders`, in any letter case, or None.
+
+    Leading folders of `name` are dropped until it matches, as exporters often write paths of the author's machine.
+    """
     parts = [part for part in re.split(r"[\\/]", name.strip().strip('"')) if part not in ("", ".")]
     found = (find_ignoring_case(folder, parts[start:]) for start in range(len(parts)) for folder in folders)
     return next(filter(None, found), None)

@@ -1,4 +1,4 @@
-"""The user's own scene, with a new texture in the place of one kind of map."""
+"""Writing the user's own scene back, with one kind of map replaced by a new texture."""
 
 import logging
 from copy import deepcopy
@@ -24,7 +24,10 @@ _SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8": "image/jpeg"}
 
 
 class PaintedScene:
-    """It edits the scene's document. `layout` is the scene's mesh, with one of its UV sets or a new one as `uv`."""
+    """A scene whose document is edited in place to use a new texture for `target`.
+
+    `layout` is the scene's mesh, with one of its UV sets or a new one as `uv`.
+    """
 
     def __init__(self, scene: Scene, layout: Mesh, target: Target) -> None:
         self.document = document = scene.document
@@ -59,7 +62,7 @@ class PaintedScene:
 
 
 def _own_primitives(scene: Scene) -> list[Json]:
-    """A mesh that several nodes place is copied, since each instance gets texels of its own."""
+    """Returns each part's primitive, after copying instanced meshes, since each instance gets texels of its own."""
     owners: dict[int, Json] = {}
     meshes, pristine = scene.document.json["meshes"], deepcopy(scene.document.json["meshes"])
     for part in scene.parts:
@@ -69,7 +72,11 @@ def _own_primitives(scene: Scene) -> list[Json]:
 
 
 def _own_materials(document: Document, painted: list[Json]) -> list[Json]:
-    """They keep their numbers, which animations may name. Lines, and meshes of other scenes, get copies."""
+    """Returns the materials of the `painted` primitives, after giving the other primitives that use them copies.
+
+    The painted materials keep their indices, which animations may refer to. The copies go to lines, and to meshes of
+    other scenes.
+    """
     ours = set(map(id, painted))
     if any("material" not in primitive for primitive in painted):
         plain = {PBR: {"metallicFactor": 0, "roughnessFactor": PLAIN_ROUGHNESS}, "doubleSided": True}
@@ -102,7 +109,10 @@ def _clear(material: Json, target: Target) -> None:
 
 
 def _embed_images(document: Document) -> None:
-    """A lost one becomes a white pixel that no material uses, so that the others keep their numbers."""
+    """Moves every image into a buffer view.
+
+    A missing or damaged image becomes a white pixel that no material uses, so that the others keep their indices.
+    """
     references = [place for material in document.all("materials") for place in maps_of(material)]
     used = {image_of(document, owner[key]) for owner, key in references}
     # Other formats are legal only through an extension.
@@ -131,7 +141,10 @@ def _embed_images(document: Document) -> None:
 
 
 def _add_uv_set(scene: Scene, primitives: list[Json], layout: Mesh, first: bool) -> int:
-    """Vertices are repeated along the new seams. Many tools read only the first set, so it goes there if it may."""
+    """Adds the layout's UVs to the primitives as a new set, and returns its index. Vertices are repeated along seams.
+
+    With `first` it becomes set 0, since many tools read only that one.
+    """
     document, start = scene.document, 0
     number = 0 if first else max(len(sets_of(primitive, "TEXCOORD")) for primitive in primitives)
     for part, primitive in zip(scene.parts, primitives, strict=True):
@@ -154,7 +167,7 @@ def _add_uv_set(scene: Scene, primitives: list[Json], layout: Mesh, first: bool)
 
 
 def _fill_uv_sets(document: Document, primitive: Json, count: int) -> None:
-    """glTF allows no gaps among them."""
+    """Adds all-zero UV sets for any of the first `count` that are missing, since glTF allows no gaps among them."""
     attributes = primitive["attributes"]
     for name in (f"TEXCOORD_{number}" for number in range(count)):
         if name not in attributes:

@@ -1,4 +1,4 @@
-"""PLY files, through trimesh. Assimp gives a vertex one face's UVs, and drops the colours of faces."""
+"""Reading PLY files with trimesh, since Assimp keeps only one face's UVs for a vertex, and drops face colours."""
 
 import io
 import re

@@ -14,7 +14,7 @@ from lightning_diffusion.recipes.ultratex.meshes.mesh import unit
 
 @dataclass(frozen=True)
 class Placed:
-    """One primitive of one node's mesh."""
+    """One primitive of one node's mesh, with its vertices and normals in world space."""
 
     node: Json
     number: int
@@ -25,7 +25,7 @@ class Placed:
 
 
 def sets_of(primitive: Json, name: str) -> list[int]:
-    """The accessors of `TEXCOORD_0`, `TEXCOORD_1` and so on."""
+    """Returns the accessors of the attributes `<name>_0`, `<name>_1` and so on, such as the `TEXCOORD` sets."""
     found = (primitive["attributes"].get(f"{name}_{number}") for number in count())
     return list(takewhile(lambda accessor: accessor is not None, found))
 
@@ -100,7 +100,7 @@ def _morphed(document: Document, primitive: Json, name: str, weights: list[float
 
 
 def _skinning(document: Document, primitive: Json, number: int, matrices: dict[int, np.ndarray]) -> np.ndarray:
-    """A 3×4 matrix for each vertex. The node's own transform plays no part."""
+    """Returns each vertex's 3×4 skinning matrix. The skinned node's own transform is ignored."""
     skin = document.json["skins"][number]
     joints = np.array([matrices[joint][:3] for joint in skin["joints"]])
     if "inverseBindMatrices" in skin:

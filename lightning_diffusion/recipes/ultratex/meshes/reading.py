@@ -1,4 +1,4 @@
-"""From a mesh file to the triangles that are rendered."""
+"""Reading a mesh file into the triangles that are rendered."""
 
 import math
 from dataclasses import dataclass
@@ -39,12 +39,13 @@ class Scene:
     def unrendered(self) -> list[str]:
         document = self.document
         others = [name for name in document.all("extensionsUsed") if not name.startswith(_HARMLESS)]
-        thin = any(primitive.get("mode", limits.TRIANGLES) < limits.TRIANGLES for primitive in document.primitives)
-        return list(dict.fromkeys([*document.unrendered, *others, *["points and lines"] * thin]))
+        if any(primitive.get("mode", limits.TRIANGLES) < limits.TRIANGLES for primitive in document.primitives):
+            others.append("points and lines")
+        return list(dict.fromkeys([*document.unrendered, *others]))
 
 
 def read_scene(path: Path, *, colours: bool) -> Scene:
-    """With `colours`, a mesh whose base colour cannot be had is an error."""
+    """Reads a mesh file of any supported format. With `colours`, it refuses one whose base colour is unavailable."""
     require_mesh_libraries()
     if (kind := path.suffix.lower()) not in MESH_SUFFIXES:
         raise UserError(f"{path} is not a mesh file. Give one of {', '.join(MESH_SUFFIXES)}.")
@@ -98,7 +99,7 @@ def _joined(document: Document, parts: list[Placed], materials: Materials) -> Me
 
 
 def _shaded(part: Placed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The vertices to keep, the corners' places among them, and their normals."""
+    """Returns the indices of the vertices to keep, each face corner's index among them, and the vertices' normals."""
     if part.normals is not None:
         used, corners = np.unique(part.faces, return_inverse=True)  # Stray vertices would stretch the bounding box.
         return used, corners, part.normals[used]

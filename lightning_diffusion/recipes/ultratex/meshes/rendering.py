@@ -1,4 +1,4 @@
-"""The original's six cameras, and ray casting from them without antialiasing."""
+"""Upstream's six cameras, and ray casting from them without antialiasing."""
 
 import math
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ from lightning_diffusion.recipes.ultratex.meshes.mesh import Mesh, Points, face_
 DISTANCE = 1.67
 FOCAL_LENGTH = 1.5625  # in image widths
 
-_FILL = 0.98  # of the picture, at most
+_FILL = 0.98  # the largest fraction of the image's width that the object may span
 _RAYS_AT_ONCE = 2**20
-_LAYERS, _PAST = 64, 1e-5  # how many holes a ray may pass, and from how far behind each it goes on
+_LAYERS, _PAST = 64, 1e-5  # how many transparent faces a ray may pass, and how far behind each it restarts
 
 Vector = tuple[float, float, float]
 
@@ -33,7 +33,7 @@ class Pose:
 
     @cached_property
     def axes(self) -> np.ndarray:
-        """Rows: the picture's right, its up, and towards the camera."""
+        """The camera's axes as rows: the image's right, its up, and towards the camera."""
         back = np.array(self.direction, np.float32)
         right = unit(np.cross(-back, np.array(self.up, np.float32)))
         return np.stack([right, np.cross(back, right), back])
@@ -57,7 +57,7 @@ def ray_caster(points: np.ndarray, faces: np.ndarray) -> Any:
 
 
 def cast(scene: Any, origins: np.ndarray, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Which rays hit, and for those the face and its corners' weights."""
+    """Casts rays, and returns the mask of those that hit, and each hit's face index and barycentric weights."""
     found = scene.run(origins.astype(np.float32), rays.astype(np.float32), output=1)
     hit = found["geomID"] >= 0
     u, v = found["u"][hit], found["v"][hit]
@@ -74,7 +74,7 @@ class Surface(Points):
 
     @cached_property
     def normals(self) -> np.ndarray:
-        """Faces are two-sided: seen from behind, their normals turn round."""
+        """The shading normal at each point. Faces are two-sided, so normals seen from behind are flipped."""
         flat = unit(face_normals(self.mesh.points, self.mesh.faces[self.faces]))
         smooth = unit(self.at(self.mesh.normals))
         agreement = (smooth * flat).sum(1, keepdims=True)
@@ -113,13 +113,13 @@ class Renderer:
         self.distance = self.distance_for(VIEWS)
 
     def distance_for(self, poses: Sequence[Pose]) -> float:
-        """The original's distance, or as much more as it takes to keep a bulky shape in the picture."""
+        """Returns upstream's camera distance, or a larger one if that is needed to keep a bulky shape in frame."""
         seen = (self.mesh.points @ pose.axes.T for pose in poses)
         needed = (points[:, 2] + np.abs(points[:, :2]).max(1) * 2 * FOCAL_LENGTH / _FILL for points in seen)
         return max(DISTANCE, *(float(distances.max()) for distances in needed))
 
     def look(self, pose: Pose, side: int) -> Surface:
-        """The six views share one distance. Any other pose has its own."""
+        """Ray casts the mesh from `pose` at `side` pixels. The six views share one distance; others get their own."""
         distance = self.distance if pose in VIEWS else self.distance_for([pose])
         offsets = (((np.arange(side) + 0.5) / side - 0.5) / FOCAL_LENGTH).astype(np.float32)
         right, up, back = pose.axes

@@ -1,4 +1,4 @@
-"""A material's maps: decoding them, and their values at any point."""
+"""Decoding a material's texture maps, and sampling them."""
 
 import io
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Texture:
     transform: tuple[tuple[float, ...], ...] = ((1, 0, 0), (0, 1, 0))  # of glTF's coordinates, whose v points down
 
     def at(self, uv: np.ndarray) -> np.ndarray:
-        """Bilinear RGBA from 0 to 1, for coordinates whose v points up."""
+        """Samples the texture bilinearly at UVs whose v points up, and returns RGBA in [0, 1]."""
         height, width, channels = self.pixels.shape
         x, y = np.array(self.transform) @ (uv[:, 0], 1 - uv[:, 1], np.ones(len(uv))) * ((width,), (height,)) - 0.5
         left, top = np.floor(x).astype(int), np.floor(y).astype(int)
@@ -41,7 +41,7 @@ def _wrapped(texels: np.ndarray, size: int, mode: int) -> np.ndarray:
 
 
 def decoded(data: bytes | None) -> Image.Image | None:
-    """RGB or RGBA, or None if it is damaged. As glTF requires, colour profiles and EXIF play no part."""
+    """Returns the RGB(A) image, or None if it is damaged. Colour profiles and EXIF are ignored, as glTF requires."""
     try:
         image = Image.open(io.BytesIO(data or b""), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
