@@ -1,1 +1,1 @@
-"""What happens between optimizer steps."""
+"""The callbacks that run between optimizer steps."""

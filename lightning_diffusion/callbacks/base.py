@@ -29,14 +29,14 @@ class StepCallback(Callback):
             self.on_step_end()
 
     def on_step_end(self) -> None:
-        """Called after each optimizer step."""
+        """Runs after each optimizer step."""
 
 
 class Evaluation(StepCallback, ABC):
-    """Something measured every `every` steps and at the end; 0 is never, and None follows the run's `eval_every`.
+    """A measurement taken every `every` steps and at the end. 0 turns it off, and None follows the run's `eval_every`.
 
-    The `Reporter` calls it on every rank, in evaluation mode and precision, and
-    puts the results on the step's line of the log.
+    The `Reporter` calls it on every rank, in evaluation mode and under the run's precision, and logs the results on the
+    step's line.
     """
 
     def __init__(self, every: int | None) -> None:
@@ -46,10 +46,10 @@ class Evaluation(StepCallback, ABC):
         return self.due(self.every)
 
     def prepare(self) -> None:
-        """Load what `evaluate` will need. Called before the first step."""
+        """Loads what `evaluate` will need. It is called before the first step."""
 
     def names(self) -> Sequence[str]:
-        """What it will log, once it is prepared."""
+        """Returns the names of the metrics that it will log. It is called after `prepare`."""
         return ()
 
     @abstractmethod

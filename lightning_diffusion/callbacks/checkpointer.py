@@ -29,7 +29,10 @@ log = logging.getLogger(__name__)
 
 
 class Checkpointer(StepCallback):
-    """Saves every `every` steps and at the end. It keeps the newest `keep` (None: all), and a monitor `best` more."""
+    """Saves a checkpoint every `every` steps and at the end, and keeps the newest `keep` (None: all).
+
+    `best` is how many more the `Monitor` keeps, which need disk space too.
+    """
 
     def __init__(
         self, folder: RunFolder, every: int, keep: int | None, sharded: bool, background: bool, best: int
@@ -58,10 +61,10 @@ class Checkpointer(StepCallback):
             raise UserError(problem)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.require_space(trainer, self.module, self.step)  # Again, since the cache may have taken some.
+        self.require_space(trainer, self.module, self.step)  # Check again: the cache may have grown since.
         self._saved_step = self.step if trainer.ckpt_path else None
         if trainer.is_global_zero and trainer.ckpt_path and self.path.exists():
-            link_checkpoint(self.path, self.folder.checkpoints / LAST)  # The last save may not have got this far.
+            link_checkpoint(self.path, self.folder.checkpoints / LAST)  # The last save may have stopped before linking.
 
     def on_step_end(self) -> None:
         self._has_stepped = True
@@ -85,13 +88,13 @@ class Checkpointer(StepCallback):
             self._saver.wait()
             if isinstance(exception, DataError) and self._has_stepped:
                 self.save()
-                ranks.barrier()  # Launchers end a job when its first rank leaves.
+                ranks.barrier()  # Launchers end the job as soon as one rank exits.
                 log.info("Saved %s. Run the same command to continue.", self.path)
-        except (UserError, RuntimeError) as error:  # The first failure has the better story to tell.
+        except (UserError, RuntimeError) as error:  # Only warn, so as not to hide the first exception.
             log.warning("%s", error)
 
     def save(self, background: bool = False) -> None:
-        """Every rank must call this."""
+        """Saves a checkpoint of this step, unless it is already saved. Every rank must call this."""
         if self._saved_step != self.step:
             if self.trainer.is_global_zero:
                 self.folder.metrics.sync()
@@ -101,7 +104,7 @@ class Checkpointer(StepCallback):
             self._saver.wait()
 
     def save_what_validation_changed(self) -> None:
-        """A step is saved before it is validated, which callbacks such as `EarlyStopping` must not forget."""
+        """Saves this step again if a callback such as `EarlyStopping` has state, which validation may have changed."""
         watchers = callbacks_of(self.trainer, Callback)
         if self._saved_step == self.step and any(one.state_dict() for one in watchers if not isinstance(one, Timer)):
             self._saved_step = None
@@ -109,15 +112,16 @@ class Checkpointer(StepCallback):
 
     def _link_last_and_prune(self, path: Path) -> None:
         link_checkpoint(path, self.folder.checkpoints / LAST)
-        for old in numbered_checkpoints(self.folder.checkpoints)[: -self.keep] if self.keep else []:
-            remove_checkpoint(old)
+        if self.keep:
+            for old in numbered_checkpoints(self.folder.checkpoints)[: -self.keep]:
+                remove_checkpoint(old)
 
 
 def checkpoints_to_come(step: int, last_step: int, every: int, keep: int | None, present: int = 0) -> int:
-    """Returns how many more checkpoints than now the disk will hold at most. One is written before one is removed."""
+    """Returns the most checkpoints that the run will add to the disk. A new one is written before an old one goes."""
     if 0 <= last_step <= step:
         return 0
-    if last_step < 0:  # Only the clock ends the run.
+    if last_step < 0:  # The run has no step limit.
         saves = keep + 1 if keep and every else 1
     else:
         saves = -(-last_step // every) - step // every if every else 1
@@ -125,8 +129,9 @@ def checkpoints_to_come(step: int, last_step: int, every: int, keep: int | None,
 
 
 def _checkpoint_bytes(trainer: Trainer, module: DiffusionModule) -> int:
-    """Estimates a checkpoint's size. Adam has two values for each weight, and others count as having none."""
+    """Estimates a checkpoint's size, counting two moments per weight for Adam and no state for other optimizers."""
     weights = sum(weight.numel() for weight in trainable_parameters(module).values())
     optimizer = str(module.run.config.optimizer.class_path)
-    values = 1 + 2 * optimizer.startswith("torch.optim.Adam") + len(callbacks_of(trainer, EMA))
+    moments = 2 if optimizer.startswith("torch.optim.Adam") else 0
+    values = 1 + moments + len(callbacks_of(trainer, EMA))
     return weights * values * (2 if trainer.precision == "bf16-true" else 4)

@@ -31,7 +31,7 @@ class EMA(StepCallback):
     def __init__(self, decay: Fraction = 0.9999, warmup: bool = True, start_step: NonNegativeInt = 0) -> None:
         self.decay, self.warmup, self.start_step = decay, warmup, start_step
         self.average: dict[str, Tensor] = {}
-        # Where the average starts, if not at the weights.
+        # The EMA's starting values. With None, it starts from the model's weights.
         self.initial: Mapping[str, Tensor] | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -49,7 +49,7 @@ class EMA(StepCallback):
         self.initial = None
 
     def _weights(self) -> list[Tensor]:
-        return [local(parameter) for parameter in self._parameters]  # Afresh, since FSDP may move its shards.
+        return [local(parameter) for parameter in self._parameters]  # Not cached: FSDP may move its shards.
 
     def on_step_end(self) -> None:
         if not self.module.stepping.updated:
@@ -61,7 +61,7 @@ class EMA(StepCallback):
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Put the average into the model for a while. The live weights come back exactly, even after an error."""
+        """Swaps the EMA weights in within the block. The live weights are restored exactly, even after an error."""
         live = [weight.clone() for weight in self._weights()]
         try:
             torch._foreach_copy_(self._weights(), self._averages)
@@ -82,6 +82,6 @@ def find_ema(trainer: Trainer) -> EMA | None:
 
 
 def best_weights(trainer: Trainer) -> AbstractContextManager[None]:
-    """The EMA if the run keeps one, else a schedule-free optimizer's average, else the live weights."""
+    """Returns a context that uses the EMA if any, else a schedule-free optimizer's average, else the live weights."""
     ema = find_ema(trainer)
     return ema.applied() if ema else optimizers_average(trainer.optimizers)

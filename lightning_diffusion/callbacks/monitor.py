@@ -1,4 +1,4 @@
-"""The metric that a run is judged by, and the checkpoints that were best at it."""
+"""The monitored metric, and the checkpoints that scored best on it."""
 
 import logging
 import math
@@ -32,12 +32,12 @@ _ALWAYS = (
 
 
 class Monitor(StepCallback):
-    """Checks `name` before the first step, and links the `keep` best checkpoints into the run's `best` folder."""
+    """Checks at the start that the metric `name` is logged, and links the `keep` best checkpoints into `best/`."""
 
     def __init__(self, reporter: Reporter, name: str | None, mode: MonitorMode, keep: int) -> None:
         self.reporter, self.name, self.mode, self.keep = reporter, name, mode, keep
         self.folder = reporter.folder
-        self._kept: dict[int, float] | None = None  # by step; lower is better
+        self._kept: dict[int, float] | None = None  # the cost of each kept step; lower is better
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = self.module
@@ -50,7 +50,7 @@ class Monitor(StepCallback):
         def missing(name: str | None) -> str | None:
             if name is None or name in known or not (complete or name in ("val/loss", "val/loss_ema")):
                 return None
-            needs = " Scores need validation data, and eval_every above 0." * name.startswith("val/")
+            needs = " Scores need validation data, and eval_every above 0." if name.startswith("val/") else ""
             return f"monitor={name} is never logged.{needs} {suggestion(name, known)}"
 
         if problem := missing(self.name):
@@ -66,7 +66,7 @@ class Monitor(StepCallback):
 
     def _consider(self, values: Mapping[str, float]) -> None:
         if ranks.highest(self.trainer.is_global_zero and self.name in values and self._is_among_the_best(values)):
-            # Resuming is then never from before a kept checkpoint, whose score it would erase from the log.
+            # Save now: resuming from an earlier step would erase this best checkpoint's score from the log.
             callbacks_of(self.trainer, Checkpointer)[0].save()
             if self.trainer.is_global_zero:
                 self._link()

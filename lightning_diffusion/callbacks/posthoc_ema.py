@@ -1,4 +1,4 @@
-"""Tracking and saving the two averages from which `ema_length=` rebuilds any other."""
+"""Tracking and saving the two EMAs from which `ema_length=` rebuilds an EMA of any length."""
 
 import logging
 from pathlib import Path

@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 
 class Preemption(StepCallback):
-    """A signal only sets a flag. The ranks compare flags between optimizer steps, where the state is whole."""
+    """Saves a checkpoint and stops the run when any rank receives a stop signal.
+
+    The signal only sets a flag. The ranks compare flags between optimizer steps, where the state is consistent.
+    """
 
     def __init__(self, requeue: bool = True) -> None:
         self.requeue = requeue
@@ -32,7 +35,7 @@ class Preemption(StepCallback):
         ignore_signals(trainer)
 
     def note(self, number: int, frame: FrameType | None) -> None:
-        """The signal handler."""
+        """Handles a stop signal by recording it."""
         if not self._received:
             self._received = number
             if number == signal.SIGINT and is_first_process():
@@ -40,7 +43,7 @@ class Preemption(StepCallback):
                 os.write(2, b"\nSaving after this step. Press Ctrl-C again to quit without saving.\n")
 
     def requested(self) -> int:
-        """The signal that any rank has received, or 0. Every rank must call this."""
+        """Returns the number of a signal that any rank has received, or 0. Every rank must call this."""
         return ranks.highest(self._received)
 
     def on_step_end(self) -> None:
@@ -53,7 +56,7 @@ class Preemption(StepCallback):
             log.info("%s: saved %s. Run the same command to continue.", stop.signal.name, checkpointer.path)
             if self.requeue and self.trainer.is_global_zero and number != signal.SIGINT:
                 slurm.requeue()
-        ranks.barrier()  # Launchers end a job when its first rank leaves, so none leaves early.
+        ranks.barrier()  # Launchers end the job as soon as one rank exits, so all wait for the save.
         raise stop
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -68,6 +71,6 @@ class EvaluationAbandoned(Exception):
 
 
 def abandon_if_stopping(trainer: Trainer) -> None:
-    """For long evaluations to call between batches, on every rank."""
+    """Raises `EvaluationAbandoned` after a stop signal. Long evaluations call it between batches, on every rank."""
     if any(preemption.requested() for preemption in callbacks_of(trainer, Preemption)):
         raise EvaluationAbandoned

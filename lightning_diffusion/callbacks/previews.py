@@ -1,4 +1,4 @@
-"""Pictures of how training is going."""
+"""Sampling preview images during training."""
 
 import logging
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Previews(Evaluation):
-    """Samples the same `count` seeds each time, to `previews/` and to every logger that takes images.
+    """Samples the same `count` seeds each time, and writes them to `previews/` and every logger that takes images.
 
     Args:
         count: The number of previews.

@@ -10,7 +10,7 @@ from lightning_diffusion.runtime.progress import progress_bar
 
 
 class ProgressBar(StepCallback):
-    """Steps, loss, examples per second and time left. It shows the latest loss read from the device, and reads none."""
+    """Shows the step, loss, throughput and time left. It reuses the last loss that was read, to avoid a GPU sync."""
 
     _bar: Any = None
 

@@ -1,4 +1,4 @@
-"""Writes losses, scores, speed and whatever `self.log` got to `metrics.jsonl` and the loggers."""
+"""Writing losses, metrics, throughput and all `self.log` values to `metrics.jsonl` and the loggers."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,14 +25,18 @@ from lightning_diffusion.training.weights import evaluating, frozen_networks
 
 
 class Reporter(StepCallback):
-    """Runs after the step's checkpoint, so a failing evaluation loses nothing. A resumed run makes up a missed line."""
+    """Runs the evaluations that are due, and logs their results with the training metrics.
+
+    It runs after the step's checkpoint is saved, so a failing evaluation loses no training. A resumed run writes the
+    log line that the interrupted run missed.
+    """
 
     def __init__(self, folder: RunFolder, log_every: int, eval_every: int) -> None:
         self.folder, self.log_every, self.eval_every = folder, log_every, eval_every
         self.evaluations: list[Evaluation] = []
         # Each is called on every rank with what has just been written.
         self.listeners: list[Callable[[Mapping[str, float]], None]] = []
-        self._line: dict[str, float] | None = None  # while one is being made
+        self._line: dict[str, float] | None = None  # the log line being collected, during evaluations
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for evaluation in callbacks_of(trainer, Evaluation):
@@ -88,15 +92,16 @@ class Reporter(StepCallback):
             return
         except DataError:
             raise
-        except UserError as error:  # Such as a base that has moved. The step is whole, so the run can be saved.
+        except UserError as error:  # For example, a moved base model. As a DataError, it gets the run saved.
             raise DataError(str(error)) from error
         finally:
             self._line = None
         if training and self.module.stepping.losses.window:
             values = {**self._training_values(), **values}
         self._write(values)
-        for checkpointer in callbacks_of(self.trainer, Checkpointer) if evaluations else ():
-            checkpointer.save_what_validation_changed()
+        if evaluations:
+            for checkpointer in callbacks_of(self.trainer, Checkpointer):
+                checkpointer.save_what_validation_changed()
 
     def _evaluate(self, evaluations: Sequence[Evaluation], values: dict[str, float]) -> None:
         start = time.perf_counter()
@@ -105,7 +110,7 @@ class Reporter(StepCallback):
             with self.trainer.precision_plugin.forward_context(), _without_logging(self.module):
                 values.update(evaluation.evaluate(self.folder.previews))
         if any(isinstance(evaluation, Validation) for evaluation in evaluations):
-            # Last, since Lightning's callbacks look at the other values when it ends.
+            # Validation runs last, since Lightning's callbacks read the other metrics when it ends.
             self._show({f"train/{name}": mean for name, mean in self.module.stepping.losses.means().items()} | values)
             run_validation(self.trainer)
         self._since += time.perf_counter() - start
@@ -114,7 +119,7 @@ class Reporter(StepCallback):
         values = {name: float(value) for name, value in logged.items() if name != "step"}
         if self._line is not None:
             self._line.update(values)
-        else:  # Even if there are none, since another rank may have some.
+        else:  # Write even with no values: the listeners run collectives, and another rank may have some.
             self._write(values)
 
     def _training_values(self) -> dict[str, float]:
@@ -134,7 +139,7 @@ class Reporter(StepCallback):
         return values
 
     def _state_bytes(self) -> int:
-        """What this rank holds of the weights, their averages and the optimizer's state."""
+        """Returns the bytes that this rank holds for the weights, their EMAs and the optimizer's state."""
         ema, states = find_ema(self.trainer), (state for o in self.trainer.optimizers for state in o.state.values())
         moments = (value for state in states for value in state.values() if isinstance(value, torch.Tensor))
         posthoc = (tensor for kept in callbacks_of(self.trainer, PostHocEMA) for tensor in kept.averages.values())
@@ -162,7 +167,7 @@ class Reporter(StepCallback):
 
 @contextmanager
 def _without_logging(module: LightningModule) -> Iterator[None]:
-    """Outside Lightning's validation loop, what a module logs would pass for a training value."""
+    """Disables `module.log`, whose values would be taken for training metrics outside Lightning's validation loop."""
     vars(module)["log"] = lambda *_, **__: None
     try:
         yield

@@ -1,4 +1,4 @@
-"""Telling the watchdog how a run goes, and what a run does when it has stalled."""
+"""Reporting training progress to the watchdog, and handling a stall."""
 
 import time
 from contextlib import suppress
@@ -14,7 +14,7 @@ from lightning_diffusion.heartbeat import report_progress
 
 
 class StallWatch(StepCallback):
-    """It comes before the other callbacks, so that saving and evaluating are no part of the step that it times."""
+    """Reports each batch to the watchdog. It is the first callback, so that its timing omits saving and evaluating."""
 
     def __init__(self, folder: RunFolder, timeout: float, requeue: bool) -> None:
         self.folder, self.requeue = folder, requeue
@@ -43,7 +43,7 @@ class StallWatch(StepCallback):
         self.watchdog.position, self.watchdog.in_steady_step = f"after step {self.step:,}", steady
 
     def _stalled(self, report: str) -> None:
-        """A job that stalls at the same place twice would do so for ever, so it is requeued only once."""
+        """Writes the stall report and requeues the job, unless it stalled here before and could loop for ever."""
         path, again = self.folder.stall_report, not self.folder.path.is_dir()
         with suppress(OSError, UserError):
             if not again:

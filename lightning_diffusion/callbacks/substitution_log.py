@@ -1,4 +1,4 @@
-"""The record of examples that could not be read, and of those that stood in for them."""
+"""The log of unreadable examples, and of the examples that were substituted for them."""
 
 import json
 import logging
@@ -29,7 +29,9 @@ class SubstitutionLog(StepCallback):
     def _write(self, step: int) -> None:
         data = self.module.run.data
         made, data.substitutions = data.substitutions, []
-        for one in made if self.trainer.is_global_zero else ():
+        if not self.trainer.is_global_zero:
+            return
+        for one in made:
             with self.file.path.open("a") as file:
                 file.write(json.dumps({"step": step, **asdict(one)}) + "\n")
             if one.reason not in self._reported:

@@ -1,4 +1,4 @@
-"""Lightning's validation loop, at an interval of optimizer steps."""
+"""Running Lightning's validation loop at an interval of optimizer steps."""
 
 import logging
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Validation(Evaluation):
-    """The `Reporter` runs the loop when this is due, and the module logs `val/loss`. This adds `val/loss_ema`.
+    """Schedules validation and adds `val/loss_ema`. The `Reporter` runs the loop, where the module logs `val/loss`.
 
     Args:
         every: The steps between validations; by default `eval_every`.
@@ -34,7 +34,9 @@ class Validation(Evaluation):
         self.batches = self.module.run.data.val_dataloader()
 
     def names(self) -> Sequence[str]:
-        return ["val/loss", *["val/loss_ema"] * bool(find_ema(self.trainer))] if self.batches else ()
+        if not self.batches:
+            return ()
+        return ["val/loss", "val/loss_ema"] if find_ema(self.trainer) else ["val/loss"]
 
     def evaluate(self, previews: Path) -> dict[str, float]:
         if not self.batches or not (ema := find_ema(self.trainer)):

@@ -1,4 +1,4 @@
-"""A folder of checkpoints, each of which is a file, or a folder itself if it is sharded."""
+"""Managing a folder of checkpoints. Each checkpoint is a file, or a folder if it is sharded."""
 
 import logging
 import os
@@ -26,13 +26,16 @@ def step_name(step: int) -> str:
 
 
 def numbered_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first. Files that the user renamed are not ours to count or delete."""
+    """Returns the `step-*.ckpt` checkpoints, oldest first. It skips renamed ones, so that those are never pruned."""
     paths = [path for path in folder.glob("step-*.ckpt") if re.fullmatch(r"step-\d{8,}\.ckpt", path.name)]
     return sorted(paths, key=lambda path: (len(path.name), path.name))
 
 
 def _newest(folder: Path, without: frozenset[Path] = frozenset()) -> list[Path]:
-    """A kill can fall between writing a numbered file and pointing `last.ckpt` at it, so it may be either."""
+    """Returns the candidates for the newest checkpoint: the highest numbered one, and `last.ckpt` if that differs.
+
+    They can differ because a run may be killed between writing a numbered file and pointing `last.ckpt` at it.
+    """
     candidates, last = [path for path in numbered_checkpoints(folder) if path not in without][-1:], folder / LAST
     if last.exists() and last not in without and not any(path.exists() and path.samefile(last) for path in candidates):
         candidates.append(last)
@@ -55,7 +58,7 @@ def newest_checkpoint(folder: Path) -> Path | None:
 
 
 def set_aside_damaged(folder: Path) -> None:
-    """Rename the newest checkpoints as far as they are damaged. If all are, that is an error, and none is touched."""
+    """Renames damaged checkpoints until the newest is intact. If all are damaged, it raises and renames none."""
     bad: dict[Path, DamagedFileError] = {}
     while (candidates := _newest(folder, frozenset(bad))) and (faults := _faults(candidates)):
         bad.update({name: error for path, error in faults.items() for name in names_of(path)})
@@ -69,7 +72,7 @@ def set_aside_damaged(folder: Path) -> None:
         if path.is_symlink():
             path.unlink()
             continue
-        names_left = (path.with_name(f"{path.name}.damaged{f'-{number}' * (number > 1)}") for number in count(1))
+        names_left = (path.with_name(f"{path.name}.damaged{f'-{number}' if number > 1 else ''}") for number in count(1))
         aside = path.rename(next(name for name in names_left if not name.exists()))
         log.warning("%s is damaged. It is now %s, and the run resumes from an intact one.", path, aside.name)
 
@@ -77,7 +80,7 @@ def set_aside_damaged(folder: Path) -> None:
 def _faults(paths: list[Path]) -> dict[Path, DamagedFileError]:
     faults = {}
     for path in paths:
-        # Readers do not all tell a failed read from a bad file, so it must fail twice.
+        # Some readers report a transient I/O error as damage, so a checkpoint must fail twice.
         if _fault(path) and (error := _fault(path)):
             faults[path] = error
     return faults
@@ -95,11 +98,11 @@ def _fault(path: Path) -> DamagedFileError | None:
 
 
 def find_checkpoint(path: Path, key: str) -> Path:
-    """The checkpoint itself, the newest one of a run folder, or the best of its `best` folder."""
+    """Returns the checkpoint that `path` means: itself, a run folder's newest, or the best of a `best` folder."""
     if path.is_file() or (path / META).is_file() or any(path.glob("*.distcp")):
         return path
     if not path.is_dir():
-        hint = " A run has one only with keep_best." * (path.name == "best")
+        hint = " A run has one only with keep_best." if path.name == "best" else ""
         raise UserError(f"{key}={path} does not exist.{hint}")
     if path.resolve().name == "best" and (path / BEST).exists():
         return path / BEST
@@ -110,9 +113,9 @@ def find_checkpoint(path: Path, key: str) -> Path:
 
 @contextmanager
 def pinned(paths: Sequence[Path]) -> Iterator[list[Path]]:
-    """Yields second names for checkpoints, which outlast a live run's saving and pruning.
+    """Yields paths to the checkpoints that stay valid while a running job saves and prunes.
 
-    They are hard links in a hidden folder of the run. Where there can be none, the checkpoint's own name serves.
+    They are hard links in a hidden folder of the run. Where linking fails, the checkpoint's own path is used.
     """
     names, folders = [], []
     try:
@@ -132,9 +135,9 @@ def pinned(paths: Sequence[Path]) -> Iterator[list[Path]]:
 
 
 def link_checkpoint(source: Path, path: Path) -> None:
-    """Give a checkpoint a second name. In another folder, that outlives the first."""
+    """Links `path` to the checkpoint `source`. A link in another folder survives the removal of `source`."""
     if source.is_dir() and source.parent == path.parent:
-        if not path.is_symlink() and path.is_dir():  # A copied run has a copy here.
+        if not path.is_symlink() and path.is_dir():  # Copying a run can turn the link into a real folder.
             remove_checkpoint(path)
         try:
             with replacing(path, durable=False) as partial:

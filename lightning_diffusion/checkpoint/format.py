@@ -14,7 +14,7 @@ from lightning_diffusion.errors import UserError, newer_format
 from lightning_diffusion.files.checksums import zip_is_intact
 from lightning_diffusion.files.tensors import DamagedFileError, ForeignFileError, read_torch_file, write_torch_file
 
-FORMAT_VERSION = 1  # of one that is a file
+FORMAT_VERSION = 1  # of single-file checkpoints
 
 Checkpoint = dict[str, Any]
 
@@ -22,7 +22,7 @@ Checkpoint = dict[str, Any]
 def header(
     config: Mapping[str, Any], identity: Mapping[str, Any], progress: Mapping[str, int], log_window: Mapping[str, Any]
 ) -> Checkpoint:
-    """What we add to Lightning's entries; docs/formats.md describes them."""
+    """Returns the entries that this package adds to Lightning's checkpoint. docs/formats.md describes them."""
     return {
         "format_version": FORMAT_VERSION,
         "schema": SCHEMA,
@@ -41,12 +41,12 @@ def header(
 
 
 def is_imported(checkpoint: Mapping[str, Any]) -> bool:
-    """Returns whether `import` wrote it, so that it knows its network and nothing of a run."""
+    """Returns whether `import` wrote the checkpoint, which then describes a network but no training run."""
     return bool(checkpoint["identity"]) and "seed" not in checkpoint["identity"]
 
 
 def verify(path: Path) -> None:
-    """Compare a checkpoint with its own checksums."""
+    """Refuses a checkpoint that does not match its own checksums."""
     if path.is_dir():
         intact = (path / sharded.META).is_file() and _is_intact(path / sharded.META) and sharded.shards_are_intact(path)
     else:
@@ -61,7 +61,7 @@ def _is_intact(path: Path) -> bool:
 
 
 def names_of(path: Path) -> list[Path]:
-    """Those that the checkpoint has in its folder."""
+    """Returns every path in the checkpoint's folder that is a link to it, including its own."""
     return [other for other in sorted(path.parent.glob("*.ckpt")) if other.exists() and other.samefile(path)] or [path]
 
 
@@ -76,7 +76,7 @@ def check_version(path: Path, version: object, newest: int) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """A file is mapped. Of a sharded checkpoint, the large tensors are `Unread`."""
+    """Reads and upgrades a checkpoint. A file is memory-mapped, and a sharded one's large tensors stay `Unread`."""
     advice = "If it comes from a recipe's original project, convert it with `lightning-diffusion import`."
     try:
         checkpoint = sharded.read_meta(path) if path.is_dir() else read_torch_file(path)
@@ -90,10 +90,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 class AtomicCheckpointIO(CheckpointIO):
-    """Lightning's own writer goes through the system's temporary folder, and can destroy the file it replaces."""
+    """Checkpoint I/O that writes atomically.
+
+    Lightning's own writer goes through the system's temporary folder, and can destroy the file that it replaces.
+    """
 
     def __init__(self, for_fsdp: bool = False) -> None:
-        """Under FSDP, each rank later takes only its own part."""
+        """Takes `for_fsdp`, which leaves tensors on disk when loading, so that each rank can read only its shards."""
         super().__init__()
         self.for_fsdp = for_fsdp
 

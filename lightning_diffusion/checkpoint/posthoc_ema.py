@@ -1,6 +1,7 @@
-"""Post-hoc EMA (Karras et al., 2024): an average of any length, rebuilt from snapshots of two.
+"""Post-hoc EMA (Karras et al., 2024): an EMA of any length, rebuilt from snapshots of two tracked EMAs.
 
-A power average at time t weights each earlier time τ by τ^γ. Its length σ is that profile's deviation, as a share of t.
+A power-function EMA at time t weights each earlier time τ by τ^γ. Its length σ is the standard deviation of that
+profile, as a fraction of t.
 """
 
 import json
@@ -30,12 +31,12 @@ Profile = tuple[float, float]  # t, σ
 
 
 def exponent(length: float) -> float:
-    """The γ with σ² = (γ + 1)/((γ + 2)²·(γ + 3))."""
+    """Returns the exponent γ for the EMA length σ, by solving σ² = (γ + 1)/((γ + 2)²·(γ + 3))."""
     return float(np.roots([1, 7, 16 - length**-2, 12 - length**-2]).real.max())
 
 
 def _products(rows: Sequence[Profile], columns: Sequence[Profile]) -> np.ndarray:
-    """The integral of the product of each pair of profiles."""
+    """Returns the matrix of inner products: the integral of the product of each pair of profiles."""
     t_a, g_a = np.array([(t, exponent(length)) for t, length in rows]).T[..., None]
     t_b, g_b = np.array([(t, exponent(length)) for t, length in columns]).T
     power = np.where(t_a < t_b, g_b, -g_a)
@@ -43,7 +44,7 @@ def _products(rows: Sequence[Profile], columns: Sequence[Profile]) -> np.ndarray
 
 
 def mixture(stored: Sequence[Profile], target: Profile) -> tuple[np.ndarray, float]:
-    """The stored profiles' shares, which sum to 1, in the nearest thing to `target`; and its relative error."""
+    """Returns the stored profiles' weights, summing to 1, that approximate `target`, and the relative error."""
     gram, wanted, own = _products(stored, stored), _products(stored, [target])[:, 0], _products([target], [target])
     shares = np.linalg.solve(gram, wanted)
     shares /= shares.sum()
@@ -55,7 +56,7 @@ def snapshot_path(folder: Path, step: int) -> Path:
 
 
 def write_snapshot(folder: Path, step: int, examples: int, averages: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Returns what a checkpoint must record to use the snapshot. Names in `averages` are `<length>/<weight>`."""
+    """Writes `averages`, keyed `<length>/<weight>`, in float16. Returns the record that a checkpoint must keep."""
     halved = {name: tensor.to("cpu", torch.float16) for name, tensor in averages.items()}
     record = {"step": step, "examples": examples, "digest": _digest(halved)}
     save_tensors(
@@ -78,7 +79,7 @@ def _digest(tensors: Mapping[str, Tensor]) -> str:
 
 
 def rebuild(checkpoint: Path, state: Mapping[str, Any] | None, length: float) -> dict[str, Tensor]:
-    """The average of that length at the checkpoint, from its `posthoc_ema` entry and its run's earlier snapshots."""
+    """Returns the EMA of that length at a checkpoint, from its `posthoc_ema` entry and its run's earlier snapshots."""
     if not 0.01 <= length <= 0.28:
         raise UserError(f"ema_length={length} must lie between 0.01 and 0.28.")
     if not state or not state["examples"]:

@@ -41,7 +41,7 @@ class RunFolder:
         self._id = path / ".run-id"
 
     def refuse_part_of_a_run(self) -> None:
-        """Whoever names a run's checkpoints means to resume it, not to start another among them."""
+        """Refuses a `run_dir` within another run's checkpoints, since the user probably meant to resume that run."""
         whole = self.path.absolute()
         for outer in map(RunFolder, whole.parents):
             if outer._id.exists() and any(map(whole.is_relative_to, (outer.checkpoints, outer.best))):
@@ -54,7 +54,7 @@ class RunFolder:
         return newest_checkpoint(self.checkpoints)
 
     def begin(self, config: dict[str, Any], resuming: bool) -> str:
-        """Make the locked folder ready and return the run's id, which stays the same across resumes."""
+        """Prepares the folder, which must be locked, and returns the run's id, which stays the same across resumes."""
         if not resuming:
             self._set_aside_earlier_attempt()
         if not resuming or not self._id.exists():
@@ -105,7 +105,10 @@ class RunFolder:
 
 
 class ManifestFile:
-    """Two lines of JSON: the data's fingerprint, and its examples. Without it, a run only cannot bridge lost files."""
+    """The list of a run's examples, as two gzipped lines of JSON: the data's fingerprint, and the examples.
+
+    A run needs it only to resume after some of its data files were lost.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -127,7 +130,7 @@ class ManifestFile:
 
 
 class MetricsFile:
-    """One JSON object per logged step, in order."""
+    """A JSON Lines file with one object per logged step, in order."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -135,7 +138,7 @@ class MetricsFile:
         self._last_offset = 0
 
     def rewind(self, step: int) -> None:
-        """Drop what was logged after `step`, and any line that a kill cut short."""
+        """Drops what was logged after `step`, and any line that a killed process left incomplete."""
         self.path.touch()
         self.last, content = {}, self.path.read_bytes()
         end = len(content)
@@ -148,11 +151,11 @@ class MetricsFile:
         os.truncate(self.path, end)
 
     def write(self, record: Mapping[str, Any]) -> None:
-        """Append a line. More values for the latest step join its line."""
+        """Appends a line, or merges the values into the last line if that is for the same step."""
         record = {key: value if math.isfinite(value) else None for key, value in record.items()}  # JSON has no NaN.
         if self.last.get("step") == record["step"]:
             record = {**self.last, **record}
-            os.truncate(self.path, self._last_offset)  # A resumed run makes up a line that a kill loses here.
+            os.truncate(self.path, self._last_offset)  # If a kill loses the line here, resuming rewrites it.
         with self.path.open("ab") as file:
             self.last, self._last_offset = dict(record), file.tell()
             file.write(f"{json.dumps(record)}\n".encode())
@@ -162,11 +165,11 @@ class MetricsFile:
             yield from filter(None, map(_parse, file))
 
     def latest(self) -> dict[str, Any]:
-        """The last value logged under each key."""
+        """Returns the last value logged under each key."""
         return {key: value for line in self.lines() for key, value in line.items()}
 
     def sync(self) -> None:
-        """Wait for the disk, so that no checkpoint outlives the lines before it."""
+        """Flushes the file to disk, so that a crash cannot keep a checkpoint but lose the lines logged before it."""
         with self.path.open("ab") as file:
             os.fsync(file.fileno())
 

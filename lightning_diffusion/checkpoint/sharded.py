@@ -1,4 +1,4 @@
-"""Sharded checkpoints: a folder in the format of `torch.distributed.checkpoint`, and `meta.pt` with all the rest."""
+"""Sharded checkpoints: a `torch.distributed.checkpoint` folder for the large tensors, with `meta.pt` for the rest."""
 
 import pickle
 import warnings
@@ -36,7 +36,10 @@ warnings.filterwarnings("ignore", "TypedStorage is deprecated", module=r"torch\.
 
 
 class _ShardWriter(dcp.FileSystemWriter):
-    """`torch.save` hides a full disk behind an error of its own, whose context would not reach the other ranks."""
+    """A writer that raises the `OSError` of a full disk itself.
+
+    `torch.save` wraps it in a `RuntimeError`, whose context would not reach the other ranks.
+    """
 
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -46,9 +49,9 @@ class _ShardWriter(dcp.FileSystemWriter):
 
 
 class ShardedSave:
-    """One checkpoint on its way to `path`. Every rank must call `write` and then `commit`, in any thread.
+    """The saving of one sharded checkpoint to `path`. Every rank must call `write` and then `commit`, in any thread.
 
-    The ranks share the name `partial`, and a `group` that nothing else uses meanwhile.
+    All ranks pass the same temporary folder `partial`, and a process `group` that nothing else uses meanwhile.
     """
 
     def __init__(self, checkpoint: Mapping[str, Any], path: Path, partial: Path, group: Any) -> None:
@@ -64,17 +67,17 @@ class ShardedSave:
         return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else deepcopy(value)
 
     def write(self) -> None:
-        """After this the tensors may change."""
+        """Writes this rank's shards to the temporary folder. After this, training may change the tensors."""
         # Copying ahead would open a context on this thread's default GPU, which is another rank's.
         writer = _ShardWriter(self.partial, sync_files=False, per_thread_copy_ahead=0)
-        with self._explained():
+        with self._reporting_write_errors():
             dcp.save(self.tensors, storage_writer=writer, process_group=self.group, no_dist=self.group is None)
         self.tensors = {}
 
     def commit(self) -> None:
         rank = 0 if self.group is None else dist.get_rank()
-        with self._explained():
-            shares: list[Any] = [self._secured(rank)]
+        with self._reporting_write_errors():
+            shares: list[Any] = [self._sync_and_checksum(rank)]
             if self.group is not None:
                 mine, shares = shares[0], [None] * dist.get_world_size()
                 dist.all_gather_object(shares, mine, group=self.group)
@@ -86,10 +89,12 @@ class ShardedSave:
                 self.partial.rename(self.path)
                 sync_folder(self.path.parent)
 
-    def _secured(self, rank: int) -> dict[str, int] | OSError:
-        """The checksums of this rank's files, once they are on the disk."""
+    def _sync_and_checksum(self, rank: int) -> dict[str, int] | OSError:
+        """Flushes this rank's files to disk and returns their checksums, or the error."""
         try:
-            files = [*self.partial.glob(f"__{rank}_*"), *[self.partial / _INDEX] * (rank == 0)]
+            files = list(self.partial.glob(f"__{rank}_*"))
+            if rank == 0:
+                files.append(self.partial / _INDEX)
             for file in files:
                 sync_file(file)
             return {file.name: checksum(file) for file in files}
@@ -97,11 +102,11 @@ class ShardedSave:
             return error
 
     def rewrite_meta(self) -> None:
-        """For a step that is there already, whose tensors cannot have changed."""
+        """Rewrites only `meta.pt`, for a step that is already saved and whose large tensors cannot have changed."""
         write_torch_file(self.path / META, {**self.meta, "checksums": read_meta(self.path)["checksums"]})
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _reporting_write_errors(self) -> Iterator[None]:
         try:
             with writing(self.path):
                 try:
@@ -116,7 +121,7 @@ class ShardedSave:
 
 @dataclass(frozen=True)
 class Unread:
-    """A tensor that is still on the disk."""
+    """A placeholder for a tensor of a sharded checkpoint that has not been read from disk yet."""
 
     folder: Path
     name: str
@@ -125,7 +130,7 @@ class Unread:
 
 
 def read_meta(folder: Path) -> Any:
-    """The checkpoint, with its large tensors `Unread`."""
+    """Returns the checkpoint with `Unread` placeholders for its large tensors."""
     if not (folder / META).is_file():
         raise DamagedFileError(f"Cannot read {folder}: it has no {META}.")
 
@@ -140,7 +145,7 @@ def shards_are_intact(folder: Path) -> bool:
 
 
 def read_whole(value: Any, into: Mapping[str, Tensor] | None = None) -> Any:
-    """`value`, with what is `Unread` in it read to the host. `into` offers tensors for that, by the entry's name."""
+    """Returns `value` with each `Unread` read in full: into the tensor of that name in `into`, or else to the host."""
     targets: dict[Unread, Tensor] = {}
 
     def allocate(leaf: Any, name: str) -> Any:
@@ -155,7 +160,7 @@ def read_whole(value: Any, into: Mapping[str, Tensor] | None = None) -> Any:
 
 
 def placed_like(values: Mapping[K, Any], weights: Mapping[K, Tensor]) -> dict[K, Any]:
-    """Stored tensors, each divided and placed as its weight is. Only this rank's part is read or copied."""
+    """Returns stored tensors, each sharded and placed like its weight. Only this rank's shard is read or copied."""
     placed, targets = {}, {}
     for key, weight in weights.items():
         if isinstance(value := values[key], Unread):
@@ -180,7 +185,7 @@ def _read(targets: Mapping[Unread, Tensor]) -> None:
 
 
 class _Reader(dcp.FileSystemReader):
-    """PyTorch's own would unpickle whatever the index asks for."""
+    """A reader that restricts unpickling. PyTorch's own would load any object that the index file names."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         with Path(self.path, _INDEX).open("rb") as file:
@@ -200,6 +205,6 @@ class _IndexUnpickler(pickle.Unpickler):
             return vars(torch)[name]
         if (module, name) in ((dcp.filesystem.__name__, "_StorageInfo"), ("torch.serialization", "_get_layout")):
             return super().find_class(module, name)
-        if module.startswith("pathlib"):  # Where it was written.
+        if module.startswith("pathlib"):  # The index records the path that it was written to.
             return PurePath
         raise pickle.UnpicklingError(f"its index asks for {module}.{name}, which is not safe to load")

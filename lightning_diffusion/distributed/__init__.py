@@ -1,1 +1,1 @@
-"""Where a command's processes run. Nothing here imports torch, so launching costs no time."""
+"""Launching and supervising a command's ranks. These modules load without torch, so the launcher starts quickly."""

@@ -1,4 +1,4 @@
-"""Ending a command and all that it has started, whatever its threads are stuck in."""
+"""Ending a command and all of its child processes, even when its threads are stuck."""
 
 import os
 import signal
@@ -23,14 +23,17 @@ def kill_descendants(process: int) -> None:
 
 
 def quit_now(status: int) -> NoReturn:
-    """Without cleaning up, which could wait for ever. All writes are atomic, so nothing is damaged."""
+    """Kills all child processes and exits without cleanup, which could hang. This is safe: all writes are atomic."""
     kill_descendants(os.getpid())
     os._exit(status)
 
 
 @contextmanager
 def quitting_on_second_interrupt() -> Iterator[None]:
-    """Python's handlers wait for the main thread to return from C, so a thread of ours counts the presses."""
+    """Makes a second Ctrl-C within the block quit at once.
+
+    A separate thread counts the presses, because Python's handlers wait for the main thread to return from C code.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,7 +1,7 @@
-"""Starting one node's ranks and seeing them to their end.
+"""Starting one node's ranks and supervising them until they exit.
 
-Lightning's launcher makes rank 0 the parent, which starts the others only after its own imports and kills it when one
-of them exits after a stop signal. This one is a plain supervisor, to which all ranks are alike.
+Lightning's launcher makes rank 0 the parent process. It starts the other ranks only after its own imports, and is
+killed when one of them exits after a stop signal. This launcher is a plain supervisor that treats all ranks alike.
 """
 
 import json
@@ -26,17 +26,17 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import write_text
 
 _JOB = "LIGHTNING_DIFFUSION_JOB"
-# How long the other ranks may take to follow one that has saved and left.
+# How long the other ranks may take to exit after one has saved and exited.
 _GRACE_SECONDS = 60
 _SIGKILL = 9  # Windows has no name for it.
 
 
 class StalledError(UserError):
-    """A rank has already said why."""
+    """The watchdog ended a stalled job. One of the ranks has already printed the report."""
 
 
 def launch(verb: str, config: dict[str, Any], placement: Placement) -> Any:
-    """Run the verb in a fresh process per device, and return rank 0's result. If one fails, all are ended."""
+    """Runs the command `verb` in a new process per device, and returns rank 0's result. If one fails, all are ended."""
     ranks: list[subprocess.Popen[bytes]] = []
     received = []
 
@@ -89,13 +89,14 @@ def _supervise(ranks: Sequence["subprocess.Popen[bytes]"], error: Path, received
             raise UserError(error.read_text(encoding="utf-8"))
         stops = [status - 128 for status in statuses if status and status - 128 in STOP_SIGNALS]
         for number, status in enumerate(statuses):
-            if status and -status in received:  # It came during start-up, when there was nothing to save.
+            if status and -status in received:  # The signal came during start-up, with nothing to save.
                 raise Preempted(-status)
             if status == STALLED:
                 raise StalledError("The job stalled.")
             if status and status - 128 not in STOP_SIGNALS:
                 how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-                how += ", as happens when a machine runs out of memory" * (status == -_SIGKILL)
+                if status == -_SIGKILL:
+                    how += ", as happens when a machine runs out of memory"
                 raise UserError(f"Process {number} of {len(ranks)} {how}. Running the command again resumes a run.")
         if stops:
             deadline = deadline or time.monotonic() + _GRACE_SECONDS
@@ -107,7 +108,7 @@ def _supervise(ranks: Sequence["subprocess.Popen[bytes]"], error: Path, received
 
 
 class LaunchedJob:
-    """A rank's side of `launch`."""
+    """A rank's link to the `launch` that started it: it reads the config and reports the result or an error."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -122,7 +123,7 @@ class LaunchedJob:
         write_text(self.folder / "result.json", json.dumps(result))
 
     def report_error(self, message: str) -> None:
-        """The supervisor prints it once, however many ranks have made the same mistake."""
+        """Passes an error to the supervisor, which prints it once however many ranks report it."""
         write_text(self.folder / "error", message)
 
 

@@ -23,12 +23,12 @@ class Placement:
 
     @property
     def needs_launching(self) -> bool:
-        """Whether this process has yet to start the node's ranks."""
+        """Whether this process still has to start the node's ranks."""
         return self.launcher == "local" and self.devices > 1 and "LOCAL_RANK" not in os.environ
 
     @classmethod
     def of(cls, trainer: Mapping[str, Any]) -> "Placement":
-        """From the `trainer.*` keys and the environment, which must agree."""
+        """Returns the placement given by the `trainer.*` keys and the environment, and refuses if they disagree."""
         gpus, count, nodes = _requested(trainer)
         env = os.environ
 
@@ -49,7 +49,7 @@ class Placement:
 
     @classmethod
     def asked_for(cls, trainer: Mapping[str, Any]) -> "Placement":
-        """From the keys alone, for a run that may take place elsewhere."""
+        """Returns the placement from the `trainer.*` keys alone, for a run that may take place on another machine."""
         gpus, count, nodes = _requested(trainer)
         return cls("local", count or _gpu_count(trainer) or 1, nodes or 1, gpus)
 
@@ -68,7 +68,7 @@ class Placement:
 
 
 def _requested(trainer: Mapping[str, Any]) -> tuple[tuple[int, ...] | None, int | None, int | None]:
-    """The listed GPUs, the devices on each node, and the nodes."""
+    """Returns the listed GPU indices, the number of devices per node, and the number of nodes, each None if not set."""
     devices = trainer.get("devices", 1)
     gpus = tuple(devices) if isinstance(devices, list) else None
     if gpus is not None and (len(set(gpus)) < len(gpus) or not all(isinstance(i, int) and i >= 0 for i in gpus)):
@@ -88,7 +88,7 @@ def _slurm_placement(gpus: tuple[int, ...] | None) -> Placement:
 
 
 def _count(key: str, value: Any) -> int | None:
-    """None for `auto`."""
+    """Validates a device or node count and returns it, or None for `auto`."""
     if value in ("auto", -1, None):
         return None
     if not isinstance(value, int) or isinstance(value, bool) or value < 1:
@@ -105,7 +105,7 @@ def _gpu_count(trainer: Mapping[str, Any]) -> int:
 
 
 def is_first_process() -> bool:
-    """Whether this is rank 0, which does the talking. Unlike torch's answer, it holds before the ranks have met."""
+    """Returns whether this is rank 0, which prints the output. It works even before the process group exists."""
     env = os.environ
     names = ["RANK"] if "RANK" in env else ["SLURM_PROCID", "NODE_RANK", "LOCAL_RANK"]
     return not any(int(env.get(name) or 0) for name in names)

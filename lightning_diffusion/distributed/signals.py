@@ -14,7 +14,7 @@ Handler = Callable[[int, FrameType | None], None]
 
 
 class Preempted(SystemExit):
-    """The run stopped on request. The exit status is the shell's for that signal."""
+    """The run was stopped by a signal. The exit status is 128 plus the signal's number, as in a shell."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
@@ -23,6 +23,7 @@ class Preempted(SystemExit):
 
 @contextmanager
 def handling(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
+    """Installs `handler` for these signals within the block. It does nothing outside the main thread."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     earlier = {number: signal.signal(number, handler) for number in numbers if on_main_thread}
     try:

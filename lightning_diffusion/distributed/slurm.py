@@ -1,4 +1,4 @@
-"""Asking SLURM to run a job again."""
+"""Requeueing a SLURM job, and choosing how many GPUs to request."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ def _ask(*command: str) -> str:
 
 
 def requeue() -> None:
-    """Put this job back in the queue, unless someone has cancelled it."""
+    """Puts this job back in SLURM's queue, unless someone has cancelled it."""
     job = os.environ.get("SLURM_JOB_ID")
     if job is None:
         return
@@ -31,7 +31,7 @@ def requeue() -> None:
 
 
 def gpus_to_request(accelerator: str, devices: int) -> int | None:
-    """A GPU for each task, unless the run is for CPUs or the cluster has none."""
+    """Returns how many GPUs to request: one per task, or None if the run is for CPUs or the cluster has no GPUs."""
     if accelerator == "auto":
         try:
             return devices if "gpu" in _ask("sinfo", "--noheader", "--format=%G") else None

@@ -1,4 +1,4 @@
-"""What each rank was doing when a job stalled, and whose fault that makes it."""
+"""Reports of what each rank was doing when a job stalled, and of which rank caused the stall."""
 
 import os
 import re
@@ -51,13 +51,15 @@ def _stuck_children() -> str:
 
 
 def print_workers_stacks() -> None:
-    for child in psutil.Process().children() if STACKS_SIGNAL else ():
+    if not STACKS_SIGNAL:
+        return
+    for child in psutil.Process().children():
         with suppress(OSError):
             os.kill(child.pid, signal.SIGURG)
 
 
 def verdict(reports: Mapping[int, RankReport], ranks: int) -> str:
-    """A rank that does not answer is frozen. Otherwise it is those that the others are waiting for."""
+    """Names the ranks that caused a stall: those that sent no report, or else those that the others are waiting for."""
     if silent := [str(rank) for rank in range(ranks) if rank not in reports]:
         return f"Rank {listing(silent)} does not answer."
     busy = {rank: report for rank, report in sorted(reports.items()) if not report.waits_for_ranks}
@@ -67,7 +69,7 @@ def verdict(reports: Mapping[int, RankReport], ranks: int) -> str:
 
 
 def all_stacks(reports: Mapping[int, RankReport]) -> str:
-    """Ranks that are at the same place share an entry."""
+    """Returns the stack traces of all ranks as text. Ranks with identical traces share an entry."""
     alike: dict[str, list[str]] = {}
     for rank, report in sorted(reports.items()):
         alike.setdefault(report.stacks, []).append(str(rank))

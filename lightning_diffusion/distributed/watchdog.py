@@ -1,7 +1,7 @@
 """Ending a job that has stopped making progress.
 
-Each rank has a thread that looks at its main one. The ranks share what they see through the store that they met at, so
-a rank that waits for a busy one is not stalled.
+Each rank has a thread that polls its main thread for progress. The ranks share their progress through the rendezvous
+store, so a rank that waits for a busy one does not count as stalled.
 """
 
 import os
@@ -21,14 +21,15 @@ from lightning_diffusion.heartbeat import progress_reported
 
 STALLED = 75  # the exit status: EX_TEMPFAIL
 
-_LEAST_TRAFFIC = 2**16  # bytes between two looks
+_LEAST_TRAFFIC = 2**16  # bytes of I/O between two polls that count as progress
 _HANDLER_SECONDS = 70
 
 
 class Watchdog:
-    """Within a step of known length, only `report_progress` counts. Elsewhere so does running code, reading or writing.
+    """A context manager that ends the job after `timeout` seconds without progress on any rank.
 
-    On a stall, one rank prints a report and passes it to `on_stall`. Then all exit.
+    Within a training step that is expected to be quick, only `report_progress` counts as progress. Elsewhere, so do a
+    changing call stack and I/O. On a stall, one rank prints a report and passes it to `on_stall`. Then all ranks exit.
     """
 
     def __init__(self, timeout: float, on_stall: Callable[[str], None]) -> None:
@@ -44,7 +45,7 @@ class Watchdog:
 
     def __enter__(self) -> Self:
         if self.timeout:
-            self._threads = [_started(work) for work in (self._watch, self._share)[: 1 + (self._ranks > 1)]]
+            self._threads = [_start_thread(work) for work in (self._watch, self._share)[: 1 + (self._ranks > 1)]]
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -53,23 +54,27 @@ class Watchdog:
             thread.join(2)
 
     def connect(self, store: Any, rank: int, ranks: int) -> None:
-        """`store` must have a connection of its own."""
+        """Lets the watchdog share progress with the other ranks. `store` must have a connection of its own."""
         self._store, self._rank, self._ranks = store, rank, ranks
 
     def _share(self) -> None:
-        """In a thread of its own, since it blocks if the store's host is frozen."""
+        """Shares progress counts between ranks. It has its own thread, since a frozen store host blocks it."""
         shared = 0
-        with suppress(RuntimeError):  # Its host has left.
+        with suppress(RuntimeError):  # The store's host has exited.
             while not self._ended.wait(self._interval):
                 moves = self._moves
                 self._everyones_moves, shared = self._store.add("watchdog/moves", moves - shared), moves
 
     def _watch(self) -> None:
-        # Looks are counted and not timed, so that a job that was suspended as a whole goes on.
-        idle, reports, place, traffic, everyones = 0, progress_reported(), _place(), _traffic(), 0
+        # Idle polls are counted rather than timed, so that suspending the whole job does not look like a stall.
+        idle, reports, place, traffic, everyones = 0, progress_reported(), _main_stack(), _io_bytes(), 0
         while not self._ended.wait(self._interval):
-            before, (reports, place, traffic) = (reports, place, traffic), (progress_reported(), _place(), _traffic())
-            patient = not self.in_steady_step or any("convert_frame" in file for file, _ in place)  # It is compiling.
+            before, (reports, place, traffic) = (
+                (reports, place, traffic),
+                (progress_reported(), _main_stack(), _io_bytes()),
+            )
+            # "convert_frame" on the stack means that torch.compile is running, which can make any step slow.
+            patient = not self.in_steady_step or any("convert_frame" in file for file, _ in place)
             moved = reports != before[0] or (patient and (place != before[1] or traffic - before[2] > _LEAST_TRAFFIC))
             moved |= patient and any("filelock" in file for file, _ in place)  # Another job downloads or converts.
             self._moves += moved
@@ -82,21 +87,20 @@ class Watchdog:
             reports = {self._rank: RankReport.of_this_process()}
             patience = 4 * self._interval + 2
             if self._store is not None:
-                _started(lambda: self._exchange(reports, patience)).join(patience + 1)
+                _start_thread(lambda: self._exchange(reports, patience)).join(patience + 1)
             print_workers_stacks()
-            # Without the store, each rank knows only of itself, and that rank 0, its host, is silent.
+            # If the store does not answer, each rank has only its own report, and blames rank 0, the store's host.
             cut_off = self._ranks > 1 and not self._answered
             if self._rank != (min(self._rank, 1) if cut_off else min(reports)):
-                time.sleep(
-                    _HANDLER_SECONDS if "SLURM_JOB_ID" in os.environ else 10
-                )  # Launchers end all with the first.
+                # Wait for the reporting rank, because launchers kill all ranks as soon as one exits.
+                time.sleep(_HANDLER_SECONDS if "SLURM_JOB_ID" in os.environ else 10)
             headline = f"The job stalled {self.position}: no progress for stall_timeout={self.timeout:g} seconds."
             blame = "Rank 0 does not answer." if cut_off and self._rank else verdict(reports, self._ranks)
             stacks = all_stacks(reports)
-            time.sleep(0.2)  # The workers' stacks come first.
+            time.sleep(0.2)  # Let the loader workers print their stacks first.
             message = f"{stacks}\nerror: {headline} {blame}\nThe same command resumes from the last checkpoint.\n"
-            _started(lambda: _say(message)).join(5)  # The output or the disk may be what is stuck.
-            _started(lambda: self.on_stall(f"{headline}\n{blame}\n{stacks}")).join(_HANDLER_SECONDS)
+            _start_thread(lambda: _write_stderr(message)).join(5)  # The output or the disk may be what is stuck.
+            _start_thread(lambda: self.on_stall(f"{headline}\n{blame}\n{stacks}")).join(_HANDLER_SECONDS)
         finally:
             quit_now(STALLED)
 
@@ -112,24 +116,24 @@ class Watchdog:
                         reports[rank] = RankReport.model_validate_json(self._store.get(f"watchdog/{rank}"))
 
 
-def _started(work: Callable[[], None]) -> threading.Thread:
+def _start_thread(work: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=work, name="watchdog", daemon=True)
     thread.start()
     return thread
 
 
-def _say(text: str) -> None:
-    """Past Python's streams, whose locks the stuck thread may hold."""
+def _write_stderr(text: str) -> None:
+    """Writes to stderr directly, bypassing Python's streams, whose locks the stuck thread may hold."""
     with suppress(OSError), os.fdopen(2, "wb", closefd=False) as stream:
         stream.write(text.encode(errors="backslashreplace"))
 
 
-def _place() -> list[tuple[str, int]]:
+def _main_stack() -> list[tuple[str, int]]:
     frame = sys._current_frames()[threading.main_thread().ident or 0]
     return [(outer.f_code.co_filename, line) for outer, line in traceback.walk_stack(frame)]
 
 
-def _traffic() -> int:
+def _io_bytes() -> int:
     with suppress(AttributeError, ValueError, RuntimeError, psutil.Error):  # Not every system counts it.
         counters = psutil.Process().io_counters()
         return counters.read_bytes + getattr(counters, "read_chars", 0) + getattr(counters, "write_chars", 0)

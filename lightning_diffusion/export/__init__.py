@@ -1,1 +1,1 @@
-"""Files that users publish: our own safetensors export, and diffusers pipelines."""
+"""Files that users publish: this package's safetensors export, and diffusers pipelines."""

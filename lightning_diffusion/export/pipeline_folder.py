@@ -1,4 +1,4 @@
-"""What a diffusers pipeline's folder needs besides its parts: an index, any code of its own, and a model card."""
+"""Writing the files that a diffusers pipeline needs besides its components: index, custom code and model card."""
 
 import ast
 import json
@@ -19,14 +19,14 @@ _PACKAGE = __name__.partition(".")[0]
 
 @contextmanager
 def pipeline_folder(out: Path) -> Iterator[Path]:
-    """Yields an empty folder for a pipeline. Once filled, it is rid of local paths and becomes `out`."""
+    """Yields an empty folder for a pipeline. After the block, it strips local paths and renames the folder to `out`."""
     with atomic_folder(out) as folder:
         yield folder
         remove_local_paths(folder)
 
 
 def standalone_source(module: str) -> str:
-    """A module and those of ours that it imports, as one file that runs without this package."""
+    """Returns the source of a module and of the package modules that it imports, as one self-contained file."""
     bodies: dict[str, str] = {}
 
     def add(name: str) -> None:
@@ -47,7 +47,10 @@ def standalone_source(module: str) -> str:
 def write_custom_pipeline(
     folder: Path, module: str, class_name: str, parts: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> None:
-    """For `DiffusionPipeline.from_pretrained(folder, trust_remote_code=True)`. The class is in our `module`."""
+    """Writes a pipeline that `DiffusionPipeline.from_pretrained(folder, trust_remote_code=True)` can load.
+
+    Its class is `class_name`, from this package's `module`.
+    """
     import diffusers
 
     index = {"_class_name": ["pipeline", class_name], "_diffusers_version": diffusers.__version__, **settings}
@@ -66,7 +69,7 @@ def write_custom_pipeline(
 
 
 def write_model_card(folder: Path, task: str, summary: str, usage: Sequence[str], facts: Mapping[str, Any]) -> None:
-    """`task` is one of the hub's. Nothing here names a path of the machine that trained the model."""
+    """Writes the model card, which names no local path. `task` is a `pipeline_tag` of the Hugging Face Hub."""
     front = yaml.safe_dump({"library_name": "diffusers", "pipeline_tag": task, "tags": ["lightning-diffusion"]})
     rows = [
         f"| {name} | {f'{value:,}' if isinstance(value, int) else value} |" for name, value in facts.items() if value
@@ -84,7 +87,7 @@ def write_model_card(folder: Path, task: str, summary: str, usage: Sequence[str]
 def pipeline_usage(arguments: str, custom: bool = True) -> list[str]:
     return [
         *("import torch", "from diffusers import DiffusionPipeline", ""),
-        f'pipeline = DiffusionPipeline.from_pretrained("."{", trust_remote_code=True" * custom})',
+        f'pipeline = DiffusionPipeline.from_pretrained("."{", trust_remote_code=True" if custom else ""})',
         f"output = pipeline({arguments}, generator=torch.Generator().manual_seed(0))",
         'output.images[0].save("sample.png")',
     ]

@@ -1,6 +1,6 @@
 """Keeping captions and local paths out of exports, which get published.
 
-An export names a local file by a token. Only the cache of the user who made it knows the path for that token.
+An export replaces each local path with a random token. Only the exporting user's cache maps the token to its path.
 """
 
 import json
@@ -52,7 +52,7 @@ def _is_token(value: Any) -> bool:
 
 
 def with_local_paths(config: dict[str, Any]) -> dict[str, Any]:
-    """Puts back the paths that this user's cache knows. Sampling options whose files it does not know are dropped."""
+    """Replaces tokens with the paths in this user's cache, and drops sampling options whose token is unknown."""
     config = map_leaves(lambda value, _: (read_note(value) or value) if _is_token(value) else value, config)
     config["sample"] = {key: value for key, value in (config.get("sample") or {}).items() if not _is_token(value)}
     return config
@@ -65,7 +65,7 @@ def require_local_paths(model: Mapping[str, Any], origin: object) -> None:
 
 
 def remove_local_paths(folder: Path) -> None:
-    """Removes from a pipeline's JSON files the paths that diffusers and transformers note of where it was read."""
+    """Removes the source paths that diffusers and transformers record in a pipeline's JSON files."""
 
     def cleaned(value: Any) -> Any:
         if not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Weights as a safetensors file that carries what is needed to build their model."""
+"""The safetensors export: weights, with the configuration that builds their model in the file's metadata."""
 
 import json
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ def is_safetensors(path: Path) -> bool:
 
 
 def is_foreign_safetensors(path: Path) -> bool:
-    """Whether it is one that does not describe its model, such as another program's LoRA."""
+    """Returns whether this is a safetensors file without this package's metadata, such as another program's LoRA."""
     return path.is_file() and is_safetensors(path) and _ENTRY not in load_tensors(path)[1]
 
 

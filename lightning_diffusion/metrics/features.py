@@ -1,4 +1,4 @@
-"""The networks in whose features sets of pictures are compared."""
+"""The feature extractors with which sets of images are compared."""
 
 import hashlib
 import io
@@ -29,26 +29,26 @@ _SPATIAL_CHANNELS = 7
 class Extractor(ABC):
     network: Any
     width: int
-    # What the Fréchet and kernel distances are called in these features.
+    # The metric names of the Fréchet and kernel distances with this extractor.
     score_names: tuple[str, str]
-    # The same for precision and recall.
+    # The metric names of precision and recall.
     coverage_names: tuple[str, str]
-    # Differs whenever the features would.
+    # Identifies the weights and settings, so that statistics of different features are never mixed.
     identity: str
     # The count of spatial features, for sFID.
     spatial_width = 0
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        """float32 features of uint8 grey or colour pictures, whatever precision the run uses."""
+        """Returns float32 features of uint8 grey or colour images, whatever precision the run uses."""
         return self.with_spatial(pixels)[:, : self.width]
 
     def logits(self, features: Tensor) -> Tensor | None:
-        """For the Inception Score."""
+        """Returns the class logits for the Inception Score, or None if the network has no classifier."""
         return None
 
     @torch.no_grad()
     def with_spatial(self, pixels: Tensor) -> Tensor:
-        """Each row has `width` features, and then the spatial ones."""
+        """Returns a row for each image: `width` features, followed by the spatial features for sFID, if any."""
         with torch.autocast(pixels.device.type, enabled=False), without_tf32():
             self.network.to(pixels.device)
             return self._features(pixels.expand(-1, 3, -1, -1))
@@ -58,7 +58,7 @@ class Extractor(ABC):
 
 
 class Inception(Extractor):
-    """The 2048-wide pool of the 2015-12-05 TensorFlow Inception-v3, which defines FID."""
+    """The 2048 pooled features of the 2015-12-05 TensorFlow Inception-v3, on which FID is defined."""
 
     width, spatial_width = 2048, 17 * 17 * _SPATIAL_CHANNELS
     score_names = ("fid", "kid")

@@ -1,4 +1,4 @@
-"""The scores, from features and their statistics, through torchmetrics and torch-fidelity."""
+"""Computing the metrics from features and their statistics, with torchmetrics and torch-fidelity."""
 
 from statistics import fmean
 
@@ -23,7 +23,7 @@ class _Precomputed(nn.Identity):
 
 
 def frechet_distance(real: Statistics, generated: Statistics) -> float:
-    """‖μ − μ_r‖² + tr(Σ + Σ_r − 2(Σ·Σ_r)^½)"""
+    """Returns the Fréchet distance ‖μ − μ_r‖² + tr(Σ + Σ_r − 2(Σ·Σ_r)^½)."""
     metric = FrechetInceptionDistance(_Precomputed(len(real.mu)), sync_on_compute=False)
     for side, statistics in (("real", real), ("fake", generated)):
         # The metric works from sums. Two points at the mean, with Σ added to their products, give exactly (μ, Σ).
@@ -33,7 +33,10 @@ def frechet_distance(real: Statistics, generated: Statistics) -> float:
 
 
 def kernel_distance(real: Tensor, generated: Tensor) -> tuple[float, float]:
-    """The mean and deviation of the unbiased cubic-kernel MMD² over 100 fixed subsets of up to 1,000 features."""
+    """Returns the mean and standard deviation of the unbiased cubic-kernel MMD², as in KID.
+
+    They are taken over 100 fixed subsets of up to 1,000 samples.
+    """
     size = min(1000, len(real), len(generated))
     metric = KernelInceptionDistance(_Precomputed(real.shape[1]), subsets=100, subset_size=size, sync_on_compute=False)
     metric.update(real.double(), real=True)
@@ -45,14 +48,14 @@ def kernel_distance(real: Tensor, generated: Tensor) -> tuple[float, float]:
 
 
 def inception_score(logits: Tensor) -> float:
-    """exp E[KL(p(y|x) ‖ p(y))] (Salimans et al., 2016), as the mean over successive parts of 5,000 samples."""
+    """Returns exp E[KL(p(y|x) ‖ p(y))] (Salimans et al., 2016), averaged over consecutive splits of 5,000 samples."""
     parts = logits.split(_SCORE_SPLIT)
     return fmean(isc_features_to_metric(part, splits=1, shuffle=False)[KEY_METRIC_ISC_MEAN] for part in parts)
 
 
 def precision_and_recall(real: Tensor, generated: Tensor) -> tuple[float, float]:
-    """The share of each set that lies in a ball of the other (Kynkäänniemi et al., 2019).
+    """Returns the fraction of each set that lies within a ball of the other set (Kynkäänniemi et al., 2019).
 
-    Each point's ball reaches its third-nearest neighbour.
+    The ball around each point reaches its third-nearest neighbour.
     """
     return calculate_precision_recall_part(generated.float(), real.float(), NEIGHBOURS, batch_size=2000)

@@ -1,4 +1,4 @@
-"""Scoring pictures against a reference, for the FID callback and the `evaluate` verb alike."""
+"""Scoring images against a reference, for both the FID callback and the `evaluate` command."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +28,7 @@ from lightning_diffusion.sampling.npz_batches import SampleBatch, array_names
 
 log = logging.getLogger(__name__)
 
-# uint8 pictures for some seeds or indices.
+# A function that returns the uint8 images for a batch of seeds or indices.
 Draw = Callable[[Sequence[int]], Tensor]
 
 RECONSTRUCTIONS = "reconstructions"  # the kind of a reference that holds latents
@@ -36,9 +36,9 @@ _CACHE = "statistics-2"
 
 
 class Scorer:
-    """Every rank must build and call it. `reference` is an .npz file, a dataset's folder, or an open dataset.
+    """Computes the Fréchet and kernel distances to `reference`: an .npz file, a dataset's folder, or an open dataset.
 
-    It gives the Fréchet and kernel distances. `complete` adds the other scores of ADM's protocol.
+    `complete` adds ADM's other metrics: sFID, Inception Score, precision and recall. Every rank must build and call it.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class Scorer:
         with torch.autocast("cpu", enabled=False):
             scores = {frechet: formulas.frechet_distance(self.reference, generated)}
             if real is not None:
-                scores[kernel], scores[f"{kernel}_std"] = formulas.kernel_distance(real, _some(features))
+                scores[kernel], scores[f"{kernel}_std"] = formulas.kernel_distance(real, _subsample(features))
             return {**scores, **self._other_scores(generated, features)} if self.complete else scores
 
     def _other_scores(self, generated: Statistics, features: Tensor) -> dict[str, float]:
@@ -98,7 +98,10 @@ class Scorer:
         return scores
 
     def _file_statistics(self, path: Path) -> Statistics:
-        """ADM's reference batches have a whole dataset's moments, and 10,000 of its pictures for the other scores."""
+        """Returns the reference statistics of an .npz file, and sets the feature extractor to match.
+
+        ADM's reference batches hold a whole dataset's moments, and 10,000 of its images for the other metrics.
+        """
         names = array_names(path)
         if "arr_0" in names and ("mu" not in names or self.scoring.features == "dinov2"):
             self.extractor = self._extractor(self.scoring.features)
@@ -161,13 +164,13 @@ class Scorer:
         self, draw: Draw, indices: Sequence[int], *origin: object, keep: int = KEPT_FEATURES
     ) -> Statistics:
         key = digest(*origin, len(indices), self.extractor.identity)
-        # All ranks compute unless all have it, because computing is shared work.
+        # The ranks compute the statistics together, so the cache is used only if every rank has the entry.
         arrays = read_cached(_CACHE, key)
         if not ranks.highest(arrays is None) and arrays:
             return Statistics.from_arrays(arrays)
         with frozen_in_bf16(False):  # These statistics are cached, for runs on any device.
             statistics = self._statistics(draw, indices, "Reference features", keep)
-        statistics.features = _some(cast(Tensor, statistics.features))
+        statistics.features = _subsample(cast(Tensor, statistics.features))
         if ranks.rank() == 0:
             write_cached(_CACHE, key, statistics.to_arrays())
         return statistics
@@ -185,8 +188,8 @@ class Scorer:
         return Statistics.of(batches(), self.extractor.identity, self.extractor.width, keep)
 
 
-def _some(features: Tensor) -> Tensor:
-    """Not the first ones, since a sample batch may be sorted by class."""
+def _subsample(features: Tensor) -> Tensor:
+    """Returns up to `KEPT_FEATURES` rows, chosen at random because a sample batch may be sorted by class."""
     if len(features) <= KEPT_FEATURES:
         return features
     return features[shuffled(0, "features", len(features))[:KEPT_FEATURES]]

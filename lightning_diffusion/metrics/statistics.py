@@ -1,4 +1,4 @@
-"""A set of pictures reduced to what the scores need."""
+"""The feature statistics of a set of images, from which the metrics are computed."""
 
 import zipfile
 from collections.abc import Iterable
@@ -22,9 +22,9 @@ KEPT_FEATURES = 10_000
 
 @dataclass
 class Statistics:
-    """float64 mean and unbiased covariance, and as `spatial` those of sFID's features.
+    """The float64 mean and unbiased covariance of a set's features. `spatial` holds those of sFID's features.
 
-    ADM's files have only these. Ours add `features`, for the kernel distance, precision and recall.
+    ADM's files have only these. This package's files add `features`, for the kernel distance, precision and recall.
     """
 
     mu: Tensor
@@ -43,7 +43,7 @@ class Statistics:
         width: int | None = None,
         keep: int = KEPT_FEATURES,
     ) -> "Statistics":
-        """Columns past `width` are spatial features."""
+        """Computes the statistics of feature batches, and keeps `keep` rows. Columns past `width` are spatial."""
         pooled, spatial, kept = _Sums(), _Sums(), []
         for features in batches:
             if pooled.count < keep:
@@ -89,7 +89,7 @@ class Statistics:
         try:
             with path.open("rb") as file:
                 archive = np.load(file, allow_pickle=False)
-                # ADM's files also hold gigabytes of pictures, which stay unread here.
+                # ADM's files also hold gigabytes of images, which stay unread here.
                 names = ["mu", "sigma", *(["mu_s", "sigma_s"] if "mu_s" in archive else [])]
                 if "format_version" in archive:
                     check_version(path, int(archive["format_version"]), FORMAT_VERSION)

@@ -1,1 +1,1 @@
-"""What a run will need, worked out from its real code on tensors that have shapes and no values."""
+"""Estimating a run's memory, time and disk needs, by running its real code on tensors with shapes but no values."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
-# Of the operators that torch.amp lists as running in float32 on CUDA alone, those that diffusion networks use.
+# The operators that diffusion networks use and that torch.amp runs in float32 on CUDA but not on the CPU.
 _IN_FLOAT32 = (
     *(aten.layer_norm.default, aten.group_norm.default, aten.rms_norm.default, aten.softmax.int, aten.log_softmax.int),
     *(aten.pow.Tensor_Scalar, aten.rsqrt.default, aten.exp.default, aten.log.default),

@@ -1,4 +1,4 @@
-"""The cards that a run can be planned for. Speeds are NVIDIA's dense peaks, with 32-bit accumulation."""
+"""The GPUs that a run can be planned for. Speeds are NVIDIA's dense peak TFLOPS, with 32-bit accumulation."""
 
 import math
 import os
@@ -12,7 +12,7 @@ import torch
 from lightning_diffusion.errors import UserError, suggestion
 
 GIB = 2**30
-# What tensors cannot have: CUDA's context and workspaces, and the gaps between the allocator's blocks.
+# GPU memory that tensors cannot use: CUDA's context and workspaces, and the gaps between the allocator's blocks.
 _CONTEXT_GIB, _USABLE_SHARE = 0.8, 0.965
 
 
@@ -21,10 +21,10 @@ class Card:
     memory_gib: float
     fp32_tflops: float
     half_tflops: float
-    tf32_tflops: float | None = None  # Cards without TF32 have no bf16 either.
+    tf32_tflops: float | None = None  # GPUs without TF32 have no bf16 either.
     fp8_tflops: float | None = None
     name: str = ""
-    host_gib: float = math.inf  # known only for this machine's own card
+    host_gib: float = math.inf  # known only for this machine's own GPU
 
     @property
     def is_gpu(self) -> bool:
@@ -66,7 +66,7 @@ CARDS = {
 
 
 def find_card(name: str | None, accelerator: str = "auto") -> Card:
-    """Without a `name`, the device that `accelerator` takes on this machine."""
+    """Returns the GPU or CPU called `name`, or without a name the device that `accelerator` selects on this machine."""
     if name is None:
         if accelerator != "cpu" and torch.cuda.is_available():
             return _own_gpu()
@@ -82,7 +82,7 @@ def find_card(name: str | None, accelerator: str = "auto") -> Card:
 
 
 def listed_card(device_name: str) -> Card | None:
-    """The card that CUDA calls `device_name`, such as "NVIDIA GeForce RTX 4090"."""
+    """Returns the entry of `CARDS` for a CUDA device name such as "NVIDIA GeForce RTX 4090", or None."""
     words = set(re.split(r"[ -]", device_name.lower().replace("rtx ", "rtx").replace("rtxa", "a")))
     if words & {"ti", "super", "laptop"}:  # These have speeds of their own.
         return None

@@ -1,4 +1,4 @@
-"""What a run will write, against the room on this machine's disks."""
+"""Comparing what a run will write with the free space on this machine's disks."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +10,14 @@ from lightning_diffusion.files.disk import free_bytes, nearest_folder, spelled_s
 
 @dataclass(frozen=True)
 class DiskNeeds:
-    """Sizes are in bytes. `cache` is None for data that is only assumed, whose run is for another machine."""
+    """The bytes that a run will write. `cache` is None if the data is only assumed, as for a run on another machine."""
 
     run_dir: Path
     checkpoints: float
     cache: int | None
 
     def shortage(self) -> str | None:
-        """Returns a sentence on the first disk that lacks room, if any."""
+        """Returns a message about the first disk that lacks room, or None."""
         if self.cache is None:
             return None
         # Without the encoders, nothing tells which entries are this run's. `train` knows, and checks again.

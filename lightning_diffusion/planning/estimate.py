@@ -1,4 +1,4 @@
-"""From a rehearsal to what each device and each node will hold, and how long the run must take."""
+"""Turning a traced run into the memory needed per device and per node, and a lower bound on the time per step."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ _CPU_BYTES, _CPU_GAPS = 0.13 * GIB, 0.2
 
 @dataclass(frozen=True, kw_only=True)
 class RunLayout:
-    """How the run is divided, and what it keeps beside the model."""
+    """How a run is divided over batches and devices, and what it keeps in memory besides the model."""
 
     batch_size: int
     accumulation: int
@@ -23,8 +23,8 @@ class RunLayout:
     nodes: int
     shards: int | None  # with FSDP
     offloaded: bool
-    averages: int  # copies of the trainable weights
-    swaps_average: bool  # whether evaluating sets the live weights aside
+    averages: int  # EMA copies of the trainable weights
+    swaps_average: bool  # whether evaluation copies the live weights to swap in the EMA
     preview_batch: int  # 0 if nothing is sampled
     workers: int
     tf32: bool
@@ -37,7 +37,7 @@ class RunLayout:
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """In bytes. `parts` are of one device, and `host` is of one node."""
+    """A run's estimated needs. Sizes are in bytes: `parts` is per device, and `host` is per node."""
 
     parts: dict[str, float]
     host: float
@@ -60,15 +60,15 @@ class Estimate:
 
 
 def _peak_with(parts: dict[str, float], *passing: str) -> float:
-    """Previews come between steps, so they never meet a step's activations."""
+    """Returns the persistent memory plus the largest `passing` part. Previews and training steps never overlap."""
     lasting = sum(size for name, size in parts.items() if name not in ("activations", "previews"))
     return lasting + max(parts[name] for name in passing)
 
 
 def estimate(rehearsal: Rehearsal, layout: RunLayout, card: Card, libraries: float) -> Estimate:
-    """`libraries` is what a process holds before it builds the model."""
+    """Estimates a run's memory and speed on `card`. `libraries` is the bytes a process holds without a model."""
     shards = layout.shards or 1
-    # First, since what a preview loads may stay for the steps that follow.
+    # The preview is traced first, since what it loads may stay in memory for the steps that follow.
     preview = rehearsal.preview(layout.preview_batch) if layout.preview_batch else None
     passes = rehearsal.step(layout.batch_size, layout.accumulation * layout.world_size > 1 or bool(layout.shards))
     state = {
@@ -77,7 +77,7 @@ def estimate(rehearsal: Rehearsal, layout: RunLayout, card: Card, libraries: flo
         "optimizer": rehearsal.optimizer / shards,
         "ema": layout.averages * rehearsal.average / shards,
     }
-    set_aside = layout.swaps_average * rehearsal.gradients / shards
+    set_aside = rehearsal.gradients / shards if layout.swaps_average else 0.0
     offloaded = sum(state.values()) + set_aside if layout.offloaded and card.is_gpu else 0
     if offloaded:
         state, set_aside = dict.fromkeys(state, 0.0), 0
@@ -119,10 +119,13 @@ def _seconds(one: Pass, layout: RunLayout, card: Card) -> float:
 
 
 def _gathered(rehearsal: Rehearsal) -> float:
-    """FSDP holds whole whatever is in no block, the running block and the next, and their float32 gradients."""
+    """Returns the bytes that FSDP holds unsharded.
+
+    These are the weights outside any block, those of the running block and the next, and their float32 gradients.
+    """
 
     def size(weights: list[nn.Parameter]) -> int:
-        return sum(weight.numel() * (weight.itemsize + 4 * weight.requires_grad) for weight in weights)
+        return sum(weight.numel() * (weight.itemsize + (4 if weight.requires_grad else 0)) for weight in weights)
 
     blocks = [size(list(block.parameters())) for block in rehearsal.module.blocks()]
     return size(list(rehearsal.module.parameters())) - sum(blocks) + 2 * max(blocks)

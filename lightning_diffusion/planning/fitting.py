@@ -1,4 +1,4 @@
-"""The cheapest settings under which a run fits its card, with the same global batch."""
+"""Finding the cheapest settings under which a run fits its GPU, with the same global batch size."""
 
 import math
 from bisect import bisect_left
@@ -22,7 +22,10 @@ def cheapest_fit(
     placement: Placement,
     precision: str,
 ) -> Overrides | None:
-    """`settings` are the run's, by dotted key. Smaller batches add no arithmetic, so each rung tries them first."""
+    """Returns the cheapest overrides that make the run fit, or None. `settings` are the run's, by dotted key.
+
+    Smaller batches add no FLOPs, so they are tried before each costlier way to save memory.
+    """
     if estimate({}).fits:
         faster = {"activation_checkpointing": False}
         return faster if settings["activation_checkpointing"] and estimate(faster).fits else {}
@@ -69,7 +72,11 @@ def _smaller_weights(
     free: Overrides,
     rung: Overrides,
 ) -> Iterator[Overrides]:
-    """A frozen base in int8, and then as few of its blocks on the host as will do. Trained weights go to bf16."""
+    """Yields overrides that shrink the weights.
+
+    A frozen base is quantised to int8, and then as few of its blocks as needed are swapped to the host. Without a
+    frozen base, the trained weights are stored in bf16.
+    """
     if (base := module.frozen_base) is None:
         if precision == "bf16-mixed" and module.memory_savings.bf16_weights:
             yield {**rung, "trainer.precision": "bf16-true"}
@@ -84,7 +91,7 @@ def _smaller_weights(
         result = estimate({**free, **rung, **least, "model.swap_blocks": count})
         return result.peak - result.room
 
-    # Each estimate takes seconds. Beyond the two buffers, every block saves about as much.
+    # Estimates take seconds, so interpolate: beyond the two swap buffers, each block saves about the same memory.
     most = len(base.blocks)
     if most > 2 and excess(most) <= 0 < excess(0):
         count = min(most, 2 + math.ceil((most - 2) * excess(0) / (excess(0) - excess(most))))

@@ -1,4 +1,4 @@
-"""Going through a run's steps and previews on traced tensors."""
+"""A dry run of training steps and previews on traced tensors."""
 
 import gc
 from collections import Counter
@@ -27,7 +27,7 @@ from lightning_diffusion.training.weights import evaluating, frozen_networks, st
 
 @dataclass(frozen=True)
 class Pass:
-    """One forward and backward pass, or one preview. Sizes are bytes beyond the weights, gradients and optimizer."""
+    """The cost of a forward-backward pass or a preview. Sizes are bytes beyond weights, gradients and optimizer."""
 
     card: int
     host: int
@@ -36,7 +36,7 @@ class Pass:
 
 
 class Rehearsal:
-    """Takes a module that was built on the meta device. With `sharded`, blocks compute with weights as FSDP's do."""
+    """A dry run of a module built on the meta device. With `sharded`, weights have the dtype that FSDP computes in."""
 
     def __init__(
         self, module: DiffusionModule, data: DiffusionData, precision: str, max_steps: int, gpu: bool, sharded: bool
@@ -77,7 +77,7 @@ class Rehearsal:
             weight.grad = torch.empty_like(weight)
 
     def _optimizer_bytes(self) -> tuple[int, int]:
-        """What the optimizer keeps, and what more it takes during a step."""
+        """Returns the size of the optimizer's state, and the extra memory that it takes during a step."""
         self._fill_gradients()
         card, optimizer = self.tracer.card, self.module.configure_optimizers()
         put_in_training_mode(optimizer)
@@ -109,7 +109,7 @@ class Rehearsal:
         )
 
     def _step(self, batch_size: int, keeps_gradients: bool) -> list[Pass]:
-        """A pass for each extreme batch, at each end of the recipe's schedules if they differ."""
+        """Traces a pass for each of the data's extreme batches, at both ends of the schedules if they differ."""
         module, passes = self.module, cast(list[Pass], [])
         stages = {}
         for updates in (0, max(0, module.trainer.max_steps)):
@@ -127,7 +127,7 @@ class Rehearsal:
     def _learn(self, batch: Batch, keeps_gradients: bool) -> None:
         with self.precision.forward_context():
             loss = self.module.loss(batch)["loss"].mean()
-        if not keeps_gradients:  # Lightning clears the last step's only now.
+        if not keeps_gradients:  # Lightning clears the previous step's gradients only after the forward pass.
             self.module.zero_grad()
         loss.backward()
 
@@ -144,7 +144,7 @@ class Rehearsal:
             self.precision.forward_context(),
         ):
             self.module.rehearse_preview(count, largest)
-        gc.collect()  # Unloaded networks may hold themselves.
+        gc.collect()  # Unloaded networks may be kept alive by reference cycles.
         return passes[0]
 
 

@@ -1,4 +1,4 @@
-"""What an operator returns and costs, from its arguments' shapes. Networks repeat themselves, so answers are kept."""
+"""An operator's output shapes and FLOPs, from its arguments' shapes. Results are cached, since layers repeat."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 aten = torch.ops.aten
-# Each with the place of its queries, and its count of matrix products.
+# For each attention operator: the index of its query argument, and its number of matrix products.
 _ATTENTION = {
     aten._scaled_dot_product_flash_attention_for_cpu: (0, 2),
     aten._scaled_dot_product_flash_attention_for_cpu_backward: (1, 5),
@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
 
 
 def outcome(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome:
-    """For an operator that writes to none of its arguments."""
+    """Returns the output layouts and FLOPs of an operator call. The operator must not write to its arguments."""
     return _outcome(operator, _described(args), tuple(kwargs), _described(list(kwargs.values())))
 
 
@@ -58,7 +58,7 @@ def rebuilt(value: Any, make: Callable[[TensorLayout], Any]) -> Any:
 
 
 class _Number(NamedTuple):
-    """1, 1.0 and True are one key to a dictionary, but give results of different types."""
+    """A number with its type, as a cache key. 1, 1.0 and True are equal keys, but give results of different dtypes."""
 
     kind: type
     value: float

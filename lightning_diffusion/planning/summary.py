@@ -1,4 +1,4 @@
-"""An estimate as the values of `plan`'s JSON file, and those as text."""
+"""Converting an estimate to the values of `plan`'s JSON file, and those values to text."""
 
 from collections.abc import Mapping
 from typing import Any

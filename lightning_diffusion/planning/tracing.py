@@ -1,7 +1,7 @@
-"""Tensors without values, whose bytes and arithmetic are counted.
+"""Tensors without values, for counting memory and FLOPs.
 
-The meta device has no autocast, and fake CUDA tensors have no backward pass without a driver. So these claim to be on
-the CPU: on `cpu:0` if they stand for the card's, and on plain `cpu` if for the host's.
+The meta device has no autocast, and fake CUDA tensors have no backward pass without a driver. So these tensors claim to
+be on the CPU: on `cpu:0` if they stand for GPU tensors, and on plain `cpu` if they stand for host tensors.
 """
 
 from collections import Counter
@@ -39,7 +39,7 @@ class _Storage:
 
 
 class Traced(Tensor):
-    """Whoever reads its values finds ones."""
+    """A tensor that has a layout and a counted size, but no data. Reading its values gives ones."""
 
     held: _Storage
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -85,7 +85,7 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Within the block, `.to(CARD)` makes a traced tensor of a real or a meta one."""
+        """Traces operators within the block, where `.to(CARD)` turns a real or meta tensor into a traced one."""
         overwriting = torch.__future__.get_overwrite_module_params_on_conversion()
         torch.__future__.set_overwrite_module_params_on_conversion(True)  # `.data =` cannot change a tensor's class.
         try:

@@ -1,4 +1,4 @@
-"""The devices of this machine."""
+"""This machine's devices, memory and numerical settings."""
 
 import ctypes
 import gc
@@ -18,7 +18,7 @@ from lightning_diffusion.errors import UserError
 
 
 def device_type(accelerator: str, placement: Placement) -> str:
-    """`cuda`, `mps` or `cpu`, checked to have the devices that `placement` needs."""
+    """Returns `cuda`, `mps` or `cpu`, after checking that the devices that `placement` needs are available."""
     available = [
         *(["cuda"] if torch.cuda.is_available() else []),
         *(["mps"] if torch.backends.mps.is_available() else []),
@@ -38,20 +38,20 @@ def device_type(accelerator: str, placement: Placement) -> str:
 
 
 def has_bf16(device: str) -> bool:
-    """In hardware. Emulated, it can be 60 times as slow as fp32."""
+    """Returns whether the device supports bf16 in hardware. Emulated bf16 can be 60 times as slow as fp32."""
     if device == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def share_cores(placement: Placement) -> None:
-    """Keep the ranks of one node from each taking every core."""
+    """Divides the CPU cores among a node's ranks, each of which would otherwise use them all."""
     if placement.devices > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads_per_process(placement.devices))
 
 
 def keep_freed_memory() -> None:
-    """glibc gives a step's activations back to the system, and the next step pays a fault for each of their pages."""
+    """Makes glibc keep freed memory, so that each step does not page-fault again on all of its activations."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # malloc.h
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
@@ -60,7 +60,7 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def without_full_collections() -> Iterator[None]:
-    """While a million examples are indexed, the garbage collector would search all of them again and again."""
+    """Suspends full garbage collections, which would rescan every example while a large dataset is indexed."""
     thresholds = gc.get_threshold()
     gc.set_threshold(10_000, 10, 2**30)
     try:
@@ -70,7 +70,7 @@ def without_full_collections() -> Iterator[None]:
 
 
 def allow_tf32(allowed: bool) -> None:
-    # These reach CUDA alone; `set_float32_matmul_precision` would also round products on some CPUs.
+    # These affect only CUDA. `set_float32_matmul_precision` would also lower the precision on some CPUs.
     torch.backends.cuda.matmul.allow_tf32 = allowed
     torch.backends.cudnn.allow_tf32 = allowed
 
@@ -86,7 +86,7 @@ def without_tf32() -> Iterator[None]:
 
 
 def peak_memory_mb(device: torch.device) -> float:
-    """The most that tensors have taken on a GPU, or that the process has held on a CPU."""
+    """Returns the peak memory in MiB: that of tensors on a GPU, or else the process's peak resident memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
     if sys.platform == "win32":
@@ -104,12 +104,12 @@ def resident_bytes() -> int:
 
 
 def spare_bytes(processes: int) -> int:
-    """The host memory that each of this node's `processes` could still take. A job may have less than its node."""
+    """Returns the host memory that each of this node's `processes` could still take, within the job's cgroup limits."""
     return min([psutil.virtual_memory().available, *_room_in_cgroups()]) // processes
 
 
 def _room_in_cgroups(root: Path = Path("/")) -> Iterator[int]:
-    """Each limit, less what all processes under it hold. The cache of files gives way, so it does not count."""
+    """Yields the bytes left under each cgroup memory limit. The page cache is reclaimable, so it counts as free."""
     own = root / "proc/self/cgroup"
     for controller, group in re.findall(r"(?m)^\d+:(memory|):(/.*)$", own.read_text() if own.exists() else ""):
         limit, usage, total = ("limit_in_bytes", "usage_in_bytes", "total_") if controller else ("max", "current", "")

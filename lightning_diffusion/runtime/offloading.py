@@ -12,7 +12,7 @@ _WORKING_BYTES = 2**31  # CUDA's context, and a text encoder's activations
 
 
 class Parked:
-    """A tensor's values on the host. The copies queue behind the device's other work, so the host never waits."""
+    """A tensor offloaded to host memory. The copies are queued on the GPU's stream, so the host never waits."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.shape, self.device, self.queued = tensor.shape, tensor.device, tensor.is_cuda
@@ -28,7 +28,7 @@ def fetched(kept: Tensor | Parked) -> Tensor:
 
 
 def parking(shape: torch.Size) -> AbstractContextManager[Any]:
-    """Within the block, what autograd saves of this shape waits on the host for the backward pass."""
+    """Returns a context in which tensors of this shape that autograd saves for backward are offloaded to the host."""
 
     def keep(tensor: Tensor) -> Tensor | Parked:
         return Parked(tensor) if tensor.shape == shape and tensor.is_contiguous() else tensor.detach()
@@ -37,7 +37,7 @@ def parking(shape: torch.Size) -> AbstractContextManager[Any]:
 
 
 def place_or_stream(network: nn.Module, device: torch.device) -> nn.Module:
-    """A network that runs briefly. If the card has no room for it, each layer is copied there for its turn."""
+    """Moves a briefly used network to `device`. If the GPU lacks room, each layer is copied there as it runs."""
     from accelerate import cpu_offload
 
     if device.type == "cuda":

@@ -1,4 +1,4 @@
-"""Progress that suits where it is going: a bar on a terminal, an occasional line in a log file."""
+"""Progress display: a bar on a terminal, or an occasional line in a log file."""
 
 import io
 import sys
@@ -11,7 +11,7 @@ from lightning_diffusion.heartbeat import report_progress
 
 
 class _Lines(io.TextIOBase):
-    """Turns a bar's redrawings into separate lines."""
+    """A stream that prints each redraw of a bar as a separate line."""
 
     def write(self, text: str) -> int:
         if text.strip():
@@ -26,7 +26,7 @@ class _Bar(tqdm):
 
 
 def progress_bar(title: str | None, total: int | None, **options: Any) -> Any:
-    """A tqdm bar on the first rank. Short jobs, and jobs without a `title`, show nothing."""
+    """Returns a tqdm bar that only rank 0 displays. Short jobs, and jobs without a `title`, show nothing."""
     if sys.stderr.isatty():
         style: dict[str, Any] = {"dynamic_ncols": True, "delay": 1}
     else:

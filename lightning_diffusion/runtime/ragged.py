@@ -1,4 +1,4 @@
-"""Texts of different lengths in one batch. The lengths stay on the host, where reading them makes no GPU wait."""
+"""Batching text embeddings of different lengths. The lengths stay on the host, so reading them needs no GPU sync."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-ON_HOST = "@host"  # The ending of a name whose tensor a batch does not move.
+ON_HOST = "@host"  # A batch leaves tensors whose names have this suffix on the host.
 TEXT, LENGTHS = "text", f"lengths{ON_HOST}"
 
 
 def padded(texts: Sequence[Tensor]) -> dict[str, Tensor]:
-    """From (tokens, width) each."""
+    """Zero-pads embeddings of shape (tokens, width) to one length, and returns their stack and their lengths."""
     lengths = [len(text) for text in texts]
     rows = [functional.pad(text, (0, 0, 0, max(lengths) - len(text))) for text in texts]
     return {TEXT: torch.stack(rows), LENGTHS: torch.tensor(lengths)}

@@ -1,4 +1,4 @@
-"""Sharing work between processes. With one process, everything here is the plain case."""
+"""Sharing work between ranks. The functions for that also work in a single process."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -36,22 +36,22 @@ def _host_group(world: Any) -> Any:
 
 
 def new_host_group() -> Any:
-    # Talking over gloo leaves the GPUs' queues running. One rank may spend hours encoding while another waits.
+    # gloo does not block the GPUs' streams. There is no timeout, since a rank may encode for hours while others wait.
     return dist.new_group(backend="gloo", timeout=_NO_LIMIT)
 
 
 def wait_without_limit(group: Any = None) -> None:
-    """Lifts PyTorch's timeout, which a suspended job would run into. The watchdog ends one that has stalled."""
+    """Lifts the group's timeout, which a suspended job would run into. The watchdog ends stalled jobs instead."""
     cast(Any, group or dist.group.WORLD).set_timeout(_NO_LIMIT)
 
 
 def own_store() -> Any:
-    """A new connection to the store that the ranks met at, for a thread that must not wait for the main one."""
+    """Returns a new connection to the rendezvous store, for a thread that must not wait for the main thread."""
     return cast(Any, dist.group.WORLD).get_group_store().clone()
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, in rank order, on every rank."""
+    """Returns every rank's value, in rank order, on every rank."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -60,7 +60,7 @@ def gather(value: T) -> list[T]:
 
 
 def highest(value: int) -> int:
-    """The largest of the ranks' values."""
+    """Returns the largest of the ranks' values, on every rank."""
     if world_size() == 1:
         return value
     tensor = torch.tensor(int(value))
@@ -70,7 +70,7 @@ def highest(value: int) -> int:
 
 @contextmanager
 def in_step() -> Iterator[None]:
-    """A promise that all ranks make the same calls within the block, which may therefore divide their work."""
+    """Declares that all ranks make the same calls within the block, so that those calls may split their work."""
     token = _in_step.set(True)
     try:
         yield
@@ -83,9 +83,9 @@ def are_in_step() -> bool:
 
 
 def split_batches(items: Sequence[T], batch_size: int) -> Iterator[tuple[Sequence[T], int]]:
-    """This rank's batches, each with the number of its items that count.
+    """Yields this rank's batches, each with the number of real items in it.
 
-    Sharded networks need every rank in every forward pass, so a rank left without work gets a filler that counts 0.
+    Sharded networks need every rank in every forward pass, so a rank without work gets a filler batch with count 0.
     """
     stride = batch_size * world_size()
     for start in range(0, len(items), stride):
@@ -97,13 +97,13 @@ def split_batches(items: Sequence[T], batch_size: int) -> Iterator[tuple[Sequenc
 
 
 def map_batches(function: Callable[[Sequence[T]], Tensor], items: Sequence[T], batch_size: int) -> Iterator[Tensor]:
-    """Apply `function` to batches shared out over the ranks; every rank gets all rows, in the order of `items`."""
+    """Applies `function` to batches split over the ranks, and yields all rows on every rank, in the items' order."""
     for batch, count in split_batches(items, batch_size):
         yield torch.cat(gather(function(batch)[:count].cpu()))
 
 
 def map_items(function: Callable[[T], R], items: Sequence[T], title: str | None = None) -> list[R]:
-    """One item at a time on each rank. Every rank gets all results, in order, or the same `DataError`."""
+    """Applies `function` to items split over the ranks. All ranks get all results in order, or the same `DataError`."""
     results: list[R] = []
     with progress_bar(title, len(items)) as bar:
         for (item,), count in split_batches(items, 1):

@@ -1,4 +1,4 @@
-"""Working with tensors that may be sharded. For an ordinary tensor, each function does the obvious thing."""
+"""Working with tensors that may be sharded by FSDP. Ordinary tensors are accepted too."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,21 +20,21 @@ _copies = WeakIdKeyDictionary()
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part, sharing its memory."""
+    """Returns this rank's shard of the tensor, detached and sharing its memory."""
     # `to_local` goes through autograd, which costs too much for every tensor of every step.
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def shard_like(tensor: Tensor, parameter: Tensor) -> Tensor:
-    """`tensor`, which every rank has, divided as `parameter` is."""
+    """Returns `tensor`, of which every rank has a full copy, sharded and placed like `parameter`."""
     if not isinstance(parameter, DTensor):
         return tensor.to(parameter.device)
     sharded = distribute_tensor(tensor.detach(), parameter.device_mesh, parameter.placements, src_data_rank=None)
-    return sharded.to(parameter.device, copy=True)  # A copy, so that the whole can be freed.
+    return sharded.to(parameter.device, copy=True)  # A copy, so that the full tensor can be freed.
 
 
 def whole(parts: Tensor, like: Tensor) -> Tensor:
-    """A stack of whole tensors on every rank, from a stack of this rank's parts of tensors divided as `like` is."""
+    """All-gathers a stack of this rank's shards into a stack of full tensors. Each tensor is sharded as `like` is."""
     if not isinstance(like, DTensor):
         return parts
     group = like.device_mesh.get_group("shard")
@@ -46,7 +46,7 @@ def whole(parts: Tensor, like: Tensor) -> Tensor:
 
 
 def own_rows(stack: Tensor, like: Tensor) -> Tensor:
-    """The reverse of `whole`."""
+    """Returns this rank's shards of a stack of full tensors, which reverses `whole`."""
     if not isinstance(like, DTensor):
         return stack
     start = like.device_mesh.get_local_rank("shard") * _rows_each(like)
@@ -54,12 +54,15 @@ def own_rows(stack: Tensor, like: Tensor) -> Tensor:
 
 
 def _rows_each(tensor: DTensor) -> int:
-    """FSDP gives each rank an equal run of rows, and the last ranks whatever is left."""
+    """Returns the rows per shard. FSDP gives the ranks equal chunks, and the last ranks whatever is left."""
     return -(-len(tensor) // tensor.device_mesh.get_group("shard").size())
 
 
 def for_saving(values: Mapping[K, Any]) -> dict[K, Any]:
-    """With sharded tensors whole, on rank 0's CPU. Every rank must call this; the others get placeholders."""
+    """Returns `values` with sharded tensors gathered on rank 0's CPU.
+
+    Every rank must call this. The other ranks get placeholders.
+    """
     saved, by_rows = dict(values), {}
     for key, value in values.items():
         if isinstance(value, DTensor) and value.placements[-1].is_shard(0):
@@ -76,7 +79,7 @@ def for_saving(values: Mapping[K, Any]) -> dict[K, Any]:
 
 @contextmanager
 def keeping_shards(keep: bool) -> Iterator[None]:
-    """Within the block, `for_saving` gathers no weights."""
+    """Makes `for_saving` leave weights sharded within the block, if `keep` is true."""
     token = _keeping_shards.set(keep)
     try:
         yield
@@ -85,12 +88,15 @@ def keeping_shards(keep: bool) -> Iterator[None]:
 
 
 def is_gathered(tensor: Tensor) -> bool:
-    """Whether it is a copy that `for_saving` made, which training will not change."""
+    """Returns whether the tensor is a copy that `for_saving` made, which training will not change."""
     return tensor in _copies
 
 
 def _buckets(tensors: Mapping[K, DTensor]) -> Iterator[dict[K, DTensor]]:
-    """A collective costs about a millisecond however small it is, and a checkpoint has thousands of tensors."""
+    """Yields the tensors in groups of one dtype, to be gathered together.
+
+    A collective costs about a millisecond however small it is, and a checkpoint has thousands of tensors.
+    """
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors.values()):
         bucket: dict[K, DTensor] = {}
         size = 0
@@ -119,7 +125,7 @@ def _gathered(tensors: Sequence[DTensor]) -> list[Tensor]:
 
 
 def total_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
-    """The L2 norm of all values, on `device` and the same on every rank."""
+    """Returns the L2 norm over all the tensors and all their shards, on `device` and the same on every rank."""
     tensors = list(tensors)
     parts = [local(tensor).float() for tensor in tensors]
     norm = nn.utils.get_total_norm([part for part in parts if part.numel()]).to(device)
@@ -131,6 +137,6 @@ def total_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
 
 
 def local_bytes(tensors: Iterable[Tensor]) -> int:
-    """The memory that this rank holds for the tensors, padding included."""
+    """Returns the bytes that this rank holds for the tensors, padding included."""
     storages = (local(tensor).untyped_storage() for tensor in tensors)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

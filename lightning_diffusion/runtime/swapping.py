@@ -1,6 +1,6 @@
-"""Frozen blocks that live in the host's memory, and pass through two buffers on the device.
+"""Block swapping: frozen blocks stay in host memory, and are copied into two buffers on the GPU as they are needed.
 
-They never change, so they only travel one way. While one block runs, the next is copied on a stream of its own.
+Their weights never change, so nothing is copied back. While one block runs, the next is copied on a separate stream.
 """
 
 from collections.abc import Sequence
@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# torch rounds pinned memory up to a power of two, which only a block's last piece then pays for.
+# torch rounds pinned memory up to a power of two. With pieces of this size, only a block's last piece wastes any.
 _PIECE_BYTES = 2**26
 
 
 class Swapper(nn.Module):
-    """Any order of requests gives the right bytes. It fetches ahead in the order that it saw the last time."""
+    """A store of blocks that may be fetched in any order. It prefetches in the order that it saw last time."""
 
     slots: Tensor
 
     def __init__(self, blocks: Sequence[Tensor]) -> None:
-        """Each block is a run of bytes."""
+        """Stores the blocks, each of which is a flat tensor of bytes."""
         super().__init__()
         self.stored = [list(block.split(_PIECE_BYTES)) for block in blocks]
         self.host_bytes = sum(map(len, blocks))
@@ -27,18 +27,18 @@ class Swapper(nn.Module):
         self._device: torch.device | None = None
         self._stream: Any = None
         self._held: list[int | None] = [None, None]
-        self._latest: tuple[int | None, int | None] = (None, None)  # the block before the running one, and that
+        self._latest: tuple[int | None, int | None] = (None, None)  # the previous and the current block
         self._following: dict[tuple[int | None, int | None], int] = {}
 
     def fetch(self, block: int, start: int, stop: int) -> Tensor:
-        """Valid until another block is fetched."""
+        """Returns bytes `start:stop` of a block, on the device. They are valid until another block is fetched."""
         if self._device != self.slots.device:
-            self._settle()
+            self._set_up_device()
         if block != self._latest[1]:
-            self._turn_to(block)
+            self._switch_to(block)
         return self.slots[self._held.index(block), start:stop]
 
-    def _settle(self) -> None:
+    def _set_up_device(self) -> None:
         self._device, self._stream = self.slots.device, None
         self._held, self._latest = [None, None], (None, None)
         if self.slots.is_cuda:
@@ -46,7 +46,7 @@ class Swapper(nn.Module):
             for pieces in self.stored:
                 pieces[:] = [piece if piece.is_meta else piece.pin_memory() for piece in pieces]
 
-    def _turn_to(self, block: int) -> None:
+    def _switch_to(self, block: int) -> None:
         before = self._latest[1]
         self._following[self._latest], self._latest = block, (before, block)
         self._send(block, keeping=before)

@@ -1,4 +1,4 @@
-"""Working through many files at once, with progress."""
+"""Processing many items in a thread pool, with a progress bar."""
 
 import os
 from collections import deque
@@ -15,7 +15,7 @@ R = TypeVar("R")
 def map_in_threads(
     function: Callable[[T], R], items: Sequence[T], title: str | None = None, threads: int | None = None
 ) -> Iterator[R]:
-    """Results in order, computed only a little ahead of the reader so that memory stays bounded."""
+    """Yields `function` of each item in order, computing only a few results ahead so that memory stays bounded."""
     threads = min(16, os.cpu_count() or 1) if threads is None else max(1, threads)
     title = title if items else None
     waiting: deque[Future[R]] = deque()

@@ -1,4 +1,4 @@
-"""Samples side by side, as one labelled picture and as a page that needs no other file."""
+"""Comparing samples side by side, in a labelled image grid and a self-contained HTML page."""
 
 import base64
 import io
@@ -36,7 +36,7 @@ class Row(NamedTuple):
     strength: float | None
     loss: float | None
     files: Sequence[Path]  # one for each column
-    settings: Sequence[str] = ()  # those in which the rows differ
+    settings: Sequence[str] = ()  # the settings in which the rows differ
 
     def label(self) -> list[str]:
         strength = [] if self.strength is None else [f"strength {self.strength:g}"]
@@ -50,7 +50,7 @@ def check_page_replaceable(out: Path) -> None:
 
 
 def write_comparison(out: Path, rows: Sequence[Row], columns: Sequence[Column], losses_compare: bool) -> None:
-    """Marks the lowest validation loss only if all were measured alike, as `losses_compare` says."""
+    """Writes the grid and the page. The lowest validation loss is marked only if `losses_compare` (measured alike)."""
     count = len(rows) * len(columns)
     grid = _grid(rows, columns, _cell_side(rows[0].files, count, _GRID_PIXELS, _LARGEST_CELL))
     save_png(torch.from_numpy(to_array(grid)), out / GRID, {"seed": "several"})
@@ -76,7 +76,7 @@ def _cell_side(files: Sequence[Path], count: int, pixels: float, largest: int) -
 
 
 def _fitted(path: Path, side: int) -> Image.Image:
-    """Tiny pictures are enlarged without smoothing."""
+    """Returns the image resized so that its longer edge is `side`. Small images are enlarged without smoothing."""
     image = open_image(path)
     zoom = side / max(image.size)
     size = max(1, round(image.width * zoom)), max(1, round(image.height * zoom))

@@ -1,4 +1,4 @@
-"""What every recipe's `sample` has in common."""
+"""The output paths, metadata and overwrite checks that every recipe's `sample` shares."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ from lightning_diffusion.sampling.npz_batches import is_our_batch, names_a_batch
 
 log = logging.getLogger(__name__)
 
-# An .npy file has no room for notes, but its header may have any padding. Ours is known by being longer than NumPy's.
+# An .npy file has no metadata, but its header may be padded. This length, longer than NumPy's, marks it as a sample.
 _NPY_HEADER = 374
 _NPY_START = b"\x93NUMPY\x01\x00" + _NPY_HEADER.to_bytes(2, "little")
 
@@ -37,7 +37,7 @@ class SampleRequest:
 
 
 def sample_notes(sampling: Any, choices: Mapping[str, Any]) -> dict[str, str]:
-    """Returns the settings that shape a sample, for its file. A path becomes its name, since files get shared."""
+    """Returns the sampling settings as file metadata. Paths are cut to their last part, since samples get shared."""
     options = {key: value.name if isinstance(value, Path) else value for key, value in vars(sampling).items()}
     used = {key: value for key, value in options.items() if key not in ("prompt", "prompts") and value is not None}
     return {"settings": json.dumps({**used, **choices}, default=str)}
@@ -56,12 +56,15 @@ def save_undecoded(sample: Tensor, path: Path) -> None:
 
 
 def check_replaceable(paths: Iterable[Path], pictures: Mapping[Path, Path] | None = None) -> None:
-    """Only earlier samples may be replaced. `pictures` vouch for kinds of file that cannot say so themselves."""
+    """Refuses to overwrite any file that is not an earlier sample. Every rank must call this.
+
+    `pictures` maps a file whose format cannot mark it as a sample to an image that is checked in its place.
+    """
     present = sorted(path for path in paths if path.exists())
     for path in present:
         if not _is_sample((pictures or {}).get(path, path)):
             raise UserError(f"{path} exists and is not an earlier sample. Choose another out=.")
-    if ranks.highest(len(present)):  # Asking also keeps each rank from writing until all have looked.
+    if ranks.highest(len(present)):  # This is also a barrier: no rank writes until all have checked.
         log.info("Replacing earlier samples: %s.", listing([path.name for path in present], 3))
 
 

@@ -48,7 +48,7 @@ def preview_grid(module: ImageGenerator, sampling: Any, count: int, batch_size: 
 
 
 def write_images(module: ImageGenerator, request: SampleRequest, sampling: Any, notes: Mapping[str, str]) -> None:
-    """Writes a file for each seed and a grid with these `notes`, or one `.npz` batch."""
+    """Writes a file for each seed and a grid with `notes` as its metadata, or else one `.npz` batch."""
     if names_a_batch(request.out):
         _write_batch(module, request, sampling)
         return
@@ -102,9 +102,9 @@ def _write_sample(module: ImageGenerator, request: SampleRequest, seed: int, sam
 
 
 def _check_destination(request: SampleRequest) -> None:
-    """Earlier samples may be replaced, but datasets number their pictures the same way."""
+    """Refuses to overwrite files other than earlier samples, since datasets number their images the same way."""
     ending = ".png" if request.decode else ".npy"
     paths = {request.path(seed, ending) for seed in request.seeds}
-    check_replaceable([*paths, *[request.out / "grid.png"] * request.decode])
+    check_replaceable([*paths, request.out / "grid.png"] if request.decode else paths)
     if others := len(set(request.out.glob("[0-9]" * 6 + f"*{ending}")) - paths):
         log.info("%s also holds %s samples of other seeds, which stay as they are.", request.out, others)

@@ -1,6 +1,6 @@
 """The `.npz` sample batches of ADM (Dhariwal and Nichol, 2021): `arr_0` is uint8 (N, height, width, 3).
 
-50,000 pictures of 256 px take 10 GB, so they are read and written a few at a time.
+50,000 images of 256 px take 10 GB, so they are read and written a few at a time.
 """
 
 import math
@@ -39,7 +39,7 @@ def is_our_batch(path: Path) -> bool:
 
 
 class SampleBatch:
-    """Reading in ascending order is fast, also if the file is compressed."""
+    """A reader for the images of an `.npz` batch. Reading in ascending order is fast, even from a compressed file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -61,7 +61,7 @@ class SampleBatch:
         return self.shape[0]
 
     def read(self, indices: Sequence[int]) -> Tensor:
-        """uint8 (N, channels, height, width)."""
+        """Returns the images at `indices` as uint8 (N, channels, height, width)."""
         size, pictures = math.prod(self.shape[1:]), []
         with _reading(self.path):
             for index in indices:
@@ -79,7 +79,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def write_batch(path: Path, batches: Iterable[Tensor], count: int, labels: Sequence[int] | None = None) -> None:
-    """From uint8 (N, channels, height, width), `count` pictures in all. Grey ones get three channels."""
+    """Writes `count` images from uint8 batches of shape (N, channels, height, width). Grey images become RGB."""
     with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.comment = _OURS
         with archive.open(_PICTURES, "w", force_zip64=True) as entry:
