@@ -15,18 +15,25 @@ from lightning_diffusion.errors import UserError
 Prediction = Literal["epsilon", "v_prediction"]
 Spacing = Literal["trailing", "leading"]
 
-_LEAST_ALPHA_BAR = 2**-24  # As in diffusers' solvers, which work with the noise over the signal.
+_LEAST_ALPHA_BAR = 2**-24  # As in diffusers' solvers, which divide the noise scale by the signal scale.
 
 
 @dataclass(frozen=True, kw_only=True)
 class DDPMSampling(SamplerOptions):
+    """The sampling options of a DDPM.
+
+    Args:
+        solver: The ODE solver: `ddim`, `euler` or `dpmpp_2m`.
+        spacing: The timestep spacing. `trailing` starts from the last timestep; `leading` is diffusers' default.
+    """
+
     solver: str = "ddim"
     spacing: Spacing = "trailing"
 
 
 @dataclass(frozen=True, eq=False)
 class DDPM(Objective):
-    """With ᾱ the cumulative product of 1 − β, a = √ᾱ and s = √(1 − ᾱ), the network sees a·x₀ + s·ε.
+    """The DDPM objective, whose network sees a·x₀ + s·ε, with a = √ᾱ, s = √(1 − ᾱ), ᾱ the cumulative product of 1 − β.
 
     It predicts ε, or v = a·ε − s·x₀. `min_snr_gamma` weights the loss as in Hang et al. (2023). `clip` bounds a
     sampler's x₀ to ±1. `draw` names the timesteps' random stream.
@@ -53,7 +60,7 @@ class DDPM(Objective):
         return Noised(a * clean + s * noise, timesteps, noise if epsilon else a * noise - s * clean, weight)
 
     def levels(self, options: DDPMSampling) -> list[NoiseLevel]:
-        """`trailing` starts at the last timestep, which zero terminal SNR relies on."""
+        """Returns the noise levels to visit. `trailing` starts at the last timestep, which zero terminal SNR needs."""
         total, steps = len(self.alpha_bars), options.steps
         if options.spacing == "trailing":
             times = [round(total - index * total / steps) - 1 for index in range(steps)]
@@ -77,6 +84,6 @@ class DDPM(Objective):
             raise UserError(f"steps={options.steps} is more than the model's {len(self.alpha_bars)} timesteps.")
 
     def sampler(self, options: DDPMSampling, first: NoiseLevel) -> tuple[Sampler, float]:
-        # Each starts as diffusers' scheduler of its name does, so that a seed gives the same picture there.
+        # Each solver scales its initial noise as diffusers' scheduler does, so that a seed gives the same image there.
         scale = first.noise if (options.solver, options.spacing) == ("euler", "trailing") else 1.0
         return euler if options.solver == "ddim" else SAMPLERS[options.solver], scale

@@ -19,7 +19,7 @@ _GENERAL_FORM = ("heun", "euler")  # The solvers of `sample_edm`.
 
 
 class EDM(SigmaObjective):
-    """D = (σ_d²/v)·x + (σ·σ_d/√v)·F(x/√v, ln(σ)/4), with v = σ² + σ_d²."""
+    """The EDM objective, with the denoiser D = (σ_d²/v)·x + (σ·σ_d/√v)·F(x/√v, ln(σ)/4), where v = σ² + σ_d²."""
 
     own_solvers = _GENERAL_FORM
 
@@ -48,7 +48,9 @@ class EDM(SigmaObjective):
 
     def check(self, options: SamplerOptions) -> None:
         super().check(options)
-        for name in () if options.solver in _GENERAL_FORM else ("churn", "schedule", "scaling"):
+        if options.solver in _GENERAL_FORM:
+            return
+        for name in ("churn", "schedule", "scaling"):
             if getattr(options, name) != getattr(EDMSampling, name):
                 raise UserError(f"{name} applies only with solver=heun or euler.")
 
@@ -59,7 +61,7 @@ class EDM(SigmaObjective):
         options: EDMSampling,
         fresh_noise: Callable[[], Tensor] | None = None,
     ) -> Tensor:
-        """Churn takes its noise from `fresh_noise`, or else from torch's own generator."""
+        """Returns samples from unit `noise`. Churn draws from `fresh_noise`, or else from torch's global generator."""
         if options.solver not in _GENERAL_FORM:
             return super().sample(network, noise, options)
         self.check(options)
@@ -74,7 +76,7 @@ class EDM(SigmaObjective):
 
 
 def _preconditioning(sigma: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The paper's c_skip, c_out and 1/c_in."""
+    """Returns the paper's c_skip, c_out and 1/c_in."""
     variance = sigma**2 + SIGMA_DATA**2
     root = variance.sqrt()
     return SIGMA_DATA**2 / variance, sigma * SIGMA_DATA / root, root

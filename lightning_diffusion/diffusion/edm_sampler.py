@@ -15,7 +15,19 @@ from lightning_diffusion.diffusion.samplers import SamplerOptions
 
 @dataclass(frozen=True, kw_only=True)
 class EDMSampling(SamplerOptions):
-    """`churn`, `churn_min`, `churn_max` and `churn_noise` are the paper's S_churn, S_min, S_max and S_noise."""
+    """The options of EDM's sampler.
+
+    Args:
+        steps: The number of sampling steps. Heun's solver takes 2 × `steps` − 1 forward passes.
+        solver: The ODE solver: `heun`, `euler` or `dpmpp_2m`; flow-matching models also take `midpoint`.
+        discretization: The spacing of noise levels: `edm`, `ve`, `vp` or `iddpm`.
+        schedule: The noise schedule σ(t): `linear`, `ve` or `vp`.
+        scaling: The signal scaling s(t): `none` or `vp`.
+        churn: How much fresh noise the stochastic sampler adds (EDM's S_churn); 0 is deterministic.
+        churn_min: The lowest σ at which churn applies (S_min).
+        churn_max: The highest σ at which churn applies (S_max); by default there is no limit.
+        churn_noise: The factor on the standard deviation of churn's noise (S_noise).
+    """
 
     steps: Annotated[int, Field(ge=2, le=10_000)] = 40
     solver: str = "heun"
@@ -31,7 +43,7 @@ class EDMSampling(SamplerOptions):
 def sample_edm(
     denoiser: Callable[[Tensor, float], Tensor], noise: Tensor, fresh_noise: Callable[[], Tensor], options: EDMSampling
 ) -> Tensor:
-    """Integrate dx/dt = (σ′/σ + s′/s)·x − (σ′·s/σ)·D(x/s, σ) down to σ = 0, in float64.
+    """Integrates dx/dt = (σ′/σ + s′/s)·x − (σ′·s/σ)·D(x/s, σ) down to σ = 0, in float64.
 
     `noise` has unit variance. With churn, `fresh_noise` is called once for every step, whether or not the step uses it.
     """

@@ -15,20 +15,26 @@ from lightning_diffusion.diffusion.objective import Noised, SigmaObjective, for_
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.diffusion.samplers import Denoised, NoiseLevel, SamplerOptions
 
-# Of a state and a time, which is the same for the whole batch.
+# Maps a state and a time, which the whole batch shares, to the velocity.
 Velocity = Callable[[Tensor, float], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
 class FlowSampling(SamplerOptions):
-    mu: TimeShift = 0.0  # shifts the steps towards the noise
+    """The sampling options of a rectified flow.
+
+    Args:
+        mu: The time shift of a flow-matching model, which moves its steps towards high noise.
+    """
+
+    mu: TimeShift = 0.0
 
 
 class Flow(SigmaObjective):
-    """The network sees (1 − t)·x₀ + t·ε, and predicts the velocity ε − x₀.
+    """The flow-matching objective, whose network sees (1 − t)·x₀ + t·ε and predicts the velocity ε − x₀.
 
-    `draw_time` replaces the logit-normal t. The network is told `time_scale`·t, or with `data_at_one`, time runs the
-    other way for it, and so does the velocity.
+    `draw_time` replaces the logit-normal draw of t. The network's timestep is `time_scale`·t. With `data_at_one` it is
+    `time_scale`·(1 − t), and the predicted velocity has the opposite sign.
     """
 
     own_solvers = ("euler", "midpoint", "heun")
@@ -52,7 +58,7 @@ class Flow(SigmaObjective):
         return NoiseLevel(1 - time, time, self._model_time(time))
 
     def denoise(self, network: Network, x: Tensor, sigma: Tensor) -> Tensor:
-        """D = x_t − t·v(x_t, t), where t = σ/(1 + σ) and x_t = (1 − t)·x."""
+        """Returns D = x_t − t·v(x_t, t), where t = σ/(1 + σ) and x_t = (1 − t)·x."""
         sigma = sigma.float()
         time = sigma / (1 + sigma)
         state = x.float() / per_example(1 + sigma, x)
@@ -70,7 +76,7 @@ class Flow(SigmaObjective):
         return list(map(self._level, self.times(options)))
 
     def times(self, options: Any) -> list[float]:
-        """Those that a sampler visits, from 1 to 0."""
+        """Returns the times that a sampler visits, from 1 to 0."""
         return flow_times(options.steps, options.mu)
 
     def denoised(self, network: Network, x: Tensor, level: NoiseLevel) -> Denoised:
@@ -90,18 +96,24 @@ class Flow(SigmaObjective):
 
 
 def shifted(u: Tensor, mu: float) -> Tensor:
-    """m·u / (1 + (m − 1)·u) with m = exp(μ): more time near the noise, as large pictures need (Esser et al., 2024)."""
+    """Returns the shifted times m·u / (1 + (m − 1)·u), with m = exp(μ).
+
+    A positive μ spends more time at high noise, as large images need (Esser et al., 2024).
+    """
     m = math.exp(mu)
     return m * u / (m * u + (1 - u))
 
 
 def flow_times(steps: int, mu: float = 0.0) -> list[float]:
-    """`steps` + 1 times, from 1 to 0."""
+    """Returns `steps` + 1 times from 1 to 0, evenly spaced and then shifted by `mu`."""
     return shifted(torch.linspace(1, 0, steps + 1, dtype=torch.float64), mu).tolist()
 
 
 def integrate(velocity: Velocity, x: Tensor, times: Sequence[float], solver: str = "euler") -> Tensor:
-    """The second-order solvers take two evaluations a step, except that Heun's takes one to reach t = 0."""
+    """Integrates dx/dt = `velocity` through `times`, and returns the final state.
+
+    The second-order solvers take two evaluations a step, except that Heun's takes one to reach t = 0.
+    """
     for now, later in pairwise(times):
         slope = velocity(x, now)
         if solver == "midpoint":

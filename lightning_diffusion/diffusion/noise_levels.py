@@ -15,13 +15,15 @@ _VP_START = 1e-3
 
 @dataclass(frozen=True)
 class NoiseSchedule:
+    """A noise schedule σ(t), with its derivative and its inverse, `time`."""
+
     sigma: Callable[[float], float]
     derivative: Callable[[float], float]
     time: Callable[[float], float]
 
 
 def _vp_schedule(beta_d: float, beta_min: float) -> NoiseSchedule:
-    """σ(t) = √(exp(β_d·t²/2 + β_min·t) − 1)"""
+    """Returns the variance-preserving schedule σ(t) = √(exp(β_d·t²/2 + β_min·t) − 1)."""
 
     def sigma(t: float) -> float:
         return math.sqrt(math.expm1(beta_d * t**2 / 2 + beta_min * t))
@@ -39,7 +41,7 @@ _RANGES = {"edm": (0.002, 80.0), "ve": (0.02, 100.0), "vp": (_VP.sigma(_VP_START
 
 
 def noise_schedule(name: ScheduleName, discretization: Discretization) -> NoiseSchedule:
-    """σ(t). The `vp` schedule is fitted to span the discretization's range between t = 0.001 and 1."""
+    """Returns the named schedule σ(t). `vp` is fitted to span the discretization's range between t = 0.001 and 1."""
     if name == "linear":
         return NoiseSchedule(lambda t: t, lambda t: 1.0, lambda level: level)
     if name == "ve":
@@ -50,7 +52,7 @@ def noise_schedule(name: ScheduleName, discretization: Discretization) -> NoiseS
 
 
 def noise_levels(discretization: Discretization, steps: int) -> list[float]:
-    """`steps` ≥ 2 values of σ, from high to low."""
+    """Returns `steps` values of σ, from high to low. `steps` must be at least 2."""
     low, high = _RANGES[discretization]
     fractions = [index / (steps - 1) for index in range(steps)]
     if discretization == "edm":

@@ -13,7 +13,7 @@ from lightning_diffusion.errors import UserError, suggestion
 
 
 class Noised(NamedTuple):
-    """A training example as the network meets it. `weight` is that of each example's mean squared error."""
+    """A noised training batch: the network's input, timestep and target, and each example's loss weight."""
 
     input: Tensor
     time: Tensor
@@ -22,7 +22,9 @@ class Noised(NamedTuple):
 
 
 class Objective(ABC):
-    # The solvers that it has beyond those that suit every objective.
+    """A diffusion objective, which defines how examples are noised, the loss, and how to sample."""
+
+    # The solvers that this objective offers besides those of `SAMPLERS`.
     own_solvers: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
@@ -31,7 +33,7 @@ class Objective(ABC):
 
     @abstractmethod
     def levels(self, options: Any) -> list[NoiseLevel]:
-        """The levels that a sampler visits, down to one without noise."""
+        """Returns the noise levels that a sampler visits, down to one without noise."""
 
     @abstractmethod
     def denoised(self, network: Network, x: Tensor, level: NoiseLevel) -> Denoised: ...
@@ -44,13 +46,14 @@ class Objective(ABC):
         noise: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
-        """One value per example. `mask` weights each value's squared error."""
+        """Returns each example's weighted mean squared error. `mask` weights each element's squared error."""
         example = self.noised(clean, random.normal("noise", *clean.shape[1:]) if noise is None else noise, random)
         error = (network(example.input, example.time).float() - example.target).square()
         error = (error if mask is None else error * mask).flatten(1).mean(1)
         return error if example.weight is None else error * example.weight
 
     def check(self, options: SamplerOptions) -> None:
+        """Refuses a solver that this objective lacks, and a reversed `guidance_interval`."""
         if options.solver not in (solvers := {*SAMPLERS, *self.own_solvers}):
             raise UserError(
                 f"solver={options.solver} is not valid for this model. {suggestion(options.solver, solvers)}"
@@ -59,7 +62,7 @@ class Objective(ABC):
             raise UserError("guidance_interval must be [low,high], where 0 is a clean sample and 1 is pure noise.")
 
     def sample(self, network: GuidableNetwork, noise: Tensor, options: Any) -> Tensor:
-        """A batch of samples from unit `noise`."""
+        """Returns a batch of samples, starting from unit `noise`."""
         self.check(options)
         levels = self.levels(options)
 
@@ -70,12 +73,12 @@ class Objective(ABC):
         return sampler(denoiser, scale * noise.float(), levels)
 
     def sampler(self, options: Any, first: NoiseLevel) -> tuple[Sampler, float]:
-        """The sampler, and the deviation of the noise that it starts from."""
+        """Returns the sampler and the standard deviation of its initial noise."""
         return SAMPLERS[options.solver], first.noise
 
 
 class SigmaObjective(Objective):
-    """One whose network can be read as a denoiser of x₀ + σ·ε at any σ, with ln σ ~ N(mean, deviation²) in training."""
+    """An objective whose network acts as a denoiser of x₀ + σ·ε at any σ. Training draws ln σ ~ N(mean, deviation²)."""
 
     def __init__(self, mean: float, deviation: float) -> None:
         self.mean, self.deviation = mean, deviation
@@ -85,12 +88,13 @@ class SigmaObjective(Objective):
 
     @abstractmethod
     def denoise(self, network: Network, x: Tensor, sigma: Tensor) -> Tensor:
-        """D(x, σ), in float32 whatever the network uses."""
+        """Returns the denoised estimate D(x, σ), in float32 whatever the network's precision."""
 
     @abstractmethod
     def loss_weight(self, sigma: Tensor) -> Tensor:
-        """What turns the denoiser's squared error into the network's."""
+        """Returns the factor that turns the denoiser's squared error into that of the network's raw output."""
 
 
 def for_each(time: float, x: Tensor) -> Tensor:
+    """Returns `time` repeated for each example of `x`."""
     return torch.full((len(x),), time, device=x.device)

@@ -21,7 +21,7 @@ def _top_bits(z: Tensor, count: int) -> Tensor:
 
 
 def splitmix64(state: Tensor | int, counter: Tensor) -> Tensor:
-    """Output number `counter` of the generator started at `state`, as int64."""
+    """Returns output number `counter` of the generator started at `state`, as int64."""
     z = (counter + 1) * _GAMMA + state
     z = (z ^ _top_bits(z, 34)) * _MULTIPLIER_1
     z = (z ^ _top_bits(z, 37)) * _MULTIPLIER_2
@@ -33,36 +33,36 @@ def _digest(text: str) -> int:
 
 
 def example_keys(seed: int, purpose: str, positions: Tensor) -> Tensor:
-    """One key for each position. Different purposes give unrelated keys."""
+    """Returns a random key for each position. Different purposes give unrelated keys."""
     return splitmix64(_digest(f"{seed}/{purpose}"), positions)
 
 
 def shuffled(seed: int, purpose: str, count: int) -> Tensor:
-    """A permutation of 0 … count − 1 that stays the same across library versions."""
+    """Returns a permutation of 0 … count − 1 that stays the same across library versions."""
     return example_keys(seed, purpose, torch.arange(count)).argsort()
 
 
 class ExampleRandom:
-    """Draws with one row per example. Each `name` is an independent stream, so adding a draw changes no other."""
+    """A random generator with a row per example. Each `name` is its own stream, so adding a draw changes no other."""
 
     def __init__(self, keys: Tensor) -> None:
         self.keys = keys
 
     @classmethod
     def for_seeds(cls, seeds: Sequence[int], device: torch.device) -> "ExampleRandom":
-        """A row for each sample's seed, which is the same in any batch and on any device."""
+        """Returns a generator with a row for each sample's seed. Its draws match in any batch and on any device."""
         keys = [example_keys(seed, "sample", torch.zeros(1, dtype=torch.int64)) for seed in seeds]
         return cls(torch.cat(keys).to(device))
 
     def branch(self, name: str) -> "ExampleRandom":
-        """Unrelated draws for the same examples."""
+        """Returns an independent generator for the same examples."""
         return ExampleRandom(self._bits(f"branch {name}", 1)[:, 0])
 
     def _bits(self, name: str, count: int) -> Tensor:
         return splitmix64((self.keys ^ _digest(name))[:, None], torch.arange(count, device=self.keys.device))
 
     def uniform(self, name: str, *shape: int) -> Tensor:
-        """float32 values strictly between 0 and 1."""
+        """Returns float32 values strictly between 0 and 1, of shape (examples, *shape)."""
         values = (_top_bits(self._bits(name, math.prod(shape)), 23).float() + 0.5) / 2**23
         return values.view(len(self.keys), *shape)
 

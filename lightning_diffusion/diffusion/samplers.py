@@ -1,4 +1,4 @@
-"""Samplers that suit every objective. A new one is a function and a line in `SAMPLERS`."""
+"""Samplers that work with every objective. To add one, write a function and list it in `SAMPLERS`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from lightning_diffusion.config.build import Fraction
 
 
 class NoiseLevel(NamedTuple):
-    """At this level x = signal·x₀ + noise·ε, and the network is told `time`."""
+    """A noise level, at which x = signal·x₀ + noise·ε and the network's timestep is `time`."""
 
     signal: float
     noise: float
@@ -21,7 +21,7 @@ class NoiseLevel(NamedTuple):
 
     @property
     def log_ratio(self) -> float:
-        """λ = ln(signal/noise)"""
+        """Half the log signal-to-noise ratio, λ = ln(signal/noise)."""
         return math.log(self.signal / self.noise) if self.signal else -math.inf
 
 
@@ -33,13 +33,21 @@ class Denoised(NamedTuple):
 
 
 Denoiser = Callable[[Tensor, NoiseLevel], Denoised]
-# Takes x at the first level to the last, which has no noise.
+# Integrates x from the first noise level to the last, which has no noise.
 Sampler = Callable[[Denoiser, Tensor, Sequence[NoiseLevel]], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerOptions:
-    """The sampling keys of every recipe; see docs/sampling.md."""
+    """The sampling options that every recipe has; see docs/sampling.md.
+
+    Args:
+        steps: The number of sampling steps.
+        solver: The ODE solver: `euler`, `dpmpp_2m`, or one of the objective's own.
+        guidance: The scale of classifier-free guidance; 1 turns it off.
+        guidance_rescale: From 0 to 1, how far guided predictions are scaled to the conditional standard deviation.
+        guidance_interval: The noise levels `[low,high]` at which guidance applies, from 0 (clean) to 1 (pure noise).
+    """
 
     steps: Annotated[int, Field(gt=0, le=10_000)] = 50
     solver: str = "euler"
@@ -53,7 +61,7 @@ class SamplerOptions:
 
 
 def euler(denoiser: Denoiser, x: Tensor, levels: Sequence[NoiseLevel]) -> Tensor:
-    """Euler's method on the probability-flow ODE, which for a DDPM is DDIM (Song, Meng and Ermon, 2021)."""
+    """Runs Euler's method on the probability-flow ODE, which for a DDPM is DDIM (Song, Meng and Ermon, 2021)."""
     for level, following in pairwise(levels):
         clean, noise = denoiser(x, level)
         x = following.signal * clean + following.noise * noise
@@ -61,7 +69,7 @@ def euler(denoiser: Denoiser, x: Tensor, levels: Sequence[NoiseLevel]) -> Tensor
 
 
 def dpmpp_2m(denoiser: Denoiser, x: Tensor, levels: Sequence[NoiseLevel]) -> Tensor:
-    """DPM-Solver++(2M) (Lu et al., 2022): x₀ is extrapolated in λ from the last two estimates."""
+    """Samples with DPM-Solver++(2M) (Lu et al., 2022), which extrapolates x₀ in λ from the last two estimates."""
     earlier: tuple[Tensor, float] | None = None
     for level, following in pairwise(levels):
         clean = estimate = denoiser(x, level).clean

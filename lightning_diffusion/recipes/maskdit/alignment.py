@@ -1,4 +1,4 @@
-"""Representation alignment (REPA; Yu et al., 2025): a block learns to predict DINOv2's view of the clean picture."""
+"""Representation alignment (REPA; Yu et al., 2025): a block learns to predict DINOv2's features of the clean image."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ class Teacher(Frozen):
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor, grid: int) -> Tensor:
-        """(B, grid², width), of uint8 pictures resized so that the teacher's patches are the student's."""
+        """Returns features (B, grid², width) of uint8 images, resized so that the teacher's patches match the DiT's."""
         network = self.on(pixels.device)
         x = dinov2_input(pixels, grid * network.config.patch_size)
         return network(x).last_hidden_state[:, -(grid**2) :]  # after the class and register tokens
@@ -51,19 +51,19 @@ class Projector(nn.Sequential):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        """Unit vectors, in float32."""
+        """Returns the projected tokens as float32 unit vectors."""
         return F.normalize(super().forward(input).float(), dim=-1)
 
 
 def aligned_block(depth: int, index: int | None) -> int:
-    """By default the eighth block, or in a model of up to 12, the one that ends the first third."""
+    """Returns the block to align: by default the eighth, or with up to 12 blocks, the last of the first third."""
     if index is not None and index >= depth:
         raise UserError(f"model.repa_block={index} is not one of the blocks 0 to {depth - 1}.")
     return (7 if depth > 12 else max(0, depth // 3 - 1)) if index is None else index
 
 
 def alignment_loss(predicted: Tensor, features: Tensor, patches: Tensor | None) -> Tensor:
-    """Per example, the mean negative cosine similarity over the `patches` (None: all) that were predicted."""
+    """Returns each example's mean negative cosine similarity over the predicted `patches` (None: all)."""
     if patches is not None:
         features = features.take_along_dim(patches[..., None], dim=1)
     return -(predicted * F.normalize(features.float(), dim=-1)).sum(-1).mean(1)

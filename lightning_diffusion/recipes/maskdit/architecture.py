@@ -15,7 +15,7 @@ SIZES = {
     "H": (1280, 32, 16, 512, 8, 16),
 }
 
-# The parts of the modern block, none of which the original has.
+# The options of the modern block, none of which Anima-Lab/MaskDiT has.
 MODERN = ("rms_norm", "swiglu", "rope", "qk_norm")
 
 
@@ -68,7 +68,10 @@ class Architecture:
 
 
 def preset_numbers(preset: str, resolution: int) -> dict[str, int]:
-    """The sizes of `DiT-XL/2`, `XL/2` or `XL`. Without a patch size, one is chosen that gives at most 8×8 tokens."""
+    """Returns the sizes of a preset such as `DiT-XL/2`, `XL/2` or `XL`.
+
+    If the name has no patch size, the smallest that gives at most 8×8 tokens is chosen, or else the largest that fits.
+    """
     match = re.fullmatch(r"(?:DiT-)?(\w+)(?:/([1-9]\d*))?", preset, re.IGNORECASE)
     sizes = {name.lower(): numbers for name, numbers in SIZES.items()}
     if not match or match[1].lower() not in sizes:

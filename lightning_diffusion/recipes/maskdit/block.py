@@ -9,13 +9,13 @@ from torch.nn import functional as F
 from lightning_diffusion.recipes.maskdit.architecture import Architecture
 from lightning_diffusion.recipes.maskdit.layers import Modulation, modulate, normalize
 
-_FEW_TOKENS = 256  # Up to here, the matrix of scores is a small part of a block's activations.
+_FEW_TOKENS = 256  # Up to here, the attention matrix is a small part of a block's activations.
 
 
 def rotary_table(grid: int, head_width: int, leading: int = 0) -> Tensor:
-    """(tokens, head_width/2, 2): the cosine and sine of [col·ω, row·ω], ω_i = 100^(−4i/head_width).
+    """Returns the RoPE table (tokens, head_width/2, 2): cos and sin of [col·ω, row·ω], ω_i = 100^(−4i/head_width).
 
-    The `leading` tokens have no place in the picture, and are not turned.
+    The `leading` tokens have no position in the image, and are not rotated.
     """
     omega = 100 ** (-torch.arange(head_width // 4, dtype=torch.float64) * 4 / head_width)
     index = torch.arange(grid * grid)[:, None]
@@ -24,9 +24,9 @@ def rotary_table(grid: int, head_width: int, leading: int = 0) -> Tensor:
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """Turn each pair of neighbouring channels of (B, tokens, heads, width) by rows of `rotary_table`."""
+    """Applies RoPE: rotates each pair of adjacent channels of (B, tokens, heads, width) by rows of `rotary_table`."""
     pairs, rope = x.float().unflatten(-1, (-1, 2)), rope.unsqueeze(-3)
-    if torch.compiler.is_compiling():  # The compiler cannot fuse complex numbers; without it they are one pass.
+    if torch.compiler.is_compiling():  # torch.compile cannot fuse complex numbers; eagerly, they take one pass.
         (first, second), (cos, sin) = pairs.unbind(-1), rope.unbind(-1)
         turned = torch.stack([first * cos - second * sin, first * sin + second * cos], dim=-1)
     else:
@@ -41,8 +41,8 @@ def gelu(x: Tensor) -> Tensor:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Over (B, heads, tokens, width)."""
-    # On a CPU the fused kernel's backward pass is slow in bf16. (`plan` traces a card's tensors as cpu:0.)
+    """Returns scaled dot-product attention over tensors of shape (B, heads, tokens, width)."""
+    # On a CPU the fused kernel's backward pass is slow in bf16. (`plan` traces a GPU's tensors as cpu:0.)
     on_cpu = query.is_cpu and query.device.index is None
     if on_cpu and query.dtype == torch.bfloat16 and query.requires_grad and query.shape[2] <= _FEW_TOKENS:
         return (query * query.shape[3] ** -0.5 @ key.mT).softmax(-1) @ value
@@ -61,7 +61,7 @@ class Attention(nn.Module):
         # Unbinding before transposing lets the backward pass stack the three gradients without a second copy.
         query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
         if self.qk_gain is not None:
-            # One gain, since only the product of a query's and a key's matters.
+            # One gain is enough, since only the product of the query's gain and the key's matters.
             query, key = (normalize(query, rms=True) * self.qk_gain).to(value.dtype), normalize(key, rms=True)
         if rope is not None:
             query, key = rotate(query, rope), rotate(key, rope)
@@ -70,7 +70,7 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    """SwiGLU is 8/3 as wide inside, rounded up to a multiple of 16, which keeps the count of weights."""
+    """The block's MLP. SwiGLU's hidden width is 8/3·`width`, rounded up to a multiple of 16, for as many weights."""
 
     def __init__(self, width: int, swiglu: bool) -> None:
         super().__init__()
@@ -95,7 +95,7 @@ class DiTBlock(nn.Module):
         self.adaLN_modulation = Modulation(shape.width, width, 6)
 
     def forward(self, x: Tensor, condition: Tensor, rope: Tensor | None = None, exact: bool = False) -> Tensor:
-        """`exact` asks for fp32 whatever the run's precision, which needs weights that are held in fp32."""
+        """Applies the block. `exact` runs it in fp32 despite autocast, provided that its weights are stored in fp32."""
         if exact and self.attn.qkv.weight.dtype == torch.float32:
             with torch.autocast(x.device.type, enabled=False):
                 return self._compute(x.float(), condition.float(), rope)

@@ -19,7 +19,7 @@ def _zeroed(layer: nn.Module) -> nn.Module:
 
 
 def _channel_norm(x: Tensor) -> Tensor:
-    """Each pixel by itself, which with the channels last in memory needs no copy."""
+    """Layer-normalises each pixel over its channels, which needs no copy in the channels-last memory format."""
     return F.layer_norm(x.permute(0, 2, 3, 1), x.shape[1:2]).permute(0, 3, 1, 2)
 
 
@@ -36,7 +36,7 @@ class ConvBlock(nn.Module):
 
 
 class ConvNet(nn.Module):
-    """The first level has a position for each `patch`² pixels, and each further one halves the side.
+    """A U-Net whose first level has a position for each `patch`² pixels, and whose further levels each halve the side.
 
     A level has `depths` blocks on the way down and as many on the way up. With `early`, a second output layer follows
     the way down, for internal guidance.
@@ -68,7 +68,7 @@ class ConvNet(nn.Module):
             nn.Linear(2 * _FREQUENCIES, condition_width), nn.SiLU(), nn.Linear(condition_width, condition_width)
         )
         self.label = nn.Embedding(classes + 1, condition_width)
-        # One product serves all blocks, and Muon leaves it to AdamW.
+        # One linear layer computes the modulation of all blocks, and Muon leaves it to AdamW.
         self.modulation = _zeroed(nn.Linear(condition_width, sum(self.modulation_widths)))
         self.stem = nn.Conv2d(channels * patch**2, widths[0], 3, padding=1)
         self.positions = nn.Parameter(torch.zeros(*[resolution // self.stride] * 2, widths[-1]))
@@ -80,7 +80,7 @@ class ConvNet(nn.Module):
             self.early_head = _zeroed(nn.Conv2d(widths[-1], channels * self.stride**2, 3, padding=1))
 
     def forward(self, x: Tensor, time: Tensor, labels: Tensor, early: bool = False) -> Tensor:
-        """Label −1 is the null class. With `early`, the last output and the early one are stacked."""
+        """Returns the prediction, stacked with the early output if `early`. Label −1 is the null class."""
         dtype, last = self.stem.weight.dtype, len(self.depths) - 1
         angles = time.float()[:, None] * torch.linspace(3, -2, _FREQUENCIES, device=x.device).exp()
         condition = self.time(torch.cat([angles.cos(), angles.sin()], dim=1).to(dtype)) + self.label(labels + 1)

@@ -1,4 +1,4 @@
-"""Labelled pictures or latents, in any layout."""
+"""MaskDiT's data module, for labelled images or latents in any layout."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -97,7 +97,7 @@ class MaskDiTData(DiffusionData):
         )
 
     def assume(self, shape: tuple[int, int, int], classes: int, latents: bool = False) -> None:  # type: ignore[override]
-        """`shape` is that of a picture, or of its latent's moments."""
+        """Substitutes blank data for `plan`. `shape` is that of an image, or of its latent's moments."""
         if self.resolution or self.pictures:
             raise UserError("data.resolution and data.pictures cannot be planned without data.root.")
         records = np.broadcast_to(np.zeros(shape, np.float32 if latents else np.uint8), (max(2, classes), *shape))
@@ -117,7 +117,7 @@ class MaskDiTData(DiffusionData):
             return LabelledExamples(source, range(len(source)), self.flip, pictures), LabelledExamples(val, chosen)
         originals = len(source) // 2 if source.mirrored else len(source)
         train, held = self.hold_out(originals, source.hashes, self.val_size, self.val_max)
-        if source.mirrored:  # A held-out picture's mirror image must not be trained on.
+        if source.mirrored:  # A held-out image's mirror image must not be trained on.
             train = np.concatenate([train, train + originals])
         validation = LabelledExamples(source, held) if len(held) else None
         return LabelledExamples(source, train, self.flip, pictures), validation

@@ -45,12 +45,14 @@ def write_pipeline(module: Any, out: Path) -> None:
 
     passes = 2 * sampling.steps - 1 if sampling.solver in ("heun", "midpoint") else sampling.steps
     arguments = f"[{0 if shape.classes else -1}], num_inference_steps={passes}, guidance_scale={sampling.guidance}"
-    arguments += f", internal_guidance={sampling.internal_guidance}" * bool(settings.internal_weight)
+    if settings.internal_weight:
+        arguments += f", internal_guidance={sampling.internal_guidance}"
     summary = (
         f"This diffusion model generates {side}×{side} images. "
         "The pipeline makes one image for each class label, which is a number, or -1 for no class."
     )
-    summary += " A label may also be one of `pipeline.config.class_names`." * bool(stored["class_names"])
+    if stored["class_names"]:
+        summary += " A label may also be one of `pipeline.config.class_names`."
     facts = {
         "Objective": "Flow matching" if flow else "EDM",
         "Classes": shape.classes,

@@ -18,7 +18,7 @@ class MaskDiTModel(ModelMixin, ConfigMixin):
         self.model = ConvNet(**architecture) if convolutional else MaskDiT(Architecture(**architecture))
 
     def forward(self, x: Tensor, time: Tensor, labels: Tensor, internal_guidance: float = 1.0) -> Tensor:
-        """Label −1 is the null class."""
+        """Returns the float32 prediction, with internal guidance applied. Label −1 is the null class."""
         if internal_guidance == 1:
             return self.model(x, time, labels).float()
         if not (hasattr(self.model, "early_layer") or hasattr(self.model, "early_head")):

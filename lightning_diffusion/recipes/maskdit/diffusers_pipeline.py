@@ -38,13 +38,13 @@ class MaskDiTPipeline(DiffusionPipeline):
         generator: torch.Generator | list[torch.Generator] | None = None,
         output_type: str = "pil",
     ) -> Any:
-        """One image for each label: a class's number or name, or −1. `output_type` is pil, np, pt or latent."""
+        """Generates an image per label: a class's number or name, or −1. `output_type` is pil, np, pt or latent."""
         shape, device, scheduler = self.transformer.config.architecture, self._execution_device, self.scheduler
         numbers = [self.config.class_names.index(label) if isinstance(label, str) else label for label in class_labels]
         if not all(-1 <= number < shape["classes"] for number in numbers):
             raise ValueError(f"The labels must lie from -1 to {shape['classes'] - 1}.")
         copies, flow = 1 + (guidance_scale != 1), self.config.objective == "flow"
-        labels = torch.tensor(numbers + [-1] * len(numbers) * (copies - 1), device=device)
+        labels = torch.tensor(numbers + [-1] * len(numbers) if copies > 1 else numbers, device=device)
         if flow:
             sigmas = [1 - step / num_inference_steps for step in range(num_inference_steps)]
             scheduler.set_timesteps(sigmas=sigmas, device=device)

@@ -1,4 +1,4 @@
-"""The layers around the blocks. Attribute names follow the original's, so that its weights load as they are."""
+"""The layers around the blocks. Attribute names follow Anima-Lab/MaskDiT's, so that its weights load as they are."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 
 def patchify(x: Tensor, patch: int) -> Tensor:
-    """(B, C, R, R) to (B, tokens, patch²·C); a token's values run over row, column, channel."""
+    """Reshapes (B, C, R, R) to (B, tokens, patch²·C). A token's values are ordered by row, column, then channel."""
     batch, channels, side, _ = x.shape
     grid = side // patch
     x = x.reshape(batch, channels, grid, patch, grid, patch)
@@ -23,7 +23,7 @@ def unpatchify(tokens: Tensor, patch: int) -> Tensor:
 
 
 def position_table(grid: int, width: int, leading_zeros: int = 0) -> Tensor:
-    """(1, tokens, width) of [sin(col·ω), cos(col·ω), sin(row·ω), cos(row·ω)], ω_i = 10000^(−4i/width)."""
+    """Returns (1, tokens, width) of [sin(col·ω), cos(col·ω), sin(row·ω), cos(row·ω)], ω_i = 10000^(−4i/width)."""
     omega = 10000 ** (-torch.arange(width // 4, dtype=torch.float64) * 4 / width)
     index = torch.arange(grid * grid)
     column, row = (index % grid)[:, None] * omega, (index // grid)[:, None] * omega
@@ -40,7 +40,7 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor, rms: bool) -> Tensor:
 
 
 class Modulation(nn.Sequential):
-    """Adaptive layer norm's values: `chunks` tensors of shape (B, 1, width)."""
+    """The adaLN layer, which maps the condition to `chunks` shifts, scales or gates of shape (B, 1, width)."""
 
     def __init__(self, condition_width: int, width: int, chunks: int) -> None:
         super().__init__(nn.SiLU(), nn.Linear(condition_width, chunks * width))
@@ -75,7 +75,7 @@ class TimeEmbedding(nn.Module):
 
 
 class LabelEmbedding(nn.Module):
-    """A column per class. Label −1 matches none, which gives the null class its zero vector."""
+    """A class embedding with a column per class. Label −1 matches none, which gives the null class a zero vector."""
 
     def __init__(self, classes: int, width: int) -> None:
         super().__init__()

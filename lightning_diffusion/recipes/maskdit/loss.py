@@ -9,7 +9,7 @@ from lightning_diffusion.recipes.maskdit.layers import patchify
 def masked_loss(
     denoised: Tensor, clean: Tensor, noisy: Tensor, weight: Tensor, keep: Tensor | None, patch: int, mae_weight: float
 ) -> dict[str, Tensor]:
-    """Per-example `loss`, and under a mask its terms: loss = dsm + mae_weight·mae.
+    """Returns the per-example `loss`, and with masking also its terms: loss = dsm + mae_weight·mae.
 
     dsm is `weight` times the squared error over kept patches. mae is the squared distance, over dropped patches, to
     the noisy input standardised within each patch.

@@ -10,7 +10,7 @@ MaskSchedule = Literal["constant", "linear", "exp", "cosine2", "cosine3", "cosin
 
 
 def scheduled_ratio(schedule: MaskSchedule, progress: float, ratio: float, minimum: float) -> float:
-    """minimum + (ratio − minimum)·g(progress). As in the original, `linear` rises and the others fall."""
+    """Returns the mask ratio minimum + (ratio − minimum)·g(progress). As upstream, `linear` rises; others fall."""
     if schedule == "constant":
         return ratio
     if schedule == "linear":
@@ -27,7 +27,7 @@ def kept_tokens(tokens: int, ratio: float) -> int:
 
 
 def check_ratios(tokens: int, ratios: Mapping[str, float]) -> None:
-    """Each `model.*` ratio acts on what the one before it kept, and some patch must be left."""
+    """Refuses ratios that leave no patch. Each `model.*` ratio applies to the patches that the one before it kept."""
     for key, ratio in ratios.items():
         if not kept_tokens(tokens, ratio):
             raise UserError(

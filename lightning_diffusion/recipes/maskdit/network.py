@@ -20,7 +20,7 @@ from lightning_diffusion.recipes.maskdit.layers import (
 )
 from lightning_diffusion.recipes.maskdit.routing import Route
 
-# Shown each encoder block's index, the patch tokens that it put out, and which patches those are (None: all).
+# Called after each encoder block with its index, its output patch tokens, and those patches' indices (None: all).
 Observer = Callable[[int, Tensor, Tensor | None], None]
 
 
@@ -86,7 +86,7 @@ class MaskDiT(nn.Module):
         observe: Observer | None = None,
         early: bool = False,
     ) -> Tensor:
-        """F(x, time, labels). `keep` (B, k) holds the tokens that the encoder sees; without it, it sees all.
+        """Returns F(x, time, labels). `keep` (B, k) indexes the tokens that the encoder sees; by default it sees all.
 
         With `early`, two outputs are stacked: the last layer's, and that of the one after `internal_block`.
         """
@@ -113,8 +113,8 @@ class MaskDiT(nn.Module):
             output = self.final_layer(self._decode(tokens, condition, keep), condition)[:, -shape.tokens :]
         else:
             output = self._restore(self.final_layer(tokens, condition), keep, None)
-        pictures = [unpatchify(part, shape.patch) for part in (output, *outputs)]
-        return torch.stack(pictures) if early else pictures[0]
+        images = [unpatchify(part, shape.patch) for part in (output, *outputs)]
+        return torch.stack(images) if early else images[0]
 
     def _embed(self, patches: Tensor, keep: Tensor | None) -> Tensor:
         positions = self.pos_embed[0, -self.shape.tokens :]
@@ -146,7 +146,7 @@ class MaskDiT(nn.Module):
         return run(range(span.stop, self.shape.depth), tokens, keep, exact=span.stop)
 
     def _rows(self, patches: Tensor) -> Tensor:
-        """The places of patches in a sequence that may begin with the class token, which is always kept."""
+        """Returns the patches' indices in the token sequence, led by the class token's if there is one."""
         return nn.functional.pad(patches + 1, (1, 0)) if self.shape.pad_cls_token else patches
 
     def _decode(self, tokens: Tensor, condition: Tensor, keep: Tensor | None) -> Tensor:
@@ -161,7 +161,7 @@ class MaskDiT(nn.Module):
         return tokens
 
     def _restore(self, tokens: Tensor, keep: Tensor | None, filler: Tensor | None) -> Tensor:
-        """Put kept tokens back in their places, with `filler` or zeros in the gaps."""
+        """Scatters the kept tokens back to their positions, with `filler` or zeros in the gaps."""
         if keep is None:
             # DDP waits for every parameter's gradient, so an unused mask token is given one of zero.
             return tokens + 0 * filler.to(tokens.dtype) if filler is not None and self.training else tokens

@@ -1,4 +1,4 @@
-"""The original project's `<step>.pt` checkpoints."""
+"""Importing and exporting the `<step>.pt` checkpoints of Anima-Lab/MaskDiT."""
 
 import argparse
 import math
@@ -49,10 +49,13 @@ def read(cls: type[DiffusionModule], source: Path, given: Mapping[str, Any]) -> 
 
 
 def write(weights: State, settings: Mapping[str, Any], out: Path) -> None:
-    """The original's sampler reads `ema` and its fine-tuning reads both; they share their storage in the file."""
+    """Writes a checkpoint for upstream, which samples from `ema` and fine-tunes from both keys. They share storage."""
     foreign = [f"model.{key}=true" for key in MODERN if settings[key]]
-    foreign += ["model.internal_weight"] * bool(settings["internal_weight"])
-    if foreign := foreign + ["model.objective=flow"] * (settings["objective"] == "flow"):
+    if settings["internal_weight"]:
+        foreign.append("model.internal_weight")
+    if settings["objective"] == "flow":
+        foreign.append("model.objective=flow")
+    if foreign:
         raise UserError(f"The original's code cannot run a model with {' '.join(foreign)}. Use format=safetensors.")
     if out.suffix == ".safetensors":
         raise UserError(f"out={out} would be a PyTorch file, as the original's are. Give it the ending .pt.")
@@ -91,7 +94,7 @@ def _settings_from(weights: State) -> dict[str, Any]:
 
 
 def _fill_in_heads(settings: dict[str, Any]) -> None:
-    """Weights do not show how they divide into heads. A published size does; any other must be told."""
+    """Sets the head counts, which weights do not show, from the matching published size. Other sizes must give them."""
     missing = []
     sizes = [size for name, size in SIZES.items() if name != "tiny"]
     for part, first in [("", 0), ("decoder_", 3)][: 2 if settings["use_decoder"] else 1]:
@@ -105,7 +108,10 @@ def _fill_in_heads(settings: dict[str, Any]) -> None:
 
 
 def _optimizer_state(saved: Any, weights: State, source: Path) -> tuple[int, dict[str, dict[str, Tensor]]]:
-    """The step and the moments. Entry i belongs to the i-th key of the state dict; Apex keeps the step in the group."""
+    """Returns the step and Adam's moments by parameter name.
+
+    Entry i belongs to the i-th key of the state dict. Apex keeps the step in the parameter group.
+    """
     if not saved:
         return 0, {}
     names, moments = list(weights), {}

@@ -22,10 +22,12 @@ _TRANSFORMERS_OWN = ("heads", "decoder_width", "decoder_depth", "decoder_heads",
 
 
 def offers(network: nn.Module, key: str) -> bool:
+    """Returns whether the network's `forward` takes the argument that the technique of `model.<key>` needs."""
     return _OFFERED_BY[key] in inspect.signature(network.forward).parameters
 
 
 def own_network(settings: Mapping[str, Any]) -> nn.Module:
+    """Builds `model.network`, and refuses it if its `forward` lacks an argument that the settings need."""
     sizes = {key: settings[key] for key in ("channels", "resolution", "classes")}
     if settings["internal_block"] is not None:
         raise UserError("model.internal_block cannot shape model.network, which places its early output itself.")

@@ -1,4 +1,4 @@
-"""Encoding pictures into the original's LMDB layout."""
+"""Encoding images into latents, in the LMDB layout of Anima-Lab/MaskDiT."""
 
 import logging
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def encode_dataset(
     conditional: bool = True,
     skip_unreadable: bool = False,
 ) -> None:
-    """Write `out/train`, `out/val` if the source has that split, and `out/dataset.json`; or finish writing them."""
+    """Writes `out/train`, `out/val` if the source has that split, and `out/dataset.json`. Resumes unfinished work."""
     prepared = PreparedSet(out / marker.NAME, marker.LatentsMarker)
     dataset = open_dataset(source, resolution, conditional=conditional, skip_unreadable=skip_unreadable, key="source")
     if dataset.latent_space:
@@ -77,7 +77,7 @@ def _fingerprint(dataset: LabelledDataset) -> str:
 
 
 def open_source(pictures: Path, root: Path | None, skip_unreadable: bool) -> Source:
-    """The training pictures that the latents in `root` were made from, with the same crop and in the same order."""
+    """Returns the training images that the latents in `root` were made from, with the same crop and order."""
     prepared = root and marker.read_marker(root)
     if not prepared:
         raise UserError("data.pictures needs a data.root that `prepare` wrote. Without it, latents are decoded.")
@@ -94,7 +94,7 @@ def open_source(pictures: Path, root: Path | None, skip_unreadable: bool) -> Sou
 
 
 def pictures_of(split: Source, records: Sequence[int]) -> np.ndarray:
-    """Record N + i, if there is one, is picture i mirrored."""
+    """Returns the images of the given records. In a split of N images, record N + i is image i mirrored."""
     return np.stack([split.read(i) if i < len(split) else split.read(i - len(split))[..., ::-1] for i in records])
 
 

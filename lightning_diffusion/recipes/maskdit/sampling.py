@@ -17,10 +17,14 @@ NULL_CLASS = -1
 
 @dataclass(frozen=True, kw_only=True)
 class MaskDiTSampling(EDMSampling, FlowSampling):
-    """`class_idx` is a number, a name, `all` (the seed modulo the class count) or None (drawn from the seed).
+    """The sampling options of MaskDiT.
 
-    `rng="cpu"` gives a seed the same noise on every device; the original draws on the sampling `device`.
-    `internal_guidance` steers away from the network's early output, and `autoguidance` from `weak_model`'s.
+    Args:
+        class_idx: A class name or number, −1 for none, or `all` (seed modulo class count); by default drawn by seed.
+        rng: Where noise is drawn. `cpu` gives a seed the same noise on every device; Anima-Lab/MaskDiT uses `device`.
+        internal_guidance: The scale of guidance away from the network's early output; 1 turns it off.
+        autoguidance: The scale of guidance away from the prediction of `weak_model`.
+        weak_model: The weaker model for `autoguidance`, such as an early checkpoint of the same run.
     """
 
     class_idx: int | str | None = None
@@ -60,7 +64,11 @@ class MaskDiTSampling(EDMSampling, FlowSampling):
 
 
 def guidable(network: nn.Module, weak: nn.Module | None, labels: Tensor, sampling: MaskDiTSampling) -> GuidableNetwork:
-    """Internal guidance (arXiv 2512.24176), then autoguidance (Karras et al., 2024), then classifier-free guidance."""
+    """Returns the network with its labels and its guidance bound.
+
+    Internal guidance (arXiv 2512.24176) applies first, then autoguidance (Karras et al., 2024), then classifier-free
+    guidance.
+    """
     both = torch.cat([labels, torch.full_like(labels, NULL_CLASS)])
 
     def run(x: Tensor, time: Tensor, guide: Guide | None) -> Tensor:

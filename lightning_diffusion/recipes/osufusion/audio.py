@@ -1,4 +1,4 @@
-"""From an audio file to the spectrogram that the model hears."""
+"""Reading an audio file, and computing the spectrogram that the model is conditioned on."""
 
 import warnings
 from pathlib import Path
@@ -21,7 +21,7 @@ _FRAMES_AT_ONCE, _MARGIN = 8192, 128  # The longest filter spans 9 frames.
 
 def require_osu_libraries() -> None:
     require_extra("OsuFusion", "osufusion", "librosa", "soundfile", "soxr", "rosu_pp_py", "av", "anyascii")
-    # librosa cannot be imported unless numba can keep compiled code beside it, at home, or here.
+    # Importing librosa fails unless numba can write its cache: beside librosa, in the home folder, or in this one.
     move_out_of_home("NUMBA_CACHE_DIR", "numba")
 
 
@@ -34,7 +34,7 @@ def audio_bytes(path: Path) -> bytes:
 
 
 def read_audio(source: Path | bytes, name: object = None) -> np.ndarray:
-    """Mono float32 at `RATE`, decoded a piece at a time."""
+    """Returns the audio as mono float32 at `RATE`, decoded in blocks. Refuses very short or silent audio."""
     require_osu_libraries()
     import soxr
 
@@ -53,7 +53,7 @@ def read_audio(source: Path | bytes, name: object = None) -> np.ndarray:
 
 
 def spectrogram(samples: np.ndarray) -> np.ndarray:
-    """ln(|VQT| + 1e-10), float32 (96, 1 + samples // 176). In overlapping pieces, which bounds the memory."""
+    """Returns ln(|VQT| + 1e-10) as float32 (96, 1 + samples // 176), computed in overlapping chunks to bound memory."""
     import librosa
 
     result = np.empty((BINS, 1 + len(samples) // HOP), np.float32)

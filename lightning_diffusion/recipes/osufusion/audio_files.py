@@ -21,7 +21,7 @@ Blocks = Iterator[np.ndarray]  # float32 (frames, channels)
 
 @contextmanager
 def decoding(data: bytes, name: object) -> Iterator[tuple[int, Blocks]]:
-    """The sample rate and the sound. The format is told from the content."""
+    """Yields the sample rate and an iterator over blocks of samples. The format is detected from the content."""
     import av
     import soundfile
 
@@ -51,9 +51,8 @@ def decoding(data: bytes, name: object) -> Iterator[tuple[int, Blocks]]:
         with soundfile.SoundFile(io.BytesIO(data)) as sound:
             sound.seekable = lambda: False  # It would seek after each block, which makes the MP3 decoder stutter.
             blocks = takewhile(len, (sound.read(_BLOCK, "float32", always_2d=True) for _ in count()))
-            seconds = (
-                sound.frames / sound.samplerate if sound.frames < 2**62 else 0
-            )  # The largest stands for "unknown".
+            # libsndfile reports an unknown length as the largest integer.
+            seconds = sound.frames / sound.samplerate if sound.frames < 2**62 else 0
             yield (
                 sound.samplerate,
                 limited(chain([np.zeros((lost, sound.channels), np.float32)], blocks), sound.samplerate, seconds),
@@ -63,7 +62,7 @@ def decoding(data: bytes, name: object) -> Iterator[tuple[int, Blocks]]:
 
 
 def playable_ending(data: bytes) -> str | None:
-    """For audio that decodes: the file ending of its format, if the game plays that."""
+    """Returns the file extension of the audio's format, or None if the game cannot play it. `data` must decode."""
     import soundfile
 
     if data[4:8] == b"ftyp" or (info := soundfile.info(io.BytesIO(mended(data)[0]))).subtype == "OPUS":
@@ -72,7 +71,7 @@ def playable_ending(data: bytes) -> str | None:
 
 
 def as_vorbis(data: bytes, name: object) -> bytes:
-    """In stereo. Unlike MP3, Vorbis adds no delay."""
+    """Converts audio to stereo Ogg Vorbis, which unlike MP3 adds no delay."""
     import soundfile
     import soxr
 
@@ -88,7 +87,7 @@ def as_vorbis(data: bytes, name: object) -> bytes:
 
 
 def tags_of(data: bytes) -> dict[str, str]:
-    """By their names in lower case, such as `artist`."""
+    """Returns the audio's metadata tags by their lower-case names, such as `artist`."""
     import av
 
     with (

@@ -66,7 +66,7 @@ class OsuFusionData(DiffusionData):
 
     @cached_property
     def entries(self) -> tuple[list[MapEntry], list[MapEntry]]:
-        """For training, and held out. All maps of a song are on the same side."""
+        """The training maps and the held-out maps. All maps of a song are in the same split."""
         usable = [e for e in self.found if e.frames in self.cropping.usable and not 0 < self.max_length < e.frames]
         if not usable:
             lengths = sorted(entry.frames for entry in self.found)
@@ -108,7 +108,7 @@ class OsuFusionData(DiffusionData):
 
     @property
     def validation_batch_size(self) -> int:
-        """Sharded ranks must make equally many passes, and each example of its own length takes one."""
+        """The validation batch size: 1 if lengths vary, as sharded ranks must make equally many forward passes."""
         return self.batch_size if self.cropping.mode == "subsequence" else 1
 
     def summary(self) -> str:
@@ -142,7 +142,7 @@ class OsuFusionData(DiffusionData):
         num_workers: NonNegativeInt | None = None,
         skip_unreadable: bool = True,
     ) -> None:
-        """Every real Songs folder has a few broken sets, so here skipping them is the default."""
+        """Converts beatmap sets to a dataset. It skips broken sets by default, as every real Songs folder has a few."""
         count, skipped = prepare_songs(source, out, num_workers)
         if not skip_unreadable:
             faults = [

@@ -19,34 +19,37 @@ from lightning_diffusion.recipes.osufusion.plots import plot
 from lightning_diffusion.recipes.osufusion.scores import onset_f1
 from lightning_diffusion.runtime import ranks
 
-# A signal from a spectrogram, a context and a seed.
+# Generates a signal from a spectrogram, a context and a seed.
 Generate = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
 
 EXCERPT_FRAMES = 2048
 
 
 def judge_excerpts(generate: Generate, entries: Sequence[MapEntry], frames: int) -> tuple[float, Tensor]:
-    """The mean onset F1 and plots. Excerpts have one length, since sharded ranks must make equally many passes."""
+    """Generates the middle of each map, and returns the mean onset F1 and the stacked plots.
+
+    All excerpts have one length, since sharded ranks must make equally many forward passes.
+    """
 
     def judge(entry: MapEntry) -> tuple[float, Tensor]:
         (truth, context), start = arrays_of_map(entry), max(0, (entry.frames - frames) // 2)
         truth, features = truth[:, start : start + frames], features_of(entry)[:, start : start + frames]
         padded = np.pad(features, ((0, 0), (0, frames - features.shape[1])), constant_values=SILENCE)
         signal = generate(padded, context, 0)[:, : features.shape[1]]
-        picture = plot(
+        image = plot(
             f"{entry.path.parent.name}/{entry.path.name}",
             features,
             [signal, truth],
             start,
         )
-        return onset_f1(onset_times(signal), onset_times(truth)), picture
+        return onset_f1(onset_times(signal), onset_times(truth)), image
 
-    scores, pictures = zip(*ranks.map_items(judge, entries), strict=True)
-    return fmean(scores), torch.cat(pictures, 1)
+    scores, images = zip(*ranks.map_items(judge, entries), strict=True)
+    return fmean(scores), torch.cat(images, 1)
 
 
 def judge_songs(generate: Generate, entries: Sequence[MapEntry], seeds: Sequence[int]) -> dict[str, float]:
-    """Means over whole maps, each generated with its own settings and stars, and decoded without snapping."""
+    """Returns mean scores over whole maps, each generated with its own settings and stars, and left unsnapped."""
     import rosu_pp_py
 
     def judge(job: tuple[MapEntry, int]) -> dict[str, float]:

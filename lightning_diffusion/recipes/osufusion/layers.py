@@ -18,7 +18,7 @@ class Pointwise(nn.Conv1d):
 
 
 class Stem(nn.ModuleList):
-    """Convolutions over 3, 7 and 15 frames, with a half, a quarter and the rest of the width."""
+    """The input layer: convolutions over 3, 7 and 15 frames, with a half, a quarter and the rest of the width."""
 
     def __init__(self, channels: int, width: int) -> None:
         shares = zip((3, 7, 15), (width // 2, width // 4, width - width // 2 - width // 4), strict=True)
@@ -29,7 +29,7 @@ class Stem(nn.ModuleList):
 
 
 class Gate(nn.Module):
-    """Scales each channel by a function of a weighted mean over time."""
+    """A channel gate, which computes a scale for each channel from an attention-weighted mean over time."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class ResidualBlock(nn.Module):
         self.shortcut = Pointwise(channels, width) if channels != width else nn.Identity()
 
     def forward(self, x: Tensor, condition: Tensor | None) -> Tensor:
-        """`condition` has been through its SiLU, once for all blocks."""
+        """Applies the block. The caller has already applied SiLU to `condition`, once for all blocks."""
         h = self.norm1(self.conv1(x))
         if self.modulation is not None:
             scale, shift = self.modulation(condition)[..., None].chunk(2, 1)
@@ -61,14 +61,14 @@ class ResidualBlock(nn.Module):
 
 
 def rotation(frames: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Cosines and signed sines, (frames, 1, width), in float32. A frame is one position at any length."""
+    """Returns RoPE's cosines and signed sines as float32 (frames, 1, width). Positions are frames at any length."""
     rates = 10_000 ** -(torch.arange(0, width, 2, device=device, dtype=torch.float32) / width)
     angles = torch.arange(frames, device=device, dtype=torch.float32)[:, None, None] * rates
     return angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], 2)
 
 
 class TransformerBlock(nn.Module):
-    """All query heads share one head of keys and values."""
+    """A transformer block with multi-query attention: all query heads share one head of keys and values."""
 
     def __init__(self, width: int, heads: int, head_width: int) -> None:
         super().__init__()

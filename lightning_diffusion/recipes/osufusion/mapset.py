@@ -1,4 +1,4 @@
-"""What `sample` writes: one .osz with a difficulty for each seed and star rating, and a picture."""
+"""What `sample` writes: one .osz with a difficulty for each seed and star rating, and an image of plots."""
 
 import logging
 from collections.abc import Mapping
@@ -60,16 +60,16 @@ def write_mapset(
                 save_undecoded(torch.from_numpy(signal), path)
         return
 
-    template, pictures = given_template(sampling.timing) if sampling.timing else (Beatmap([], []), {})
+    template, backgrounds = given_template(sampling.timing) if sampling.timing else (Beatmap([], []), {})
     template = named(template, sampling.artist, sampling.title, song, sampling.audio)
     stem = portable_name(
         f"{sampling.artist or template.song.artist_unicode} - {sampling.title or template.song.title_unicode}", 120
     )
     if not (sampling.artist or sampling.title or (request.out / f"{stem}.osz").exists()):
         stem = next((other.stem for other in sorted(request.out.glob("*.osz")) if is_set_of(other, song)), stem)
-    path, picture = request.out / f"{stem}.osz", request.out / f"{stem}.png"
+    path, plot_path = request.out / f"{stem}.osz", request.out / f"{stem}.png"
     earlier_files(path, song)  # It refuses another song's set before any time is spent.
-    check_replaceable([picture])
+    check_replaceable([plot_path])
     made = ranks.map_items(signal_of, jobs, "Sampling")
     if ranks.rank():
         return
@@ -78,11 +78,11 @@ def write_mapset(
     prefix = sampling.version and portable_name(sampling.version, 60)
     names = [f"{stem} ({CREATOR}) [{level.version(prefix, seed)}].osu" for level, seed in jobs]
     with exclusive(path, wait=True):  # Another command may be adding difficulties to the same set.
-        files = earlier_files(path, song) | pictures
+        files = earlier_files(path, song) | backgrounds
         others = {name: content for name, content in files.items() if name.endswith(".osu") and name not in names}
         if replaced := [version for version, name in zip(versions, names, strict=True) if name in files]:
             log.info("Replacing earlier difficulties: %s.", listing(replaced))
-        template = _timed(template, others, samples, sampling)
+        template = _with_timing(template, others, samples, sampling)
         ending = playable_ending(song)
         template = replace(template, audio=f"{portable_name(sampling.audio.stem)}.{ending or 'ogg'}")
         files[template.audio] = song if ending else files.get(template.audio) or as_vorbis(song, sampling.audio)
@@ -90,12 +90,17 @@ def write_mapset(
             files[name] = _difficulty(template, level, version, signal, sampling.snap)
         write_archive(path, files, song)
     plots = [plot(version, features, [signal]) for version, signal in zip(versions[:_PLOTTED], made, strict=False)]
-    save_png(torch.cat(plots, 1), picture, {"seed": "several", **notes})
+    save_png(torch.cat(plots, 1), plot_path, {"seed": "several", **notes})
     log.info("Open %s in osu!", path)
 
 
-def _timed(template: Beatmap, others: Mapping[str, bytes], samples: np.ndarray, sampling: OsuFusionSampling) -> Beatmap:
-    """Unless it is given, new difficulties take their timing and metadata from the set's `others`."""
+def _with_timing(
+    template: Beatmap, others: Mapping[str, bytes], samples: np.ndarray, sampling: OsuFusionSampling
+) -> Beatmap:
+    """Returns the template with its timing set. Unless given, timing and metadata come from the set's `others`.
+
+    If those have no timing either, it is estimated from the audio.
+    """
     earlier = {name: read_beatmap(beatmap_text(content, name), name) for name, content in others.items()}
     if earlier and not sampling.timing:
         first = list(earlier.values())[-1]

@@ -12,7 +12,7 @@ _DECODER_DELAY = 529  # samples, which are dropped from a stream with a Xing hea
 
 
 def _frame_size(header: bytes) -> int:
-    """0 if this is no frame's header."""
+    """Returns the MP3 frame's size in bytes, or 0 if `header` is not a frame header."""
     if len(header) < 4 or not _SYNC.match(header) or header[2] >> 2 & 3 == 3:
         return 0
     divisor = {3: 1, 2: 2, 0: 4}[header[1] >> 3 & 3]
@@ -22,10 +22,10 @@ def _frame_size(header: bytes) -> int:
 
 
 def mended(data: bytes) -> tuple[bytes, int]:
-    """With the count of samples that its start will lack. Other formats are returned as they are.
+    """Returns an MP3 stream that libsndfile reads in full, and how many samples its start will lack.
 
     libsndfile needs a frame at the very start. Without a Xing header it guesses the length from that frame's bit rate
-    and stops there, which loses the end of a stream whose rate varies.
+    and stops there, which loses the end of a stream whose bit rate varies. Other formats are returned as they are.
     """
     if data[:4] in (b"RIFF", b"RF64", b"OggS", b"fLaC", b"FORM"):
         return data, 0

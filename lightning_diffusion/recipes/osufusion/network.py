@@ -21,14 +21,14 @@ class Level(nn.Module):
         self.layers, self.resampler = nn.ModuleList(layers), resampler
 
     def forward(self, x: Tensor, condition: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The features after resampling, and before."""
+        """Returns the features after resampling, and those before it for the skip connection."""
         for layer in self.layers:
             x = layer(x, condition)
         return self.resampler(x), x
 
 
 class UNet1D(nn.Module):
-    """The finest `attention_from` levels have no transformer blocks."""
+    """The denoiser of the six signals. Its finest `attention_from` levels have no transformer blocks."""
 
     def __init__(self, width: int, depth: int, heads: int, head_width: int, attention_from: int) -> None:
         super().__init__()
@@ -38,7 +38,8 @@ class UNet1D(nn.Module):
             layers: list[nn.Module] = [ResidualBlock(channels, inner, conditioning)]
             for _ in range(depth):
                 layers.append(ResidualBlock(inner, inner, conditioning))
-                layers += [TransformerBlock(inner, heads, head_width)] if number >= attention_from else []
+                if number >= attention_from:
+                    layers.append(TransformerBlock(inner, heads, head_width))
             return Level(layers, resampler)
 
         def downward(conditioning: int) -> nn.ModuleList:
@@ -68,7 +69,7 @@ class UNet1D(nn.Module):
         self._initialize()
 
     def _initialize(self) -> None:
-        """Audio passes through a dozen convolutions in a row. With torch's defaults little of it would come out."""
+        """Initialises convolutions to preserve variance: with torch's defaults, audio fades over a dozen in a row."""
         for layer in self.modules():
             if isinstance(layer, nn.Conv1d):
                 nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")
@@ -81,12 +82,15 @@ class UNet1D(nn.Module):
         return [*self.audio, *self.down, self.middle, *self.up]
 
     def forward(self, x: Tensor, audio: Tensor, time: Tensor, context: Tensor, dropped: Tensor) -> Tensor:
-        """`time` runs to 1,000. `x` may repeat the batch of `audio`, as guidance does, which is then encoded once."""
+        """Returns the prediction for `x` at `time`, from 0 to 1,000. `dropped` marks the examples without `context`.
+
+        `x` may repeat the batch of `audio`, as guidance does; the audio is then encoded only once.
+        """
         frames, half = x.shape[2], 2 * self.width
         x, audio = (functional.pad(t, (0, -frames % _MULTIPLE), value=fill) for t, fill in ((x, -1), (audio, SILENCE)))
         angles = time.float()[:, None] * 10_000 ** -(torch.arange(half, device=x.device) / (half - 1))
-        wanted = torch.where(dropped[:, None], self.no_context, self.context(context))
-        condition = functional.silu(torch.cat([self.time(torch.cat([angles.sin(), angles.cos()], 1)), wanted], 1))
+        embedded = torch.where(dropped[:, None], self.no_context, self.context(context))
+        condition = functional.silu(torch.cat([self.time(torch.cat([angles.sin(), angles.cos()], 1)), embedded], 1))
 
         audio = self.audio_stem((audio - _AUDIO_MEAN) / _AUDIO_DEVIATION)
         for level in self.audio:

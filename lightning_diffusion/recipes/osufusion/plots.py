@@ -1,4 +1,4 @@
-"""A picture of a song's spectrogram and signals."""
+"""Plotting a song's spectrogram and signals."""
 
 from collections.abc import Sequence
 
@@ -18,9 +18,9 @@ _COLOURS = ("#c2255c", "#adb5bd")
 
 
 def plot(title: str, features: np.ndarray, signals: Sequence[np.ndarray], first: int = 0) -> Tensor:
-    """uint8, of the middle frames, since songs often begin without objects. `first` is an excerpt's place in its song.
+    """Returns a uint8 plot of the middle frames, since songs often begin without objects.
 
-    A second signal, the truth, is grey and lies behind.
+    `first` is an excerpt's first frame in its song. A second signal, the ground truth, is drawn behind in grey.
     """
     start = max(0, (features.shape[1] - PLOT_FRAMES) // 2)
     image = Image.new("RGB", (_LABELS + PLOT_FRAMES, _TITLE + BINS + len(CHANNELS) * _ROW), "white")

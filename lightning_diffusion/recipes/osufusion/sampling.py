@@ -19,22 +19,42 @@ Stars = Annotated[float, Field(ge=0, le=MAX_STARS)]
 
 @dataclass(frozen=True, kw_only=True)
 class OsuFusionSampling(FlowSampling, DDPMSampling):
+    """The sampling options of OsuFusion.
+
+    Args:
+        audio: The song: an MP3, Ogg Vorbis, WAV, FLAC, Opus or M4A file.
+        cs: The circle size; by default 4, or in a spread what suits the star rating.
+        ar: The approach rate; by default 9.5, or in a spread what suits the star rating.
+        od: The overall difficulty; by default 9.5, or in a spread what suits the star rating.
+        hp: The HP drain; by default 4, or in a spread what suits the star rating.
+        stars: The star rating. A list makes a spread, whose difficulties are named from Easy to Expert+.
+        bpm: A constant tempo. With neither this nor `timing`, the tempo is estimated from the audio.
+        timing: An `.osu`, `.osz` or set folder of the same song, whose timing points, metadata and background to use.
+        snap: Snaps objects to divisions of the beat.
+        artist: The artist; by default that of `timing`, or else the audio's tag.
+        title: The title; by default that of `timing`, or else the audio's tag, or else its file name.
+        version: The start of each difficulty's name, before its seed or its level in a spread.
+        steps: The sampling steps, or for flow the time points; by default 35 for diffusion and 16 for flow.
+        solver: The ODE solver; by default `ddim` for diffusion and `midpoint` for flow.
+        spacing: The timestep spacing of the diffusion objective: `leading` or `trailing`.
+        guidance: The classifier-free guidance scale for the difficulty settings and star rating.
+        window: The length in frames of the overlapping windows that the song is cut into; a run sets `data.frames`.
+    """
+
     audio: Path | None = None
-    # None: in a spread, what fits its stars
     cs: Setting | None = None
     ar: Setting | None = None
     od: Setting | None = None
     hp: Setting | None = None
-    stars: Stars | Annotated[list[Stars], Field(min_length=1)] = 6.0  # A list makes a spread.
+    stars: Stars | Annotated[list[Stars], Field(min_length=1)] = 6.0
     bpm: Annotated[float, Field(ge=10, le=1000)] | None = None
-    timing: Path | None = None  # a map or set of the same song. With neither this nor `bpm`, the tempo is estimated.
+    timing: Path | None = None
     snap: bool = True
-    artist: str | None = None  # None: that of `timing`, or else the audio's tag
-    title: str | None = None  # None: likewise, or else the audio file's name
+    artist: str | None = None
+    title: str | None = None
     version: str | None = None
-    # None: 35 for diffusion, 16 for flow
     steps: Annotated[int, Field(ge=1, le=TIMESTEPS)] | None = None  # type: ignore[assignment]
-    solver: str | None = None  # type: ignore[assignment]  # None: ddim for diffusion, midpoint for flow
+    solver: str | None = None  # type: ignore[assignment]
     spacing: Spacing = "leading"
     guidance: float = 2.0
     window: Annotated[int, Field(ge=32)] = 4096

@@ -8,7 +8,7 @@ import numpy as np
 def matches(
     found: Sequence[float] | np.ndarray, truth: Sequence[float] | np.ndarray, tolerance: float
 ) -> list[tuple[int, int]]:
-    """The most one-to-one pairs within `tolerance`, as indices into two sorted lists."""
+    """Returns a largest one-to-one matching within `tolerance`, as pairs of indices into the two sorted lists."""
     pairs, i, j = [], 0, 0
     while i < len(found) and j < len(truth):
         if abs(found[i] - truth[j]) <= tolerance:
@@ -22,7 +22,7 @@ def matches(
 
 
 def onset_f1(found: np.ndarray, truth: np.ndarray, tolerance: float = 25) -> float:
-    """Over the span that the true map covers: where a map begins and ends is its maker's choice."""
+    """Returns the onset F1 score over the true map's span, since where a map begins and ends is the mapper's choice."""
     if not len(truth):
         return float(not len(found))
     found = found[(found >= truth[0] - tolerance) & (found <= truth[-1] + tolerance)]

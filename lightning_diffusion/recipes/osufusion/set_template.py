@@ -20,25 +20,28 @@ _MAX_BACKGROUND_BYTES = 2**26
 
 
 def given_template(path: Path) -> tuple[Beatmap, dict[str, bytes]]:
-    """The first map of `timing=` that has a timing point, and its background's file."""
+    """Returns the first map of `timing=` that has a timing point, and its background image by file name."""
     with open_set(path) as files:
         for name in files.maps():
             if not (beatmap := read_beatmap(files.text(name), name)).tempos:
                 continue
-            parts, pictures = PurePosixPath(beatmap.song.background.replace("\\", "/")).parts, {}
+            parts, backgrounds = PurePosixPath(beatmap.song.background.replace("\\", "/")).parts, {}
             if parts and (found := files.find([*name.parent.parts, *parts])):
-                pictures[portable_name(found.name.replace(",", "_"))] = files.read(found, _MAX_BACKGROUND_BYTES)
+                backgrounds[portable_name(found.name.replace(",", "_"))] = files.read(found, _MAX_BACKGROUND_BYTES)
             elif parts:
                 log.warning("timing=%s lacks its background, %s.", path, beatmap.song.background)
             tempos = [tempo._replace(time=round(tempo.time)) for tempo in beatmap.tempos]
             return replace(
-                beatmap, tempos=tempos, song=replace(beatmap.song, background=next(iter(pictures), ""))
-            ), pictures
+                beatmap, tempos=tempos, song=replace(beatmap.song, background=next(iter(backgrounds), ""))
+            ), backgrounds
     raise UserError(f"timing={path} has no map with a timing point.")
 
 
 def named(template: Beatmap, artist: str | None, title: str | None, song: bytes, path: Path) -> Beatmap:
-    """A typed name comes first, then the template's, then the audio's tag. The plain fields must be ASCII."""
+    """Returns the template with an artist and a title: those given, else the template's, else the audio's tags.
+
+    The plain fields must be ASCII, so other names are romanised for them.
+    """
     from anyascii import anyascii
 
     def both(key: str, typed: str | None, plain: str, unicode: str, otherwise: str) -> tuple[str, str]:
@@ -61,6 +64,7 @@ def named(template: Beatmap, artist: str | None, title: str | None, song: bytes,
 
 
 def heard_tempos(samples: np.ndarray, bpm: float | None) -> list[Tempo]:
+    """Returns the timing points estimated from the audio, and logs them with any doubts."""
     timing = estimate_timing(samples, bpm)
     if not timing.tempos:
         log.warning("The song has too few onsets to tell its tempo, so nothing is snapped. Give bpm= to snap.")

@@ -10,7 +10,7 @@ from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Difficulty
 from lightning_diffusion.recipes.osufusion.beatmaps.rating import context_of
 
 _UPSTREAM = Difficulty(cs=4, ar=9.5, od=9.5, hp=4)
-# By stars, within the ranking criteria's guidelines for each level.
+# The usual settings by star rating, within the ranking criteria's guidelines for each level.
 _USUAL = {
     1.5: Difficulty(3, 4, 2.5, 2),
     2.3: Difficulty(3.2, 5.5, 4, 3.5),
@@ -24,6 +24,8 @@ _NAMES, _THRESHOLDS = ("Easy", "Normal", "Hard", "Insane", "Expert", "Expert+"),
 
 @dataclass(frozen=True)
 class Tier:
+    """One requested difficulty: its star rating, its settings and its name in a spread."""
+
     stars: float
     settings: Difficulty
     name: str = ""  # empty outside a spread
@@ -35,11 +37,11 @@ class Tier:
     def version(self, prefix: str | None, seed: int) -> str:
         if not self.name:
             return f"{prefix or 'Seed'} {seed}"
-        return " ".join(filter(None, [prefix, self.name, f"(seed {seed})" * bool(seed)]))
+        return " ".join(filter(None, [prefix, self.name, f"(seed {seed})" if seed else ""]))
 
 
 def levels_of(stars: float | Sequence[float], given: Sequence[float | None]) -> list[Tier]:
-    """`given` are CS, AR, OD and HP, where the user has set them."""
+    """Returns a difficulty for each star rating. `given` holds CS, AR, OD and HP, with None for those left unset."""
 
     def completed(defaults: Sequence[float]) -> Difficulty:
         return Difficulty(*(usual if own is None else own for own, usual in zip(given, defaults, strict=True)))

@@ -8,13 +8,13 @@ from torch import Tensor
 
 
 def window_starts(frames: int, window: int) -> list[int]:
-    """Evenly spread, with an overlap of at least a quarter."""
+    """Returns the first frames of evenly spread windows that overlap by at least a quarter."""
     count = 1 + max(0, math.ceil((frames - window) / max(1, window * 3 // 4)))
     return [round(index * (frames - window) / max(1, count - 1)) for index in range(count)]
 
 
 def blended(predict: Callable[[Tensor, Tensor], Tensor], x: Tensor, audio: Tensor, window: int, at_once: int) -> Tensor:
-    """The prediction for (channels, frames), with each window fading into the next.
+    """Returns the prediction for (channels, frames), with each window fading into the next.
 
     Blending at every step of sampling, not at the end, makes neighbours agree on the toggling channels' state.
     """

@@ -1,4 +1,4 @@
-"""A map, as far as OsuFusion knows it: no hit sounds, colours or storyboard."""
+"""The parts of a beatmap that OsuFusion uses, which leave out hit sounds, colours and the storyboard."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class Tempo(NamedTuple):
 
 
 def tempo_at(tempos: Sequence[Tempo], time: float) -> Tempo:
-    """The first one also covers what comes before it."""
+    """Returns the timing point in force at `time`. The first one also covers earlier times."""
     return tempos[max(0, bisect_right(tempos, time, key=lambda tempo: tempo.time) - 1)]
 
 
@@ -45,7 +45,7 @@ class HitObject:
         return Curve(self.segments, self.length)
 
     def positions(self, times: np.ndarray) -> np.ndarray:
-        """(count, 2), for times from the start to the end."""
+        """Returns the cursor's positions, (count, 2), at `times` between the object's start and end."""
         if self.kind != "slider":
             return np.tile(self.position, (len(times), 1)).astype(float)
         travelled = (times - self.start) / max(self.end - self.start, 1e-9) * self.slides
@@ -61,7 +61,7 @@ class Difficulty(NamedTuple):
 
 @dataclass(frozen=True)
 class Song:
-    """What a set's difficulties share, besides their timing and the romanised names."""
+    """The metadata that a set's difficulties share, besides their timing and the romanised names."""
 
     artist_unicode: str = ""
     title_unicode: str = ""

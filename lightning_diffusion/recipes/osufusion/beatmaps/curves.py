@@ -15,7 +15,7 @@ _MAX_SAMPLES = 1000
 
 class Curve:
     def __init__(self, segments: Sequence[Segment], length: float = 0.0) -> None:
-        """The path is cut or extended to `length`. With 0 it keeps its own."""
+        """Builds the path, cut or extended to `length`. With 0 it keeps its natural length."""
         points = np.concatenate([_polyline(kind, np.asarray(anchors, float)) for kind, anchors in segments])
         self.points = points[np.concatenate([[True], np.linalg.norm(np.diff(points, axis=0), axis=1) > 1e-9])]
         self.distances = np.concatenate([[0], np.linalg.norm(np.diff(self.points, axis=0), axis=1).cumsum()])
@@ -30,7 +30,7 @@ class Curve:
 
 
 def bernstein(degree: int, t: np.ndarray) -> np.ndarray:
-    """(len(t), degree + 1). In logarithms, since some maps have hundreds of anchors."""
+    """Returns the Bernstein basis, (len(t), degree + 1), in logarithms since some maps have hundreds of anchors."""
     k, t = np.arange(degree + 1), t[:, None]
     return np.exp(
         gammaln(degree + 1) - gammaln(k + 1) - gammaln(degree - k + 1) + xlogy(k, t) + xlog1py(degree - k, -t)
@@ -74,7 +74,7 @@ def _arc(anchors: np.ndarray) -> np.ndarray:
 
 
 def _catmull_rom(anchors: np.ndarray) -> np.ndarray:
-    """As the game has it: the first anchor is repeated, and the last extrapolated."""
+    """Samples a Catmull-Rom spline. As in the game, the first anchor is repeated and the last extrapolated."""
     padded = np.concatenate([anchors[:1], anchors, 2 * anchors[-1:] - anchors[-2:-1]])
     tangents, weights = (padded[2:] - padded[:-2]) / 2, bernstein(3, np.linspace(0, 1, 51))
     pairs = zip(pairwise(anchors), pairwise(tangents), strict=True)

@@ -1,4 +1,4 @@
-"""From signals, clean or a model's, to hit objects."""
+"""Decoding signals, whether ground truth or generated, into hit objects."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ _TOLERANCE = 2  # frames by which the other channels may miss an onset
 _MIN_HOLD = 4  # frames
 _MAX_BLUR = 4  # frames
 _MIN_SPIN_MS = 200
-_MIN_JUMP = 0.7  # of the distance between the two states
+_MIN_JUMP = 0.7  # as a fraction of the distance between the two states
 
 
 def onset_times(signal: np.ndarray) -> np.ndarray:
@@ -24,7 +24,10 @@ def onset_times(signal: np.ndarray) -> np.ndarray:
 
 
 def decode(signal: np.ndarray, tempos: Sequence[Tempo] = (), lag: float = 0.0) -> list[HitObject]:
-    """With `tempos`, starts and ends snap to their beats, once `lag` is taken off. No object overlaps the next."""
+    """Returns the signal's hit objects, none of which overlaps the next.
+
+    `lag` is subtracted from all times. With `tempos`, starts and ends then snap to the beat grid.
+    """
     states = {channel: _states(signal[channel]) for channel in (SUSTAIN, SLIDER, COMBO)}
     cursor = (signal[CURSOR].T.astype(float) + 1) / 2 * FIELD
     onsets = _onsets(signal[HIT])
@@ -59,12 +62,12 @@ def decode(signal: np.ndarray, tempos: Sequence[Tempo] = (), lag: float = 0.0) -
 
 
 def _time(frames: np.ndarray) -> np.ndarray:
-    """A change shows in the first frame after it, so on average it came half a frame earlier."""
+    """Converts frames to milliseconds. A change shows in the next frame, so on average it came half a frame earlier."""
     return (frames - 0.5) * FRAME_MS
 
 
 def _states(channel: np.ndarray) -> np.ndarray:
-    """Without runs of one or two frames, which are faster than any map."""
+    """Thresholds a channel into on and off, and removes runs of one or two frames, which are faster than any map."""
     return median_filter(channel > 0, 5, mode="mirror")
 
 
@@ -73,14 +76,17 @@ def _changes(states: np.ndarray) -> np.ndarray:
 
 
 def _onsets(hit: np.ndarray) -> np.ndarray:
-    """A true toggle takes one frame. A model that finds itself in the wrong state between objects drifts across."""
+    """Returns the frames at which the hit channel toggles sharply.
+
+    A true toggle takes one frame, whereas a model that finds itself in the wrong state between objects drifts across.
+    """
     changes, padded = _changes(_states(hit)), np.pad(hit, 3, "edge")
     jumps = sum(padded[changes + 3 + k] - padded[changes + k] for k in range(3)) / 3
     return changes[np.abs(jumps) > _MIN_JUMP * 2 * min(1, float(np.median(np.abs(hit))))]
 
 
 def _nearest(onsets: np.ndarray, frames: np.ndarray) -> dict[int, int]:
-    """Each of `frames` that is close to an onset, by that onset's number."""
+    """Returns those of `frames` that are close to an onset, keyed by that onset's index."""
     if not len(onsets):
         return {}
     numbers = np.searchsorted((onsets[1:] + onsets[:-1]) / 2, frames)
@@ -89,7 +95,7 @@ def _nearest(onsets: np.ndarray, frames: np.ndarray) -> dict[int, int]:
 
 
 def _run_lengths(states: np.ndarray, onsets: np.ndarray) -> list[int]:
-    """For each onset, the length of the run that begins with it, or that carries on through it, up to the next."""
+    """Returns, for each onset, the length of the run that starts at it or continues through it, up to the next."""
     edges = _changes(np.pad(states, 1)) - 1
     begins, lengths = _nearest(onsets, edges[::2]), []
     for number, (onset, following) in enumerate(zip(onsets, [*onsets[1:], len(states)], strict=False)):
@@ -100,19 +106,18 @@ def _run_lengths(states: np.ndarray, onsets: np.ndarray) -> list[int]:
 
 
 def _steadied(path: np.ndarray, jitter: float) -> np.ndarray:
-    """A real cursor hardly accelerates in most frames. Fitting a model's, which shakes, would give zigzags."""
+    """Smooths the path if the cursor jitters, as a model's may and a real one does not, lest the fit zigzag."""
     if jitter < 1:
         return path
-    line = np.linspace(path[0], path[-1], len(path))  # Taken out, so that the ends are not pulled inwards.
+    line = np.linspace(path[0], path[-1], len(path))  # Subtracted first, so that the ends are not pulled inwards.
     return line + gaussian_filter1d(path - line, min(jitter, _MAX_BLUR), axis=0)
 
 
 def _corner(cursor: np.ndarray, frame: int) -> np.ndarray:
-    """Where the cursor turned between `frame` and the one before: where its lines in and out come closest."""
+    """Returns where the cursor turned just before `frame`, which is where its lines in and out come closest."""
     before, last, first, after = cursor[np.clip(np.arange(frame - 2, frame + 2), 0, len(cursor) - 1)]
     inward, outward = last - before, after - first
     gap, closing = first - outward - last, inward - outward
-    moment = np.clip(
-        (gap @ closing + 0.5) / (closing @ closing + 1), 0, 1
-    )  # It tends to the middle on a straight line.
+    # The added constants make this tend to the middle on a straight line.
+    moment = np.clip((gap @ closing + 0.5) / (closing @ closing + 1), 0, 1)
     return (last + moment * inward + first - (1 - moment) * outward) / 2

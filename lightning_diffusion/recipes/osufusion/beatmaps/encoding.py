@@ -14,14 +14,14 @@ CURSOR = slice(4, 6)
 
 
 def encode(objects: Sequence[HitObject], frames: int) -> np.ndarray:
-    """float64 (6, frames). Where objects overlap, the cursor follows the later one."""
+    """Returns the objects' signals as float64 (6, frames). Where objects overlap, the cursor follows the later one."""
     times, signal = np.arange(frames) * FRAME_MS, np.zeros((6, frames))
 
     def span(start: float, end: float) -> slice:
         return slice(*np.searchsorted(times, [start, end]))
 
     def toggles(starts: Iterable[float]) -> np.ndarray:
-        """Objects that share a frame count once, or they would cancel."""
+        """Returns a 0/1 signal that flips at each start. Starts that share a frame count once, or they would cancel."""
         return np.isin(np.arange(frames), np.searchsorted(times, list(starts))).cumsum() % 2
 
     signal[HIT] = toggles(item.start for item in objects)

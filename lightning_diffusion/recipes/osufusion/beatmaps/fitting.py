@@ -9,7 +9,7 @@ _REFINEMENTS = 32
 
 
 def fit_path(points: np.ndarray) -> np.ndarray:
-    """Whole-pixel anchors of a `B` slider, in which a repeated anchor joins two pieces. There are at least two."""
+    """Fits a Bézier slider of two or more whole-pixel anchors to `points`. A repeated anchor joins two pieces."""
     points = points[np.concatenate([[True], np.linalg.norm(np.diff(points, axis=0), axis=1) > 1e-6])]
     pieces, waiting = [], [(points, _direction(points), _direction(points[::-1]))] if len(points) > 1 else []
     while waiting:
@@ -26,13 +26,13 @@ def fit_path(points: np.ndarray) -> np.ndarray:
 
 
 def _direction(points: np.ndarray) -> np.ndarray:
-    """Over a few points, since one step of a model's path is mostly noise."""
+    """Returns the path's initial unit direction, over a few points since one step of a model's path is mostly noise."""
     step = points[min(3, len(points) - 1)] - points[0]
     return step / max(float(np.linalg.norm(step)), 1e-9)
 
 
 def _fit(points: np.ndarray, leaving: np.ndarray, arriving: np.ndarray) -> tuple[np.ndarray, int | None]:
-    """A line's or a cubic's anchors, and where to split if neither is close enough."""
+    """Returns the anchors of a fitted line or cubic, and the index to split at if neither is close enough."""
     first, last = points[0], points[-1]
     along = np.clip((points - first) @ (last - first) / max(((last - first) ** 2).sum(), 1e-9), 0, 1)
     if ((first + along[:, None] * (last - first) - points) ** 2).sum(1).max() < _MAX_SQUARED_ERROR:

@@ -1,4 +1,4 @@
-"""From decoded objects to ones that a mapper can edit: snapped ends, a few slider velocities, and all on screen."""
+"""Tidying decoded objects so that a mapper can edit them: snapped ends, few slider velocities, and all on screen."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,7 +27,10 @@ _MIN_BREAK_MS, _BREAK_DELAY_MS = 5000, 200
 
 
 def polished(beatmap: Beatmap, snapped: bool) -> Beatmap:
-    """Objects before the first timing point are left out, since they would move it in this difficulty alone."""
+    """Returns the map with its objects tidied, and with a slider multiplier and breaks.
+
+    Objects before the first timing point are left out, since they would move it in this difficulty alone.
+    """
     tempos = beatmap.tempos
     objects = [item for item in beatmap.objects if round(item.start) >= tempos[0].time]
     if snapped:
@@ -49,7 +52,7 @@ def _circle(item: HitObject) -> HitObject:
 
 
 def _with_snapped_ends(item: HitObject, limit: float, tempos: Sequence[Tempo]) -> HitObject:
-    """Every reversal too. Each slide gets the nearest length that allows that, or else the object becomes a circle."""
+    """Snaps the object's end and every reversal with the nearest slide duration that can, or else returns a circle."""
     if item.kind == "circle":
         return item
     wanted, beat = (item.end - item.start) / item.slides, tempo_at(tempos, item.start).beat_length
@@ -60,23 +63,24 @@ def _with_snapped_ends(item: HitObject, limit: float, tempos: Sequence[Tempo]) -
         for span in step * (round(wanted / step) + np.arange(-2, 2))
         if span >= FRAME_MS
     )
-    for _, span in [*spans[:1] * (item.slides > 1), (0, wanted), *spans]:
+    preferred = spans[:1] if item.slides > 1 else []
+    for _, span in [*preferred, (0, wanted), *spans]:
         ends = item.start + span * np.arange(1, item.slides + 1)
         if ends[-1] <= limit - FRAME_MS and all(is_snapped(end, tempos) for end in ends):
             return replace(item, end=float(ends[-1]))
     return _circle(item)
 
 
-def _hundreds(slider: HitObject, tempos: Sequence[Tempo]) -> float:
-    """Its length at 100 pixels a beat."""
+def _unit_length(slider: HitObject, tempos: Sequence[Tempo]) -> float:
+    """Returns the length that the slider would have at 100 pixels a beat."""
     return 100 * (slider.end - slider.start) / slider.slides / tempo_at(tempos, round(slider.start)).beat_length
 
 
 def _velocities(sliders: Sequence[HitObject], tempos: Sequence[Tempo]) -> tuple[float, np.ndarray]:
-    """The slider multiplier, and a few factors of it. Each is the one that suits most of the sliders still left."""
+    """Returns the slider multiplier and a few velocities relative to it, each picked to suit most remaining sliders."""
     if not sliders:
         return 1.4, np.ones(1)
-    lengths, units = np.array([(item.length, _hundreds(item, tempos)) for item in sliders]).T
+    lengths, units = np.array([(item.length, _unit_length(item, tempos)) for item in sliders]).T
     frames = np.array([(item.end - item.start) / item.slides / FRAME_MS for item in sliders])
     wanted, slack = (lengths / units).clip(0.04, 36), (2 + lengths * (0.05 + 0.5 / frames)) / units
     choices = np.geomspace(wanted.min(), wanted.max(), 200)
@@ -94,11 +98,11 @@ def _velocities(sliders: Sequence[HitObject], tempos: Sequence[Tempo]) -> tuple[
 def _placed(
     item: HitObject, tempos: Sequence[Tempo], multiplier: float, velocities: np.ndarray, bounds: np.ndarray
 ) -> HitObject:
-    """A slider keeps its shape at the nearest velocity whose size fits the screen, and moves as far as it must."""
+    """Moves the object onto the screen. A slider keeps its shape, scaled to the nearest velocity at which it fits."""
     heads = np.array([np.maximum(bounds[0], 0), np.minimum(bounds[1], FIELD)])
     if item.kind != "slider":
         return replace(item, position=tuple(np.clip(item.position, *heads)))
-    ((kind, anchors),), unit = item.segments, multiplier * _hundreds(item, tempos)
+    ((kind, anchors),), unit = item.segments, multiplier * _unit_length(item, tempos)
     if item.length < 1:
         return _circle(item)
     for velocity in sorted(velocities.tolist(), key=lambda velocity: abs(np.log(velocity * unit / item.length))):
@@ -117,7 +121,7 @@ def _placed(
 
 
 def _breaks(objects: Sequence[HitObject], approach_rate: float) -> Iterator[tuple[int, int]]:
-    """Each ends when the next object appears."""
+    """Yields the start and end of a break for each long rest. A break ends when the next object appears."""
     approach = 1200 + (5 - approach_rate) * (120 if approach_rate < 5 else 150)
     for before, after in pairwise(objects):
         if after.start - before.end >= _MIN_BREAK_MS:

@@ -12,6 +12,7 @@ MAX_STARS = 20
 
 
 def context_of(settings: Difficulty, stars: float) -> np.ndarray:
+    """Returns the conditioning vector: CS, AR, OD, HP and the star rating, each scaled to ±1."""
     return np.array([*(value / 5 - 1 for value in settings), min(max(stars, 0), MAX_STARS) / 10 - 1], np.float32)
 
 
@@ -21,7 +22,7 @@ def from_context(context: np.ndarray) -> tuple[Difficulty, float]:
 
 
 def rate(text: str, name: object = "the map") -> tuple[Difficulty, float]:
-    """Without mods."""
+    """Returns the difficulty settings and the star rating, without mods, of an .osu file's text."""
     import rosu_pp_py
 
     try:
@@ -32,5 +33,5 @@ def rate(text: str, name: object = "the map") -> tuple[Difficulty, float]:
 
 
 def stars_of(signal: np.ndarray, settings: Difficulty) -> float:
-    """Of the signal's unsnapped map."""
+    """Returns the star rating of the map that the signal decodes to, without snapping."""
     return rate(write_beatmap(Beatmap(decode(signal), [PLACEHOLDER], settings)))[1]

@@ -39,7 +39,7 @@ Lines = list[tuple[int, str]]
 
 
 def beatmap_text(data: bytes, name: object) -> str:
-    """With the game's own spelling and spacing, since rosu-pp rates anything else as an empty map."""
+    """Decodes an .osu file and normalises its spelling and spacing, as rosu-pp rates anything else as an empty map."""
     # In a legacy code page, only the metadata can come out wrong.
     text = decode_text(data, name, "any")
     return "\n".join(map(_tidied, text.lstrip().split("\n")))
@@ -54,7 +54,7 @@ def _tidied(line: str) -> str:
 
 
 def read_beatmap(text: str, name: object = "The map") -> Beatmap:
-    """The objects of other game modes are left out."""
+    """Parses the text of an .osu file. Maps of other game modes are returned without objects."""
     header = re.match(r"(?i)\s*osu file format v(\d{1,4})\b", text)
     if not header:
         raise UserError(f'{name} is not a beatmap: it does not begin with "osu file format".')
@@ -76,13 +76,13 @@ def read_beatmap(text: str, name: object = "The map") -> Beatmap:
         except ValueError as error:
             raise UserError(f"{name}: {key} is not a number.") from error
 
-    # At one time, inherited points come last, and so win.
+    # Among points with the same time, inherited ones come last, and so win.
     points = sorted(parsed("timingpoints", lambda fields: _timing_point(fields, delay)), key=lambda p: (p[0], not p[2]))
     tempos, od = [tempo for _, _, tempo in points if tempo], setting("OverallDifficulty", 5)
     multiplier, mode = min(max(setting("SliderMultiplier", 1.4), 0.4), 3.6), int(setting("Mode", 0))
 
     def speed(time: float) -> float:
-        """In pixels per millisecond."""
+        """Returns the slider speed at `time`, in pixels per millisecond."""
         place = bisect_right(points, time, key=lambda point: point[0])
         beat_length = tempo_at(tempos, time).beat_length if tempos else 1000
         return 100 * multiplier * (points[place - 1][1] if place else 1) / beat_length
@@ -104,7 +104,7 @@ def read_beatmap(text: str, name: object = "The map") -> Beatmap:
 
 
 def _song(values: dict[str, str], sections: dict[str, Lines], delay: int) -> Song:
-    """Training needs none of this, so what cannot be read is left out."""
+    """Returns the set's shared metadata. Training needs none of it, so what cannot be read is left out."""
     points = (line.partition("//")[0].replace(" ", "").split(",") for _, line in sections["timingpoints"])
     effects = [
         (_number(row[0]), row[6:7] == ["0"], row[7:8] != [] and row[7].endswith(tuple("13579"))) for row in points
@@ -115,12 +115,12 @@ def _song(values: dict[str, str], sections: dict[str, Lines], delay: int) -> Son
         for (time, now), before in zip(states.items(), [False, *states.values()], strict=False)
         if now != before
     ]
-    pictures = (
+    backgrounds = (
         re.match(r'(?i)(?:0|background) *,[^,]*, *(?:"(.+?)"|([^,"]+))', line) for _, line in sections["events"]
     )
     preview = re.match(r"\d{1,9}", values.get("previewtime", ""))
     artist, title, source, tags = (values.get(key, "") for key in ("artistunicode", "titleunicode", "source", "tags"))
-    background = next((match[1] or match[2] for match in pictures if match), "")
+    background = next((match[1] or match[2] for match in backgrounds if match), "")
     return Song(artist, title, source, tags, int(preview[0]) + delay if preview else -1, kiai, background)
 
 
@@ -136,14 +136,14 @@ def _sections(text: str) -> dict[str, Lines]:
 
 
 def _number(text: str) -> float:
-    """Trick maps hold numbers up to the largest that a float can."""
+    """Parses a number and clamps it to ±2³¹, since trick maps hold values up to the largest float."""
     if math.isnan(value := float(text)):
         raise ValueError(text)
     return min(max(value, -_LARGEST), _LARGEST)
 
 
 def _timing_point(fields: Sequence[str], delay: int) -> tuple[float, float, Tempo | None]:
-    """The time, the slider velocity from then on, and the tempo if it sets one."""
+    """Returns the point's time, the slider velocity from then on, and its tempo if it sets one."""
     time, length = _number(fields[0]) + delay, float(fields[1])
     velocity = min(max(-100 / length, MIN_VELOCITY), MAX_VELOCITY) if length < 0 else 1.0
     if length < 0 or math.isnan(length) or fields[6:7] == ["0"]:
@@ -170,7 +170,10 @@ def _hit_object(fields: Sequence[str], delay: int, speed: Callable[[float], floa
 
 
 def _segments(head: tuple[float, float], text: str) -> list[Segment]:
-    """From version 128, a further letter begins a new segment at the anchor after it, where the last one ends."""
+    """Parses a slider's path into segments.
+
+    From version 128, a further curve letter begins a new segment at the next anchor, where the previous segment ends.
+    """
     first, *words = text.upper().split("|")
     if not re.fullmatch(r"[CLP]|B\d?", first) or len(words) > _MAX_ANCHORS:
         raise ValueError(first)

@@ -19,7 +19,7 @@ _JITTER_MS, _LAGS = 7.0, np.arange(-30, 31)
 
 
 def estimate_bpm(times: np.ndarray, weights: np.ndarray | None = None) -> float | None:
-    """From onsets. None if there are too few.
+    """Returns the tempo in BPM that fits the onset `times`, or None if there are too few.
 
     Music repeats after 1, 2, 4 and 8 beats more than after 3 or 6, which tells a tempo from its 2/3 and 4/3.
     """
@@ -46,7 +46,7 @@ def estimate_bpm(times: np.ndarray, weights: np.ndarray | None = None) -> float 
 
 
 def tempo_for(bpm: float, onsets: np.ndarray, weights: np.ndarray | None = None) -> Tempo:
-    """With the offset that puts most onsets on beats, then on halves and quarters."""
+    """Returns a timing point at `bpm` whose offset puts most onsets on beats, and then on half and quarter beats."""
     beat = 60_000 / bpm
     counts = np.bincount((onsets % beat / beat * 400).astype(int) % 400, weights, 400).astype(float)
     near = ndimage.gaussian_filter1d(counts, 5 * 400 / beat, mode="wrap")
@@ -55,7 +55,7 @@ def tempo_for(bpm: float, onsets: np.ndarray, weights: np.ndarray | None = None)
 
 
 def grid_fit(onsets: np.ndarray, tempo: Tempo) -> np.ndarray:
-    """For each onset, the log of how much likelier it is under this tempo than at a random time."""
+    """Returns each onset's log-likelihood ratio: under this tempo's beat grid, against a uniformly random time."""
     beats = (onsets - tempo.time) / tempo.beat_length
     misses = ((beats[:, None] - list(_PLACES) + 0.5) % 1 - 0.5) * tempo.beat_length
     densities = np.exp(-0.5 * (misses / _JITTER_MS) ** 2) / (_JITTER_MS * (2 * np.pi) ** 0.5)
@@ -63,7 +63,10 @@ def grid_fit(onsets: np.ndarray, tempo: Tempo) -> np.ndarray:
 
 
 def lag_behind(onsets: np.ndarray, tempos: Sequence[Tempo]) -> float:
-    """A model has the offset of the maps that it learnt from, which need not be that of these timing points."""
+    """Returns by how many milliseconds the onsets lag the beats of `tempos`.
+
+    A model has the offset of the maps that it learnt from, which need not be that of these timing points.
+    """
     if not tempos or len(onsets) < 8:
         return 0.0
     pieces = np.split(onsets, np.searchsorted(onsets, [tempo.time for tempo in tempos[1:]]))
@@ -73,7 +76,7 @@ def lag_behind(onsets: np.ndarray, tempos: Sequence[Tempo]) -> float:
 
 
 def is_snapped(time: float, tempos: Sequence[Tempo]) -> bool:
-    """To a division that the editor has."""
+    """Returns whether `time` lies on a division of the beat that the game's editor has."""
     tempo = tempo_at(tempos, time + 1)
     steps = (tempo.beat_length / division for division in _GRIDS[-1][0])
     return any(abs((time - tempo.time + step / 2) % step - step / 2) < 0.5 for step in steps)

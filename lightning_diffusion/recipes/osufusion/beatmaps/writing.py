@@ -54,7 +54,7 @@ def write_beatmap(beatmap: Beatmap) -> str:
             *(f"ApproachRate:{settings.ar:g}", f"SliderMultiplier:{beatmap.multiplier:g}", "SliderTickRate:1"),
         ],
         "Events": [
-            *[f'0,0,"{song.background}",0,0'] * bool(song.background),
+            *([f'0,0,"{song.background}",0,0'] if song.background else []),
             *(f"2,{a},{b}" for a, b in beatmap.breaks),
         ],
         "TimingPoints": list(_timing_points(tempos, velocities, dict(song.kiai))),
@@ -70,7 +70,7 @@ def _one_line(text: str) -> str:
 
 
 def _timing_points(tempos: Sequence[Tempo], velocities: Mapping[int, float], kiai: Mapping[int, bool]) -> Iterator[str]:
-    """An inherited point stands only where the velocity or kiai changes."""
+    """Yields the lines of `[TimingPoints]`, with an inherited point only where the velocity or kiai changes."""
     by_time, velocity, is_kiai, meter = {round(tempo.time): tempo for tempo in tempos}, 1.0, False, tempos[0].meter
     for time in sorted({*by_time, *velocities, *kiai}):
         before, is_kiai = (velocity, is_kiai), kiai.get(time, is_kiai)
@@ -83,7 +83,7 @@ def _timing_points(tempos: Sequence[Tempo], velocities: Mapping[int, float], kia
 
 
 def _velocity_and_length(slider: HitObject, tempo: Tempo, multiplier: float) -> tuple[float, float]:
-    """Where the game's range of velocities cannot give the slider its duration, its length gives way."""
+    """Returns the slider's velocity and length. The length changes if no allowed velocity gives the right duration."""
     if slider.velocity:
         return slider.velocity, slider.length
     at_velocity_one = 100 * multiplier * (slider.end - round(slider.start)) / (slider.slides * tempo.beat_length)

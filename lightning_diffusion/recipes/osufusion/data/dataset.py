@@ -1,4 +1,4 @@
-"""The original's dataset: a `.map.npz` for each difficulty, which names its song's `spec.npz`."""
+"""Reading upstream OsuFusion's dataset layout: a `.map.npz` for each difficulty, which names its song's `spec.npz`."""
 
 import json
 import zipfile
@@ -74,14 +74,14 @@ def read_features(path: Path) -> np.ndarray:
 
 
 def read_map(path: Path) -> tuple[np.ndarray, np.ndarray, Path]:
-    """The signal, the context and the spectrogram's file."""
+    """Returns a map's signal, its conditioning vector and the path of its spectrogram."""
     signal, context, song = _read(path, "x", "c", "spec_path")
     name = song.item().decode() if song.dtype.kind == "S" else str(song)
     return _checked(signal, 6, 2, "x", path), _checked(context, 5, 1, "c", path), path.parent / name.replace("\\", "/")
 
 
 def find_entries(root: Path, skip: bool, key: str = "data.root", history: History | None = None) -> list[MapEntry]:
-    """Every map below `root`. Each is checked once, and again when a file of its song has changed."""
+    """Returns every map below `root`. Each is checked once, and again when it or a file of its song has changed."""
     if not root.is_dir():
         raise UserError(f"{key}={root} is not a folder.")
     if (notes := read_versioned(root / NOTES, MapsMarker)) and not notes.complete:
@@ -92,7 +92,7 @@ def find_entries(root: Path, skip: bool, key: str = "data.root", history: Histor
             f"{key}={root} has no {SUFFIX} files. To make them from a Songs folder or .osz archives, run: "
             "lightning-diffusion prepare recipe=osufusion source=... out=..."
         )
-    findings = _survey(root, paths, files)
+    findings = _check_maps(root, paths, files)
     report_problems([finding for finding in findings if isinstance(finding, str)], len(paths), "maps", skip)
     entries = [
         _entry(str(path), *json.loads(finding))
@@ -112,7 +112,7 @@ def _entry(name: str, song_path: str, frames: int, content: str, song: str) -> M
     return MapEntry(Path(name), Path(name).parent / song_path, frames, content, song)
 
 
-def _survey(root: Path, paths: Sequence[Path], files: Sequence[Path]) -> list[Finding]:
+def _check_maps(root: Path, paths: Sequence[Path], files: Sequence[Path]) -> list[Finding]:
     @cache
     def song_facts(path: Path) -> tuple[int, str]:
         features = read_features(path)

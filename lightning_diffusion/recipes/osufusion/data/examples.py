@@ -34,6 +34,7 @@ class Cropping:
         return range(self.frames if self.mode == "subsequence" else self.frames // 2, 2**31)
 
     def length(self, total: int, draw: float) -> int:
+        """Returns the crop's length for a map of `total` frames, given a uniform random `draw`."""
         if self.mode == "random_length":
             return self.usable.start + int(draw * (min(2 * self.frames, total) - self.usable.start + 1))
         return self.frames if self.mode == "subsequence" else total
@@ -62,9 +63,10 @@ def features_of(entry: MapEntry) -> np.ndarray:
 
 
 class MapExamples(Examples):
-    """Fixed crops are stacked as `0/signal` and `0/audio`. In the other modes each example is a group of its own.
+    """Crops of maps, in groups of equal length with keys such as `0/signal` and `0/audio`.
 
-    So no example is padded to another's length, and there is no padding for attention, norms or the loss to see.
+    Fixed-length crops form one group. In the other modes each example is a group of its own, so that there is no
+    padding for attention, norms or the loss to see.
     """
 
     def __init__(

@@ -51,7 +51,7 @@ def _draws(seed: int, purpose: str) -> ExampleRandom:
 
 
 def generated_map(seed: int, seconds: float = SECONDS) -> Beatmap:
-    """Circles and curved sliders on a grid of quarter beats, along a wandering path."""
+    """Returns a random map of circles and curved sliders on a grid of quarter beats, along a wandering path."""
     rows = iter(_draws(seed, "map").uniform("map", int(20 * seconds), 5)[0].double().numpy())
     pace, phase, density, size, _ = next(rows)
     tempo = Tempo(round(300 + 400 * phase), 60_000 / round(120 + 90 * pace))
@@ -79,7 +79,7 @@ def generated_map(seed: int, seconds: float = SECONDS) -> Beatmap:
 
 
 def render_audio(objects: Sequence[HitObject], tempos: Sequence[Tempo], seed: int, seconds: float) -> np.ndarray:
-    """A drum at each object, over noise and over ticks and plucked notes that keep the beat but ignore the map."""
+    """Renders a drum hit at each object, over noise, ticks and plucked notes that keep the beat but ignore the map."""
     random, count = _draws(seed, "audio"), int(seconds * RATE)
     noise, (pitch, key) = random.normal("noise", count)[0].numpy(), random.uniform("timbre", 2)[0].tolist()
     samples, t = 0.004 * noise.astype(float), np.arange(RATE // 3) / RATE

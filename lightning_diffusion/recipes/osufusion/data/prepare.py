@@ -1,4 +1,4 @@
-"""From a Songs folder or .osz archives to the original's dataset layout."""
+"""Converting a Songs folder or .osz archives to upstream OsuFusion's dataset layout."""
 
 import json
 import logging
@@ -47,7 +47,7 @@ class _UnusableError(UserError):
 
 
 def prepare_songs(source: Path, out: Path, threads: int | None = None) -> tuple[int, list[Skipped]]:
-    """How many maps the dataset has from `source`, and those that it has not."""
+    """Converts the sets of `source` into `out`, and returns the number of maps prepared and a list of the skipped."""
     require_osu_libraries()
     if not source.exists():
         raise UserError(f"source={source} does not exist.")
@@ -71,7 +71,7 @@ def report(count: int, skipped: list[Skipped], out: Path) -> None:
         reasons = ", ".join(
             f"{reason}: {n:,}" for reason, n in Counter(entry.reason for entry in skipped).most_common()
         )
-        lines = [f"{entry.file}: {entry.reason}{f' ({entry.detail})' * bool(entry.detail)}" for entry in skipped]
+        lines = [f"{entry.file}: {entry.reason}{f' ({entry.detail})' if entry.detail else ''}" for entry in skipped]
         log.warning(
             "Left out %s (%s). %s lists all:\n  %s", f"{len(skipped):,}", reasons, NOTES, listing(lines, 30, "\n  ")
         )
@@ -86,7 +86,7 @@ def _set_name(path: Path, source: Path) -> str:
 
 
 def _distinct(names: dict[Any, str]) -> dict[Any, str]:
-    """Names that would be one file, on any system, each get a hash of their source's."""
+    """Returns the names, with a hash of the key appended to those that collide on a case-insensitive file system."""
     counts = Counter(name.casefold() for name in names.values())
     return {
         key: f"{name}-{digest(str(key))[:6]}" if counts[name.casefold()] > 1 else name for key, name in names.items()
@@ -94,7 +94,7 @@ def _distinct(names: dict[Any, str]) -> dict[Any, str]:
 
 
 def _convert_set(path: Path, folder: Path) -> Iterator[Skipped | None]:
-    """None for each map that is now in the dataset."""
+    """Converts one set, yielding None for each map that is now in the dataset and a `Skipped` for each failure."""
     try:
         with open_set(path) as files:
             outputs = _Outputs(files, folder)
@@ -143,13 +143,13 @@ class _Outputs:
         self._wanted.add(name)
 
     def remove_others(self) -> None:
-        """What earlier runs made from files that the set no longer has, or can no longer use."""
+        """Deletes outputs that earlier runs made from files that the set no longer has, or can no longer use."""
         for path in self.folder.rglob("*.npz"):
             if path.relative_to(self.folder).as_posix() in self._sources.keys() - self._wanted:
                 path.unlink()
 
     def song(self, audio: PurePosixPath) -> tuple[str, int]:
-        """The spectrogram's name and length. It is made once."""
+        """Returns the spectrogram's file name and frame count, and computes it only if it is missing or stale."""
         if audio not in self._songs:
             name = portable_name("_".join([*audio.parent.parts, audio.stem, audio.suffix[1:]])) + "/spec.npz"
             try:

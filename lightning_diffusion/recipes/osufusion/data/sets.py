@@ -1,4 +1,4 @@
-"""Beatmap sets, as folders or archives, behind one way of reading them."""
+"""One interface for reading beatmap sets, whether they are folders or archives."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ class BeatmapSet(ABC):
 
     @abstractmethod
     def find(self, parts: Sequence[str]) -> PurePosixPath | None:
-        """A file in any letter case."""
+        """Returns the file whose path matches `parts` in any letter case, or None."""
 
     @abstractmethod
     def read(self, name: PurePosixPath, limit: int = MAX_MEMBER_BYTES) -> bytes: ...
@@ -63,7 +63,7 @@ class _Packed(BeatmapSet):
 
 
 def find_sets(source: Path) -> list[Path]:
-    """Archives, and folders that hold .osu files, at any depth."""
+    """Returns the archives, and the folders that hold .osu files, at any depth below `source`."""
     if not source.is_dir():
         return [source]
     files = files_under(source, (".osu", ".osz", ".olz"))
@@ -72,7 +72,7 @@ def find_sets(source: Path) -> list[Path]:
 
 @contextmanager
 def open_set(path: Path) -> Iterator[BeatmapSet]:
-    """A folder, an archive, or one .osu file with the folder around it."""
+    """Opens a set, given as a folder, an archive, or one .osu file with the folder around it."""
     if not path.exists():
         raise UserError(f"{path} does not exist.")
     if path.is_dir():

@@ -12,7 +12,10 @@ _MAX_VOTE, _OPENING_VOTE = 5, 2.5
 
 
 def doubling(heard: Heard, stretch: Stretch) -> float:
-    """Above 1, the pulse is likelier the half beat: every other one is weak, or it is fast and nothing divides it."""
+    """Returns the evidence that the fitted tempo is twice the true one. Above 1, that is likelier than not.
+
+    The cues are that every other beat is weak, or that the tempo is fast and nothing divides its beats.
+    """
     times = _half_beats(stretch.grid, stretch)
     places = heard.near(heard.energy, times).reshape(-1, 4).mean(0) + 1e-9
     weak = np.roll(places, 2)[places.argmax()] / places.max()
@@ -22,7 +25,7 @@ def doubling(heard: Heard, stretch: Stretch) -> float:
 
 
 def find_downbeat(heard: Heard, stretch: Stretch) -> tuple[float, float]:
-    """The time of one, and its lead in votes over the next best choice.
+    """Returns the time of a downbeat, and its lead in votes over the next best choice.
 
     Each cue votes for a half beat with its z-score there, within a limit, so that no single habit of a song decides.
     """
@@ -49,20 +52,20 @@ def find_downbeat(heard: Heard, stretch: Stretch) -> tuple[float, float]:
 
 
 def _half_beats(grid: Tempo, stretch: Stretch) -> np.ndarray:
-    """Whole bars of them, over the stretch."""
+    """Returns the times of the stretch's half beats, for a whole number of bars."""
     step = grid.beat_length / 2
     first, last = np.round((stretch.onsets[[0, -1]] - grid.time) / step)
     return grid.time + step * (first + np.arange(max(1, (last - first + 1) // _SLOTS) * _SLOTS))
 
 
 def _means(values: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """From each place to the next."""
+    """Returns the mean of the columns of `values` from each of `places` to the next."""
     edges = np.append(places, 2 * places[-1] - places[-2]).round().astype(int).clip(0, values.shape[1])
     sums = np.pad(values.cumsum(1, float), ((0, 0), (1, 0)))
     return np.diff(sums[:, edges]) / np.diff(edges).clip(1)
 
 
 def _novelty(values: np.ndarray, width: int) -> np.ndarray:
-    """How the `width` columns from each on differ from those before it."""
+    """Returns for each column the squared distance between the sums of `width` columns from it on and before it."""
     sums, count = np.pad(values, ((0, 0), (width + 1, width)), "edge").cumsum(1), values.shape[1]
     return ((sums[:, 2 * width :][:, :count] - 2 * sums[:, width:][:, :count] + sums[:, :count]) ** 2).sum(0)

@@ -12,7 +12,7 @@ _TOLERANCE_MS = 15
 
 
 def follow_beats(heard: Heard, bpm: float) -> list[Tempo]:
-    """A timing point wherever the last one would miss a beat."""
+    """Tracks the beats, and returns a new timing point wherever the previous one would miss a beat."""
     import librosa
 
     strength = ndimage.maximum_filter1d(heard.strength, _STRIDE)[::_STRIDE]

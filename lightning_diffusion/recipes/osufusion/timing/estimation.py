@@ -31,7 +31,7 @@ class Timing:
 
 
 def estimate_timing(samples: np.ndarray, bpm: float | None = None) -> Timing:
-    """With a `bpm`, only its offset is sought."""
+    """Returns the song's timing points and the doubts about them. With a `bpm`, only the offset is estimated."""
     heard = hear(samples)
     if bpm:
         stretches = [Stretch(grid, heard.onsets)] if (grid := grid_of(heard, heard.onsets, bpm)) else []
@@ -44,9 +44,10 @@ def estimate_timing(samples: np.ndarray, bpm: float | None = None) -> Timing:
         followed = follow_beats(heard, 60_000 / main.grid.beat_length)
         if followed and _fit(heard, followed) > (fit + _DRIFT_GAIN if len(stretches) <= _MAX_STRETCHES else fit):
             return Timing(followed, ["the tempo drifts, so its beats were followed, and bars were not sought"])
-    doubts = ["its onsets do not keep to this tempo"] * bool(fit < 0)
+    doubts = ["its onsets do not keep to this tempo"] if fit < 0 else []
     doubled = 0 if bpm else doubling(heard, main)
-    doubts += ["the tempo may be half this"] * (_HINT < doubled <= 1)
+    if _HINT < doubled <= 1:
+        doubts.append("the tempo may be half this")
     if doubled > 1:
         stretches = [replace(one, grid=one.grid._replace(beat_length=2 * one.grid.beat_length)) for one in stretches]
         doubts.append("the tempo may be twice this")
@@ -54,8 +55,11 @@ def estimate_timing(samples: np.ndarray, bpm: float | None = None) -> Timing:
     for stretch in stretches:
         downbeat, lead = find_downbeat(heard, stretch)
         tempos += _timing_points(stretch, downbeat, tempos[-1] if tempos else None)
-        doubts += ["the downbeat is unclear"] * (lead < _CLEAR_LEAD)
-    return Timing(tempos, list(dict.fromkeys(["the tempo changes"] * (len(stretches) > 1) + doubts)))
+        if lead < _CLEAR_LEAD:
+            doubts.append("the downbeat is unclear")
+    if len(stretches) > 1:
+        doubts.insert(0, "the tempo changes")
+    return Timing(tempos, list(dict.fromkeys(doubts)))
 
 
 def _fit(heard: Heard, tempos: list[Tempo]) -> float:
@@ -64,7 +68,10 @@ def _fit(heard: Heard, tempos: list[Tempo]) -> float:
 
 
 def _timing_points(stretch: Stretch, downbeat: float, earlier: Tempo | None) -> list[Tempo]:
-    """The first is the last downbeat before the music. A change comes on a beat, if it can one of both tempos."""
+    """Returns a stretch's timing points. The song's first is the last downbeat before the music.
+
+    A change of tempo falls on a beat, of both tempos if possible, and a further point marks the next downbeat.
+    """
     beat, first = stretch.grid.beat_length, stretch.onsets[0]
     if earlier is None:
         return [Tempo(round(downbeat + 4 * beat * math.floor((first + _SLACK_MS - downbeat) / (4 * beat))), beat)]

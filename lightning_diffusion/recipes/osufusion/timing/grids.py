@@ -10,8 +10,8 @@ from lightning_diffusion.recipes.osufusion.beatmaps.tempo import estimate_bpm, g
 from lightning_diffusion.recipes.osufusion.timing.hearing import Heard
 
 _WINDOW_MS, _MAX_GRIDS = 8000, 8
-_MIN_GAIN = 15  # in log-likelihood, for which another tempo is worth having
-_GOOD_FIT = 0.5  # of the mean onset
+_MIN_GAIN = 15  # the gain in log-likelihood that justifies another tempo
+_GOOD_FIT = 0.5  # as the mean of `grid_fit` over the onsets
 _CROSS_RHYTHMS = np.array([1 / 2, 2 / 3, 3 / 4, 4 / 3, 3 / 2, 2])
 
 
@@ -34,7 +34,7 @@ def grid_of(heard: Heard, onsets: np.ndarray, bpm: float | None = None) -> Tempo
 
 
 def find_stretches(heard: Heard) -> list[Stretch]:
-    """One tempo explains the whole song, and then others take over the stretches that they explain far better."""
+    """Returns the stretches of constant tempo. One tempo is fitted to the song; others take over where far likelier."""
     onsets = heard.onsets
     if (whole := grid_of(heard, onsets)) is None:
         return []
@@ -59,7 +59,7 @@ def find_stretches(heard: Heard) -> list[Stretch]:
 
 
 def _best_run(gains: np.ndarray) -> tuple[float, slice]:
-    """The consecutive values with the largest sum."""
+    """Returns the sum and the slice of the consecutive values with the largest sum."""
     sums = np.concatenate([[0], gains.cumsum()])
     end = int(np.argmax(sums - np.minimum.accumulate(sums)))
     start = int(np.argmin(sums[: end + 1]))
@@ -67,7 +67,10 @@ def _best_run(gains: np.ndarray) -> tuple[float, slice]:
 
 
 def _is_syncopation(rival: Tempo, onsets: np.ndarray, usual: Tempo) -> bool:
-    """Dotted notes, triplets and accents off the beat all look like another grid, but still lie on the usual one."""
+    """Returns whether the `rival` tempo is only a cross-rhythm of the `usual` one.
+
+    Dotted notes, triplets and accents off the beat all look like another grid, but still lie on the usual one.
+    """
     is_related = np.abs(rival.beat_length / usual.beat_length / np.append(_CROSS_RHYTHMS, 1) - 1).min() < 0.005
     return bool(is_related and (grid_fit(onsets, usual) > -1).mean() > 0.7)
 

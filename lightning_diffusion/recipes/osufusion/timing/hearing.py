@@ -1,4 +1,4 @@
-"""What the timing is worked out from: onsets, loudness in bands, and harmony."""
+"""The audio features from which timing is estimated: onsets, loudness in bands, and chroma."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ class Heard:
         return np.arange(len(self.strength)) * STEP_MS + _EARLY_MS
 
     def near(self, values: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """The largest of `values` within a few steps of each time."""
+        """Returns the largest of `values` within a few steps of each time."""
         return np.interp(times, self.times, ndimage.maximum_filter1d(values, 5), 0, 0)
 
 
