@@ -1,4 +1,4 @@
-"""Text files as editors, Windows and Excel save them."""
+"""Reading text and JSON files in the encodings that editors, Windows and Excel use."""
 
 import json
 import logging
@@ -20,14 +20,15 @@ logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 def decode_text(data: bytes, name: object, encoding: str | None = None, *, remedy: str = "") -> str:
     """Decodes by a byte-order mark, else as UTF-8, else as `encoding`, and makes all line ends `\\n`.
 
-    The `encoding` "any" takes the library's guess, for formats in which only labels can come out wrong.
+    The `encoding` "any" accepts UnicodeDammit's guess, for formats in which a wrong guess garbles only labels.
     """
     named = [encoding] if encoding and encoding != "any" else []
     unfit = ["utf-8"] if encoding != "any" and _CONTROL_BYTES.search(data) else []
     decoded = UnicodeDammit(data, user_encodings=["utf-8", *named], exclude_encodings=unfit)
-    # The library goes on to guess, but a guess could turn a caption into mojibake.
+    # UnicodeDammit falls back to guessing, but a guess could turn a caption into mojibake.
     allowed = (decoded.detector.sniffed_encoding or "utf-8", *map(str.lower, named))
-    is_sure = decoded.original_encoding in allowed and not decoded.contains_replacement_characters
+    is_exact = decoded.original_encoding in allowed and not decoded.contains_replacement_characters
+    is_sure = is_exact or decoded.unicode_markup == ""  # An empty file has no encoding.
     text = decoded.unicode_markup or ""
     if not (is_sure or encoding == "any") or "\0" in text:
         cause = ", which has NUL characters" if b"\0" in data else ""

@@ -20,6 +20,7 @@ def test_unicode_files_read_rightly_whatever_the_key(key):
     marked = [("\ufeff", encoding) for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")]
     for text, (mark, encoding) in product(TEXTS, [("", "utf-8"), *marked]):
         assert decode_text(f"{mark}{text}\r\n".encode(encoding), "a.txt", key) == f"{text}\n"
+        assert decode_text(f"{mark}{text}".encode(encoding), "a.txt", key) == text
 
 
 @pytest.mark.parametrize(
