@@ -1,4 +1,4 @@
-"""Upgrading what earlier releases stored. No other module knows of an earlier release.
+"""Upgrading files that were stored under an older schema. No other module knows of older schemas.
 
 Checkpoints and exports carry a `schema` number, and are upgraded in memory as they are read. Schema 1 is everything
 that was stored without that number. Its checkpoints with `data_rules` 2 held out examples by their hashes, and the
@@ -131,7 +131,7 @@ def _split_by_hash(count: int, hashes: Callable[[], ExampleHashes], size: float,
     distinct = np.unique(content)
     share = int((distinct / 2.0**64 < size).sum())
     if size < 1 and not share and len(distinct) == count > 1:
-        # A fault compared each hash with another example's. Such a run keeps the split that it has trained on.
+        # Data rules 2 compared each hash with another example's here. A run keeps the split that it has trained on.
         end = int((content < distinct).sum())
     else:
         end = int((content < distinct[held_out_count(share, len(distinct), size, limit)]).sum())
@@ -139,7 +139,7 @@ def _split_by_hash(count: int, hashes: Callable[[], ExampleHashes], size: float,
 
 
 def explains_other_examples(checkpoint: Mapping[str, Any], data: Mapping[str, Any]) -> bool:
-    """Returns whether the release that wrote `checkpoint` may have read these files as other examples, and says so.
+    """Returns whether the checkpoint's older data rules may have read these files as other examples, and warns if so.
 
     `data` is the launch's `data` section.
     """
@@ -159,7 +159,7 @@ def explains_other_examples(checkpoint: Mapping[str, Any], data: Mapping[str, An
 
 
 def _is_read_anew(root: Path, data: Mapping[str, Any]) -> bool:
-    """Masks, folders that are named by a date, and named encodings are what changed after data rules 2."""
+    """Returns whether the data uses what changed after data rules 2: masks, date-named folders or an encoding."""
     if "caption_lines" not in data:
         return False
     if root.is_file() and re.search(rb"alpha_mask|conditioning_data_dir", root.read_bytes().replace(b"\0", b"")):

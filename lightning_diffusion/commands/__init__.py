@@ -1,1 +1,1 @@
-"""One file per verb."""
+"""The command line, with one file for each verb and the helpers that the verbs share."""

@@ -45,7 +45,7 @@ def with_batch_for(data: DiffusionData, config: TrainConfig, origin: Origin, bat
 
 
 def build_module(config: TrainConfig, origin: Origin, data: DiffusionData, compile: bool | str) -> DiffusionModule:
-    """Returns the module. Its `run.config` also has the settings that its constructor has worked out."""
+    """Builds the module. Its `run.config` also has the settings that its constructor has worked out."""
     torch.manual_seed(config.seed)  # The same on every rank, so that all start from the same weights.
     with postponing_bases():
         module = build(config.model, DiffusionModule, "model")

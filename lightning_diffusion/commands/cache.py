@@ -35,7 +35,7 @@ def run(composed: Composed) -> None:
 
 
 def _to_prune(entries: Sequence[Entry], request: CacheConfig) -> list[Entry]:
-    """Chooses those that are too old, and then the least recently used until the rest is small enough."""
+    """Returns the entries that are too old, and then the least recently used until the rest is small enough."""
     days = _USUAL_DAYS if (request.unused_days, request.max_gb) == (None, None) else request.unused_days
     size, chosen = sum(entry.size for entry in entries), []
     for entry in sorted(entries, key=lambda entry: entry.used):

@@ -148,7 +148,7 @@ def _print_config(verb: str, composed: Composed, package: str | None) -> None:
 
 def _ask_hydra(verb: str, overrides: list[str], flags: Namespace) -> None:
     """Leaves `--info` and `--cfg hydra` to Hydra, which reads them from the command line."""
-    compose(verb, overrides, allow_missing=True)  # It explains mistakes.
+    compose(verb, overrides, allow_missing=True)  # Reports mistakes more clearly than Hydra would.
     asked = ["--info", flags.info] if flags.info else ["--cfg", flags.cfg]
     if flags.package:
         asked += ["--package", flags.package]

@@ -32,7 +32,7 @@ from lightning_diffusion.training.weights import load_weights
 log = logging.getLogger(__name__)
 
 MAX_PICTURES = 4096
-_USUAL_PROMPTS = 4  # of the run's own, if none are given
+_USUAL_PROMPTS = 4  # How many of the run's preview prompts are used if none are given.
 _SHOWN_KEYS = ("pretrained", "autoencoder", "resolution", "clip_skip", "max_tokens", "quantize")
 
 
@@ -54,7 +54,7 @@ def compare(axes: Axes, config: SampleConfig, seeds: Sequence[int], runtime: Inf
     rows: list[Row] = []
     settings: list[dict[str, str]] = []
     module, setup, requests = None, None, list[_Request]()
-    bases: set[str] = set()  # on which the rows' validation losses were measured
+    bases: set[str] = set()  # The data and settings under which the rows' validation losses were measured.
     with pinned(paths) as held, progress_bar("Sampling", None) as bar:
         for original, path, name in zip(paths, held, _names(paths), strict=True):
             stored = read_stored(path, "checkpoint")
@@ -73,7 +73,9 @@ def compare(axes: Axes, config: SampleConfig, seeds: Sequence[int], runtime: Inf
                 runtime.place(module)
                 module.check_sampling()
             for strength in strengths:
-                parts = [*[name] * (len(paths) > 1), *[f"strength-{strength or 0:g}"] * (len(strengths) > 1)]
+                parts = [name] if len(paths) > 1 else []
+                if len(strengths) > 1:
+                    parts.append(f"strength-{strength or 0:g}")
                 if strength is not None:
                     set_strength(module, strength)
                     module.run.choices["lora_scale"] = strength
@@ -94,10 +96,11 @@ def compare(axes: Axes, config: SampleConfig, seeds: Sequence[int], runtime: Inf
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
-    """Each file's stem, after its run's name if the runs differ. They serve as folders too."""
+    """Returns a label and folder name for each checkpoint: its stem, after its run's name if the runs differ."""
     runs = [path.absolute().parent for path in paths]
     runs = [run.parent if run.name in ("checkpoints", "best") else run for run in runs]
-    names = [f"{run.name}-" * (len(set(runs)) > 1) + path.stem for run, path in zip(runs, paths, strict=True)]
+    runs_differ = len(set(runs)) > 1
+    names = [f"{run.name}-{path.stem}" if runs_differ else path.stem for run, path in zip(runs, paths, strict=True)]
     return names if len(set(names)) == len(names) else [f"{place}-{name}" for place, name in enumerate(names, 1)]
 
 
@@ -134,7 +137,7 @@ def _requests(
 
 
 def _settings(module: DiffusionModule, sampling: Any) -> dict[str, str]:
-    """What shapes a row's pictures, beside its weights and the prompts."""
+    """Returns the settings that affect a row's images, other than its weights and the prompts."""
     options = {key: value for key, value in vars(sampling).items() if key not in ("prompt", "prompts")}
     own = {f"model.{key}": module.hparams[key] for key in _SHOWN_KEYS if key in module.hparams}
     return {**{key: str(value) for key, value in options.items()}, **{k: Path(str(v)).name for k, v in own.items()}}
@@ -172,7 +175,7 @@ def _basis_of_loss(stored: StoredModel) -> str:
 
 
 def _validation_loss(path: Path, step: int, config: SampleConfig) -> float | None:
-    """Returns what the checkpoint's run logged at its step for these weights."""
+    """Returns the validation loss that the checkpoint's run logged at its step for these weights, if any."""
     folder = path.absolute().parent
     metrics = RunFolder(folder.parent).metrics
     if folder.name not in ("checkpoints", "best") or not metrics.path.is_file() or config.ema_length:

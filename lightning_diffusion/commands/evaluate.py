@@ -1,4 +1,4 @@
-"""`evaluate`: a model's samples or stored pictures against real ones, or a recipe's own scores."""
+"""`evaluate`: a model's samples or stored images against real ones, or a recipe's own scores."""
 
 import json
 import logging
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Subject:
-    """What is being scored, and how to say so in the result."""
+    """The images that are being scored, their reference, and the details that describe them in the result."""
 
     draw: Draw
     items: Sequence[int]
@@ -48,7 +48,7 @@ class Subject:
 
 
 def run(composed: Composed) -> dict[str, Any] | None:
-    """Returns the result on rank 0."""
+    """Runs the evaluation. Returns the result on rank 0, and None on the other ranks."""
     request = EvaluateConfig.parse(composed)
     if (request.checkpoint is None) == (request.images is None):
         raise UserError("Give either checkpoint= (to sample from) or images= (a folder of pictures).")

@@ -47,8 +47,11 @@ def execute(verb: str, config: Composed, *, fresh_process: bool = False) -> Any:
 
 @contextmanager
 def _loading_libraries() -> Iterator[None]:
-    """Their objects last as long as the process, so the garbage collector need never search them, even at exit."""
-    if "lightning" in sys.modules or not gc.isenabled():  # The process is another program's.
+    """Pauses garbage collection while libraries are imported, and then freezes their objects.
+
+    Those last as long as the process, so the collector need never search them, even at exit.
+    """
+    if "lightning" in sys.modules or not gc.isenabled():  # Another program is using us as a library.
         yield
         return
     atexit.register(gc.freeze)
@@ -62,7 +65,7 @@ def _loading_libraries() -> Iterator[None]:
 
 @contextmanager
 def explained(verb: str) -> Iterator[None]:
-    """Turn the machine's failures, which are no fault of the code, into short messages."""
+    """Turns the machine's failures, which are no fault of the code, into short messages."""
     try:
         yield
     except (UserError, OSError, MemoryError, RuntimeError) as error:
@@ -76,4 +79,4 @@ def explained(verb: str) -> Iterator[None]:
 
 
 class LostRankError(UserError):
-    """The consequence of another rank's failure, which has the better story to tell."""
+    """A lost connection to another rank, whose own error says more about the cause."""

@@ -31,7 +31,7 @@ def _export(request: ExportConfig) -> None:
         raise UserError("captions=true adds to the metadata, so it cannot go with metadata=false.")
     if request.out.suffix == ".ckpt":
         raise UserError(f"out={request.out} would pass for a checkpoint. Give it another ending.")
-    if request.out.suffix in ((".pt", ".pth", ".bin") if request.format == "safetensors" else ()):
+    if request.format == "safetensors" and request.out.suffix in (".pt", ".pth", ".bin"):
         raise UserError(f"out={request.out} would be a safetensors file. Change its ending, or format=.")
     module = load_chosen(request.checkpoint, request)
     refuse_onto_inputs(request.out, "out", module.run.config)
@@ -40,7 +40,8 @@ def _export(request: ExportConfig) -> None:
     module.run.export = ExportRequest(_DTYPES.get(request.dtype), request.metadata, request.captions)
     exporters = module.exporters()
     if request.format not in exporters:
-        hint = " The adapter formats need a run with model.adapter=lora." * (module.hparams.get("adapter") == "none")
+        lacks_adapter = module.hparams.get("adapter") == "none"
+        hint = " The adapter formats need a run with model.adapter=lora." if lacks_adapter else ""
         raise UserError(f"This model has no format {request.format!r}. {suggestion(request.format, exporters)}{hint}")
     exporters[request.format](request.out)
     if request.out.is_file() and is_safetensors(request.out) and request.out.suffix != ".safetensors":

@@ -97,7 +97,7 @@ def _as_table(title: str, keys: Iterator[Key]) -> str:
 
 
 def reference_page() -> str:
-    """Returns docs/keys.md."""
+    """Returns the text of docs/keys.md."""
     parts = [
         "# Keys\n\n`make docs` writes this page from the code, and `--help` shows the same text. A recipe's defaults "
         "here are those of\nits small model; a real one [gets others](configuration.md#defaults-that-follow-the-model)."

@@ -1,4 +1,4 @@
-"""`import`: an original project's checkpoint as one of ours."""
+"""`import`: converts an upstream project's checkpoint, or another trainer's LoRA, to our checkpoint format."""
 
 import logging
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""The `trainer.*` keys of the verbs that only run a model."""
+"""Setting up the device, the precision and the ranks from `trainer.*`, for the verbs that do not train."""
 
 import os
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ class InferenceDevice:
 
 @contextmanager
 def inference(settings: InferenceSettings) -> Iterator[InferenceDevice]:
-    """Run the block without gradients, in the configured precision, in step with the other ranks."""
+    """Runs the block without gradients, in the configured precision, in step with the other ranks."""
     placement = Placement.of(dict(settings))
     kind = device_type(settings.accelerator, placement)
     precision = precision_plugin(resolve_precision(settings.precision, kind), kind)

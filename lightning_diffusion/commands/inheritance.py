@@ -75,7 +75,7 @@ def resumed(current: TrainConfig, origin: Origin, checkpoint: Checkpoint, path: 
 
 
 def _moved(loggers: Config | None, before: str | None, now: str) -> Config:
-    """A logger that wrote into the run's folder follows it."""
+    """Returns the loggers' settings, with any `save_dir` that was the run's old folder changed to its new one."""
     return {
         name: {**part, "save_dir": now} if part and part.get("save_dir") == before else part
         for name, part in (loggers or {}).items()
@@ -83,7 +83,10 @@ def _moved(loggers: Config | None, before: str | None, now: str) -> Config:
 
 
 def _refuse_other_classes(config: Config, stored: Config, path: Path) -> None:
-    """Classes never come from a checkpoint: the command without one's own loss is the baseline, and another run."""
+    """Refuses to resume a checkpoint of another recipe, module class or data class.
+
+    Classes never come from a checkpoint: a command without the user's own subclass asks for the baseline, a new run.
+    """
     if (recipe := stored.get("recipe")) not in (None, config["recipe"]):
         raise UserError(f"{path} belongs to the recipe {recipe}, not {config['recipe']}. Choose another run_dir.")
     for key in ("model._target_", "data._target_"):
@@ -97,7 +100,7 @@ def _refuse_other_classes(config: Config, stored: Config, path: Path) -> None:
 
 
 def _report_kept(before: Config, after: Config) -> None:
-    """Values that the command leaves to be detected are no news."""
+    """Logs the checkpoint's values that replace the command's, except those that it left to be detected."""
     kept = [
         as_argument(key, after.get(key))
         for key, value in before.items()
@@ -133,7 +136,7 @@ def initialized(config: TrainConfig, origin: Origin) -> tuple[TrainConfig, Forei
 
 
 def _with_read_keys(config: TrainConfig, stored: TrainConfig, origin: Origin) -> TrainConfig:
-    """The weights were learnt under these settings, so they carry over to a run that starts from them."""
+    """Returns `config` with the model settings that the stored weights were trained under and so must keep."""
     if stored.recipe != config.recipe:  # It is refused later.
         return config
     keys = [*stored.read_from_file, *find_class(config.model.class_path, DiffusionModule, "model").carried_keys]

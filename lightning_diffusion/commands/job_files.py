@@ -16,7 +16,7 @@ def is_job_file(word: str) -> bool:
 
 
 def find_job(words: Sequence[str], config_path: Path | None, config_name: str | None) -> Job | None:
-    """Returns the job of a `*.yaml` word, of Hydra's `--config-name`, or of a `run_dir` without a recipe."""
+    """Returns the job named by a `*.yaml` argument, by `--config-name`, or by a `run_dir` without a recipe."""
     paths = [Path(word).expanduser() for word in words if is_job_file(word)]
     name = config_name or "train"
     named = (config_path or Path()) / (name if is_job_file(name) else f"{name}.yaml")

@@ -1,4 +1,4 @@
-"""The keys with which `sample`, `evaluate` and `export` choose a trained model."""
+"""Loading the trained model that `sample`, `evaluate` or `export` names, and its sampling options."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""`plan`: what a `train` command will need on a card, and what would make it fit."""
+"""`plan`: what a `train` command will need on a GPU, and what would make it fit."""
 
 import json
 import logging
@@ -196,7 +196,7 @@ class Planner:
         )
 
     def steps(self) -> int | None:
-        """None if only the clock or an unknown count of examples ends the run."""
+        """Returns the run's length in steps, or None if only the clock or an unknown count of examples ends it."""
         if self.assumes_data:
             return self.config.trainer.max_steps if self.config.trainer.max_steps >= 0 else None
         layout = self.layout({})

@@ -1,4 +1,4 @@
-"""`prepare`: raw files to a training set."""
+"""`prepare`: turns raw files into a training set."""
 
 from lightning_diffusion.commands.inference import inference
 from lightning_diffusion.commands.recipes import recipe_defaults

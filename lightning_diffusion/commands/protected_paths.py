@@ -19,7 +19,7 @@ def _paths_in(config: TrainConfig, section: str) -> Iterator[tuple[str, Path]]:
 
 
 def refuse_inside_data(path: Path, key: str, config: TrainConfig) -> None:
-    """A picture written there would be trained on at the next launch."""
+    """Refuses an output path inside the training data, where an image would be trained on at the next launch."""
     for name, place in _paths_in(config, "data"):
         refuse_inside(path, key, place, name)
     data, subsets = config.data, []
@@ -33,7 +33,7 @@ def refuse_inside_data(path: Path, key: str, config: TrainConfig) -> None:
 
 
 def refuse_onto_inputs(path: Path, key: str, config: TrainConfig) -> None:
-    """Also protects the base and the encoders, for commands that write weights."""
+    """Refuses an output path inside the training data, the base model or the encoders, when writing weights."""
     refuse_inside_data(path, key, config)
     for name, place in _paths_in(config, "model"):
         if place.exists():

@@ -13,14 +13,17 @@ from lightning_diffusion.errors import UserError
 
 
 def recipe_defaults(name: Any) -> TrainConfig:
-    """The configuration that `train recipe=<name>` would start from."""
+    """Returns the configuration that `train recipe=<name>` would start from."""
     if name is None:
         raise no_recipe()
     return TrainConfig.parse(compose("train", [f"recipe={name}"]))
 
 
 def refuse_other_recipes_data(data: Section) -> None:
-    """One recipe's prepared set could pass for another's raw files. Classes from outside may read what they like."""
+    """Refuses a `data.root` that was prepared for another recipe, since it could pass for raw files.
+
+    Data classes from outside this package are not checked.
+    """
     root, target = data.get("root"), str(data.class_path)
     if root is None or not target.startswith("lightning_diffusion."):
         return

@@ -69,7 +69,10 @@ def _refuse_keys_without_callback(name: str, section: Config) -> None:
 
 
 def _add_class_defaults(values: Config) -> None:
-    """Checkpoints then hold every default, so that correcting one later leaves their runs as they were."""
+    """Fills in the classes' defaults, and refuses the keys that they do not take.
+
+    Checkpoints then hold every default, so that correcting one later leaves their runs as they were.
+    """
     classes = classes_of(values)
     for key, cls in classes.items():
         section = value_at(values, key)
@@ -81,7 +84,7 @@ def _add_class_defaults(values: Config) -> None:
 
 
 def _make_paths_absolute(values: Config) -> None:
-    """Absolute paths hold from any working directory once they are stored."""
+    """Makes the configured paths absolute, so that once stored they work from any working directory."""
     for section in (values, values["data"], values["model"], values["sample"]):
         for key in section.keys() & key_kinds().paths:
             # What is not on the disk may be the id of something on the Hub.
@@ -90,7 +93,7 @@ def _make_paths_absolute(values: Config) -> None:
 
 
 def _add_suitable_defaults(values: Config, origin: Origin) -> None:
-    """Lays over the recipe's values those that follow from a real base, a real size, a rank, epochs or prompts."""
+    """Applies the defaults that follow from a full-size model, a LoRA rank, an epoch count or the prompts."""
     model = values["model"]
     if model.get("adapter") == "none" and any(origin.gives(f"model.{key}") and model.get(key) for key in ADAPTER_KEYS):
         overlay(values, {"model": {"adapter": "lora"}}, origin)

@@ -1,4 +1,4 @@
-"""Finding where a run stopped, and the examples that it had."""
+"""Finding the checkpoint that a run resumes from, and restoring the run's data split."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +17,7 @@ from lightning_diffusion.training.datamodule import DiffusionData
 
 
 def agreed_checkpoint(folder: RunFolder) -> Path | None:
-    """The newest intact one, as rank 0 finds it while it holds the folder's lock."""
+    """Returns on every rank the newest intact checkpoint, which rank 0 finds while it holds the folder's lock."""
     found = None
     if ranks.rank() == 0:
         set_aside_damaged(folder.checkpoints)
@@ -30,7 +30,7 @@ def agreed_checkpoint(folder: RunFolder) -> Path | None:
 
 
 def stored_run(folder: RunFolder) -> tuple[Path, Checkpoint] | None:
-    """Returns the newest checkpoint that opens, for its settings. Those are needed before the ranks can meet."""
+    """Returns the newest checkpoint that opens, whose settings are needed before the process group exists."""
     for path in checkpoints_by_age(folder.checkpoints):
         with suppress(DamagedFileError, FileNotFoundError):  # `agreed_checkpoint` deals with it.
             return path, read_checkpoint(path)
@@ -48,7 +48,10 @@ def borrow_split(data: DiffusionData, config: TrainConfig, start: Path) -> None:
 
 
 def completed_as_begun(data: DiffusionData, config: TrainConfig, saved: Checkpoint, folder: RunFolder) -> TrainConfig:
-    """Gives the data the run's split. Examples that were lost or changed keep their places if they may be skipped."""
+    """Restores the run's data split, and returns `config` with the settings that the data decides.
+
+    With `skip_unreadable`, examples that were lost or changed keep their places.
+    """
     wanted, split = saved["identity"].get("data.root"), saved["split"]
     if config.data.get("val_size") == 0 and isinstance(split, dict):
         split = empty_split()

@@ -1,4 +1,4 @@
-"""`sample`: files from a trained model."""
+"""`sample`: generates samples from a trained model, and writes them as files."""
 
 import logging
 
@@ -44,4 +44,4 @@ def run(composed: Composed) -> None:
             config.batch_size or module.sample_batch_size(sampling),
         )
         module.write_samples(SampleRequest(config.out, seeds, batch_size, config.decode, config.subdirs), sampling)
-    log.info("Wrote %s sample%s to %s", f"{len(seeds):,}", "s" * (len(seeds) > 1), config.out)
+    log.info("Wrote %s sample%s to %s", f"{len(seeds):,}", "s" if len(seeds) > 1 else "", config.out)

@@ -15,13 +15,13 @@ from lightning_diffusion.errors import UserError
 @dataclass(frozen=True)
 class Axes:
     checkpoints: list[Path]
-    strengths: list[float]  # none if the key is not given
+    strengths: list[float]  # empty if the key is not given
     prompts: list[PromptLine]
     listed: bool  # whether the checkpoints were given as a list or a pattern, which may have found only one
 
     @classmethod
     def of(cls, config: SampleConfig) -> "Axes":
-        """A list of prompts is no axis: it is a sampling option, with a prompt for each seed in turn."""
+        """Reads the axes from `config`. A list of prompts is not one: it gives a prompt to each seed in turn."""
         prompts = []
         if isinstance(config.prompts, str):
             if config.prompt is not None:
@@ -41,7 +41,7 @@ def _entries(value: Any) -> list[str]:
 
 
 def _checkpoints(value: Any) -> list[Path]:
-    """A path that exists is taken as it is, whatever its characters."""
+    """Expands a list or `*` pattern of checkpoints. A path that exists is taken literally."""
     if not isinstance(value, list) and Path(str(value)).exists():
         return [Path(str(value))]
     paths: list[Path] = []

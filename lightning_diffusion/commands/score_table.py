@@ -61,7 +61,7 @@ def score_table(overrides: Sequence[str]) -> None:
 
 @contextmanager
 def _fixed_checkpoints(configs: Sequence[Composed]) -> Iterator[dict[str, str]]:
-    """Yields a lasting path for each `checkpoint`, so that all rows score what a live run had at the start."""
+    """Yields a pinned path for each `checkpoint`, so that all rows score the same weights of a running job."""
     configure_console()
     from lightning_diffusion.checkpoint.folder import find_checkpoint, pinned
 
@@ -71,7 +71,7 @@ def _fixed_checkpoints(configs: Sequence[Composed]) -> Iterator[dict[str, str]]:
 
 
 def _jobs(overrides: Sequence[str]) -> tuple[list[tuple[str, ...]], list[str]]:
-    """Each job's overrides, and the keys that differ between jobs."""
+    """Returns each job's overrides, and the keys that differ between jobs."""
     try:
         parsed = OverridesParser.create().parse_overrides(list(overrides))
     except HydraException as error:
@@ -102,9 +102,10 @@ def _check_replaceable(out: Path) -> None:
         earlier = False
     if earlier and is_first_process():
         print(f"Replacing the earlier sweep in {out}.", file=sys.stderr)
-    for path in () if earlier else (out, out.with_suffix(".md"), out.with_suffix(".png")):
-        if path.exists():
-            raise UserError(f"{path} exists and is not from an earlier sweep. Choose another out=.")
+    if not earlier:
+        for path in (out, out.with_suffix(".md"), out.with_suffix(".png")):
+            if path.exists():
+                raise UserError(f"{path} exists and is not from an earlier sweep. Choose another out=.")
 
 
 def _spelled(settings: dict[str, Any]) -> str:
@@ -117,12 +118,12 @@ def _score_names(rows: Sequence[Row]) -> list[str]:
 
 
 def _as_cell(value: Any) -> str:
-    """Keeps a value from being read as Markdown or HTML."""
+    """Escapes a value, so that it is not read as Markdown or HTML."""
     return html.escape(re.sub(r"([\\`*\[\]|$])", r"\\\1", " ".join(str(value).split())), quote=False)
 
 
 def _table(rows: Sequence[Row]) -> str:
-    """In Markdown."""
+    """Returns a Markdown table of each job's settings and scores."""
     names = _score_names(rows)
     lines = [[*rows[0]["settings"], *names]]
     for row in rows:
@@ -134,7 +135,7 @@ def _table(rows: Sequence[Row]) -> str:
 
 
 def _plot(rows: Sequence[Row], path: Path) -> None:
-    """A panel for each score, against the first swept key, with a line for each combination of the others."""
+    """Plots each score in a panel against the first swept key, with a line for each combination of the others."""
     import matplotlib
     from matplotlib.figure import Figure
 

@@ -77,7 +77,7 @@ def sweep(overrides: Sequence[str]) -> None:
 
 
 def _plan(overrides: Sequence[str]) -> tuple[set[str], Path]:
-    """The keys that all jobs share, and the sweep's folder. Composing one job here shows mistakes before any starts."""
+    """Returns the keys that all jobs share, and the sweep's folder. Composes one job, to show mistakes early."""
     try:
         parsed = OverridesParser.create().parse_overrides(list(overrides))
     except HydraException as error:
@@ -104,7 +104,10 @@ def _plan(overrides: Sequence[str]) -> tuple[set[str], Path]:
 
 
 def _run_job(config: DictConfig, fixed: Collection[str], folder: Path, outcomes: Path) -> float:
-    """The job's monitored metric, or the worst value if it failed: an exception or NaN would end the sweep."""
+    """Runs a job and returns its monitored metric, or the worst value if it failed.
+
+    An exception or NaN would end the sweep.
+    """
     current = HydraConfig.get()
     words = [word.lstrip("+") for word in current.overrides.task]
     settings = [as_typed(word) for word in words if word.lstrip("~").partition("=")[0] not in fixed]
@@ -142,7 +145,7 @@ def _run_job(config: DictConfig, fixed: Collection[str], folder: Path, outcomes:
 
 
 def _summarize(outcomes: Path, folder: Path) -> list[dict[str, Any]]:
-    """Print the table of final metrics, and keep it as `sweep.json`."""
+    """Prints the table of final metrics, writes it to `sweep.json`, and returns the jobs' outcomes."""
     jobs = sorted((json.loads(path.read_text()) for path in outcomes.glob("*.json")), key=lambda entry: entry["job"])
     if not jobs:
         return []

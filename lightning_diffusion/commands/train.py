@@ -56,13 +56,13 @@ log = logging.getLogger(__name__)
 
 
 def run(composed: Composed) -> dict[str, Any] | None:
-    """On rank 0, returns the final `metrics`, and the `monitor` and its `value`, which sweepers optimise."""
+    """Trains. On rank 0, returns the final `metrics`, and the `monitor` and its `value` for sweepers to optimise."""
     config, origin = resolve(composed), composed.origin
     folder = RunFolder(config.run_dir)
     folder.refuse_part_of_a_run()
     if not config.trainer.fast_dev_run and (stored := stored_run(folder)):
         config = resumed(config, origin, stored[1], stored[0])
-        del stored  # It maps a file that the run will want to replace.
+        del stored  # It memory-maps a file that the run will want to replace.
     for key in config.required:
         if flatten(config.plain()).get(key) is None:
             raise missing_key(key)
@@ -147,8 +147,8 @@ def _begin(folder: RunFolder, checkpoint: Path | None, step: int, trainer: Train
 
 
 def _as_job(module: DiffusionModule) -> Config:
-    """Returns the run's `config.yaml`. It lacks the model's idle arguments, and those that only the data or the base
-    should decide, so that it can start a run on others."""
+    """Returns the run's `config.yaml`. It omits the model's unused arguments, and those detected from the data or
+    the base model, so that it can also start a run on other data or another base."""
     ours = next(kind for kind in type(module).__mro__ if kind.__module__.startswith("lightning_diffusion."))
     detected = parameters_of(ours).keys() - descriptions_of(ours).keys()
     omitted = {key for key in detected if not module.run.origin.gives(f"model.{key}")}
@@ -158,7 +158,7 @@ def _as_job(module: DiffusionModule) -> Config:
 
 
 def _init_process_group(trainer: Trainer, watchdog: Watchdog) -> None:
-    """Before Lightning would, so that the ranks can divide the checking of the data."""
+    """Initialises the process group before Lightning would, so that the ranks can share the checking of the data."""
     if trainer.world_size > 1:
         trainer.strategy.setup_environment()
         ranks.wait_without_limit()
@@ -188,7 +188,7 @@ def _result(metrics: dict[str, Any], monitor: str | None) -> dict[str, Any]:
 
 
 def _callbacks(config: TrainConfig, folder: RunFolder) -> list[Callback]:
-    """In the order that a step needs: average, save, report. Stopping comes after all of them."""
+    """Returns the callbacks in the order that a step needs: EMA, checkpoint, log. The caller adds stopping last."""
     configured, trainer = configured_callbacks(config), config.trainer
     if config.keep_best and not trainer.enable_checkpointing:
         raise UserError("keep_best needs trainer.enable_checkpointing=true.")
@@ -210,7 +210,7 @@ def _callbacks(config: TrainConfig, folder: RunFolder) -> list[Callback]:
 def _starting_point(
     checkpoint: Path | None, foreign: ForeignWeights | None, trainer: Trainer, module: DiffusionModule
 ) -> int:
-    """Check the checkpoint to resume, or else load `init_from`. Returns the step that the run starts after."""
+    """Checks the checkpoint to resume, or else loads `init_from`. Returns the step that the run starts after."""
     config = module.run.config
     if checkpoint is None:
         if config.init_optimizer and config.init_from is None:

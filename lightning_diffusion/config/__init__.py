@@ -1,1 +1,1 @@
-"""From command-line words to checked, plain Python values."""
+"""Turning command-line arguments into checked, plain Python values."""

@@ -15,7 +15,7 @@ from lightning_diffusion.errors import UserError
 
 
 class KeyKinds(NamedTuple):
-    """Keys whose values arrive as typed. They are matched against the last part of a dotted key."""
+    """The keys whose values bypass Hydra's grammar, by kind. They match the last part of a dotted key."""
 
     paths: set[str]
     text: set[str]
@@ -23,7 +23,7 @@ class KeyKinds(NamedTuple):
 
 
 def key_kinds() -> KeyKinds:
-    """The verbs' own keys, and those that any recipe's file lists."""
+    """Returns the path and text keys: the verbs' own, and those that any recipe's file lists."""
     kinds = KeyKinds(
         {"autoencoder", "checkpoint", "dinov2_model", "images", "inception_weights", "init_from", "out"}
         | {"prompts", "reference", "root", "run_dir", "save_statistics", "source"},
@@ -47,7 +47,7 @@ OmegaConf.register_new_resolver("text", lambda code: os.fsdecode(bytes.fromhex(c
 
 
 def to_overrides(words: Iterable[str], open_keys: Sequence[str] = (), *, sweep: bool = False) -> list[str]:
-    """Hydra overrides for `key=value` words.
+    """Returns Hydra overrides for `key=value` words.
 
     Keys that start with one of `open_keys` need not be in the YAML files: the code that takes them checks them.
     In a sweep, commas keep their meaning of "one job each".
@@ -102,7 +102,7 @@ def _protect(key: str, value: str, kinds: KeyKinds) -> str:
 
 
 def as_argument(key: str, value: object) -> str:
-    """The word to type in a shell to give `key` this value."""
+    """Returns the shell-quoted argument that gives `key` this value."""
     return shlex.quote(f"{key}={_spelled(value)}")
 
 
@@ -115,5 +115,5 @@ def _spelled(value: object) -> str:
 
 
 def as_text(value: str) -> str:
-    """A configuration value that resolves to exactly `value`."""
+    """Returns a configuration value that resolves to exactly `value`."""
     return f"${{text:x{os.fsencode(value).hex()}}}"

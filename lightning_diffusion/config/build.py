@@ -15,18 +15,19 @@ T = TypeVar("T")
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(gt=0, le=8192)]  # of an image, in pixels
-TimeShift = Annotated[float, Field(ge=-10, le=10)]  # The `mu` of a flow.
+TimeShift = Annotated[float, Field(ge=-10, le=10)]  # The `mu` that shifts a rectified flow's timesteps.
 
 
 def checked(function: Callable[..., Any], values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Keyword arguments for `function`, converted to its annotated types. Errors name the configuration key.
+    """Returns keyword arguments for `function`, converted to its annotated types. Errors name the configuration key.
 
     A dotted key fills the parameter named by its last part.
     """
     parameters = dict(inspect.signature(function).parameters)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    for parent in function.__mro__[1:-1] if takes_any and isinstance(function, type) else ():  # which may get them
-        parameters = {**inspect.signature(parent).parameters, **parameters}
+    if takes_any and isinstance(function, type):
+        for parent in function.__mro__[1:-1]:  # `**kwargs` may be passed on to them.
+            parameters = {**inspect.signature(parent).parameters, **parameters}
     arguments = {}
     for key, value in values.items():
         name = key.rpartition(".")[2]
@@ -40,14 +41,14 @@ def checked(function: Callable[..., Any], values: Mapping[str, Any], prefix: str
 
 
 def find_class(target: Any, base: type[T], key: str) -> type[T]:
-    """The class with the dotted name `target`. Nothing else is accepted, since checkpoints name classes too."""
+    """Imports the class `target`. It must be a subclass of `base`, since untrusted checkpoints name classes too."""
     module, _, name = str(target).rpartition(".")
     try:
         if "__" in module:
             raise ImportError("not a public module")
         found = getattr(import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
-        hint = " Install it, or put its folder on PYTHONPATH." * isinstance(error, ModuleNotFoundError)
+        hint = " Install it, or put its folder on PYTHONPATH." if isinstance(error, ModuleNotFoundError) else ""
         raise UserError(f"{key}._target_={target} cannot be imported: {first_line(error)}.{hint}") from error
     if not (isinstance(found, type) and issubclass(found, base)):
         raise UserError(f"{key}._target_={target} is not a {base.__name__}.")
@@ -61,7 +62,7 @@ def public_name(cls: type) -> str:
 
 
 def settings_of(section: Any, key: str) -> dict[str, Any]:
-    """A section's values without its `_target_`."""
+    """Returns a section's values without its `_target_`."""
     if not isinstance(section, Mapping):
         raise UserError(f"{key}={section} is not a setting by itself. Set the keys under it, as in {key}.<name>=...")
     if "_target_" not in section:
@@ -70,7 +71,7 @@ def settings_of(section: Any, key: str) -> dict[str, Any]:
 
 
 def build(section: Any, base: type[T], key: str, offered: Mapping[str, Any] | None = None, **extra: Any) -> T:
-    """An instance of the section's `_target_`, which must be a subclass of `base`.
+    """Returns an instance of the section's `_target_`, which must be a subclass of `base`.
 
     It gets all of `extra`, and those of the `offered` values that it has parameters for and the section lacks.
     """

@@ -43,7 +43,7 @@ class Composed(Section):
         self.quiet = quiet  # whether the result is left for a sweep to print
 
     def as_json(self) -> Config:
-        """Returns the form in which it travels to other processes."""
+        """Returns it as JSON values, for sending to other processes."""
         return {"values": dict(self), "origin": asdict(self.origin), "words": self.words, "quiet": self.quiet}
 
     @classmethod
@@ -91,7 +91,7 @@ def compose(verb: str, overrides: Sequence[str] = (), *, allow_missing: bool = F
 def from_hydra(
     verb: str, config: DictConfig, overrides: Sequence[str], experiment: str | None, *, allow_missing: bool = False
 ) -> Composed:
-    """Takes over a configuration that Hydra has composed from these `overrides`."""
+    """Converts a configuration that Hydra has composed from these `overrides` to plain values, with their origin."""
     origin = Origin() if verb in _OPEN_VERBS else find_origin(verb, overrides, config)
     values = _plain_values(config, allow_missing)
     if verb in TRAINING_VERBS:
@@ -134,7 +134,7 @@ def _plain_values(config: DictConfig, allow_missing: bool) -> Config:
 
 
 def _expand_homes(section: Config, paths: set[str]) -> None:
-    """No shell sees a YAML file. A path that exists as it is written stays, since a run may be there."""
+    """Expands `~` in paths, which no shell does for YAML. A path that exists as written stays: a run may be there."""
     for key, value in section.items():
         if isinstance(value, dict):
             _expand_homes(value, paths)
@@ -143,7 +143,7 @@ def _expand_homes(section: Config, paths: set[str]) -> None:
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Config:
-    """Nested dictionaries as one, with dotted keys."""
+    """Returns nested dictionaries as one, with dotted keys."""
     flat = {}
     for key, value in config.items():
         if isinstance(value, Mapping):

@@ -43,7 +43,7 @@ class Job:
         except yaml.YAMLError as error:
             raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
         if not isinstance(content, dict):
-            raise UserError(f"{path} must hold keys and values, as in `recipe: maskdit`.")
+            raise UserError(f"{path} must hold keys and values, as in `seed: 1`.")
         job = cls(path, {})
         for entry in content.pop("defaults", None) or []:
             job._take_default(entry)
@@ -66,7 +66,7 @@ class Job:
             self.includes.append(f"/{str(entry).lstrip('/')}")
 
     def overrides(self, typed: Sequence[str]) -> list[str]:
-        """Hands the file to Hydra. Returns the overrides that compose it, followed by the `typed` ones."""
+        """Registers the file with Hydra. Returns the overrides that compose it, followed by the `typed` ones."""
         given = dict(word.partition("=")[::2] for word in typed)
         if self.is_recorded:
             name, values = "recorded", self._recorded_values(given)
@@ -124,7 +124,7 @@ def _put(section: Config, key: str, value: Any, origin: Path) -> None:
 
 
 def _with_text(value: Any, everywhere: bool, name: str = "") -> Any:
-    """Keeps prompts and captions, or with `everywhere` all strings, from being read as interpolations."""
+    """Escapes prompts and captions, or with `everywhere` all strings, so that they are not read as interpolations."""
     if isinstance(value, dict):
         return {key: _with_text(item, everywhere, key) for key, item in value.items()}
     if isinstance(value, list):

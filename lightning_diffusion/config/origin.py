@@ -29,7 +29,7 @@ class Origin:
     written: list[str] = field(default_factory=list)  # the keys in the user's own files
     recorded: list[str] = field(default_factory=list)  # the keys of a run's config.yaml, which holds defaults too
     references: dict[str, str] = field(default_factory=dict)  # from each key that is `${another}` to that one
-    has_experiment: bool = False  # whether one of ours is in force
+    has_experiment: bool = False  # whether a built-in experiment is selected
 
     @property
     def given(self) -> list[str]:
@@ -43,7 +43,7 @@ class Origin:
         return any(key.startswith(f"{section}.") for key in self.given)
 
     def chose_within(self, section: str) -> bool:
-        """Returns whether the user set a key of this section on purpose."""
+        """Returns whether the user set a key of this section, not counting those in a run's config.yaml."""
         return any(key.startswith(f"{section}.") for key in (*self.typed, *self.written))
 
 

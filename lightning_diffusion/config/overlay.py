@@ -22,9 +22,9 @@ def value_at(config: Mapping[str, Any], key: str) -> Any:
 
 
 def overlay(config: Config, values: Mapping[str, Any], origin: Origin) -> None:
-    """Puts `values` into `config`, wherever `origin` does not have the key."""
+    """Merges `values` into `config` in place, except for the keys that `origin` says the user set."""
     sources = {key: value_at(config, source) for key, source in origin.references.items()}
-    # A key that repeats one of the user's is as good as theirs.
+    # A key that interpolates one of the user's keys counts as set by the user.
     following = [key for key, source in origin.references.items() if origin.gives(source)]
     _overlay(config, values, Origin([*origin.given, *following]), "")
     for key, source in origin.references.items():

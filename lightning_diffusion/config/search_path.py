@@ -31,7 +31,7 @@ class _AddedFolders(SearchPathPlugin):
 
 @contextmanager
 def searching(folder: Path) -> Iterator[None]:
-    """Within the block, recipes and experiments may also come from `folder`."""
+    """Adds `folder` to the search path for recipes and experiments, within the block."""
     if not folder.is_dir():
         raise UserError(f"--config-dir {folder} is not a folder.")
     for path in folder.glob("*/*.yaml"):
@@ -57,7 +57,7 @@ def check_yaml_limits(path: Path) -> None:
         for event in yaml.parse(path.read_bytes()):
             if isinstance(event, yaml.CollectionStartEvent):
                 opened.append((event.anchor, values))
-                sizes[event.anchor] = MAX_YAML_VALUES  # It would hold itself.
+                sizes[event.anchor] = MAX_YAML_VALUES  # An alias inside its own anchor would expand without end.
             elif isinstance(event, yaml.CollectionEndEvent):
                 anchor, before = opened.pop()
                 sizes[anchor] = values - before
@@ -74,7 +74,7 @@ def choices(group: str) -> list[str]:
 
 
 def recipe_files() -> dict[str, dict[str, Any]]:
-    """Each recipe's YAML file as it is written, for what must be known before a command can be composed."""
+    """Returns each recipe's YAML file uncomposed, for what must be known before a command can be composed."""
     paths = (path for folder in (CONF, *_added) for path in sorted((folder / "recipe").glob("*.yaml")))
     return {path.stem: _read(path.read_bytes()) for path in paths}
 

@@ -58,7 +58,7 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
-        """Checks `values`. A mistake is reported under its key, which begins with `prefix`."""
+        """Validates `values` and returns the settings. A mistake is reported under its key, after `prefix`."""
         try:
             return cls.model_validate(dict(values))
         except ValidationError as error:

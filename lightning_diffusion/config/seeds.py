@@ -11,7 +11,7 @@ Seeds = int | str | Sequence[int | str]
 
 
 def parse_seeds(seeds: Seeds, key: str = "seeds") -> list[int]:
-    """Expand `7`, `0-63`, `1,5,10-12` or a list of those, keeping the order and dropping repeats."""
+    """Expands `7`, `0-63`, `1,5,10-12` or a list of those, keeping the order and dropping repeats."""
     text = str(seeds) if isinstance(seeds, int | str) else ",".join(map(str, seeds))
     spans = []
     for part in filter(None, re.split(r"[\s,;]+", re.sub(r"\s*[-–]\s*", "-", text.strip().strip("[]")))):

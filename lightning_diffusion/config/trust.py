@@ -25,7 +25,7 @@ def modules_named_in(section: Any) -> Iterator[str]:
 
 
 def trust(modules: Iterable[str]) -> None:
-    """Notes that the user has named these modules, for this command and later ones."""
+    """Records that the user trusts these modules, for this command and later ones."""
     for module in modules:
         _named.add(module)
         write_note(f"trusted {module}", module)

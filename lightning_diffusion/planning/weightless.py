@@ -28,7 +28,7 @@ Builder = Callable[[Callable[[], nn.Module]], nn.Module]
 
 
 class _Weightless(Architectures):
-    """Also stands in for what is not on this machine: the Hub's configurations, text encoders and trained bases."""
+    """A source of weightless networks that also replaces Hub configurations, text encoders and trained bases."""
 
     def __init__(self, folder: Path, builder: Builder | None) -> None:
         self.folder, self.builder = folder, builder
@@ -58,7 +58,7 @@ class _Weightless(Architectures):
 
 
 class _LongestText(FlowTextEncoder):
-    """Gives every caption an embedding of the greatest length, and keeps it out of the cache."""
+    """A placeholder encoder that gives every caption an embedding of the greatest length, and caches nothing."""
 
     def token_limit(self) -> tuple[Any, int | None]:
         return None, None
@@ -75,7 +75,7 @@ class _LongestText(FlowTextEncoder):
 
 @contextmanager
 def without_weights(builder: Builder | None = None) -> Iterator[None]:
-    """Within the block, pretrained networks are built from their configuration, by default on the meta device."""
+    """Builds pretrained networks from their configuration within the block, by default on the meta device."""
     with tempfile.TemporaryDirectory() as folder, weights_from(_Weightless(Path(folder), builder)):
         yield
 

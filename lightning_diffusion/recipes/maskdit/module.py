@@ -92,8 +92,8 @@ class MaskDiTModule(ImageModule):
         noise_mean: The mean of ln σ in training; by default the objective's.
         noise_std: The standard deviation of ln σ in training; by default the objective's.
         mask_ratio: The fraction of patches dropped in training; 0.5 by default, or 0 for a network that cannot mask.
-        mask_ratio_min: The ratio at which a mask schedule ends.
-        mask_schedule: How the mask ratio falls during training.
+        mask_ratio_min: The lowest ratio of a mask schedule.
+        mask_schedule: How the mask ratio changes during training.
         mask_steps: The length of the mask schedule; by default `trainer.max_steps`.
         mae_loss_coef: The weight of the reconstruction loss on the masked patches.
         route_ratio: The fraction of tokens that skip the middle blocks, as in TREAD.
@@ -118,7 +118,7 @@ class MaskDiTModule(ImageModule):
     derived_keys: ClassVar = {"preset": ("patch", *SIZE_KEYS)}
     logged_terms, batch_names = ("dsm", "mae", "repa", "internal", "mask_ratio"), ("pixels", "labels")
     always_autocast = True
-    fp8_excluded = ("adaLN",)  # One row per example: nothing to gain, and the noise level to lose.
+    fp8_excluded = ("adaLN",)  # With one row per example, fp8 is no faster and would blur the noise level.
 
     model: Any
 
@@ -202,7 +202,7 @@ class MaskDiTModule(ImageModule):
         self._weak_path: Path | None = None
 
     def pretrained_parts(self) -> dict[str, Callable[[], str]]:
-        if not self.teacher or self.run.data is None:  # Sampling does without it.
+        if not self.teacher or self.run.data is None:  # Sampling does not need the teacher.
             return {}
         return {"model.repa_teacher/teacher": partial(weights_hash, self.teacher.name, "model.repa_teacher")}
 
@@ -260,7 +260,7 @@ class MaskDiTModule(ImageModule):
         route: Route | None = None,
         features: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """`features` are the teacher's, for every patch."""
+        """Returns each example's loss and its terms. `features` are the REPA teacher's, for every patch."""
         settings, patch, extras = self.hparams, self.shape.patch, {}
         early, early_patches = self.training and settings.internal_weight, keep
 
@@ -294,7 +294,7 @@ class MaskDiTModule(ImageModule):
         observe: Observer | None = None,
         early: bool = False,
     ) -> Tensor:
-        """The denoiser D(x, σ, labels), under either objective. Label −1 is the null class."""
+        """Evaluates the denoiser D(x, σ, labels), under either objective. Label −1 is the null class."""
         options = {"keep": keep, "route": route, "observe": observe, "early": early or None}
         used = {name: option for name, option in options.items() if option is not None}
         return self.objective.denoise(lambda x, time: self.model(x, time, labels, **used), x, sigma)
@@ -314,7 +314,7 @@ class MaskDiTModule(ImageModule):
         return self.sampling(class_idx="all") if cycle else self.sampling()
 
     def _draw(self, seed: int, sampling: MaskDiTSampling) -> tuple[torch.Generator, Tensor, int]:
-        """A seed's generator, starting noise and class, drawn in the original's order."""
+        """Returns a seed's generator, starting noise and class, drawn in upstream MaskDiT's order."""
         shape, device = self.shape, self.device if sampling.rng == "device" else torch.device("cpu")
         generator = torch.Generator(device).manual_seed(seed % 2**32)
         noise = torch.randn(shape.channels, shape.resolution, shape.resolution, generator=generator, device=device)

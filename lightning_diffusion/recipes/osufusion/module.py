@@ -141,7 +141,7 @@ class OsuFusionModule(DiffusionModule):
         return sum(len(values) for name, values in tensors.items() if name.endswith("signal"))
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
-        """Examples of different lengths come in groups, as in `0/signal` and `1/signal`."""
+        """Returns each example's loss. Examples of different lengths come in groups, as in `0/signal`, `1/signal`."""
         groups = [name.removesuffix("signal") for name in batch.tensors if name.endswith("signal")] or [""]
         keys = batch.keys.split([len(batch[f"{group}signal"]) for group in groups])
         return {"loss": torch.cat([self.group_loss(batch, *pair) for pair in zip(groups, keys, strict=True)])}
@@ -166,7 +166,7 @@ class OsuFusionModule(DiffusionModule):
         return sampling
 
     def _for_the_objective(self, sampling: OsuFusionSampling) -> Any:
-        """A flow's `steps` counts the points that it visits, the last included."""
+        """Returns the sampler's options. For a flow, `steps` counts time points, so the solver takes one fewer."""
         return (
             replace(sampling, steps=max(1, (sampling.steps or 1) - 1)) if isinstance(self.objective, Flow) else sampling
         )
@@ -180,7 +180,7 @@ class OsuFusionModule(DiffusionModule):
         sampling: OsuFusionSampling,
         at_once: int | None = None,
     ) -> np.ndarray:
-        """The signal, (6, frames), for a spectrogram of any length. `at_once` windows share a pass."""
+        """Samples the signal, (6, frames), for a spectrogram of any length. `at_once` windows share a forward pass."""
         audio, cond = torch.from_numpy(features), torch.from_numpy(context).to(self.device)
         at_once = at_once or self.sample_batch_size(sampling)
 
@@ -266,7 +266,7 @@ def _with_base(model: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _load_base(path: str, digest: str | None) -> OsuFusionModule:
-    """An adapter's checkpoint leaves the base out, so it must find exactly the weights that it was trained on."""
+    """Loads an adapter's base, which its checkpoint omits, and refuses weights other than those it was trained on."""
     base = load_part(Path(path), "model.pretrained", OsuFusionModule, "an OsuFusion model")
     if base.hparams.adapter != "none":
         raise UserError(f"model.pretrained={path} is not a whole OsuFusion model. Merge an adapter with format=merged.")

@@ -97,9 +97,9 @@ class CaptionedData(DiffusionData):
     free_keys = (*DiffusionData.free_keys, "skip_uncaptioned", "mask_root", "overrides", "prior_root")
 
     class_images: ClassImages | None = None  # in the fine-tuning recipes
-    threads: int | None = None  # that check the pictures; None: one for each core
-    assumed = False  # whether it stands for pictures of every bucket, and reads none
-    # Whether the text encoder may run in every step. If not, a few variants are stored of captions that are rewritten.
+    threads: int | None = None  # How many threads check the images; by default one for each core.
+    assumed = False  # Whether `plan` assumes images of every bucket, and reads none.
+    # Whether the text encoder may run in every step. If not, a few variants of each augmented caption are cached.
     can_encode_live, caption_variants = True, 1
 
     def __init__(
@@ -175,7 +175,7 @@ class CaptionedData(DiffusionData):
 
     @property
     def origin(self) -> str:
-        """Names the dataset in the cache."""
+        """The dataset's name in the cache."""
         return str(self.root and self.root.absolute())
 
     @cached_property
@@ -183,7 +183,7 @@ class CaptionedData(DiffusionData):
         return self.framing_for({})
 
     def framing_for(self, settings: Mapping[str, Any]) -> BucketSpec:
-        """With a subset's settings in the place of ours."""
+        """Returns the bucket specification, with a subset's `settings` replacing the data module's."""
         return updated(self.bucketing, settings).framing(settings.get("resolution") or self.resolution or 16)
 
     def transform_for(self, settings: Mapping[str, Any]) -> SubsetTransform:
@@ -216,7 +216,7 @@ class CaptionedData(DiffusionData):
         return check.items(found.train, self.origin, "train"), check.items(found.val, self.origin, "val")
 
     def held_out(self, count: int, hashes: Callable[[], ExampleHashes]) -> tuple[Sequence[int], Sequence[int]]:
-        """A set too small to spare a whole example, as DreamBooth's are, keeps them all."""
+        """Returns the training and validation indices. A set too small to spare one, as in DreamBooth, keeps all."""
         train, val = self.hold_out(count, hashes, self.val_size if self.val_size * count >= 1 else 0, self.val_max)
         return train.tolist(), val.tolist()
 
@@ -225,7 +225,7 @@ class CaptionedData(DiffusionData):
         if val:
             val = [val[index] for index in shuffled(0, "validation", len(val))[: self.val_max].tolist()]
             report_leaks(hashes_of(train), hashes_of(val), range(len(val)), [item.name for item in val].__getitem__)
-        elif self.source.subsets:  # A picture may be in several, at different sizes.
+        elif self.source.subsets:  # An image may be in several, at different sizes.
             distinct = list({item.content: item for item in train}.values())
             sides = self.held_out(len(distinct), partial(hashes_of, distinct))
             contents = [{distinct[index].content for index in indices} for indices in sides]
@@ -326,7 +326,7 @@ class CaptionedData(DiffusionData):
         return size
 
     def batch_of(self, size: Size, module: TextToImageModule) -> dict[str, Tensor]:
-        """The shapes of a batch from one bucket."""
+        """Returns placeholder tensors with the shapes of a batch from one bucket."""
         (width, height), count = size, self.batch_size
         tensors = {"sizes": shaped(count, 6, dtype=torch.int64), **self.text_of(module)}
         if self.source.is_masked:
@@ -337,7 +337,7 @@ class CaptionedData(DiffusionData):
         return {**tensors, "moments": shaped(count, 2 * channels, height // factor, width // factor)}
 
     def text_of(self, module: TextToImageModule) -> dict[str, Tensor]:
-        """The shapes of a batch's captions."""
+        """Returns tensors with the shapes of a batch's tokens or text embeddings."""
         text = cast(TextEncoder, module.text)
         if self.live_text(text):
             return text.tokenize([""] * self.batch_size)
@@ -345,7 +345,7 @@ class CaptionedData(DiffusionData):
 
     @property
     def live_pictures(self) -> bool:
-        """Whether they are encoded in every step, and not once."""
+        """Whether images are encoded in every step, instead of once into the cache."""
         return self.cache_latents is False or any(one.random_crop for one in self.augmentations)
 
     def live_text(self, text: PromptEncoder) -> bool:
@@ -354,7 +354,7 @@ class CaptionedData(DiffusionData):
         return self.cache_text is False or self.rewrites_captions or text.trained
 
     def encode_for(self, module: TextToImageModule, device: torch.device) -> None:
-        """Fill the caches with the module's encoders, apart from those that must run in every step."""
+        """Fills the caches with the module's encoders, apart from those that must run in every step."""
         text = cast(PromptEncoder, module.text)
         if self.class_images and self.class_images.is_used:
             self._add_class_images(self.class_images, module, device)
@@ -413,7 +413,7 @@ class CaptionedData(DiffusionData):
         store.require_space(size)
         if autoencoder is not None:
             pictures = encode_pictures(latents, store, autoencoder, usual, device)
-            autoencoder.unload()  # A large text encoder may need all of the card.
+            autoencoder.unload()  # A large text encoder may need all of the GPU's memory.
         if text is not None:
             captions = store.fill(texts, str, partial(text.encode, device=device), "Encoding captions")
         self.refuse_unreadable(list(store.unreadable.values()))

@@ -40,7 +40,7 @@ class FineTuningDefaults(RecipeDefaults):
 
 def warn_of_high_learning_rate(module: Any) -> None:
     rate = max(group.get("lr") or 0 for group in module.trainer.optimizers[0].param_groups)
-    # Optimizers that find their own step size take a rate of about 1.
+    # Optimizers that find their own step size take a learning rate of about 1.
     if module.hparams.pretrained not in MINIATURES and 1e-3 < rate < 0.5:
         log.warning("optimizer.lr=%g can ruin a pretrained model. Usual rates are 1e-4 for LoRA, else 1e-5.", rate)
 
@@ -66,7 +66,7 @@ def is_foreign_lora(path: Path) -> bool:
 def foreign_weights(
     path: Path, lora: ReadLora, layers: Mapping[str, Any], stated: Mapping[str, Any], denoiser_name: str
 ) -> ForeignWeights:
-    """Names a LoRA's tensors as the module does. `layers` are the settings that choose the file's layers."""
+    """Returns a LoRA's tensors under the module's names. `layers` are the settings that choose the file's layers."""
     adapter, weights = lora.adapter, {}
     for part, own in lora.weights.items():
         weights.update({f"{'model' if part == denoiser_name else part}.{name}": t for name, t in own.items()})
@@ -88,7 +88,7 @@ def import_lora(cls: Any, source: Path, settings: Mapping[str, Any]) -> Imported
 
 
 def export_options(module: Any, base_notes: Mapping[str, str]) -> ExportOptions:
-    """Returns the type and the metadata that `export` has asked for. `base_notes` say what kind the base is."""
+    """Returns the dtype and the metadata that `export` has asked for. `base_notes` describe the base model."""
     request = module.run.export
     return ExportOptions(request.dtype, {**_training_notes(module), **base_notes} if request.metadata else {})
 
@@ -126,7 +126,7 @@ def with_own_format(module: Any, formats: Exporters) -> Exporters:
 def merge(module: Any, dtype: torch.dtype | None = None) -> None:
     """Merges the adapters in place, which spares a copy of the base and leaves the module fit only for sampling.
 
-    A base that is held in bf16 is first widened, unless the result is to be in bf16 too.
+    A base that is held in bf16 is first cast to fp32, unless the result is to be in bf16 too.
     """
     check_pretrained_parts(module)
     if dtype in (torch.float16, torch.float32):

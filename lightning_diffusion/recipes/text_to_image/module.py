@@ -36,7 +36,15 @@ _NO_CONDITIONS = ("pixels", "moments", "latents", "tokens", "token_mask", "capti
 
 @dataclass(frozen=True, kw_only=True)
 class Prompting(SamplerOptions):
-    """Without a `prompt`, seed n gets entry n of `prompts`, cyclically. `width` and `height` are in pixels."""
+    """The sampling options of a text-to-image model.
+
+    Args:
+        prompt: The text to draw at every seed.
+        prompts: Without a `prompt`, seed n gets entry n of this list, cyclically; by default some training captions.
+        negative_prompt: The text that guidance steers away from.
+        width: The image's width in pixels; by default the training resolution.
+        height: The image's height in pixels; by default the training resolution.
+    """
 
     prompt: str | None = None
     prompts: Sequence[str] = ()
@@ -70,7 +78,7 @@ class TextToImageModule(DiffusionModule):
     always_autocast = True
     logged_terms = ("instance", "prior")
     batch_names = ("pixels", "captions")
-    fixed_shapes = False  # Buckets differ.
+    fixed_shapes = False  # Buckets differ in shape.
 
     model: Any
     family: ModelFamily
@@ -79,9 +87,9 @@ class TextToImageModule(DiffusionModule):
     objective: Objective
     adapter: Adapter | None = None
 
-    channels: int  # of what the denoiser sees
-    factor: int  # the pixels along the side of one of its cells
-    side_multiple: int  # of an image's width and height
+    channels: int  # the channels of the denoiser's input
+    factor: int  # the downsampling factor from the image to what the denoiser sees
+    side_multiple: int  # an image's width and height must be multiples of this
     half_base = False  # whether the base is held in bf16, and must run in it
 
     def blocks(self) -> Iterable[nn.Module]:
@@ -129,12 +137,12 @@ class TextToImageModule(DiffusionModule):
         return torch.tensor([[height, width, 0, 0, height, width]] * count).to(self.device, non_blocking=self.on_gpu)
 
     def text_dtype(self, precision: str) -> torch.dtype:
-        """Returns the type in which training uses embeddings, so that the cache holds no more bits than that."""
+        """Returns the dtype in which training uses embeddings, so that the cache holds no more bits than that."""
         return {"32-true": torch.float32, "16-mixed": torch.float16}.get(precision, torch.bfloat16)
 
     @property
     def latent_geometry(self) -> tuple[int, int]:
-        """The channels of the autoencoder's latents, and the pixels along one's side."""
+        """The channels of the autoencoder's latents, and its downsampling factor."""
         return self.channels // self.codec.patch**2, self.factor // self.codec.patch
 
     # Sampling.

@@ -15,7 +15,7 @@ from lightning_diffusion.data.captioned.records import Record
 
 @dataclass
 class ClassImages:
-    """They come from the folder `root` and from a TOML file's `is_reg` subsets. `prompt` captions those without one."""
+    """The class images in `root` and in a TOML file's `is_reg` subsets. `prompt` captions those without a caption."""
 
     data: Any  # the CaptionedData that they belong to
     root: Path | None
@@ -31,7 +31,7 @@ class ClassImages:
         return self.has_files or bool(self.prompt)
 
     def _transform(self, settings: Mapping[str, Any]) -> SubsetTransform:
-        """Makes the images square, so that any of them can join a batch from any bucket."""
+        """Returns a transform that makes the images square, so that any of them can join a batch from any bucket."""
         return self.data.transform_for(settings)._replace(framing=replace(self.data.framing, buckets=False))
 
     def checked(self, records: list[Record], part: str) -> list[Item]:

@@ -1,4 +1,4 @@
-"""Between views and tokens. Each view is encoded and decoded by itself."""
+"""Converting between views and latent tokens. Each view is encoded and decoded by itself."""
 
 from functools import cached_property
 
@@ -31,7 +31,7 @@ class Codec(TokenAutoencoder):
 
     @torch.no_grad()
     def _encode(self, x: Tensor) -> Tensor:
-        """One view, (4, R, R) in [−1, 1], to (token width, g, g)."""
+        """Encodes one view, (4, R, R) in [−1, 1], to (token width, g, g)."""
         network = self.on(x.device)
         x = x[None, : network.config.get("in_channels", 3)].to(self.dtype)
         with without_autocast(x.device):
@@ -39,14 +39,17 @@ class Codec(TokenAutoencoder):
         return self._codec.to(x.device).normalize(latents.flatten(0, -3))
 
     def tokens(self, views: Views, cells: Tensor, *, condition: bool) -> Tokens:
-        """Where the autoencoder takes alpha, a condition's is its token mask: the published weights expect that."""
+        """Encodes the views, and returns the tokens at `cells`.
+
+        Where the autoencoder takes alpha, a condition's is its token mask: the published weights expect that.
+        """
         enlarged = views.mask.repeat_interleave(TOKEN_SIDE, 1).repeat_interleave(TOKEN_SIDE, 2)[:, None]
         alpha = enlarged if condition else views.foreground
         x = torch.cat([from_pixels(views.pixels[:, :3]), 2 * alpha.float() - 1], 1)
         return gather(join(torch.stack([self._encode(view) for view in x])), cells)
 
     def compose(self, tokens: Tokens, side: int) -> Tensor:
-        """The whole canvas of tokens, with a plain background wherever there is none."""
+        """Returns the whole canvas of tokens, with an encoded plain background wherever `tokens` has none."""
         if side not in self._backgrounds:
             solid = tokens.values.new_full(
                 (4, side, side), 1 if self.background == "white" else -1, dtype=torch.float32
@@ -56,12 +59,12 @@ class Codec(TokenAutoencoder):
         return scatter(tokens, self._backgrounds[side].to(tokens.values.device).repeat(1, 2, 3))
 
     def latents(self, canvas: Tensor) -> Tensor:
-        """The six views as the decoder takes them."""
+        """Splits the canvas into the six views' latents, in the scale that the decoder takes."""
         return self._codec.to(canvas.device).denormalize(split(canvas))
 
     @torch.no_grad()
     def pixels(self, canvas: Tensor, foreground: Tensor, tuned: Frozen | None = None) -> Tensor:
-        """uint8 (6, 3, R, R) on the CPU, white outside `foreground`."""
+        """Decodes the canvas to uint8 views, (6, 3, R, R), on the CPU and white outside `foreground`."""
         decoder = tuned.on(canvas.device) if tuned else Decoder(self.on(canvas.device))
         views = self.latents(canvas).to((tuned or self).dtype)
         with without_autocast(canvas.device):

@@ -189,7 +189,7 @@ class UltraTexModule(Stage):
 
     @torch.no_grad()
     def generate(self, normals: Views, reference: Views, seed: int, sampling: UltraTexSampling) -> Tensor:
-        """The canvas of tokens, (width, 2g, 3g). The normals' mask says where the object is."""
+        """Samples the canvas of tokens, (width, 2g, 3g). The normals' mask says where the object is."""
 
         def kept(views: Views) -> Tokens:
             cells = views.cells if sampling.drop_background else torch.arange(views.mask.numel())
@@ -199,12 +199,15 @@ class UltraTexModule(Stage):
         shape, look = kept(normals), kept(reference)
         cached = sampling.cache_prefix and self.model.attention == "block_causal"
         ratio = self.model.keep_ratio if sampling.cached_attention == "sparse" else 1.0
+        prompts = [sampling.prompt or ""]
+        if sampling.guidance != 1:
+            prompts.append(sampling.negative_prompt)
         branches = [
             (
                 Conditions(self.prompts.embed(prompt, self.device), shape, look, self.grid),
                 PrefixCache(ratio) if cached else None,
             )
-            for prompt in [sampling.prompt or "", *[sampling.negative_prompt] * (sampling.guidance != 1)]
+            for prompt in prompts
         ]
 
         def network(x: Tensor, time: Tensor, guide: Guide | None) -> Tensor:
@@ -225,7 +228,7 @@ class UltraTexModule(Stage):
     def prepare_sampling(self, samplings: Sequence[UltraTexSampling], device: torch.device) -> None:
         for sampling in samplings:
             if sampling.prompt is not None or sampling.mesh:  # Otherwise each asset has its own.
-                negative = [sampling.negative_prompt] * (sampling.guidance != 1)
+                negative = [sampling.negative_prompt] if sampling.guidance != 1 else []
                 self.prompts.places([sampling.prompt or "", *negative], device)
 
     def check_sampling(self) -> None:
@@ -269,7 +272,7 @@ class UltraTexModule(Stage):
         seeds: Sequence[int],
         sampling: UltraTexSampling,
     ) -> dict[str, float]:
-        """With the next asset's reference picture, and of a flat coat of the dataset's mean colour."""
+        """Returns two baseline PSNRs: with the next asset's reference image, and of the dataset's mean colour."""
         others = dict(zip(assets, [*assets[1:], assets[0]], strict=True))
         views = (asset.views(framing.target, self.side) for asset in known)
         sums, counts = zip(

@@ -1,4 +1,4 @@
-"""Prompts' embeddings, in the original's text cache format: bf16 tensors named by the SHA-1 of their prompt."""
+"""Prompts' embeddings, in upstream UltraTex's text cache format: bf16 tensors named by the SHA-1 of their prompt."""
 
 import hashlib
 import json
@@ -43,7 +43,7 @@ class Place(NamedTuple):
 
 
 class Prompts:
-    """A named `text_cache` is the only source. Otherwise the pipeline's encoder runs once for each new prompt."""
+    """The prompts' embeddings: only from `text_cache` if given, else encoded once each by the pipeline's encoder."""
 
     def __init__(self, backbone: str, pretrained: str, text_cache: str | None = None, width: int | None = None) -> None:
         self.backbone, self.pretrained, self.width = backbone, pretrained, width
@@ -55,7 +55,7 @@ class Prompts:
         return f"text_cache_{self.backbone}.safetensors"
 
     def consider(self, dataset: Path) -> None:
-        """Use the cache that `prepare` left in `dataset`, if this model's encoder made it."""
+        """Uses the text cache that `prepare` left in `dataset`, if this model's encoder made it."""
         path = dataset / self.file_name
         if not self.named and path.is_file() and _notes(path).get("text_encoder") == lasting_name(self.pretrained):
             self._index(path)

@@ -1,4 +1,4 @@
-"""Captioned pictures for a flow transformer, whose captions are all encoded before the first step."""
+"""Captioned images for a flow transformer, whose captions are all encoded before the first step."""
 
 import logging
 from collections.abc import Mapping

@@ -16,7 +16,13 @@ from lightning_diffusion.recipes.text_to_image.module import Prompting
 
 @dataclass(frozen=True, kw_only=True)
 class FlowTextSampling(Prompting):
-    mu: TimeShift | None = None  # None: the pipeline's own times
+    """A flow transformer's sampling options. The family decides the defaults of `steps` and `guidance`.
+
+    Args:
+        mu: The shift of the sampling times towards the noise; by default the times are the pipeline's own.
+    """
+
+    mu: TimeShift | None = None
 
 
 class ShiftedFlow(Flow):

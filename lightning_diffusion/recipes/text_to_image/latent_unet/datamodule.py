@@ -1,4 +1,4 @@
-"""The latent UNet's data: captioned pictures, a prepared set, or arrays that the user supplies."""
+"""The latent UNet's data: captioned images, a prepared set, or arrays that the user supplies."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -33,7 +33,7 @@ DEFAULT_TEXT_ENCODER = "google/flan-t5-base"
 
 
 class LatentUNetData(CaptionedData):
-    """Opens whichever of the three kinds `root` holds."""
+    """Reads captioned images, a prepared set or supplied arrays, whichever `root` holds."""
 
     _encoders: Mapping[str, str] = dict.fromkeys(("autoencoder", "text_encoder"), "miniature")
 
@@ -48,7 +48,7 @@ class LatentUNetData(CaptionedData):
 
     @cached_property
     def marker(self) -> prepared.EncodedMarker | None:
-        """That of a prepared set."""
+        """The contents of a prepared set's `encoded.json`, or None for other kinds of data."""
         root = self.root
         if root is None or self.arrays or not ((root / prepared.NAME).is_file() or (root / prepared.STORE).is_dir()):
             return None
@@ -178,7 +178,7 @@ class LatentUNetData(CaptionedData):
 
 
 def _has_encoded(marker: prepared.EncodedMarker, key: str, name: str) -> bool:
-    """A set's entries are named by their encoders' weights, so a moved encoder gives the same names."""
+    """Returns whether the encoder `name` made the set. Its keys hash the weights, so a moved encoder matches."""
     if key == "text_encoder":
         return AnyTextEncoder(name, marker.max_tokens).storage_key("") == marker.empty_caption
     first = marker.train[0]

@@ -46,7 +46,7 @@ def write_unet_folder(module: Any, out: Path) -> None:
 
 
 def _write_pipeline(module: Any, parts: dict[str, Any], folder: Path) -> bool:
-    """Returns whether it needs its own code."""
+    """Writes the pipeline, and returns whether loading it needs the custom code in its `pipeline.py`."""
     from diffusers import AutoencoderKL, StableDiffusionPipeline
 
     text, vae = module.text, module.codec.autoencoder.network

@@ -51,7 +51,7 @@ class LatentUNetPipeline(DiffusionPipeline):
         generator: torch.Generator | list[torch.Generator] | None = None,
         output_type: str = "pil",
     ) -> Any:
-        """One image for each prompt. `output_type` is pil, np, pt or latent."""
+        """Generates one image for each prompt. `output_type` is pil, np, pt or latent."""
         prompts, copies = [prompt] if isinstance(prompt, str) else list(prompt), 1 + (guidance_scale != 1)
         unet, scheduler, device = self.unet, self.scheduler, self._execution_device
         hidden = self.encode_prompts(prompts + [negative_prompt] * len(prompts) * (copies - 1)).to(unet.dtype)

@@ -31,7 +31,11 @@ _REAL_WIDTH = 192  # A narrower UNet is a toy.
 
 @dataclass(frozen=True, kw_only=True)
 class LatentUNetSampling(TextSampling):
-    """`embeddings` is a file of (N, tokens, width) to use in place of prompts; seed n gets row n, cyclically."""
+    """The latent UNet's sampling options.
+
+    Args:
+        embeddings: A file of (N, tokens, width) to use in the place of prompts; seed n gets row n, cyclically.
+    """
 
     embeddings: Path | None = None
 
@@ -134,7 +138,7 @@ class LatentUNetModule(TextToImageModule):
         return {name: cast(Any, encoder).weights_hash for name, encoder in encoders.items() if encoder}
 
     def _given_embeddings(self, sampling: Any) -> Any:
-        """The user's file, or for previews without prompts, some of the training set's."""
+        """Returns the embeddings in the user's file, or for previews without prompts, some of the training set's."""
         if getattr(sampling, "embeddings", None):
             return read_array(sampling.embeddings)
         data = self.run.data

@@ -1,4 +1,4 @@
-"""Captioned pictures to latents and embeddings."""
+"""Encoding captioned images into a prepared set of latents and text embeddings."""
 
 import logging
 import sys
@@ -33,7 +33,7 @@ def prepare_captioned(
     max_tokens: int,
     options: Mapping[str, Any],
 ) -> None:
-    """Encode what `out` lacks, then list the examples. Run again after an edit, it encodes only what changed."""
+    """Encodes what `out` lacks, then lists the examples. Run again after an edit, it encodes only what changed."""
     destination = PreparedSet(out / prepared.NAME, prepared.EncodedMarker, [prepared.STORE])
     earlier = destination.earlier
     options = checked(CaptionedData, {"resolution": 256, **options}, "data.")

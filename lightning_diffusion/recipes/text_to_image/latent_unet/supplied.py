@@ -27,7 +27,7 @@ def find_array(root: Path, name: str) -> Path | None:
 
 
 def read_array(path: Path) -> np.ndarray:
-    """The file's one floating-point array, mapped rather than loaded where the format allows."""
+    """Returns the file's one floating-point array, memory-mapped where the format allows."""
     try:
         if path.suffix == ".npy":
             content = np.load(path, mmap_mode="r", allow_pickle=False)

@@ -1,4 +1,4 @@
-"""Captioned pictures at the model's resolution, with class pictures that the base draws."""
+"""Captioned images at the model's resolution, with class images that the base model generates."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -89,7 +89,10 @@ class SDFinetuneData(CaptionedData):
         super().fill_cache(module, device)
 
     def _drawn(self, module: TextToImageModule, device: torch.device, prompt: str, count: int) -> list[Record]:
-        """Into the cache, since `prior_root` is the user's. A fresh base draws them, whatever the run has learnt."""
+        """Generates class images into the cache, since `prior_root` is the user's, and returns their records.
+
+        A fresh copy of the base model generates them, so they do not depend on what the run has learnt.
+        """
         if count <= 0:
             return []
         keys = ("resolution", "scheduler", "clip_skip", "max_tokens", "latent_scale_from")

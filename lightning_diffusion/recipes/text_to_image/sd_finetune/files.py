@@ -113,7 +113,7 @@ def _write(module: Any, name: str, options: ExportOptions, out: Path) -> None:
 
 
 def _advice(module: Any, name: str) -> Iterator[str]:
-    """Yields what the file alone will not tell another program."""
+    """Yields warnings about the settings that another program needs but cannot read from the file."""
     if name == "diffusers_lora":
         yield "This file is for diffusers: ComfyUI would load none of its UNet layers. It reads format=comfyui."
     if name == "single_file":
