@@ -1,4 +1,4 @@
-"""Knowing a pretrained model by the content of its weight files, wherever they are."""
+"""Identifying a pretrained model by the content of its weight files, wherever they are."""
 
 import hashlib
 import json

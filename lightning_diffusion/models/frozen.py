@@ -28,7 +28,7 @@ class Frozen:
 
     @cached_property
     def network(self) -> Any:
-        # When it is loaded must not show in what a run draws.
+        # Loading must not advance the RNG, or its timing would change the run's random numbers.
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             return self.load().eval().requires_grad_(False)
 
@@ -40,7 +40,7 @@ class Frozen:
         vars(self).pop("network", None)
 
     def on(self, device: torch.device) -> Any:
-        """The network on `device`. Its weights may now be bf16, and its inputs must follow `dtype`."""
+        """Returns the network on `device`. Its weights may now be bf16, so cast its inputs to `dtype`."""
         if _halved.get() and device.type == "cuda":
             for parameter in self.network.parameters():
                 parameter.data = parameter.data.bfloat16()
@@ -52,7 +52,7 @@ class Frozen:
 
     @cached_property
     def identity(self) -> str:
-        """The same for the same weights, on any device."""
+        """A hash of the weights, which is the same on any device."""
         if self.dtype != torch.float32:
             self.unload()
         return weights_digest(self.network)
@@ -60,7 +60,7 @@ class Frozen:
 
 @contextmanager
 def unloading(networks: Iterable[Frozen]) -> Iterator[None]:
-    """Afterwards, those that the block had to load are unloaded."""
+    """Unloads, on exit, those of `networks` that were first loaded within the block."""
     absent = [frozen for frozen in networks if not frozen.is_loaded]
     try:
         yield
@@ -71,7 +71,7 @@ def unloading(networks: Iterable[Frozen]) -> Iterator[None]:
 
 @contextmanager
 def frozen_in_bf16(halved: bool) -> Iterator[None]:
-    """Never fp16, in which SDXL's autoencoder and T5 overflow."""
+    """Runs frozen networks in bf16 on GPUs within the block, if `halved`. In fp16, SDXL's VAE and T5 would overflow."""
     token = _halved.set(halved)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The frozen network under a set of adapters, and the ways to make it take less of a card."""
+"""The frozen network under a set of adapters, and the ways to make it take less GPU memory."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ _postponed = ContextVar("postponed", default=False)
 
 @contextmanager
 def postponing_bases() -> Iterator[None]:
-    """A module built within the block leaves its base for `load_base`, so that its text encoder can go first."""
+    """Makes modules built in the block put off loading their frozen base, so that the text encoder can run first."""
     token = _postponed.set(True)
     try:
         yield
@@ -37,7 +37,7 @@ def bases_are_postponed() -> bool:
 
 
 def refuse_without_adapter(adapter: str, quantize: Quantization, swap_blocks: int) -> None:
-    """Refuses the settings of a frozen base where every weight is trained."""
+    """Refuses quantisation and block swapping when there is no adapter, since they need a frozen base."""
     for key, value, off in (("quantize", quantize, "none"), ("swap_blocks", swap_blocks, 0)):
         if adapter == "none" and value != off:
             raise UserError(f"model.{key}={value} is for a frozen base. Add model.adapter=lora.")
@@ -45,7 +45,7 @@ def refuse_without_adapter(adapter: str, quantize: Quantization, swap_blocks: in
 
 @dataclass
 class FrozenBase:
-    """The linear layers of `blocks` are quantised, and those of `swap_blocks` of the blocks stay on the host."""
+    """A frozen network that can quantise the linear layers of `blocks`, and keep `swap_blocks` of them on the CPU."""
 
     network: nn.Module
     blocks: Sequence[nn.Module]
@@ -75,7 +75,7 @@ class FrozenBase:
 
     @property
     def swapped(self) -> list[nn.Module]:
-        """Spread out, so that the blocks between them give each copy time to arrive."""
+        """The blocks kept on the CPU. They are evenly spaced, so that those between give each copy time to arrive."""
         count = self.swap_blocks
         return [self.blocks[(place + 1) * len(self.blocks) // count - 1] for place in range(count)]
 
@@ -86,7 +86,7 @@ class FrozenBase:
     @torch.inference_mode(False)
     @torch.no_grad()
     def load(self) -> None:
-        """Block by block, so that the host never holds much more than the result."""
+        """Reads, quantises and offloads the weights block by block, so RAM never holds much more than the result."""
         if self.is_loaded:
             return
         swapped, stored, places = self.swapped, [], []
@@ -116,7 +116,7 @@ class FrozenBase:
         self.is_loaded, self.lazy = True, None
 
     def load_whole(self) -> None:
-        """As merging needs it: neither quantised nor swapped."""
+        """Loads the base neither quantised nor swapped, as merging an adapter needs it."""
         if self.is_loaded and self.is_packed:
             raise UserError('Merging needs the whole base. Load the model with quantize="none" and swap_blocks=0.')
         self.quantize, self.swap_blocks = "none", 0

@@ -1,4 +1,4 @@
-"""What goes wrong between a hub id and its files."""
+"""Error messages for models that cannot be loaded from the Hub."""
 
 import errno
 
@@ -6,7 +6,10 @@ from lightning_diffusion.errors import first_line
 
 
 def hub_failure(name: object, error: BaseException, otherwise: str) -> str:
-    """Why `name` could not be loaded, and what to do: `otherwise`, unless the cause has a remedy of its own."""
+    """Returns a message on why `name` failed to load.
+
+    Its advice is `otherwise`, unless the cause has a known remedy.
+    """
     from huggingface_hub.errors import GatedRepoError
 
     cause: BaseException | None = error

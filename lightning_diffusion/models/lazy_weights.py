@@ -12,14 +12,14 @@ from lightning_diffusion.files.tensors import read_weights
 from lightning_diffusion.models.contents import weight_files
 from lightning_diffusion.models.pretrained import read_first
 
-# Gives tensors that are mapped from their files. Their pages are let go when the last of them is.
+# Returns memory-mapped tensors. Their pages are released when the last of the tensors is freed.
 Reader = Callable[[], Mapping[str, Tensor]]
 
 _ALWAYS_COPIED = 2**22
 
 
 class LazyWeights:
-    """Until they are filled, the parameters are NaN and take no memory. They may move to other names meanwhile."""
+    """A network whose parameters are NaN and take no memory until `fill` reads them. They may be renamed meanwhile."""
 
     def __init__(self, cls: Any, config: Mapping[str, Any], dtype: torch.dtype, read: Reader, origin: str) -> None:
         from accelerate import init_empty_weights
@@ -36,13 +36,13 @@ class LazyWeights:
             self._names[parameter] = name
 
     def fill(self, parameters: Iterable[nn.Parameter] | None = None, copy: bool = False) -> None:
-        """Those of `parameters` that are still unread, or all. Without `copy`, they may stay mapped."""
+        """Reads those of `parameters` (default: all) that are unread. Without `copy`, they may stay memory-mapped."""
         weights = self.read()
         if not self._checked:
             self._check(weights)
         for parameter in list(self._names if parameters is None else parameters):
             if name := self._names.pop(parameter, None):
-                # A CPU's product with one vector rounds by the matrix's alignment, which a file does not keep.
+                # On a CPU, a matrix-vector product's rounding depends on memory alignment, which a file does not keep.
                 small = parameter.numel() <= _ALWAYS_COPIED
                 parameter.data = weights[name].to(parameter.dtype, copy=copy or small).contiguous()
 
@@ -60,6 +60,6 @@ class LazyWeights:
 
 
 def folder_reader(name: str, key: str, subfolder: str) -> Reader:
-    """For a diffusers model in a folder or on the hub. Nothing is downloaded before the first reading."""
+    """Returns a reader of a diffusers model in a folder or on the Hub. Nothing is downloaded until it is called."""
     files = cache(lambda: read_first(weight_files, name, key, [subfolder])[0])
     return lambda: {entry: tensor for path in files() for entry, tensor in read_weights(path).items()}

@@ -15,7 +15,7 @@ _PARTS = {
 
 
 def ldm_state(state: Mapping[str, Tensor], levels: int) -> dict[str, Tensor]:
-    """The LDM code numbers its decoder's levels from the finest, and its attention layers are 1×1 convolutions."""
+    """Converts a VAE's state to the LDM layout: decoder levels count from the finest, attention is 1×1 convs."""
     renamed = {}
     for name, tensor in state.items():
         name = re.sub(r"up_blocks\.(\d+)", lambda match: f"up.{levels - 1 - int(match[1])}", name)
@@ -60,7 +60,10 @@ _OPEN_CLIP = {
 
 
 def unet_module(name: str, config: Any) -> str:
-    """The LDM code numbers its blocks in one run, with a level's resampling as a block of its own on the way down."""
+    """Returns a UNet module's LDM name.
+
+    LDM numbers blocks consecutively, with each downsampler as a block of its own.
+    """
     if name in _UNET_ENDS:
         return _UNET_ENDS[name]
     match = re.fullmatch(r"(down|mid|up)_blocks?(?:\.(\d+))?\.(\w+)\.(\d+)\.(.+)", name)
@@ -87,7 +90,7 @@ def unet_state(unet: Any) -> dict[str, Tensor]:
 
 
 def clip_name(name: str) -> str:
-    """With the prefix that transformers has dropped from some of its CLIP classes, and other tools expect."""
+    """Adds the `text_model.` prefix, which transformers has dropped from some CLIP classes and other tools expect."""
     return name if name.startswith(("text_model.", "text_projection")) else f"text_model.{name}"
 
 

@@ -18,7 +18,7 @@ class PackedLinear(nn.Linear):
 
     @classmethod
     def convert(cls, layer: nn.Linear, kind: Quantization) -> "PackedLinear":
-        """In place, so that adapters and blocks keep their layer."""
+        """Converts `layer` to a `PackedLinear` in place, so that adapters and blocks keep their reference to it."""
         weight = layer.weight.detach()
         del layer.weight
         layer.__class__ = cls
@@ -30,7 +30,7 @@ class PackedLinear(nn.Linear):
         return self
 
     def unpacked(self, dtype: torch.dtype) -> Tensor:
-        """Valid until another block is fetched."""
+        """Returns the unpacked weight, which is valid only until another swapped block is fetched."""
         return self.packing.unpack(self.fetch() if self.fetch else self.packed, dtype)
 
     @property

@@ -20,7 +20,7 @@ _NF4_BLOCK = 64
 
 @dataclass(frozen=True)
 class Packing:
-    """int8 and fp8 have a scale for each row. NF4 (Dettmers et al., 2023) has one for each block of 64 values."""
+    """A matrix's byte layout. int8 and fp8 have a scale per row, and NF4 (Dettmers et al., 2023) one per 64 values."""
 
     kind: Quantization
     rows: int
@@ -82,7 +82,7 @@ class Packing:
         return scaled.qdata, scaled.scale
 
     def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
-        """An unquantised matrix of this type is a view of `packed`."""
+        """Returns the matrix in `dtype`. If it is unquantised and already of that dtype, it is a view of `packed`."""
         values, *rest = self._parts(packed)
         matrix = rest[1].view(-1, 2).to(dtype).index_select(0, values.int()) if self.kind == "nf4" else values.to(dtype)
         if rest:

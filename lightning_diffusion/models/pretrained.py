@@ -19,7 +19,7 @@ MINIATURES = ("miniature", "miniature-xl")
 
 
 def locate(name: str) -> str:
-    """The hub id or folder to read. The miniatures' names stand for folders, which are made when first needed."""
+    """Returns the Hub id or folder to read. A miniature's name stands for a folder, which is made on first use."""
     if name in MINIATURES:
         from lightning_diffusion.models.tiny.stable_diffusion import miniature_folder
 
@@ -28,7 +28,7 @@ def locate(name: str) -> str:
 
 
 def lasting_name(name: str) -> str:
-    """A name that holds from any working directory."""
+    """Returns `name` in a form that works from any working directory: a local path becomes absolute."""
     if name in MINIATURES or not (path := Path(name)).exists():
         return name
     # A file's ending says how to read it, and the Hub's cache links to files that have none.
@@ -38,10 +38,10 @@ def lasting_name(name: str) -> str:
 def read_first(
     read: Callable[..., Any], name: str, key: str, subfolders: Sequence[str | None]
 ) -> tuple[Any, str | None]:
-    """What `read` gives for the first of `subfolders` (None: the top) that it can read, and which that was."""
+    """Returns the result of `read` for the first readable one of `subfolders` (None: the root), and that subfolder."""
     source, failures = locate(name), []
     is_cached = restore_folders(Path(source))
-    for subfolder in [*subfolders] * (1 + is_cached):  # The cache may be deleted while it is being read.
+    for subfolder in [*subfolders] * (2 if is_cached else 1):  # The cache may be deleted while it is being read.
         try:
             restore_folders(Path(source))
             return read(source, **({"subfolder": subfolder} if subfolder else {})), subfolder
@@ -52,7 +52,7 @@ def read_first(
 
 
 def load_pretrained(cls: Any, name: str, key: str, subfolder: str | None = None, **loading: Any) -> Any:
-    """A model with all of its weights. Half-precision files serve where there are no others."""
+    """Loads a model, and refuses one with missing weights. Falls back to the fp16 files if there are no others."""
     return weight_source().network(
         partial(_load, cls, name, key, subfolder, loading),
         partial(architecture_of, cls, name, key, subfolder, loading.get("dtype")),
@@ -107,6 +107,6 @@ def architecture_of(cls: Any, name: str, key: str, subfolder: str | None, dtype:
 
 
 def weights_digest(*networks: nn.Module) -> str:
-    """The same for the same weights, wherever they came from."""
+    """Returns a hash of the networks' weights, which does not depend on where they came from."""
     tensors = (tensor for network in networks for tensor in network.state_dict().values() if not tensor.is_meta)
     return digest(*(digest(t.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()) for t in tensors))

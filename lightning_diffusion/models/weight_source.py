@@ -10,7 +10,10 @@ from torch import nn
 
 
 class WeightSource:
-    """Reads real weights. Each method gets the ways to a part, and a subclass may take a cheaper one."""
+    """The source that reads real weights.
+
+    Its methods are given loaders, which a subclass may replace by cheaper ones.
+    """
 
     def locate(self, name: str) -> str:
         """Returns the Hub id or folder from which the model `name` is read."""
@@ -30,7 +33,7 @@ class WeightSource:
         return unpack()
 
     def text_encoder(self, encoder: Any) -> Any:
-        """Returns what encodes captions for a `FlowTextEncoder`."""
+        """Returns the encoder to use in the place of a `FlowTextEncoder`: here, that encoder itself."""
         return encoder
 
     def trained_model(self, path: Path, load: Callable[[], Any]) -> Any:
@@ -39,7 +42,7 @@ class WeightSource:
 
 
 class Architectures(WeightSource):
-    """Builds networks from their configurations alone, on the meta device."""
+    """A source that builds networks from their configurations alone, on the meta device."""
 
     def build(self, construct: Callable[[], nn.Module]) -> nn.Module:
         with torch.device("meta"):

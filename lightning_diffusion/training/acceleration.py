@@ -32,13 +32,13 @@ def accelerate(module: M, *, compile: bool | str = False, activation_checkpointi
 
 
 def recompute_activations(blocks: Iterable[nn.Module]) -> None:
-    """Keep only each block's inputs for the backward pass."""
+    """Turns on activation checkpointing, which keeps only each block's inputs for the backward pass."""
     for block in blocks:
         block.forward = _recomputed(block.forward)
 
 
 def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
-    # A function of our own: given a partial of torch's, the compiler passes over the block without a word.
+    # A function of our own: given a partial of torch's, the compiler silently skips the block.
     def run(*args: Any, **kwargs: Any) -> Any:
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
@@ -46,7 +46,10 @@ def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def chosen_compiler(asked: bool | str, trainer: Trainer) -> bool | str:
-    """`auto` compiles on a GPU whose compiler works, unless the run must be deterministic."""
+    """Resolves the `compile` setting.
+
+    `auto` compiles on a GPU whose compiler works, unless the run is deterministic.
+    """
     device, sharded = trainer.strategy.root_device, getattr(trainer.strategy, "strategy_name", "") == "fsdp2"
     if asked == _CUDA_GRAPHS and (device.type != "cuda" or sharded or trainer.accumulate_grad_batches > 1):
         # A graph writes its gradients to the same memory each time, and expects its weights to stay where they are.
@@ -55,7 +58,7 @@ def chosen_compiler(asked: bool | str, trainer: Trainer) -> bool | str:
         return asked
     if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
         return False
-    torch.cuda.set_device(device)  # Before Lightning does, or every rank would take memory on the first card.
+    torch.cuda.set_device(device)  # Before Lightning does, or every rank would take memory on the first GPU.
     if fault := compiler_fault(device):
         log.warning("Training without compilation, which is slower, because torch.compile fails here: %s", fault)
         return False
@@ -66,7 +69,10 @@ def chosen_compiler(asked: bool | str, trainer: Trainer) -> bool | str:
 
 
 def compiler_fault(device: torch.device) -> str | None:
-    """Trying is the only check that covers Triton, the C compiler, Python's headers and the card's age."""
+    """Returns why torch.compile fails here, or None.
+
+    Only a trial covers Triton, the C compiler, headers and GPU age.
+    """
     move_out_of_home("TRITON_HOME", "triton")
     try:
         torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.ones(8, device=device))
@@ -76,7 +82,10 @@ def compiler_fault(device: torch.device) -> str | None:
 
 
 def compile_blocks(blocks: Iterable[nn.Module], backend: str, fixed_shapes: bool) -> None:
-    """Block by block: equal blocks share one graph, so a deep network compiles as fast as a shallow one."""
+    """Compiles each block separately.
+
+    Equal blocks share a graph, so a deep network compiles as fast as a shallow one.
+    """
     from torch.compiler import list_backends
 
     if backend not in (known := [*list_backends(exclude_tags=()), _CUDA_GRAPHS]):

@@ -42,26 +42,26 @@ class DiffusionData(LightningDataModule, ABC):
 
     @abstractmethod
     def open(self) -> tuple[Examples, Examples | None]:
-        """Find and check the training examples, and the held-out ones if there are any."""
+        """Finds, checks and returns the training examples, and the held-out ones if there are any."""
 
     @abstractmethod
     def summary(self) -> str:
-        """One line on what was found."""
+        """Returns a one-line description of the data that was found."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Differs between training sets, but not between copies of one."""
+        """Returns a hash that differs between training sets, but not between copies of one."""
 
     def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
-        """The model's settings, completed with what the data decides."""
+        """Returns the model's settings, completed with those that the data decides."""
         return dict(configured)
 
     def sample_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
-        """The sampling options, completed likewise."""
+        """Returns the sampling options, completed with those that the data decides."""
         return dict(configured)
 
     def depends_on(self) -> Sequence[str]:
-        """Keys outside `data.*` that shape the examples, and that a resumed run must therefore keep."""
+        """Returns the keys outside `data.*` that affect the examples, and that a resumed run must therefore keep."""
         return ()
 
     @property
@@ -69,21 +69,21 @@ class DiffusionData(LightningDataModule, ABC):
         return self.batch_size
 
     def reference(self, autoencoder: str | None) -> LabelledDataset:
-        """The real pictures that samples are scored against. Latents are decoded by the model's `autoencoder`."""
+        """Returns the real images that samples are scored against. The model's `autoencoder` decodes any latents."""
         raise UserError(f"{type(self).__name__} has no pictures to score against. Give reference=<folder or .npz>.")
 
     @classmethod
     def prepare_dataset(cls, source: Path, out: Path, device: torch.device, **options: Any) -> None:
-        """Turn raw files into a training set, for the `prepare` verb."""
+        """Turns raw files into a training set, for the `prepare` verb."""
         raise UserError("This recipe needs no preparation: train with data.root set to the raw files.")
 
     def extreme_batches(self, module: Any) -> list[Mapping[str, Tensor]]:
-        """For the `plan` verb: the largest batch, and any others that bound a step's cost. Only their shapes matter."""
+        """Returns the largest batch, and any others that bound a step's cost, for `plan`. Only their shapes matter."""
         indices = list(islice(cycle(self.splits[0].indices), self.batch_size))
         return [self.splits[0].batch(BatchPlan(indices, [0] * len(indices))).tensors]
 
     def assume(self, **shapes: Any) -> None:
-        """For the `plan` verb: read no files, and stand for data of the `assumed.data` shapes."""
+        """Makes the data module stand for data of the `assumed.data` shapes without reading files, for `plan`."""
         raise UserError(f"{type(self).__name__} cannot be planned without its data. Give data.root.")
 
     @cached_property
@@ -91,7 +91,7 @@ class DiffusionData(LightningDataModule, ABC):
         return self.open()
 
     def reset(self, history: History) -> None:
-        """Forget what has been read, and read it as a stored run did."""
+        """Clears what has been read, so that the data is next read with a stored run's `history`."""
         for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
             delattr(self, name)
         self.history = history
@@ -111,28 +111,28 @@ class DiffusionData(LightningDataModule, ABC):
         return digest(self.history.split_record["contents"], [Path(name).name for name in self.held_out_names()])
 
     def cache_bytes(self, module: Any) -> int:
-        """Returns about how much the encoded examples take in an empty cache."""
+        """Returns about how many bytes the encoded examples would add to an empty cache."""
         return 0
 
     def fill_cache(self, module: Any, device: torch.device) -> None:
-        """Encode whatever the cache lacks. Every rank must call this."""
+        """Encodes whatever the cache lacks. Every rank must call this."""
 
     def refuse_unreadable(self, problems: Sequence[str]) -> None:
-        """Those that `fill_cache` has met. Otherwise other examples stand in when their turn comes."""
+        """Refuses unreadable examples that `fill_cache` found, unless `skip_unreadable` lets others replace them."""
         if problems and not getattr(self, "skip_unreadable", False):
             lines = fault_list(sorted(set(problems)), 10, "\n")
             raise DataError(f"{lines}\nMend that, or add data.skip_unreadable=true to have other examples stand in.")
 
     def order(self, global_batch: int, start: int) -> Order:
-        """Which example has which position, for a run that begins at `start`."""
+        """Returns the order of the training examples, for a run that begins at stream position `start`."""
         return EpochOrder(self.splits[0].indices, self.seed)
 
     def example_sizes(self) -> Callable[[BatchPlan], Sequence[int]] | None:
-        """If larger examples count for more in a step's loss: a way to their sizes that loads nothing."""
+        """Returns a function that gives a batch's example sizes without loading it, if sizes weight the loss."""
         return None
 
     def steps_for(self, epochs: int, global_batch: int) -> int:
-        """The steps after which every example has been seen `epochs` times."""
+        """Returns the number of steps after which every example has been seen `epochs` times."""
         return self.order(global_batch, 0).steps_for(epochs, global_batch)
 
     def train_dataloader(self) -> DataLoader[Any]:
@@ -150,15 +150,18 @@ class DiffusionData(LightningDataModule, ABC):
         return recovered(self, batch) if isinstance(batch, Batch | Failure) else batch
 
     def validation_plan(self, positions: Sequence[int]) -> BatchPlan:
-        """Held-out examples by their place in the split, each with the same noise every time."""
+        """Returns the plan of the held-out examples at `positions` in the split.
+
+        Each gets the same noise every time.
+        """
         keys = example_keys(self.seed, "validation", torch.tensor(positions)).tolist()
         return BatchPlan([int(cast(Examples, self.splits[1]).indices[position]) for position in positions], keys)
 
     def validation_batch(self, positions: Sequence[int]) -> Batch:
-        """Every rank must call this."""
+        """Loads the held-out examples at `positions` as a batch. Every rank must call this."""
         return recovered(self, attempt(cast(Examples, self.splits[1]), self.validation_plan(positions), 1))
 
 
 def shaped(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A tensor for `extreme_batches`, which takes no memory."""
+    """Returns a meta tensor, which takes no memory, for `extreme_batches`."""
     return torch.empty(shape, dtype=dtype, device="meta")

@@ -8,14 +8,14 @@ ADAPTER_KEYS = ("rank", "alpha", "targets", "text_targets", "block_indices")  # 
 
 
 class RecipeDefaults:
-    """A module class names one as its `defaults`. The lists are of files in conf/defaults, without their endings."""
+    """A module class's `defaults`. Its methods list files in conf/defaults by name, without the extension."""
 
     def for_full_size(self, model: Section) -> list[str]:
-        """Returns those that replace the recipe's settings if the model is no miniature. An experiment needs none."""
+        """Returns the files that override the recipe's settings for a full-size model. An experiment needs none."""
         return []
 
     def for_method(self, model: Section, data: Section) -> list[str]:
-        """Returns those that follow from how the model is trained, which also replace an experiment's settings."""
+        """Returns the files that follow from the training method, which override an experiment's settings too."""
         return []
 
     def toy_advice(self, module: Any) -> str | None:
@@ -23,7 +23,7 @@ class RecipeDefaults:
         return None
 
     def unused_keys(self, module: Any) -> dict[str, str]:
-        """Returns the arguments that have no effect beside the others, each with the reason."""
+        """Returns the arguments that the other settings leave without effect, each with the reason."""
         if module.hparams.get("adapter") != "none":
             return {}
         return dict.fromkeys(ADAPTER_KEYS, "model.adapter=none trains every weight. Use model.adapter=lora.")

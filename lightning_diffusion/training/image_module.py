@@ -14,7 +14,7 @@ from lightning_diffusion.training.module import DiffusionModule
 
 
 class ImageModule(DiffusionModule):
-    """Gets previews, sample files and scores from `generate` and `decode`."""
+    """A module that derives its previews, sample files and scores from `generate` and `decode`."""
 
     sample_seeds, evaluation_seeds = "0-63", "0-499"
 

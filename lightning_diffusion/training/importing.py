@@ -15,7 +15,7 @@ from lightning_diffusion.training.weights import load_weights, stored_state
 
 @dataclass
 class ImportedModel:
-    """Another project's checkpoint in our terms. `moments` holds AdamW's state by parameter name."""
+    """Another project's checkpoint, converted to a module. `moments` holds AdamW's state by parameter name."""
 
     module: DiffusionModule
     ema: dict[str, Tensor] | None
@@ -34,11 +34,11 @@ class ForeignWeights:
     preferred: Mapping[str, Any] = field(default_factory=dict)  # how it was trained, which a user may overrule
 
     def untyped(self, typed: Collection[str]) -> dict[str, Any]:
-        """All that the file sets."""
+        """Returns the settings that the file decides, and those that it prefers unless the user has `typed` them."""
         return {**{key: value for key, value in self.preferred.items() if key not in typed}, **self.settings}
 
     def completed(self, settings: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
-        """`settings` with the file's. Those that the user has `typed` must agree with it."""
+        """Returns `settings` updated with the file's. Refuses a `typed` one that contradicts what the file decides."""
         for key in self.settings.keys() & typed:
             if settings[key] not in (None, self.settings[key]):
                 found = as_argument(f"model.{key}", self.settings[key])
@@ -61,4 +61,4 @@ class ReadsForeignWeights(Protocol):
     """A module class whose `init_from` may be another program's file."""
 
     def read_foreign(self, path: Path, settings: Mapping[str, Any]) -> ForeignWeights | None:
-        """Returns None unless `path` is such a file."""
+        """Reads another program's weights from `path`, or returns None if it is no such file."""

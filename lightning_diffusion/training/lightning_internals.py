@@ -23,12 +23,12 @@ def datamodule_of(trainer: Trainer) -> Any:
 
 
 def attached_datamodule(module: LightningModule) -> Any:
-    """None without a Trainer too."""
+    """Returns the data module of the module's Trainer, or None if there is no Trainer or no data module."""
     return module._trainer and datamodule_of(module._trainer)
 
 
 def checkpoint_of(trainer: Trainer) -> dict[str, Any]:
-    """What `save_checkpoint` would write. Every rank must call this."""
+    """Returns what `save_checkpoint` would write. Every rank must call this."""
     return _open(trainer)._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
@@ -37,18 +37,18 @@ def set_max_steps(trainer: Trainer, steps: int) -> None:
 
 
 def note_device(module: LightningModule, device: torch.device) -> None:
-    """For a module whose parts were moved one by one."""
+    """Sets `module.device` without moving anything, for a module whose parts were moved one by one."""
     _update_properties(module, device=device)
 
 
 def note_batch_size(trainer: Trainer, size: int) -> None:
-    """For `self.log`, which cannot tell it from a `Batch`."""
+    """Tells `self.log` the batch size, which it cannot infer from a `Batch`."""
     # Lightning averages the ranks' sizes, and would round the average of integers down.
     _open(trainer)._results.batch_size = float(size)
 
 
 def count_from(trainer: Trainer, step: int) -> None:
-    """Set the counts of steps, epochs and batches to what they were after `step`, for today's size of batch."""
+    """Sets Lightning's step, epoch and batch counters to their values after `step`, at the current batch size."""
     fit, accumulation = trainer.fit_loop, trainer.accumulate_grad_batches
     loop = fit.epoch_loop
     for steps in (
@@ -70,7 +70,7 @@ def count_from(trainer: Trainer, step: int) -> None:
 
 
 def before_the_loop(trainer: Trainer, function: Callable[[], None]) -> None:
-    """Call `function` once all state is restored. `on_train_start` is skipped if no step remains."""
+    """Has `function` called once all state is restored. Unlike `on_train_start`, it runs even if no step remains."""
     run = trainer.fit_loop.run
 
     def call_and_run() -> None:
@@ -82,24 +82,24 @@ def before_the_loop(trainer: Trainer, function: Callable[[], None]) -> None:
 
 
 def ignore_signals(trainer: Trainer) -> None:
-    """Lightning's handler hangs under DDP, and its check for one makes the host wait for the GPU at every batch."""
+    """Disables Lightning's signal handling, which hangs under DDP and forces a GPU sync at every batch."""
     _open(trainer)._signal_connector.register_signal_handlers = lambda: None
     _open(trainer).fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
 
 
 def divert_logs(trainer: Trainer, sink: Callable[[Mapping[str, Any]], None], every: int) -> None:
-    """What `self.log` would send to the loggers goes to `sink`, from training once in `every` steps."""
+    """Sends `self.log`'s metrics to `sink` instead of the loggers; training metrics go once in `every` steps."""
     _open(trainer).log_every_n_steps = every
     _open(trainer)._logger_connector.log_metrics = lambda metrics, step=None: sink(metrics)
 
 
 def validate_only_on_request(trainer: Trainer) -> None:
-    """Lightning's own interval counts batches, not steps."""
+    """Turns off Lightning's periodic validation, whose interval counts batches instead of optimizer steps."""
     _open(trainer).fit_loop.epoch_loop._should_check_val_fx = lambda fetcher: False
 
 
 def run_validation(trainer: Trainer) -> None:
-    """Lightning's validation loop with all of its hooks, between two steps."""
+    """Runs Lightning's validation loop with all of its hooks, between two training steps."""
     connector = trainer._logger_connector
     first = connector._first_loop_iter
     trainer.validating, connector._first_loop_iter = True, None

@@ -31,7 +31,7 @@ def stream_loader(data: Any) -> DataLoader[Any]:
 
 
 class _Plans(DistributedSampler[BatchPlan]):
-    """Each pass goes on from the module's position. Its base class tells Lightning not to divide it among ranks."""
+    """A sampler of batch plans from the module's stream position. Its base class keeps Lightning from sharding it."""
 
     __len__: Any = None
 
@@ -51,7 +51,7 @@ class _Plans(DistributedSampler[BatchPlan]):
 
 
 class _EpochOfPlans(_Plans):
-    """Whole optimizer steps, so that where epochs end changes nothing."""
+    """One epoch of batch plans, in whole optimizer steps, so that epoch boundaries do not affect training."""
 
     def __len__(self) -> int:
         return self.data.steps_for(1, self.global_batch) * self.accumulation
@@ -76,7 +76,7 @@ class _Loader(DataLoader[Any]):
             yield from repeat(Failure(None, 0, problem))
 
     def state_dict(self) -> dict[str, Any]:
-        """Lightning warns on resuming unless a loader has this. The position is the module's to store."""
+        """Returns no state, since the module stores the position. Lightning warns on resuming if this is missing."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -109,7 +109,10 @@ def _unchanged(batch: Any) -> Any:
 
 
 def as_batch(given: Any, module: Any, purpose: str, start: int) -> Batch:
-    """From a user's own DataLoader. Its examples get the keys of the positions from `start`, under Lightning's seed."""
+    """Wraps a batch from a user's own DataLoader as a `Batch`.
+
+    Its examples get the random keys of the stream positions from `start` on, under Lightning's seed.
+    """
     if isinstance(given, Batch):
         return given
     if isinstance(given, list | tuple) and len(given) == len(module.batch_names):

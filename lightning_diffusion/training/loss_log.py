@@ -52,7 +52,7 @@ class LossLog:
         self._closed[step], self._open = self._open, _Step()
 
     def flush_losses(self, name_example: Callable[[int], str]) -> None:
-        """Add finished steps to the window, or raise at the first that was not finite. Every rank must call this."""
+        """Adds finished steps to the window, or raises at the first non-finite one. Every rank must call this."""
         if not self._closed:
             return
         mine = {

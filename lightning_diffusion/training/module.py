@@ -45,7 +45,7 @@ class MemorySavings:
 
 
 class DiffusionModule(LightningModule, ABC):
-    """Subclasses keep their network in `model`, and their complete arguments in `hparams`."""
+    """The base class of every recipe. Subclasses keep their network in `model`, and all arguments in `hparams`."""
 
     # The dataclass of this recipe's sampling options.
     sampling_type: ClassVar[type[Any]]
@@ -86,7 +86,7 @@ class DiffusionModule(LightningModule, ABC):
     model: nn.Module
     hparams: Any
     frozen_base: FrozenBase | None = None  # if only adapters are trained
-    # For the weights whose names begin so, a learning rate in the place of `optimizer.lr`.
+    # Learning rates that override `optimizer.lr`, by prefix of the weights' names.
     learning_rates: Mapping[str, float] = MappingProxyType({})
     # The units of activation checkpointing, if they are not `blocks()`.
     checkpointed_blocks: Sequence[nn.Module] = ()
@@ -105,29 +105,29 @@ class DiffusionModule(LightningModule, ABC):
 
     @abstractmethod
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
-        """float32 `loss`, and any other terms to log, with one value per example. Draw only from `batch.random`."""
+        """Returns float32 `loss` and other terms to log, one value per example. Randomness must be `batch.random`'s."""
 
     @abstractmethod
     def write_samples(self, request: SampleRequest, sampling: Any) -> None:
-        """Write the files for the `sample` verb."""
+        """Writes the files for the `sample` verb."""
 
     @abstractmethod
     def preview(self, count: int, batch_size: int) -> Mapping[str, Tensor | float]:
-        """uint8 pictures by name, from fixed seeds, and any scores to log as `val/<name>`. Every rank calls this."""
+        """Returns uint8 images from fixed seeds by name, and scores to log as `val/<name>`. Every rank calls this."""
 
     def rehearse_preview(self, count: int, largest: Batch) -> None:
-        """For the `plan` verb: take as much memory as sampling `count` at once does, in as few steps as will do."""
+        """Uses as much memory as sampling `count` at once does, in as few steps as possible, for `plan` to measure."""
 
     def measure(self, reference: Path | None, sampling: Any, seeds: Sequence[int]) -> dict[str, Any]:
-        """For the `evaluate` verb: scores on held-out examples, or on the dataset `reference`."""
+        """Returns scores on the held-out examples, or on the dataset `reference`, for the `evaluate` verb."""
         raise UserError("This recipe has no scores of its own.")
 
     def blocks(self) -> Iterable[nn.Module]:
-        """The repeated parts of the network: the units of sharding, compilation, fp8 and recomputation."""
+        """Returns the repeated blocks: the units of sharding, compilation, fp8 and activation checkpointing."""
         return [self.model]
 
     def sample_batch_size(self, sampling: Any) -> int:
-        """How many samples to make at once when the user does not say."""
+        """Returns how many samples to generate at once when the user does not say."""
         return 64
 
     def check_batch(self, tensors: Mapping[str, Tensor]) -> int:
@@ -135,25 +135,25 @@ class DiffusionModule(LightningModule, ABC):
         return len(next(iter(tensors.values())))
 
     def pretrained_parts(self) -> dict[str, Callable[[], str]]:
-        """Returns a way to the hash of each pretrained part, under `<the setting that names it>/<part>`."""
+        """Returns a function that hashes each pretrained part, under `<the setting that names it>/<part>`."""
         return {}
 
     def check_sampling(self) -> None:
-        """Try whatever only sampling needs, so that its absence shows before the first step."""
+        """Tries whatever only sampling needs, so that anything missing fails before the first training step."""
 
     def prepare_sampling(self, samplings: Sequence[Any], device: torch.device) -> None:
-        """Do what must not share the device with the network, such as encoding prompts, before that is loaded."""
+        """Does work that must not share the device with the network, such as encoding prompts, before it is loaded."""
 
     def scheduled_values(self) -> dict[str, float]:
-        """The recipe's own schedules at the latest step, for the log."""
+        """Returns the values of the recipe's own schedules at the latest step, for the log."""
         return {}
 
     def sampling(self, **options: Any) -> Any:
-        """Checked sampling options: the run's own, with `options` laid over them."""
+        """Returns validated sampling options: the run's own, overridden by `options`."""
         return self.sampling_type(**checked(self.sampling_type, {**self.run.config.sample, **options}))
 
     def exporters(self) -> Exporters:
-        """Functions that write the current weights, by format name."""
+        """Returns the functions that export the current weights, by format name."""
         return {"safetensors": lambda out: write_export(self, out, stored_state(self))}
 
     # Lightning's hooks.
@@ -188,10 +188,11 @@ class DiffusionModule(LightningModule, ABC):
             weights = torch.tensor(batch.plan.weights).to(self.device, non_blocking=True)
             terms = {name: values * weights for name, values in terms.items()}
         self.stepping.add_losses(self.trainer, batch, terms)
-        for name, values in terms.items() if self.stepping.logs_batches else ():
-            self.log(
-                f"train/{name}", values.mean(), prog_bar=name == "loss" and bool(self.trainer.progress_bar_callback)
-            )
+        if self.stepping.logs_batches:
+            for name, values in terms.items():
+                self.log(
+                    f"train/{name}", values.mean(), prog_bar=name == "loss" and bool(self.trainer.progress_bar_callback)
+                )
         return terms["loss"].mean()
 
     def configure_gradient_clipping(
@@ -201,9 +202,9 @@ class DiffusionModule(LightningModule, ABC):
 
     @torch.compiler.disable
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        """Logs `val/loss`, and returns each example's. An example's noise and time never change."""
+        """Logs `val/loss`, and returns each example's loss. An example gets the same noise and time on every call."""
         batch = as_batch(batch, self, "validation", batch_idx << 32)
-        reloaded = self.trainer.ckpt_path and self.trainer.state.fn != "fit"  # The optimizer is then not the weights'.
+        reloaded = self.trainer.ckpt_path and self.trainer.state.fn != "fit"  # The optimizer state is then stale.
         with evaluating(self), optimizers_average([] if reloaded else self.trainer.optimizers):
             losses = self.loss(batch)["loss"]
         count = 0 if batch.is_filler else len(losses)
@@ -239,7 +240,7 @@ class DiffusionModule(LightningModule, ABC):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """Lightning's own, with the stored arguments brought up to date."""
+        """Loads the module as Lightning does, after upgrading the stored arguments to the current format."""
         if (
             isinstance(checkpoint_path, str | Path)
             and Path(checkpoint_path).is_file()

@@ -25,14 +25,14 @@ _STACK_VALUES = 2**24
 
 
 def orthogonalize(matrices: Tensor, steps: int = 5) -> Tensor:
-    """Bring the singular values of each of (N, rows, columns) near 1: X ← (a + b·G + c·G²)·X, with G = X·Xᵀ."""
+    """Brings the singular values of (N, rows, columns) matrices near 1: X ← (a + b·G + c·G²)·X, with G = X·Xᵀ."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT, steps).mT
     x = matrices.float()
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
         x = x.bfloat16()
-    # A wide X is cheaper to leave alone while the factors pile up, as far as the precision of G allows.
+    # For a wide X it is cheaper to multiply several steps' factors first, as far as the precision of G allows.
     at_once = 5 if not x.is_cuda and x.shape[2] > 1.5 * x.shape[1] else 1
     for done in range(0, steps, at_once):
         gram = x @ x.mT
@@ -53,10 +53,11 @@ def _factor(gram: Tensor) -> Tensor:
 
 
 class Muon(Optimizer):
-    """Groups with `hidden` set are orthogonalised, and a kernel counts as a matrix with a row per output channel.
+    """An optimizer that orthogonalises the updates of groups with `hidden` set, and uses AdamW for the others.
 
-    Their rate is multiplied by 0.2·√max(rows, columns), which gives updates of AdamW's size (Liu et al., 2025).
-    Under torch.distributed the ranks share that work, so they must hold the same gradients or shards of them.
+    A convolution kernel counts as a matrix with a row per output channel. The hidden groups' learning rate is
+    multiplied by 0.2·√max(rows, columns), which gives updates of AdamW's size (Liu et al., 2025).
+    Under torch.distributed the ranks share the orthogonalisation, so they need the same gradients or shards of them.
     """
 
     def __init__(
@@ -126,7 +127,7 @@ def _gradients(weights: list[Tensor]) -> list[Tensor]:
 
 
 def _stacks(weights: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Weights of one shape and type, few enough at a time that their copies take little memory."""
+    """Yields lists of weights of one shape and dtype, short enough that their copies take little memory."""
     alike = defaultdict(list)
     for weight in weights:
         alike[weight.shape, weight.dtype].append(weight)
@@ -137,7 +138,7 @@ def _stacks(weights: list[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def _shared_out(matrices: Tensor, steps: int) -> Tensor:
-    """`orthogonalize`, with each rank doing an equal share."""
+    """Runs `orthogonalize` with the matrices divided equally among the ranks, and gathers the results."""
     if ranks.world_size() == 1:
         return orthogonalize(matrices, steps)
     share = -(-len(matrices) // ranks.world_size())

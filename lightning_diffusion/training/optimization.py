@@ -19,7 +19,7 @@ OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
 
 
 def optimizer_factory(section: Any) -> OptimizerFactory:
-    """The configured optimizer, fused where it can be."""
+    """Returns a function that builds the configured optimizer, fused where it can be."""
     values = settings_of(section, "optimizer")
     if str(section["_target_"]).startswith("bitsandbytes."):
         require_extra("An 8-bit optimizer", "8bit", "bitsandbytes")
@@ -42,7 +42,7 @@ def optimizer_factory(section: Any) -> OptimizerFactory:
 def parameter_groups(
     factory: OptimizerFactory, parameters: Iterable[nn.Parameter], blocks: Iterable[nn.Module]
 ) -> list[dict[str, Any]]:
-    """One group, except that Muon gets the weights of the blocks' linear and convolution layers in a second."""
+    """Returns one parameter group, or for Muon a second with the blocks' linear and convolution weights."""
     if getattr(factory, "func", factory) is not Muon:
         return [{"params": list(parameters)}]
     layers = (layer for block in blocks for layer in block.modules())
@@ -52,7 +52,7 @@ def parameter_groups(
 
 
 def keep_configured_settings(optimizer: Optimizer) -> None:
-    """Loading a checkpoint then restores the running state, while the constructor's arguments stay as configured."""
+    """Makes loading a checkpoint restore only the running state, so the hyperparameters stay as configured."""
     load, arguments = optimizer.load_state_dict, inspect.signature(type(optimizer)).parameters
 
     def load_running_state(state: dict[str, Any]) -> None:
@@ -68,7 +68,7 @@ def keep_configured_settings(optimizer: Optimizer) -> None:
 
 
 def keeps_an_average(optimizer: Any) -> bool:
-    """A schedule-free optimizer (Defazio et al., 2024) does, and `eval()` puts it in the place of the weights."""
+    """Returns whether the optimizer is schedule-free (Defazio et al., 2024): its `eval()` swaps in averaged weights."""
     return hasattr(optimizer, "train") and hasattr(optimizer, "eval")
 
 
@@ -79,7 +79,7 @@ def put_in_training_mode(optimizer: Any) -> None:
 
 @contextmanager
 def optimizers_average(optimizers: Sequence[Any]) -> Iterator[None]:
-    """The live weights come back exactly, which `train()` alone would round."""
+    """Swaps in schedule-free optimizers' averaged weights, then restores the live ones exactly (`train()` rounds)."""
     averaging = list(filter(keeps_an_average, optimizers))
     weights = [local(weight) for one in averaging for group in one.param_groups for weight in group["params"]]
     live = [weight.clone() for weight in weights]

@@ -21,7 +21,7 @@ _MANY_WEIGHTS, _WIDE = 8_000_000, 256
 
 
 def resolve_precision(precision: Any, device: str, has_bf16: bool | None = None) -> str:
-    """`auto` is bf16 on GPUs that have it, scaled fp16 on older ones, and fp32 elsewhere."""
+    """Returns a precision's full name. `auto` is bf16 on GPUs that have it, scaled fp16 on older ones, else fp32."""
     name = _SPELLINGS.get(str(precision), str(precision))
     if name not in _PRECISIONS:
         raise UserError(f"trainer.precision={precision} is not supported. {suggestion(name, _PRECISIONS)}")
@@ -35,7 +35,10 @@ def resolve_precision(precision: Any, device: str, has_bf16: bool | None = None)
 
 
 def training_precision(device: str, blocks: Iterable[nn.Module], nodes: int = 1) -> str:
-    """What `auto` means for a new run. It is a rule and not a timing, so that a run can be repeated."""
+    """Returns the precision that `auto` means for a new run.
+
+    It is a rule, not a benchmark, so runs are reproducible.
+    """
     # Nodes may differ in their processors, and their ranks must agree.
     if device == "cpu" and nodes == 1 and hardware.has_bf16(device):
         matrices = (weight for block in blocks for weight in block.parameters() if weight.ndim > 1)
@@ -45,7 +48,7 @@ def training_precision(device: str, blocks: Iterable[nn.Module], nodes: int = 1)
 
 
 def resumed_precision(device: str, stored: Mapping[str, str] | None) -> str | None:
-    """What `auto` means on resuming: the checkpoint's precision, or None if that does not suit this device."""
+    """Returns what `auto` means on resuming: the checkpoint's precision, or None if that does not suit this device."""
     if stored is None:
         return resolve_precision("auto", device)
     name = stored["name"]
@@ -69,7 +72,7 @@ def precision_plugin(precision: str, device: str, loss_scale: float = 2.0**16) -
 
 
 def round_matrices(module: nn.Module, dtype: torch.dtype) -> None:
-    """Round once the weights that autocast would round at every use. The results stay the same."""
+    """Casts to `dtype`, once, the weights that autocast would cast at every use. The results stay the same."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
             for parameter in layer.parameters():
@@ -83,7 +86,7 @@ def refuse_packed_base(module: DiffusionModule) -> None:
 
 
 class BF16Weights(MixedPrecision):
-    """Lightning's own `bf16-true` also rounds buffers, batches and every new tensor. This casts only the parameters."""
+    """A `bf16-true` plugin that casts only the parameters. Lightning's also rounds buffers, batches and new tensors."""
 
     def __init__(self, device: str) -> None:
         super().__init__("bf16-mixed", device)

@@ -1,4 +1,4 @@
-"""What happens when a batch cannot be loaded: the cache is mended, another example stands in, or all ranks stop."""
+"""Recovery from a batch that fails to load: the cache is rebuilt, another example replaces it, or all ranks stop."""
 
 import logging
 import traceback
@@ -17,12 +17,12 @@ from lightning_diffusion.training.weights import frozen_networks
 log = logging.getLogger(__name__)
 
 _SUBSTITUTES = 16  # tried for one example
-_ROUNDS = 100  # of mending, for one batch
+_ROUNDS = 100  # of cache repair, for one batch
 _FINE, _SUBSTITUTED, _LOST, _FATAL = range(4)
 
 
 class Failure:
-    """It takes a batch's place. Raised in a worker, an error would reach only one rank, and at any moment."""
+    """A placeholder for a batch that failed to load. A worker's exception would reach only one rank, at any moment."""
 
     def __init__(self, plan: BatchPlan | None, split: int, problem: str = "") -> None:
         self.plan, self.split, self.problem = plan, split, problem
@@ -44,7 +44,10 @@ def attempt(examples: Examples, plan: BatchPlan, split: int) -> Batch | Failure:
 
 
 def recovered(data: Any, outcome: Any) -> Any:
-    """The batch, whatever it takes. Every rank must call this for every batch."""
+    """Returns the batch, after a `Failure` by reloading it, refilling the cache or substituting examples.
+
+    Raises `DataError` on all ranks if that fails. Every rank must call this for every batch.
+    """
     for _ in range(_ROUNDS):
         state, error = _FINE, None
         made: list[Substitution] = []
@@ -101,7 +104,10 @@ def _loaded_again(data: Any, failure: Failure, made: list[Substitution]) -> Batc
 def _or_substitute(
     examples: Examples, index: int, key: int, held_out: bool, made: list[Substitution]
 ) -> tuple[int, int]:
-    """The choice follows from the example's position, so it is the same on any rank and after a resume."""
+    """Returns the example's index and key, or a substitute's if it is unreadable.
+
+    The choice follows from the example's position, so it is the same on any rank and after a resume.
+    """
     if (reason := _fault(examples, index, key)) is None:
         return index, key
     others = examples.substitutes(index)

@@ -27,7 +27,7 @@ _BINDING = (
 
 
 def run_identity(module: DiffusionModule, data: DiffusionData, global_batch: int) -> dict[str, Any]:
-    """What two launches of one run share. The data is known by its content, and the batch by its total size."""
+    """Returns the settings that a resumed run must share. Data is compared by content, and the batch by global size."""
     config, settings = module.run.config, flatten(module.run.config.plain())
     free = {f"model.{key}" for key in module.free_keys} | {f"data.{key}" for key in data.free_keys}
     identity = {key: value for key, value in settings.items() if key.startswith(_BINDING) and key not in free}
@@ -41,7 +41,7 @@ def run_identity(module: DiffusionModule, data: DiffusionData, global_batch: int
 
 
 def vet_checkpoint(path: Path, module: DiffusionModule, keep: int | None, allowed: Collection[str]) -> int:
-    """Make sure that `module` can continue from `path` and will lose nothing by it. Returns the checkpoint's step."""
+    """Checks that `module` can resume from `path` without losing anything, and returns the checkpoint's step."""
     saved = read_checkpoint(path)
     _compare(path, saved, module, allowed)
     check_weights(module, saved["state_dict"], path)
@@ -58,7 +58,7 @@ def vet_checkpoint(path: Path, module: DiffusionModule, keep: int | None, allowe
 
 
 def _stored_identity(saved: Checkpoint, module: DiffusionModule) -> dict[str, Any]:
-    """Completes the identity from the stored settings. An imported checkpoint is bound by its architecture alone."""
+    """Returns the checkpoint's identity, completed from its settings. An imported one binds only the architecture."""
     bound = [f"model.{key}" for key in module.architecture_keys] if is_imported(saved) else module.run.identity
     settings = flatten(saved["config"])
     completed = {key: settings[key] for key in bound if key in settings and key not in ("data.root", "data.batch_size")}
@@ -66,7 +66,7 @@ def _stored_identity(saved: Checkpoint, module: DiffusionModule) -> dict[str, An
 
 
 def _differences(saved: Checkpoint, module: DiffusionModule) -> dict[str, str]:
-    """Returns how each key differs. A pretrained part is known by its content where both sides have that."""
+    """Returns how each key differs. A pretrained part is compared by content where both sides have its hash."""
     then, now, contents = _stored_identity(saved, module), module.run.identity, module.run.contents
     # A key that the checkpoint lacks counts if the user gives it, or if the stored weights or moments depend on it.
     added = [

@@ -27,7 +27,7 @@ class ExportRequest:
 
 @dataclass
 class Run:
-    """The defaults are those of a module that is used from plain Python."""
+    """A run's configuration and metadata. The defaults are those of a module that is used from plain Python."""
 
     # Stored in checkpoints: the configuration, and the part of it that a resumed run must share.
     config: TrainConfig = field(default_factory=TrainConfig)
@@ -52,7 +52,7 @@ class Run:
         return self.config.with_section("model", model).with_section("sample", {})
 
     def reopen_data(self, kind: type[D], **settings: Any) -> D:
-        """The data that was trained on. If that has changed, what it now holds out may have been seen."""
+        """Rebuilds the run's data module. Refuses changed data, whose held-out examples may have been trained on."""
         if self.config.data.class_path is None:
             raise UserError("This checkpoint does not record its data. Give reference=<other data>.")
         try:

@@ -25,14 +25,14 @@ Job = Callable[[], None]
 
 
 class Saver:
-    """One save at a time. Training waits for a copy of the state on the host, or if that has no room, the write."""
+    """A writer of one checkpoint at a time. Training waits only for a copy to RAM, or without room, for the write."""
 
     def __init__(self, sharded: bool) -> None:
         self.sharded = sharded
         self._pending: Future[None] | None = None
 
     def save(self, trainer: Trainer, path: Path, afterwards: Job, background: bool) -> None:
-        """Every rank must call this. Rank 0 calls `afterwards` once the checkpoint is whole."""
+        """Saves a checkpoint. Every rank must call this, and rank 0 calls `afterwards` once it is complete."""
         self.wait()
         # A step that is saved again keeps its form, since a folder and a file cannot replace each other at once.
         exists, is_folder, partial = ranks.gather((path.exists(), path.is_dir(), partial_beside(path).name))[0]
@@ -45,7 +45,8 @@ class Saver:
             )
         else:
             jobs = _one_file(checkpoint, path, background) if trainer.is_global_zero else []
-        jobs += [afterwards] * trainer.is_global_zero
+        if trainer.is_global_zero:
+            jobs.append(afterwards)
         thread = ThreadPoolExecutor(1, "saving")
         self._pending = thread.submit(_run, jobs)
         thread.shutdown(wait=False)
@@ -54,7 +55,7 @@ class Saver:
 
     def _shards(self, save: ShardedSave, exists: bool, trainer: Trainer, background: bool) -> list[Job]:
         if exists:
-            return [save.rewrite_meta] * trainer.is_global_zero
+            return [save.rewrite_meta] if trainer.is_global_zero else []
         tensors = list(save.tensors.values())
         # State that is on the host already is written straight away: the system's cache is then the only copy.
         if background and any(not local(t).is_cpu for t in tensors) and _has_room(tensors, trainer.num_devices):
@@ -70,7 +71,7 @@ class Saver:
         return ranks.new_host_group() if dist.is_available() and dist.is_initialized() else None
 
     def wait(self) -> None:
-        """Raises what the latest save did."""
+        """Waits for the pending save, and raises its error if it failed."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
@@ -100,7 +101,7 @@ def _is_live(value: Any) -> bool:
 
 
 def _place(tensor: Tensor) -> object:
-    """The same for tied weights."""
+    """Returns a key for the tensor's memory, which is the same for tied weights."""
     if type(tensor) is not Tensor or not tensor.data_ptr():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

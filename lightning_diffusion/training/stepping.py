@@ -34,14 +34,14 @@ class Progress:
 
 
 def total_steps(trainer: Trainer) -> int:
-    """Where the run will end, or −1 if that is not known."""
+    """Returns the step at which the run will end, or −1 if that is not known."""
     if trainer.max_steps >= 0 or (trainer.max_epochs or -1) < 0:
         return trainer.max_steps
     return int(trainer.estimated_stepping_batches)
 
 
 class Stepping(Callback):
-    """Every `DiffusionModule` brings one, which Lightning calls after the Trainer's own callbacks."""
+    """The callback that tracks a `DiffusionModule`'s optimizer steps. It runs after the Trainer's own callbacks."""
 
     def __init__(self) -> None:
         self.progress, self.losses = Progress(), LossLog()
@@ -108,7 +108,7 @@ class Stepping(Callback):
         self._set_rates(trainer)
 
     def next_position(self, trainer: Trainer) -> int:
-        """That of the next batch on rank 0."""
+        """Returns the stream position of rank 0's next batch."""
         return self.progress.position + sum(self._sizes.values()) * trainer.world_size
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
@@ -123,7 +123,7 @@ class Stepping(Callback):
             self._sizes[index] = len(batch.keys)
 
     def _repeats(self, trainer: Trainer) -> bool:
-        """An optimizer with a line search goes through the batch again within its step."""
+        """Returns whether the batch is being run again within one step, as an optimizer with a line search does."""
         return self.progress.step > trainer.global_step
 
     def add_losses(self, trainer: Trainer, batch: Batch, terms: Mapping[str, Tensor]) -> None:
@@ -154,9 +154,11 @@ class Stepping(Callback):
         self.losses.close_step(progress.step, self._grad_norm if self.updated else None)
 
     def _step_epoch_schedulers(self, trainer: Trainer) -> None:
-        """Lightning never would in an endless epoch."""
+        """Steps the per-epoch learning rate schedulers, which Lightning never would in an endless epoch."""
         data, step = internals.datamodule_of(trainer), self.progress.step
-        for config in trainer.lr_scheduler_configs if step and getattr(data, "endless", False) else ():
+        if not (step and getattr(data, "endless", False)):
+            return
+        for config in trainer.lr_scheduler_configs:
             epoch = data.steps_for(1, data.batch_size * trainer.world_size * trainer.accumulate_grad_batches)
             metric = trainer.callback_metrics.get(config.monitor or "") if config.reduce_on_plateau else None
             due = config.interval == "epoch" and step % (epoch * config.frequency) == 0
@@ -185,7 +187,7 @@ class Stepping(Callback):
             internals.note_batch_size(trainer, 0 if batch.is_filler else len(batch.keys))
 
     def flush_losses(self, trainer: Trainer) -> None:
-        """Read the finished steps' losses from the device, and stop the run if one was not finite."""
+        """Reads the finished steps' losses from the device, and stops the run if one was not finite."""
         data = internals.datamodule_of(trainer)
         ours = isinstance(data, DiffusionData)
         self.losses.flush_losses(
@@ -200,7 +202,7 @@ class Stepping(Callback):
             group["lr"] = rate * self._factor(trainer, self.progress.updates)
 
     def latest_rate(self, trainer: Trainer) -> float | None:
-        """The learning rate of the latest update, if the optimizer has one."""
+        """Returns the learning rate of the latest update, if the optimizer has one."""
         if self._base_rates:
             return self._base_rates[0] * self._factor(trainer, max(0, self.progress.updates - 1))
         return self._latest_rate or trainer.optimizers[0].param_groups[0].get("lr")

@@ -16,12 +16,12 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.runtime.sharding import local
 
 _VALUES_AT_ONCE = 2**24
-# Those whose step for one weight does not depend on the others'.
+# The packages of optimizers whose step for one weight does not depend on the others'.
 _SEPARABLE = ("torch.optim.", "bitsandbytes.", "lightning_diffusion.")
 
 
 def round_stochastically(optimizer: Optimizer, step_number: Callable[[], int]) -> None:
-    """The draws depend on the step alone, so that ranks agree and a resumed run is exact."""
+    """Makes `optimizer.step` round stochastically. It is seeded by the step, so ranks agree and resuming is exact."""
     if not type(optimizer).__module__.startswith(_SEPARABLE) or isinstance(optimizer, torch.optim.LBFGS):
         name = type(optimizer).__name__
         raise UserError(f"{name} cannot round stochastically, so bf16-true would lose small updates. Use bf16-mixed.")
@@ -33,12 +33,12 @@ def round_stochastically(optimizer: Optimizer, step_number: Callable[[], int]) -
             loss = closure() if closure else None
         everyone = [group["params"] for group in optimizer.param_groups]
         devices = {local(weights[0]).device for weights in everyone if weights} - {torch.device("cpu")}
-        cards = [device for device in devices if device.type == "cuda"]
+        gpus = [device for device in devices if device.type == "cuda"]
         try:
             for group in optimizer.param_groups:
                 group["params"] = []
-            with torch.random.fork_rng(cards):
-                # A step on the host leaves the cards' generators alone.
+            with torch.random.fork_rng(gpus):
+                # A step on the host leaves the GPUs' generators alone.
                 (torch.manual_seed if devices else torch.default_generator.manual_seed)(step_number())
                 for group, weights in zip(optimizer.param_groups, everyone, strict=True):
                     for some in _portions([weight for weight in weights if weight.grad is not None]):
@@ -93,7 +93,10 @@ def _is_torchs_moment(optimizer: Optimizer, value: Any) -> bool:
 
 
 def rounded(values: Tensor) -> Tensor:
-    """bf16 is the upper half of a float32, so noise in the lower half carries into it with the right odds."""
+    """Rounds float32 `values` to bf16 stochastically, overwriting them.
+
+    bf16 is the upper half of a float32, so noise in the lower half carries into it with the right probability.
+    """
     bits = local(values).view(torch.int32)
     bits.add_(torch.empty_like(bits).random_(2**16)).bitwise_and_(-(2**16))
     return values.bfloat16()

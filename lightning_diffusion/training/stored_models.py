@@ -37,7 +37,10 @@ M = TypeVar("M", bound=DiffusionModule)
 
 @dataclass
 class StoredModel:
-    """Of a sharded checkpoint, the tensors of `optimizer_states` and `posthoc_ema` are `Unread`."""
+    """The contents of a checkpoint or export.
+
+    If sharded, `optimizer_states` and `posthoc_ema` hold `Unread` tensors.
+    """
 
     path: Path
     config: TrainConfig
@@ -84,9 +87,9 @@ def load_model(
     trust: Iterable[str] = (),
     **settings: Any,
 ) -> DiffusionModule:
-    """The model in evaluation mode, on the CPU, with its averaged weights if it has them.
+    """Returns the trained model in evaluation mode, on the CPU, with its EMA weights if it has them.
 
-    `ema_length` rebuilds a post-hoc average instead. `settings` replace stored `model.*` values, such as the path
+    `ema_length` rebuilds a post-hoc EMA instead. `settings` replace stored `model.*` values, such as the path
     of an autoencoder that has moved. `trust` names modules of other projects that the checkpoint may import.
     """
     stored = read_stored(Path(checkpoint), "checkpoint")
@@ -145,7 +148,7 @@ def chosen_weights(stored: StoredModel, weights: Weights, ema_length: float | No
 
 
 def load_part(path: Path, key: str, kind: type[M], description: str) -> M:
-    """A trained model that another one builds on, and names in its setting `key`."""
+    """Loads a trained model that another one builds on, and names in its setting `key`."""
     if not path.exists():
         raise UserError(f"{key}={path} does not exist. Set it to where that model is now.")
     part = load_model(find_checkpoint(path, key))
@@ -155,7 +158,7 @@ def load_part(path: Path, key: str, kind: type[M], description: str) -> M:
 
 
 def initialize_from(module: DiffusionModule, path: Path, optimizer: bool = False) -> Mapping[str, Tensor] | None:
-    """Load the weights for a new stage of training, and return their average if there is one."""
+    """Loads the weights for a new stage of training, and returns their EMA if there is one."""
     stored = read_stored(path, "init_from")
     recipe, theirs = stored.config.recipe, stored.config.model
     if recipe and module.run.config.recipe not in (None, recipe):

@@ -100,7 +100,7 @@ class FSDP(DDPStrategy):
         note_device(module, device)
 
     def configure_ddp(self) -> None:
-        """There is nothing to wrap."""
+        """Does nothing: `model_to_device` has sharded the module in place, so it needs no DDP wrapper."""
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:

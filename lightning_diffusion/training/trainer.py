@@ -1,4 +1,4 @@
-"""From configuration to a Lightning Trainer that counts in steps over one endless epoch, and to its loggers."""
+"""Building the Lightning Trainer, which counts steps over one endless epoch, and its loggers from configuration."""
 
 import logging
 from collections.abc import Callable
@@ -109,7 +109,7 @@ def build_trainer(config: TrainConfig, callbacks: list[Callback]) -> Trainer:
 
 
 def build_loggers(config: TrainConfig, run_id: str, step: int) -> list[Logger]:
-    """For a run that continues after `step`."""
+    """Builds the configured loggers for a run that continues after `step`."""
     loggers = []
     for name, section in (config.logger or {}).items():
         if not section:
@@ -131,5 +131,5 @@ def build_loggers(config: TrainConfig, run_id: str, step: int) -> list[Logger]:
 
 
 def _for_logging(config: Config) -> Config:
-    """Lightning's loggers pass hyperparameters through OmegaConf, which would read `${...}` in a caption as syntax."""
+    """Breaks up `${` in strings, which OmegaConf in Lightning's loggers would read as an interpolation."""
     return map_leaves(lambda value, _: value.replace("${", "$ {") if isinstance(value, str) else value, config)

@@ -1,4 +1,4 @@
-"""Loader workers, which outlast a stop signal but never their run."""
+"""Data loader workers, which ignore stop signals but never outlive their run."""
 
 import faulthandler
 import multiprocessing
@@ -40,7 +40,7 @@ class Workers:
         return iterator
 
     def death(self) -> str | None:
-        """After the loader has failed: how a worker ended, if one did. The others are then ended too."""
+        """Returns how a worker died, if one did, and then kills the others. Call it after the loader has failed."""
         ended = wait([worker.sentinel for worker in self._processes], 1) if self._processes else []
         if not (dead := next((worker for worker in self._processes if worker.sentinel in ended), None)):
             return None

@@ -9,7 +9,7 @@ from lightning_diffusion.models.frozen import without_autocast
 
 
 class CompilableDoRA:
-    """Stands in for one of peft's DoRA variants, which still does everything else."""
+    """A replacement for the forward pass of one of peft's DoRA variants, which still does everything else."""
 
     strength = 1.0  # how far the layer goes from its base towards the adapted one
 
@@ -20,7 +20,7 @@ class CompilableDoRA:
                 setattr(self, name, getattr(variant, name))
 
     def forward(self, module: Any, active_adapter: str, x: Tensor, result: Tensor, **options: Any) -> Tensor:
-        """m·(W + s·B·A)·x / ‖W + s·B·A‖ + bias, from `result` = W·x + bias. The norm has no gradient."""
+        """Returns m·(W + s·B·A)·x / ‖W + s·B·A‖ + bias, given `result` = W·x + bias. The norm has no gradient."""
         bias, scale = module.base_layer.bias, module.scaling[active_adapter]
         down, up = module.lora_A[active_adapter], module.lora_B[active_adapter]
         channels = (-1, *[1] * (down.weight.ndim - 2))
@@ -31,7 +31,7 @@ class CompilableDoRA:
 
 
 def adapted_norm(layer: Any, adapter: str) -> Tensor:
-    """Of each row of W + s·B·A, in float32."""
+    """Returns the norm of each row of W + s·B·A, in float32."""
     up, down = (half[adapter].weight.detach().flatten(1).float() for half in (layer.lora_B, layer.lora_A))
     with without_autocast(up.device):
         weight = layer.base_layer.weight.detach().flatten(1).float()

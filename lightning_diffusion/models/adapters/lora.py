@@ -14,7 +14,7 @@ ADAPTER = "default"
 
 @dataclass(frozen=True)
 class Adapter:
-    """Adds (alpha/rank)·B·A to a layer's weight."""
+    """The settings of a LoRA or DoRA, which adds (alpha/rank)·B·A to a layer's weight."""
 
     rank: int
     alpha: float
@@ -22,21 +22,22 @@ class Adapter:
 
     @classmethod
     def of(cls, settings: MutableMapping[str, Any]) -> "Adapter | None":
-        """From a module's `adapter`, `rank` and `alpha`. The last defaults to the rank, and is filled in."""
+        """Returns the adapter that `settings` describe, if any. An unset `alpha` is set to the rank, in place."""
         settings["alpha"] = settings["alpha"] or float(settings["rank"])
         kind = settings["adapter"]
         return None if kind == "none" else cls(settings["rank"], settings["alpha"], kind == "dora")
 
     def add_to(self, network: nn.Module, targets: Sequence[str], key: str = "model.adapter") -> None:
-        """Freeze `network`, and adapt each layer whose name ends in one of `targets`, which `key` names."""
+        """Freezes `network`, and adapts each layer whose name ends in one of `targets`, the setting `key`."""
         from peft import LoraConfig, inject_adapter_in_model
 
         settings = {"r": self.rank, "lora_alpha": self.alpha, "use_dora": self.dora}
-        # peft's default start is that of kohya's scripts: Kaiming-uniform A and zero B.
+        # peft's default initialisation is that of kohya's scripts: Kaiming-uniform A and zero B.
         config = LoraConfig(target_modules=_matching(network, targets, key), **settings)
         inject_adapter_in_model(config, network.requires_grad_(False), ADAPTER)
-        for layer in adapted_layers(network).values() if self.dora else ():
-            layer.lora_variant[ADAPTER] = CompilableDoRA(layer.lora_variant[ADAPTER])
+        if self.dora:
+            for layer in adapted_layers(network).values():
+                layer.lora_variant[ADAPTER] = CompilableDoRA(layer.lora_variant[ADAPTER])
         for parameter in network.parameters():
             if parameter.requires_grad:  # peft gives adapters their base's precision, in which small updates vanish.
                 parameter.data = parameter.data.float()
@@ -61,7 +62,7 @@ def named_by(layers: Collection[str], targets: Collection[str]) -> list[str]:
 
 
 def target_endings(network: nn.Module, chosen: Collection[str]) -> list[str]:
-    """The shortest endings of names that select exactly the `chosen` layers."""
+    """Returns the shortest name suffixes that select exactly the `chosen` layers."""
 
     def endings(name: str) -> list[str]:
         pieces = name.split(".")
@@ -84,7 +85,7 @@ def adapted_layers(network: nn.Module) -> dict[str, Any]:
 
 
 def start_magnitudes(network: nn.Module) -> None:
-    """A DoRA that was added before its base was read has NaN for them, unless it has been given trained ones since."""
+    """Initialises the DoRA magnitudes that are still NaN because the adapter was added before its base was loaded."""
     for layer in adapted_layers(network).values():
         magnitude = layer.lora_magnitude_vector[ADAPTER].weight if layer.use_dora[ADAPTER] else None
         if magnitude is not None and not magnitude.is_meta and magnitude.isnan().all():
@@ -92,7 +93,7 @@ def start_magnitudes(network: nn.Module) -> None:
 
 
 def refuse_zero_rows(network: nn.Module) -> None:
-    """DoRA divides each row by its norm, here and in every program that loads the result."""
+    """Refuses a DoRA layer with a row of zeros: DoRA divides each row by its norm, in every program that loads it."""
     for name, layer in adapted_layers(network).items():
         magnitude = layer.lora_magnitude_vector[ADAPTER].weight if layer.use_dora[ADAPTER] else None
         if magnitude is not None and not magnitude.is_meta and not magnitude.all():
@@ -103,7 +104,7 @@ def refuse_zero_rows(network: nn.Module) -> None:
 
 
 def set_strength(network: nn.Module, strength: float) -> None:
-    """Each layer's weight becomes W + strength·(W′ − W), as in ComfyUI. Only for sampling: exports would be wrong."""
+    """Sets each adapted weight to W + strength·(W′ − W), as in ComfyUI. Only for sampling: exports would be wrong."""
     if not (layers := adapted_layers(network)):
         raise UserError("lora_scale needs a run with model.adapter=lora or dora.")
     for layer in layers.values():
@@ -114,7 +115,7 @@ def set_strength(network: nn.Module, strength: float) -> None:
 
 
 def merge_adapters(network: nn.Module) -> None:
-    """Fold the adapters into the weights, and put the plain layers back."""
+    """Merges the adapters into the weights, and puts the plain layers back."""
     for name, layer in adapted_layers(network).items():
         weight, dtype = layer.get_base_layer().weight, layer.get_base_layer().weight.dtype
         weight.data = weight.data.float()  # In 16 bits, peft would round the update and then the sum.

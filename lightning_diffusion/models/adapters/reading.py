@@ -18,7 +18,7 @@ from lightning_diffusion.files.text import read_json
 from lightning_diffusion.models.adapters.lora import ADAPTER, Adapter, adaptable_layers, target_endings
 from lightning_diffusion.models.adapters.writing import DIFFUSERS_NAME, Networks
 
-# The names that files have for a layer of a part, each with the layer's place among those that it fuses.
+# Gives the names that files use for a part's layer, each with the layer's index among those fused under that name.
 Aliases = Callable[[str, str], Iterable[tuple[str, int]]]
 
 _ENDINGS = {
@@ -58,7 +58,10 @@ def lora_path(path: Path) -> Path:
 
 
 def read_lora(path: Path, networks: Networks, aliases: Aliases) -> ReadLora:
-    """Strict. Layers of a lower rank are padded with zeros, and those of another alpha rescaled, to the same effect."""
+    """Reads a LoRA or DoRA file, and refuses one with layers that `networks` lack.
+
+    All layers get one rank and alpha without changing their effect: lower ranks are zero-padded, other alphas rescaled.
+    """
     tensors, metadata = load_tensors(path)
     known: dict[str, dict[_Layer, int]] = defaultdict(dict)
     for part, network in networks.items():
@@ -88,7 +91,7 @@ def read_lora(path: Path, networks: Networks, aliases: Aliases) -> ReadLora:
 
 
 def _flat(name: str) -> str:
-    """Older diffusers files name a processor, and no index after `to_out`."""
+    """Normalises a layer's name for lookup. Older diffusers files name a processor, and no index after `to_out`."""
     return re.sub(r"\.processor\.to_out$", ".to_out.0", name).replace(".processor.", ".").replace(".", "_")
 
 

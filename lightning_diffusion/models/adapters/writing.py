@@ -19,13 +19,13 @@ DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
 
 # Networks with adapters, by their name in a pipeline.
 Networks = Mapping[str, nn.Module]
-# A family's name in the file for a layer of one of those.
+# Maps a part's name and one of its layers to that layer's name in the file.
 Naming = Callable[[str, str], str]
 
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """The type of a file's weights, if it is not theirs, and further metadata."""
+    """The dtype to export weights in (None keeps their own), and extra metadata for the file."""
 
     dtype: torch.dtype | None = None
     notes: Mapping[str, str] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class ExportOptions:
 
 
 def scaled_pair(layer: Any) -> tuple[Tensor, Tensor]:
-    """A, and B with the scale in it. Alpha then equals the rank, so a loader that ignores it is right too."""
+    """Returns A, and B times the scale. Alpha then equals the rank, so a loader that ignores it is right too."""
     return layer.lora_A[ADAPTER].weight.detach(), layer.lora_B[ADAPTER].weight.detach() * layer.scaling[ADAPTER]
 
 
@@ -64,7 +64,7 @@ def diffusers_lora(networks: Networks, naming: Naming) -> tuple[dict[str, Tensor
             tensors[f"{key}.lora_A.weight"], tensors[f"{key}.lora_B.weight"] = scaled_pair(layer)
             if layer.use_dora[ADAPTER]:
                 # diffusers loads a text encoder's adapter through transformers, which has another name for this.
-                ending = ".weight" * part.startswith("text_encoder")
+                ending = ".weight" if part.startswith("text_encoder") else ""
                 tensors[f"{key}.lora_magnitude_vector{ending}"] = layer.lora_magnitude_vector[ADAPTER].weight
         rank, targets = layer.r[ADAPTER], sorted(name.removeprefix("text_model.") for name in layers)
         settings = {"r": rank, "lora_alpha": rank, "target_modules": targets, "use_dora": layer.use_dora[ADAPTER]}
@@ -99,7 +99,10 @@ def write_kohya_lora(networks: Networks, naming: Naming, adapter: Adapter, out: 
 
 
 def write_comfyui_dora(networks: Networks, naming: Naming, out: Path, options: ExportOptions) -> None:
-    """ComfyUI multiplies W + ΔW by dora_scale/‖W‖, where DoRA has m/‖W + ΔW‖. The file makes up the difference."""
+    """Writes a DoRA for ComfyUI, with a `dora_scale` that compensates for its different normalisation.
+
+    ComfyUI multiplies W + ΔW by dora_scale/‖W‖, where DoRA has m/‖W + ΔW‖.
+    """
     tensors = kohya_lora(networks, naming)
     for part, network in networks.items():
         for name, layer in adapted_layers(network).items():
@@ -110,7 +113,7 @@ def write_comfyui_dora(networks: Networks, naming: Naming, out: Path, options: E
 
 
 def write_peft_adapter(network: Any, out: Path) -> None:
-    """A folder for `PeftModel.from_pretrained`."""
+    """Writes the adapter as a folder that `PeftModel.from_pretrained` can load."""
     from peft import get_peft_model_state_dict
 
     tensors = {f"base_model.model.{name}": tensor for name, tensor in get_peft_model_state_dict(network).items()}

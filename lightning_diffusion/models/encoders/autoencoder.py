@@ -25,7 +25,7 @@ _PIXELS_PER_PASS = 2**20
 
 @dataclass(frozen=True)
 class LatentSpace:
-    """A model sees (latent − shift)·scale, with one value of each or one per channel. Stable Diffusion's by default."""
+    """The normalisation (latent − shift)·scale, with one value or one per channel. Stable Diffusion's by default."""
 
     autoencoder: str = DEFAULT_AUTOENCODER
     scale: Sequence[float] = (0.18215,)
@@ -33,7 +33,7 @@ class LatentSpace:
 
     @classmethod
     def of(cls, name: str, config: Mapping[str, Any]) -> "LatentSpace":
-        """From a diffusers autoencoder's configuration."""
+        """Returns the latent space that a diffusers autoencoder's configuration describes."""
         factor = config.get("scaling_factor") or 1.0
         return cls(
             lasting_name(name),
@@ -43,13 +43,13 @@ class LatentSpace:
 
 
 def sample_moments(moments: Tensor, noise: Tensor) -> Tensor:
-    """mean + exp(log-variance/2)·noise, from (B, 2C, H, W) moments."""
+    """Samples the posterior as mean + exp(log-variance/2)·noise, from (B, 2C, H, W) moments."""
     mean, log_variance = moments.chunk(2, dim=1)
     return mean + (log_variance.clamp(_MIN_LOG_VARIANCE, _MAX_LOG_VARIANCE) / 2).exp() * noise
 
 
 class Decoder(nn.Module):
-    """An autoencoder's second half, without the final clamp, which would block gradients at saturated pixels."""
+    """An autoencoder's decoder, without the final clamp, which would block gradients at saturated pixels."""
 
     def __init__(self, autoencoder: Any) -> None:
         super().__init__()
@@ -66,12 +66,12 @@ class Decoder(nn.Module):
 
 
 class Autoencoder(Frozen):
-    """Never run under autocast, so that cached and live latents agree."""
+    """A frozen diffusers autoencoder. It never runs under autocast, so that cached and live latents agree."""
 
     def __init__(
         self, name: str, subfolder: str | None = None, key: str = "model.autoencoder", like: str | None = None
     ) -> None:
-        """One that is a single file has the architecture and the scale of the one in the pipeline `like`."""
+        """Records where to load from. A single file takes its architecture and scale from the pipeline `like`."""
         self.name, self.subfolder, self.key, self.like = name, subfolder, key, like
         self.origin = f"{key}={name}"  # for messages
 
@@ -82,7 +82,7 @@ class Autoencoder(Frozen):
         return network.float()
 
     def _from_folder(self) -> Any:
-        # A pipeline keeps its own in `vae`.
+        # A pipeline keeps its autoencoder in `vae`.
         cls, _, subfolder = self._architecture(self.name, [self.subfolder] if self.subfolder else [None, "vae"])
         return load_pretrained(cls, self.name, self.key, subfolder)
 
@@ -102,7 +102,7 @@ class Autoencoder(Frozen):
         cls = getattr(diffusers, str(config.get("_class_name")), None)
         if not (hasattr(cls, "encode") and hasattr(cls, "decode")):
             raise UserError(f"{self.key}={name} is not a diffusers autoencoder.")
-        if config["_class_name"] == "AutoencoderRAE":  # Its latents would be wrong without a word.
+        if config["_class_name"] == "AutoencoderRAE":  # Its latents would be silently wrong.
             raise UserError(
                 f"{self.key}={name} is an AutoencoderRAE, whose range and size of pixels are not supported."
             )
@@ -116,7 +116,10 @@ class Autoencoder(Frozen):
 
     @cached_property
     def geometry(self) -> tuple[int, int]:
-        """The latents' channels, and how many pixels lie along a latent's side. Configurations name neither alike."""
+        """The latent channels and the downsampling factor.
+
+        They are measured, since configurations name them variously.
+        """
         moments = self.encode(torch.zeros(1, 1, 64, 64, dtype=torch.uint8, device=self.network.device))
         return moments.shape[1] // 2, 64 // moments.shape[-1]
 
@@ -129,7 +132,7 @@ class Autoencoder(Frozen):
 
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:
-        """Unscaled moments of uint8 pictures. An autoencoder without a posterior gets the smallest variance."""
+        """Returns the unscaled moments of uint8 images. An autoencoder without a posterior gets the least variance."""
         network = self.on(pixels.device)
         x, channels = from_pixels(pixels), network.config.get("in_channels", 3)
         x = x.expand(-1, max(x.shape[1], min(channels, 3)), -1, -1)
@@ -146,7 +149,7 @@ class Autoencoder(Frozen):
 
     @torch.no_grad()
     def decode(self, latents: Tensor, rounded: bool = False) -> Tensor:
-        """uint8 pictures of unscaled latents, a few at a time: a decoder's activations dwarf a denoiser's."""
+        """Decodes unscaled latents to uint8 images, a few at a time: a decoder's activations dwarf a denoiser's."""
         network = self.on(latents.device)
         at_once = max(1, _PIXELS_PER_PASS // (64 * latents.shape[-1] * latents.shape[-2]))
         # A video autoencoder's own method copies every layer's input for the next frame.

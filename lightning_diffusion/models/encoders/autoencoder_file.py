@@ -8,7 +8,7 @@ from lightning_diffusion.files.tensors import read_weights
 
 
 def read_autoencoder(network: Any, path: Path, key: str) -> Any:
-    """`network` with the file's weights. What else the file has, such as a discriminator, is left."""
+    """Loads the file's weights into `network` and returns it. Other tensors, such as a discriminator's, are ignored."""
     from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
 
     weights, wanted = read_weights(path), network.state_dict()

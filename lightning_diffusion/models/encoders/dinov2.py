@@ -1,4 +1,4 @@
-"""DINOv2 (Oquab et al., 2023), which scores images and teaches REPA."""
+"""DINOv2 (Oquab et al., 2023), whose features score images and are REPA's alignment target."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def load_dinov2(model: str, key: str) -> Any:
 
 
 def dinov2_input(pixels: Tensor, size: int) -> Tensor:
-    """uint8 grey or colour pictures, resized, with ImageNet's normalisation."""
+    """Resizes uint8 grey or colour images, and applies ImageNet's normalisation."""
     x = F.interpolate(pixels.expand(-1, 3, -1, -1) / 255, (size, size), mode="bicubic", antialias=True).clamp(0, 1)
     constants = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
     mean, deviation = constants.to(x.device, non_blocking=x.is_cuda)[..., None, None]

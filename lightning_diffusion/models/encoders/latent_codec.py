@@ -1,4 +1,4 @@
-"""Between images and the normalised latents that a denoiser works on."""
+"""Conversion between images and the normalised latents that a denoiser works on."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -74,7 +74,7 @@ class TokenAutoencoder(Autoencoder):
 
     @cached_property
     def patch(self) -> int:
-        """The latents along a token's side."""
+        """The side of a token, in latent pixels."""
         network = self.network
         levels = network.config.get("block_out_channels")
         factor = 2 ** (len(levels) - 1) if levels else getattr(network, "spatial_compression_ratio", 0)

@@ -1,4 +1,4 @@
-"""From captions to what a denoiser attends to."""
+"""Tokenizers and text encoders, which turn captions into the embeddings that a denoiser attends to."""
 
 import json
 from abc import ABC, abstractmethod
@@ -23,7 +23,7 @@ Condition = dict[str, Tensor]
 
 
 def tokenizer_identity(tokenizer: Any) -> str:
-    """Equal only for tokenizers that give equal tokens."""
+    """Returns a hash that is equal only for tokenizers that give equal tokens."""
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         # It keeps the padding and truncation of its latest call.
         rules = {
@@ -41,7 +41,7 @@ def count_tokens(tokenizer: Any, text: str) -> int:
 
 @dataclass(frozen=True)
 class Tokenizers:
-    """The light half of an encoder, which loader workers get."""
+    """A text encoder's tokenizers without its network, which are small enough to send to data loader workers."""
 
     tokenizers: Sequence[Any]
     length: int
@@ -57,7 +57,7 @@ class Tokenizers:
         return self.chunks * (self.length - 2) + 2
 
     def __call__(self, texts: Sequence[str]) -> dict[str, Tensor]:
-        """`tokens` and `token_mask`, shaped (B, tokenizers, chunks·length)."""
+        """Returns `tokens` and `token_mask`, shaped (B, tokenizers, chunks·length)."""
         results = [self._tokenized(tokenizer, texts) for tokenizer in self.tokenizers]
         names = {"tokens": "input_ids", "token_mask": "attention_mask"}
         return {
@@ -85,11 +85,11 @@ class PromptEncoder(Frozen, ABC):
 
     @abstractmethod
     def storage_key(self, text: str) -> str:
-        """Equal only for texts and encoders that give equal embeddings."""
+        """Returns a cache key that is equal only for texts and encoders that give equal embeddings."""
 
     @abstractmethod
     def token_limit(self) -> tuple[Any, int | None]:
-        """A tokenizer, and how many of its tokens are read."""
+        """Returns a tokenizer, and the most tokens of a caption that the encoder reads."""
 
     @abstractmethod
     def stored_values(self, text: str) -> int:
@@ -100,20 +100,20 @@ class PromptEncoder(Frozen, ABC):
         """Returns tensors without values that have the shapes of the largest batch of stored embeddings."""
 
     def embed_prompts(self, prompts: Sequence[str], device: torch.device) -> Condition:
-        """Like `embed`, for prompts that will be asked for again."""
+        """Embeds prompts that will be asked for again, so that a subclass may cache them."""
         return self.embed(prompts, device)
 
     def encode(self, text: str, device: torch.device) -> Condition:
-        """Returns a batch of one, to store."""
+        """Returns the embedding of `text` as a batch of one, in the cache's dtype."""
         return {name: tensor.to(self.stored_dtype) for name, tensor in self.embed([text], device).items()}
 
     def leave_device(self) -> None:
-        """Make room for the denoiser."""
+        """Frees the encoder's device memory for the denoiser."""
         self.unload()
 
 
 class TextEncoder(PromptEncoder):
-    """One that takes tokens. Its `network` is a list of one or more, which a recipe that trains them registers."""
+    """An encoder of tokens. Its `network` lists one or more models, which a recipe registers if it trains them."""
 
     kind: str  # Part of the keys of stored embeddings.
 
@@ -153,8 +153,8 @@ class TextEncoder(PromptEncoder):
         return {}
 
     def embed_prompts(self, prompts: Sequence[str], device: torch.device) -> Condition:
-        """Remembers the embeddings while the encoder is frozen, so that previews load it only once."""
-        if self.trained:  # In one pass: under FSDP, every rank must make the same number.
+        """Embeds prompts, and remembers the results while the encoder is frozen, so that previews load it only once."""
+        if self.trained:  # In one pass: under FSDP, every rank must run as many passes.
             return self.embed(prompts, device)
         for prompt in prompts:
             if prompt not in self._prompts:
@@ -173,7 +173,7 @@ class TextEncoder(PromptEncoder):
             super().unload()
 
     def leave_device(self) -> None:
-        """Wait on the host, which unlike `unload` costs the next prompt no reading."""
+        """Moves a frozen encoder to the CPU, so that, unlike after `unload`, the next prompt need not reload it."""
         if self.is_loaded and not self.trained:
             self.network.cpu()
 
@@ -191,7 +191,7 @@ class TextEncoder(PromptEncoder):
 
 
 class AnyTextEncoder(TextEncoder):
-    """A CLIP, T5 or BERT-like model's last hidden states, from its own folder or from a pipeline's."""
+    """An encoder that gives a CLIP, T5 or BERT-like model's last hidden states, from its own folder or a pipeline's."""
 
     kind = "AnyTextEncoder"
 

@@ -27,7 +27,7 @@ class ModelFamily(ABC):
 
     @abstractmethod
     def blocks(self, network: nn.Module) -> list[nn.Module]:
-        """Returns the repeated parts of `network`."""
+        """Returns the repeated blocks of `network`."""
 
     @abstractmethod
     def batch_conditions(self, conditions: Sequence[Condition], device: torch.device) -> Condition:

@@ -1,4 +1,4 @@
-"""Between a diffusers scheduler's settings and the DDPM objective."""
+"""Building a DDIM scheduler and the DDPM objective from a diffusers scheduler's settings."""
 
 import logging
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def ddim_scheduler(settings: Mapping[str, Any]) -> Any:
-    """One that samples as we do by default."""
+    """Returns a diffusers DDIM scheduler that matches this package's default sampler."""
     from diffusers import DDIMScheduler
 
     ours = {"clip_sample": False, "set_alpha_to_one": True, "timestep_spacing": "trailing"}

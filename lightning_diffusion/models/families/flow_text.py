@@ -31,7 +31,7 @@ class FlowTextEncoder(PromptEncoder):
     def unload(self) -> None:
         if self.is_loaded:
             self._encoder = None
-            gc.collect()  # A pipeline holds itself.
+            gc.collect()  # A pipeline has reference cycles.
 
     def storage_key(self, text: str) -> str:
         return digest(self.family.text_identity, str(self.stored_dtype), text)
@@ -49,7 +49,7 @@ class FlowTextEncoder(PromptEncoder):
 
     @property
     def longest(self) -> int:
-        """In tokens, for planning."""
+        """The length of the longest embedding in tokens, for the `plan` verb."""
         if self.family.is_miniature:
             return 16
         return self.token_limit()[1] or TEXT_LIMIT

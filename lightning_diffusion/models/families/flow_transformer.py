@@ -51,16 +51,16 @@ class FlowTransformer(PretrainedFamily):
     samples_posterior: ClassVar[bool] = False  # or else takes its mode
     pads_text: ClassVar[bool] = False  # whether a caption's embedding includes its padding
     noise_fold: ClassVar[int] = 1  # the side of the squares that the pipeline folds its noise into after drawing it
-    # Steps and guidance, on the scale where 1 is none.
+    # The default steps and guidance scale, where 1 means no guidance.
     usual_sampling: ClassVar[tuple[int, float]]
     distilled_steps: ClassVar[int] = 8
-    # The whole names of the published distilled repositories and files, in lower case. Weights do not tell.
+    # The whole names of the published distilled repositories and files, in lower case. Weights do not show it.
     distilled_names: ClassVar[tuple[str, ...]] = ()
 
     distilled: bool | None = None  # if the user has said
 
     def __init__(self, name: str, source: str | None = None, file: Path | None = None) -> None:
-        """With a `file` of the transformer's weights, `source` has the other parts."""
+        """Records where to load from. If `file` holds the transformer's weights, `source` has the other parts."""
         source = source or (flow_miniature(self.key, self.transformer_class) if name == MINIATURE else name)
         super().__init__(name, source)
         self.file, self.source_key = file, "model.base_pipeline" if file else KEY
@@ -71,7 +71,7 @@ class FlowTransformer(PretrainedFamily):
 
     @property
     def resolution(self) -> int:
-        """A miniature's is that of 8×8 latents."""
+        """The default image side in pixels. A miniature's is that of 8×8 latents."""
         return 4 * self.side_multiple if self.is_miniature else 1024
 
     # The transformer.
@@ -114,13 +114,13 @@ class FlowTransformer(PretrainedFamily):
         return [block for blocks in lists for block in blocks.children()]
 
     def usual_targets(self, network: nn.Module) -> list[str]:
-        """The linear layers of the main blocks, except for modulation."""
+        """Returns the default adapter targets: the linear layers of the main blocks, except for modulation."""
         inside = tuple(f"{name}." for name in self.main_blocks)
         layers = (name for name, layer in network.named_modules() if isinstance(layer, nn.Linear))
         return [name for name in layers if name.startswith(inside) and "modulation" not in name]
 
     def native_name(self, layer: str) -> tuple[str, int]:
-        """The authors' name for a layer, and its place among those that they fuse."""
+        """Returns a layer's name in the authors' code, and its index among the layers that they fuse into one."""
         name, place = f".{layer}.", 0
         for native, parts in self.native_names.items():
             for index, part in enumerate(parts):
@@ -131,7 +131,7 @@ class FlowTransformer(PretrainedFamily):
     @staticmethod
     @abstractmethod
     def velocity(network: Any, x: Tensor, time: Tensor, texts: Sequence[Tensor]) -> Tensor:
-        """ε − x₀ for grids of tokens, with noise at time 1. Each text is (tokens, width)."""
+        """Predicts the velocity ε − x₀ for grids of tokens, with pure noise at time 1. Each text is (tokens, width)."""
 
     def denoise(self, network: Any, x: Tensor, time: Tensor, condition: Condition) -> Tensor:
         return self.velocity(network, x, time, [text.float() for text in unpadded(condition)]).float()
@@ -148,14 +148,14 @@ class FlowTransformer(PretrainedFamily):
 
     @cached_property
     def tokenizer(self) -> Any:
-        """As the pipeline takes it."""
+        """The tokenizer or processor, in the form that the diffusers pipeline takes."""
         import transformers
 
         subfolder, name = self.tokenizer_part
         return read_first(getattr(transformers, name).from_pretrained, self.source, self.source_key, [subfolder])[0]
 
     def caption_limit(self) -> tuple[Any, int | None]:
-        """The tokenizer, and where the pipeline cuts a caption, to within the few tokens of its template."""
+        """Returns the tokenizer, and where the pipeline truncates a caption, to within its template's few tokens."""
         return self.tokenizer, text_limit(self.tokenizer)
 
     def text_encoder(self, dtype: Any) -> Any:
@@ -175,7 +175,7 @@ class FlowTransformer(PretrainedFamily):
     def encode_prompt(self, pipeline: Any, prompt: str, device: torch.device) -> Tensor: ...
 
     def prompt_encoder(self, device: torch.device) -> Callable[[str], Tensor]:
-        """From a prompt to (tokens, width), by the diffusers pipeline."""
+        """Returns a function that encodes a prompt to (tokens, width) through the diffusers pipeline."""
         network = place_or_stream(self.text_encoder("auto" if device.type == "cuda" else torch.float32), device)
         return partial(self.encode_prompt, self.pipeline(network), device=device)
 
@@ -188,16 +188,16 @@ class FlowTransformer(PretrainedFamily):
     @staticmethod
     @abstractmethod
     def training_shift(tokens: int) -> float:
-        """The μ of the logit-normal times, for an image of so many tokens. They are musubi-tuner's."""
+        """Returns the μ of the logit-normal training times for an image of `tokens` tokens, as in musubi-tuner."""
 
     def sampling_shift(self, tokens: int, steps: int) -> float:
-        """The μ that the pipeline gives its scheduler."""
+        """Returns the time shift μ that the pipeline gives its scheduler."""
         config = self.scheduler.config
         share = (tokens - config.base_image_seq_len) / (config.max_image_seq_len - config.base_image_seq_len)
         return config.base_shift + share * (config.max_shift - config.base_shift)
 
     def sampling_times(self, tokens: int, steps: int) -> list[float]:
-        """The pipeline's, from 1 down to 0."""
+        """Returns the pipeline's sampling times, from 1 down to 0."""
         evenly = [1 - step / steps for step in range(steps)]
         stated = self.index.get("sample_sigmas") or ()
         self.scheduler.set_timesteps(
@@ -261,7 +261,7 @@ def text_limit(tokenizer: Any) -> int:
 
 
 def as_sequence(x: Tensor) -> Tensor:
-    """(B, tokens, width), row by row."""
+    """Flattens a grid of tokens to (B, tokens, width), row by row."""
     return x.flatten(2).transpose(1, 2)
 
 
@@ -270,6 +270,6 @@ def as_grid(tokens: Tensor, like: Tensor) -> Tensor:
 
 
 def rows_and_columns(x: Tensor) -> Tensor:
-    """Of each token, (tokens, 2), in float32: bf16 cannot count past 256."""
+    """Returns each token's row and column as (tokens, 2), in float32 since bf16 cannot count past 256."""
     cells = torch.arange(x.shape[2] * x.shape[3], device=x.device)
     return torch.stack([cells // x.shape[3], cells % x.shape[3]], 1).float()

@@ -43,7 +43,7 @@ class Flux2Klein(FlowTransformer):
 
     @staticmethod
     def velocity(network: Any, x: Tensor, time: Tensor, texts: Sequence[Tensor]) -> Tensor:
-        """Its texts are padded to one length, and the padding is attended to."""
+        """Predicts the velocity. The texts are padded to one length, and the padding is attended to."""
         positions = torch.arange(len(texts[0]), device=x.device).float()[:, None]
         image_ids, text_ids = functional.pad(rows_and_columns(x), (1, 1)), functional.pad(positions, (3, 0))
         output = network(as_sequence(x), torch.stack(list(texts)), time, image_ids, text_ids, return_dict=False)

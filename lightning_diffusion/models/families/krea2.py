@@ -44,7 +44,7 @@ class Krea2(FlowTransformer):
     def velocity(network: Any, x: Tensor, time: Tensor, texts: Sequence[Tensor]) -> Tensor:
         batch, mask = padded(texts), None
         text = batch[TEXT].unflatten(2, (network.config.num_text_layers, -1))
-        if len(set(map(len, texts))) > 1:  # Attention is faster without one.
+        if len(set(map(len, texts))) > 1:  # Attention is faster without a mask.
             mask = (torch.arange(text.shape[1]) < batch[LENGTHS][:, None]).to(x.device, non_blocking=x.is_cuda)
         ids = functional.pad(rows_and_columns(x), (1, 0, text.shape[1], 0))
         return as_grid(network(as_sequence(x), text, time, ids, mask, return_dict=False)[0], x)

@@ -29,7 +29,7 @@ class QwenImage21(FlowTransformer):
 
     @staticmethod
     def velocity(network: Any, x: Tensor, time: Tensor, texts: Sequence[Tensor]) -> Tensor:
-        """One example at a time, since an image's positions follow from the length of its text."""
+        """Predicts the velocity one example at a time, since an image's positions depend on the length of its text."""
         examples = zip(x.split(1), time.split(1), texts, strict=True)
         return torch.cat([network(*example) for example in examples])
 
@@ -54,7 +54,7 @@ class QwenImage21(FlowTransformer):
 
 
 def _forward(network: Any, x: Tensor, time: Tensor, text: Tensor) -> Tensor:
-    """For text and one image. diffusers' own finds the image through a mask, and so makes the host wait for the GPU."""
+    """Runs the transformer on one text and image. diffusers' own locates the image by a mask, forcing a GPU sync."""
     length, (rows, columns) = len(text), x.shape[2:]
     hidden = torch.cat([network.txt_in(text[None]), network.img_in(as_sequence(x))], 1)
     # The image is one frame after the text, and is centred on row and column 0.

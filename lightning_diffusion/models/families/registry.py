@@ -23,7 +23,7 @@ _KNOWN = "FLUX.2 klein, Z-Image, Krea 2 or Qwen-Image 2.1"
 
 
 def open_family(pretrained: str, family: str | None = None, base: str | None = None) -> FlowTransformer:
-    """`base` has the other parts of a transformer that is one file."""
+    """Returns the model family of `pretrained`. If that is a single file, the pipeline `base` has the other parts."""
     if family is not None and family not in list(FAMILIES):
         raise UserError(f"There is no model.family named {family!r}. Choose from: {', '.join(FAMILIES)}.")
     path = Path(pretrained)
@@ -58,11 +58,11 @@ def _in_pipeline(name: str) -> type[FlowTransformer]:
 
 
 def _in_file(path: Path) -> tuple[type[FlowTransformer], str]:
-    """Also the published pipeline of its size."""
+    """Returns the family of a single-file transformer, and the Hub id of the published pipeline of its size."""
     tensors = transformer_tensors(path)
     for kind in FAMILIES.values():
         if marked := [tensor for name, tensor in tensors.items() if name.startswith(kind.file_marks)]:
             is_4b = kind is Flux2Klein and marked[0].shape[-1] == _KLEIN_4B_WIDTH
             return kind, _KLEIN_4B if is_4b else kind.published
-    hint = " To go on from a LoRA, give it as init_from=." * any("lora" in name for name in tensors)
+    hint = " To go on from a LoRA, give it as init_from=." if any("lora" in name for name in tensors) else ""
     raise UserError(f"{KEY}={path} is not the transformer of {_KNOWN}.{hint}")

@@ -28,7 +28,7 @@ _CLIP = "cond_stage_model.transformer."
 
 
 def unpack(path: Path, config: str | None, autoencoder: str | None = None) -> str:
-    """The file as a diffusers folder in the cache, so that its parts can be loaded one at a time."""
+    """Converts the file to a diffusers folder in the cache and returns that, so its parts can be loaded one by one."""
     weights = read_weights(path)
     usual = _usual_config(path, weights.keys())
     if getattr(weights.get(_FIRST_LAYER), "shape", (0, 4))[1] != 4:
@@ -52,7 +52,7 @@ def inpainting_model(name: str) -> UserError:
 
 
 def stated_schedule(path: Path) -> dict[str, Any]:
-    """From ComfyUI's markers or the metadata of Stability AI's model specification, both of which diffusers ignores."""
+    """Returns the schedule in ComfyUI's markers or Stability AI's ModelSpec metadata; diffusers ignores both."""
     weights, notes = load_tensors(path) if path.suffix.lower() == ".safetensors" else (read_weights(path), {})
     stated = notes.get("modelspec.prediction_type", "").lower()
     if "v_pred" in weights or stated in ("v", "v_prediction"):

@@ -31,7 +31,7 @@ class StableDiffusion(ConditionalUNet, PretrainedFamily):
     text_parts = ("text_encoder", "text_encoder_2")
 
     def __init__(self, name: str, single_file_config: str | None = None, autoencoder: str | None = None) -> None:
-        """`autoencoder` stands in if a single file has none."""
+        """Locates the pipeline, unpacking it if it is a single file. `autoencoder` is used if that file has none."""
         self.file = Path(name) if Path(name).is_file() else None
         super().__init__(name, unpack(self.file, single_file_config, autoencoder) if self.file else locate(name))
 
@@ -41,17 +41,17 @@ class StableDiffusion(ConditionalUNet, PretrainedFamily):
 
     @staticmethod
     def attention_blocks(unet: nn.Module) -> list[nn.Module]:
-        """They hold most of its linear layers."""
+        """Returns the UNet's transformer blocks, which hold most of its linear layers."""
         return [part for part in unet.modules() if type(part).__name__ == "BasicTransformerBlock"]
 
     @staticmethod
     def diffusers_name(part: str, layer: str) -> str:
-        """A layer of one of the pipeline's parts, as diffusers' LoRA files name it."""
+        """Returns the name that diffusers' LoRA files give a layer of one of the pipeline's parts."""
         return layer if part == "unet" else ldm_names.clip_name(layer)
 
     @staticmethod
     def kohya_name(part: str, layer: str, xl_unet: Any) -> str:
-        """The same in kohya's files, which for SDXL follow the LDM code and so need its UNet."""
+        """Returns a layer's name in kohya's LoRA files. For SDXL they follow the LDM code, which needs `xl_unet`."""
         if part == "unet":
             name = f"unet.{ldm_names.unet_module(layer, xl_unet.config) if xl_unet else layer}"
         else:
@@ -60,13 +60,15 @@ class StableDiffusion(ConditionalUNet, PretrainedFamily):
 
     @classmethod
     def aliases(cls, part: str, layer: str, unet: Any) -> list[tuple[str, int]]:
-        """What LoRA files call a layer. Trainers differ on which UNets get the LDM code's names."""
+        """Returns every name that LoRA files may give a layer. Trainers differ on which UNets get LDM names."""
         names = [f"{part}.{layer}", f"{part}.{cls.diffusers_name(part, layer)}"]
         names += [cls.kohya_name(part, layer, style) for style in (None, unet)]
-        return [(name, 0) for name in [*names, *[layer, f"base_model.model.{layer}"] * (part == "unet")]]
+        if part == "unet":
+            names += [layer, f"base_model.model.{layer}"]
+        return [(name, 0) for name in names]
 
     def version(self, unet: Any) -> tuple[str, str]:
-        """As kohya's metadata and Stability AI's model specification name it."""
+        """Returns the model's version as kohya's metadata and Stability AI's model specification name it."""
         if self.xl:
             return "sdxl_base_v1-0", "stable-diffusion-xl-v1-base"
         if unet.config.cross_attention_dim != 1024:
@@ -92,7 +94,7 @@ class StableDiffusion(ConditionalUNet, PretrainedFamily):
         return "text_encoder_2" in self.index
 
     def geometry(self) -> tuple[int, int]:
-        """The model's own resolution, and the pixels along a latent's side."""
+        """Returns the model's native resolution, and the autoencoder's downsampling factor."""
         from diffusers import AutoencoderKL, UNet2DConditionModel
 
         self.index  # noqa: B018  (refuses other kinds of pipeline)
@@ -118,13 +120,13 @@ class StableDiffusion(ConditionalUNet, PretrainedFamily):
             raise UserError(f"{KEY}={self.name} was trained with {kind}, which this recipe does not support.")
 
     def latent_geometry(self) -> tuple[int, int]:
-        """The latents' channels, and the pixels along one's side."""
+        """Returns the number of latent channels, and the autoencoder's downsampling factor."""
         from diffusers import AutoencoderKL
 
         return self._config(AutoencoderKL, "vae").get("latent_channels", 4), self.geometry()[1]
 
     def latent_settings(self) -> dict[str, Any]:
-        """The part of its autoencoder's configuration that says how the UNet sees latents."""
+        """Returns the entries of the autoencoder's configuration that normalise latents for the UNet."""
         from diffusers import AutoencoderKL
 
         config = {"scaling_factor": LatentSpace().scale[0], **self._config(AutoencoderKL, "vae")}
@@ -169,14 +171,17 @@ class StableDiffusion(ConditionalUNet, PretrainedFamily):
 
 
 class PipelineText(TextEncoder):
-    """As in kohya's scripts, longer captions are encoded in chunks, and `clip_skip` counts layers from the last."""
+    """A pipeline's CLIP encoders.
+
+    As in kohya's scripts, long captions are chunked and `clip_skip=1` is the last layer.
+    """
 
     def __init__(self, family: StableDiffusion, max_tokens: int | None = None, clip_skip: int | None = None) -> None:
         if clip_skip and family.xl:
             raise UserError("SDXL always reads its text encoders' last layers but one. Leave model.clip_skip out.")
         self.source, self.suffixes = family.source, ("", "_2") if family.xl else ("",)
         self.max_tokens, self.clip_skip = max_tokens, clip_skip or 1
-        self.kind = "PipelineText" + f" with clip skip {clip_skip}" * (self.clip_skip > 1)
+        self.kind = "PipelineText" + (f" with clip skip {clip_skip}" if self.clip_skip > 1 else "")
 
     def load(self) -> nn.ModuleList:
         from transformers import CLIPTextModel, CLIPTextModelWithProjection
@@ -196,7 +201,7 @@ class PipelineText(TextEncoder):
         condition = self._of_chunks([own.reshape(count * chunks, -1) for own in tokens.unbind(1)])
         if chunks == 1:
             return condition
-        # One start and one end remain. The pooled vector is the first chunk's.
+        # Only the first start token and the last end token are kept. The pooled vector is the first chunk's.
         hidden = condition["hidden"].unflatten(0, (count, chunks))
         joined = torch.cat([hidden[:, 0, :1], hidden[:, :, 1:-1].flatten(1, 2), hidden[:, -1, -1:]], 1)
         return {**{name: values[::chunks] for name, values in condition.items()}, "hidden": joined}

@@ -12,7 +12,7 @@ _QUANTIZED = ("weight_scale", "scale_weight", "comfy_quant", "scaled_fp8")
 
 
 def transformer_tensors(path: Path) -> dict[str, Tensor]:
-    """From a file that has other parts too, only the transformer's."""
+    """Returns the transformer's tensors from a file that may hold other parts too. Refuses a quantised file."""
     tensors = load_tensors(path)[0]
     if any(name.endswith(_QUANTIZED) for name in tensors):
         raise UserError(f"model.pretrained={path} is already quantised. Give its bf16 file, and model.quantize=int8.")

@@ -32,7 +32,7 @@ class ZImage(FlowTransformer):
 
     @staticmethod
     def velocity(network: Any, x: Tensor, time: Tensor, texts: Sequence[Tensor]) -> Tensor:
-        """It folds its latents itself, and its time runs the other way."""
+        """Predicts the velocity. Z-Image patchifies latents itself, and its time runs from noise at 0 to data at 1."""
         latents = list(functional.pixel_shuffle(x, 2)[:, :, None])
         output = network(latents, 1 - time, list(texts), return_dict=False)[0]
         return -functional.pixel_unshuffle(torch.stack(output)[:, :, 0], 2)

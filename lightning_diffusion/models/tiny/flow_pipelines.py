@@ -1,4 +1,7 @@
-"""Whole miniature pipelines, which diffusers can run too. Every part is of the real class. Never to be changed."""
+"""Whole miniature pipelines of the real classes, which diffusers can run too.
+
+Checkpoints refer to their weights without holding them, so these must never change.
+"""
 
 import math
 import re
@@ -52,7 +55,7 @@ _SCHEDULERS: dict[str, dict[str, Any]] = {
 
 
 def pipeline_miniature(family: str, transformer_class: str, pipeline_class: str) -> str:
-    """Its folder, which is made when first needed."""
+    """Returns the folder of a family's miniature pipeline, which is made on first use."""
     write = partial(_write, family, transformer_class, pipeline_class)
     return str(shared_folder(cache_folder() / "miniature-1" / f"{family}-pipeline", write))
 
@@ -73,7 +76,7 @@ def _write(family: str, transformer_class: str, pipeline_class: str, folder: Pat
 
 
 def _damp_init(transformer: Any) -> None:
-    """Random weights that an adapter can learn through: smooth in time, and with blocks that add little."""
+    """Rescales random weights so an adapter can learn through them: smooth in time, with small residual branches."""
     for name, layer in transformer.named_modules():
         if isinstance(layer, torch.nn.Linear):
             layer.weight.mul_(math.sqrt(3) * (0.2 if name.endswith(_QUIET) else 1))
@@ -83,7 +86,7 @@ def _damp_init(transformer: Any) -> None:
 
 
 def _add_up_words(encoder: Any) -> None:
-    """Its first layer gives every token the mean of the meaningful words so far, and the others add little."""
+    """Makes the encoder's first layer give each token the mean of the meaningful words so far, and damps the others."""
     embeddings = encoder.get_input_embeddings().weight.mul_(4)
     meaningful = [word not in _FILLERS for word in f"{WORDS} {_MORE_WORDS}".split()]
     embeddings.mul_(functional.pad(torch.tensor(meaningful), (0, len(embeddings) - len(meaningful)))[:, None])
@@ -95,7 +98,7 @@ def _add_up_words(encoder: Any) -> None:
 
 
 def _autoencoder(family: str) -> Any:
-    """Their statistics differ by channel, as the real ones' do."""
+    """Returns a family's miniature autoencoder. Latent statistics differ by channel where the real one's do."""
     import diffusers
 
     if family in ("krea2", "qwen21"):

@@ -1,4 +1,7 @@
-"""Miniatures of the real transformer and text encoder classes, beside a plain autoencoder. Never to be changed."""
+"""Miniatures of the real transformer and text encoder classes, with a plain autoencoder.
+
+Checkpoints refer to their weights without holding them, so these must never change.
+"""
 
 from functools import partial
 from pathlib import Path
@@ -34,7 +37,7 @@ _CHAT = (
 
 
 def flow_miniature(family: str, transformer_class: str) -> str:
-    """Its folder, which is made when first needed."""
+    """Returns the folder of a family's miniature parts, which is made on first use."""
     return str(shared_folder(cache_folder() / "miniature-1" / family, partial(_write, family, transformer_class)))
 
 

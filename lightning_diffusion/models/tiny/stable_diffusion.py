@@ -47,7 +47,7 @@ def _pipeline(xl: bool) -> Any:
         up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
         norm_num_groups=8,
         attention_head_dim=2,
-        cross_attention_dim=_WIDTH + _SECOND_WIDTH * xl,
+        cross_attention_dim=_WIDTH + _SECOND_WIDTH if xl else _WIDTH,
         use_linear_projection=xl,
         **({**sizes, "projection_class_embeddings_input_dim": _SECOND_WIDTH + 6 * 8} if xl else {}),
     )
@@ -76,7 +76,7 @@ def _pipeline(xl: bool) -> Any:
 
 
 def miniature_tokenizer(length: int) -> Any:
-    """Every byte, and the words of the built-in captions."""
+    """Returns a CLIP tokenizer whose vocabulary is every byte and the words of the built-in captions."""
     from tokenizers.pre_tokenizers import ByteLevel
     from transformers import CLIPTokenizer
 

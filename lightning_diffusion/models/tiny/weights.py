@@ -15,7 +15,7 @@ from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
 
 @torch.no_grad()
 def filled(network: nn.Module, purpose: str) -> nn.Module:
-    """Random matrices and zero biases. Normalisation layers keep the neutral gain that they are built with."""
+    """Fills `network` with fixed random matrices and zero biases. Normalisation layers keep their neutral gain."""
     random = ExampleRandom(example_keys(0, purpose, torch.zeros(1, dtype=torch.int64)))
     for name, parameter in network.named_parameters():
         name = name.removeprefix("text_model.")  # transformers has moved CLIP's layers between versions.
@@ -31,7 +31,7 @@ def filled(network: nn.Module, purpose: str) -> nn.Module:
 def averaging_autoencoder(
     channels: int = 3, halvings: int = 1, smooth: bool = False, cls: Any = None, **config: Any
 ) -> Any:
-    """An AutoencoderKL that averages squares of pixels into red, green, blue and grey (or alpha), and enlarges them.
+    """Returns an AutoencoderKL that average-pools pixels to red, green, blue and grey (or alpha), and upsamples them.
 
     Its features hold ±colour and ±K. The large constant K fixes the variance that each normalisation sees, which makes
     it linear, and SiLU(x) − SiLU(−x) = x undoes the activation. With zero weights, the other blocks pass through.
@@ -74,7 +74,7 @@ def averaging_autoencoder(
 
 @torch.no_grad()
 def averaging_video_autoencoder(cls: Any, channels: int, halvings: int, **config: Any) -> Any:
-    """The same for those derived from Wan's video autoencoder, whose upsampling keeps half of the features."""
+    """Returns an averaging VAE of a class derived from Wan's video VAE, whose upsampling halves the features."""
     colours, width = 2 * channels, 4 * channels + 4
     shape = {"dim_mult": [1] * (halvings + 1), "temperal_downsample": [False] * halvings}
     vae = cls(base_dim=width, z_dim=4, num_res_blocks=1, **shape, **config)
@@ -82,7 +82,7 @@ def averaging_video_autoencoder(cls: Any, channels: int, halvings: int, **config
         parameter.zero_()
 
     def centre(layer: Any) -> torch.Tensor:
-        """The matrix that a convolution applies to a pixel of the latest frame."""
+        """Returns the matrix that a convolution applies to the centre pixel of the latest frame."""
         kernel = layer.weight[:, :, -1] if layer.weight.ndim == 5 else layer.weight
         return kernel[..., kernel.shape[-2] // 2, kernel.shape[-1] // 2]
 
