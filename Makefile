@@ -10,7 +10,7 @@ GPU_PYTHON := $(AS_USER) $(if $(wildcard .venv/installed),$(BIN)/python,env PYTH
 GPU_NEEDS := $(if $(wildcard .venv/installed),,$(if $(wildcard .wheels/*.whl),.wheels/site))
 
 .PHONY: install demo test test-slow test-simulated test-all test-quality install-slurm test-slurm test-gpu
-.PHONY: install-validator test-waiting soak gpu-wheels gpu-report lint bench
+.PHONY: install-validator test-waiting soak gpu-wheels gpu-report docs lint bench
 
 install: .venv/installed
 
@@ -75,6 +75,9 @@ gpu-wheels: install
 
 gpu-report: $(GPU_NEEDS)
 	$(GPU_PYTHON) -m benchmarks.gpu_report $(OPTIONS)
+
+docs: install
+	$(BIN)/python -m lightning_diffusion.commands.help > docs/keys.md
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Reading text and JSON files in the encodings that editors, Windows and Excel use."""
 
+import codecs
 import json
 import logging
 import re
@@ -12,6 +13,7 @@ from lightning_diffusion.errors import UserError
 
 MAX_JSON_BYTES = 2**30
 
+_EMPTY_FILES = (b"", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19\x1b]")  # No text has these, but UTF-8 would let them pass.
 
 logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
@@ -22,13 +24,14 @@ def decode_text(data: bytes, name: object, encoding: str | None = None, *, remed
 
     The `encoding` "any" accepts UnicodeDammit's guess, for formats in which a wrong guess garbles only labels.
     """
+    if data in _EMPTY_FILES:  # The library finds no encoding in these.
+        return ""
     named = [encoding] if encoding and encoding != "any" else []
     unfit = ["utf-8"] if encoding != "any" and _CONTROL_BYTES.search(data) else []
     decoded = UnicodeDammit(data, user_encodings=["utf-8", *named], exclude_encodings=unfit)
     # UnicodeDammit falls back to guessing, but a guess could turn a caption into mojibake.
     allowed = (decoded.detector.sniffed_encoding or "utf-8", *map(str.lower, named))
-    is_exact = decoded.original_encoding in allowed and not decoded.contains_replacement_characters
-    is_sure = is_exact or decoded.unicode_markup == ""  # An empty file has no encoding.
+    is_sure = decoded.original_encoding in allowed and not decoded.contains_replacement_characters
     text = decoded.unicode_markup or ""
     if not (is_sure or encoding == "any") or "\0" in text:
         cause = ", which has NUL characters" if b"\0" in data else ""

@@ -1,0 +1,130 @@
+"""A job as a file, a run's own config.yaml as one, and the flags that Hydra's users know."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from lightning_diffusion.commands.help import reference_page
+from tests.running import TINY, assert_same_run, checkpoint, command, planned, refusal, train, train_text
+
+PROMPT = "a sign that says ${first name}, ???"
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def shown(capsys):
+    def show(*words):
+        capsys.readouterr()
+        command("train", *words)
+        return yaml.safe_load(capsys.readouterr().out)
+
+    return show
+
+
+def job(text, name="job.yaml", encoding="utf-8"):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(text, encoding)
+    return name
+
+
+def test_a_job_file_gives_the_run_that_its_words_give(tmp_path):
+    job(
+        "".join(word.replace("=", ": ") + "\r\n" for word in TINY) + "optimizer: {lr: 1e-3}\nseed: 1",
+        "my job.YML",
+        "utf-16",
+    )
+    command("train", "my job.YML", "run_dir=file", "seed=2")
+    assert_same_run(Path("file"), train(Path("words"), "optimizer.lr=1e-3", "seed=2"))
+    assert planned(tmp_path, "my job.YML", "card=h100")["command"] == "lightning-diffusion train 'my job.YML'"
+
+
+def test_a_job_chooses_groups_and_its_prompts_stay_text(shown):
+    job(
+        "experiment: sd15_lora\noptimizer: muon\nlogger: [csv]\nrun_dir: runs/r${model.rank}-${data.val_max}\n"
+        f"model:\n  rank: 3\ndata.default_caption: '{PROMPT}'\nsample: {{prompts: ['{PROMPT}', '???']}}\n"
+        "trainer: {max_epochs: 2}"
+    )
+    config = shown("job.yaml", "--cfg", "model.rank=5")
+    assert (config["recipe"], list(config["logger"]), config["run_dir"][-6:]) == ("sd_finetune", ["csv"], "r5-256")
+    assert config["optimizer"]["_target_"].endswith("Muon") and config["trainer"]["max_steps"] == -1
+    assert [config["data"]["default_caption"], "???"] == config["sample"]["prompts"] == [PROMPT, "???"]
+    assert shown("job.yaml", "--cfg", "experiment=sdxl_lora", "optimizer=adamw")["model"]["half_precision_base"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("recipe: maskdit\nsed: 1", "Did you mean seed?"),
+        ("recipe: maskdit\nmodel: {wdth: 1}", "Did you mean model.width?"),
+        ("recipe: maskdit\nschedule: {warmup: 1}", "Unknown key schedule.warmup"),
+        ("recipe: maskdit\nseed: -1", "seed=-1 is not valid"),
+        ("recipe: maskdit\nseed: 1\nseed: 2", "duplicate key seed"),
+        ("recipe: maskdit\nmodel: 1\nmodel.width: 2", "both a value and keys"),
+        ("recipe: maskdit\nmonitor: ${a b}", "Cannot read monitor"),
+        ("recipe: maskdti", "Did you mean maskdit?"),
+        ("seed: 1", "Name a recipe"),
+        ("", "must hold keys and values"),
+        ("seed: [", "not valid YAML"),
+    ],
+)
+def test_a_mistake_in_a_job_is_named(text, message):
+    assert message in refusal(command, "train", job(text))
+
+
+def test_a_run_resumes_by_its_folder_alone_after_it_has_moved():
+    train(Path("before"), "trainer.max_steps=3", "optimizer=sgd", "callbacks.previews=null")
+    shutil.move("before", "after")
+    command("train", "run_dir=after", "trainer.max_steps=5")
+    command("train", "after/config.yaml", "trainer.max_steps=6")
+    assert_same_run(Path("after"), train(Path("whole"), "optimizer=sgd"))
+    assert not Path("before").exists()
+    assert "leave out recipe=osufusion" in refusal(command, "train", "after/config.yaml", "recipe=osufusion")
+
+
+@pytest.mark.parametrize("recipe", ["sd_finetune", "flow_finetune"])
+def test_a_runs_config_repeats_it_elsewhere_and_further_words_reach_what_refers_to_them(recipe, captioned):
+    first = train_text(recipe, Path("first"), captioned, f"sample.prompt={PROMPT}", "trainer.max_steps=2")
+    events = sorted(first.glob("tensorboard/*"))
+    command("train", "first/config.yaml", "run_dir=again")
+    assert_same_run(first, Path("again"))
+    assert checkpoint(Path("again"))["config"]["sample"]["prompt"] == PROMPT
+    assert sorted(first.glob("tensorboard/*")) == events
+    command("train", "first/config.yaml", "run_dir=dropped", "condition_dropout=1")
+    assert checkpoint(Path("dropped"))["config"]["data"]["caption_dropout"] == 1
+
+
+def test_someone_elses_run_folder_imports_nothing(trained):
+    config = shutil.copytree(trained, Path("theirs")) / "config.yaml"
+    config.write_text(config.read_text().replace("lightning_diffusion.MaskDiTModule", "their_code.Module"))
+    assert "trust=[their_code]" in refusal(command, "train", "run_dir=theirs")
+
+
+def test_hydras_flags(shown, capsys):
+    job("defaults:\n  - train\n  - common\n  - override /recipe: maskdit\n  - _self_\nseed: 7", "conf/mine.yaml")
+    job("seed: 3\nlog_every: 9", "conf/common.yaml")
+    for flags in (["--config-path", "conf", "--config-name", "mine", "-c", "job"], ["-cp=conf", "-cn=mine.yaml", "-c"]):
+        config = shown(*flags)
+        assert (config["recipe"], config["seed"], config["log_every"]) == ("maskdit", 7, 9)
+    assert shown("--cfg", "+experiment=sd15_lora", "--package", "model")["adapter"] == "lora"
+    assert shown("recipe=maskdit", "--cfg", "hydra")["hydra"]["runtime"]["choices"]["recipe"] == "maskdit"
+    command("train", "recipe=maskdit", "--info", "defaults")
+    assert "recipe/maskdit" in capsys.readouterr().out
+    assert "does not exist" in refusal(command, "train", "--config-name", "absent")
+
+
+def test_help_lists_a_recipes_keys_with_their_meanings(capsys):
+    command("train", "experiment=krea2_lora", "--help")
+    text = capsys.readouterr().out
+    assert "  model.rank=32\n      The adapter's rank." in text and "  data.shuffle_tags=false\n" in text
+
+
+def test_the_manuals_keys_are_the_codes():
+    page = reference_page()
+    assert (Path(__file__).parents[2] / "docs" / "keys.md").read_text() == page, "Run `make docs`."
+    assert "|  |\n" not in page, "A key has no meaning."
