@@ -11,6 +11,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_diffusion.config.search_path import CONF, USERS_PROVIDER
+from lightning_diffusion.config.verbs import OPEN_KEYS
 from lightning_diffusion.errors import UserError, suggestion
 
 _REFERENCE = re.compile(r"\$\{([A-Za-z_][\w.]*)\}")
@@ -53,7 +54,13 @@ def find_origin(verb: str, overrides: Sequence[str], composed: DictConfig) -> Or
     typed = [word.lstrip("+~").partition("=")[0] for word in overrides if word not in GROUP_REMOVALS]
     origin = Origin([_GROUPS.get(key, key) for key in typed if key not in _CHOICES and not key.startswith("hydra")])
     known, mentioned = set[str](), set[str]()
-    for entry in loader.compute_defaults_list(verb, list(overrides), RunMode.RUN).defaults:
+    adds_keys = any(word.startswith("+") and not word.lstrip("+").startswith(OPEN_KEYS[verb]) for word in overrides)
+    if adds_keys or any(source.provider == USERS_PROVIDER for source in loader.get_sources()):
+        entries = loader.compute_defaults_list(verb, list(overrides), RunMode.RUN).defaults
+    else:  # Only our own files have keys, and reading them again would take as long as composing did.
+        entries, known = [], set(map(str, composed))
+        origin.has_experiment = any(word.startswith("experiment=") and word != "experiment=null" for word in overrides)
+    for entry in entries:
         path = str(entry.config_path)
         source = next(source for source in loader.get_sources() if source.is_config(path))
         content = cast(dict[str, Any], OmegaConf.to_container(source.load_config(path).config))

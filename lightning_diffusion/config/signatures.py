@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from functools import cache
 from typing import Any
 
 from lightning_diffusion.config.sections import as_plain
@@ -11,6 +12,7 @@ def takes_any_key(cls: type) -> bool:
     return any(one.kind is one.VAR_KEYWORD for one in inspect.signature(cls).parameters.values())
 
 
+@cache
 def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
     """Returns a constructor's named parameters, with those of the parents that its `**kwargs` may go to."""
     parameters: dict[str, inspect.Parameter] = {}
@@ -23,6 +25,7 @@ def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
     return parameters
 
 
+@cache
 def descriptions_of(cls: type) -> dict[str, str]:
     """Returns what the `Args:` sections of the class and its parents say of the constructor's parameters."""
     parameters, found = parameters_of(cls), {}

@@ -57,7 +57,7 @@ def test_pytorchs_own_converter_finds_the_single_files_tensors(halves, tmp_path)
 )
 def test_it_resumes_under_any_layout(halves, single, tmp_path, first, second):
     folder = shutil.copytree(halves(first, SHARDED), tmp_path / "run")  # The copy has a folder for the link.
-    assert_matches(run(folder, *LAYOUTS[second]), single)
+    assert_matches(run(folder, *LAYOUTS[second], "sharded_checkpoints=false"), single)
 
 
 @each(ALL)
@@ -106,7 +106,7 @@ def test_damage_to_any_part_resumes_the_one_before(single, tmp_path, name):
     part.write_bytes(data)
     with pytest.raises(UserError, match="damaged"):
         load_model(tmp_path)
-    assert_same_run(run(tmp_path), single)
+    assert_same_run(run(tmp_path, "sharded_checkpoints=false"), single)
     assert (tmp_path / "checkpoints" / "step-00000006.ckpt.damaged").is_dir()
 
 

@@ -48,7 +48,7 @@ def run(folder, *words):
 
 def assert_quiet(output):
     assert all(
-        line.startswith(("Using", "Training", "Resuming", "Finished", "Scoring", "Reference"))
+        line.startswith(("Keeping", "Using", "Training", "Resuming", "Finished", "Scoring", "Reference"))
         for line in output.splitlines()
     ), output
 

@@ -15,7 +15,7 @@ from lightning_diffusion.commands.cli import VERBS
 from lightning_diffusion.config.arguments import as_argument, to_overrides
 from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import compose
-from tests.running import command, refusal, series, train, train_text
+from tests.running import command, configuration, refusal, series, train, train_text
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ from tests.running import command, refusal, series, train, train_text
         ("lr=1e-3", "Did you mean optimizer.lr?"),
         ("model._target_=elsewhere.Module", "PYTHONPATH"),
         ("data.batchsize=4", "Did you mean data.batch_size?"),
-        ("+model.widht=4", "Did you mean width?"),
+        ("+model.widht=4", "Did you mean model.width?"),
         ("trainer.max_step=4", "Did you mean max_steps?"),
         ("trainer.val_check_interval=5", "Use eval_every"),
         ("trainer.precision=half", "trainer.precision=half"),
@@ -190,7 +190,7 @@ def test_help_shows_an_example_without_loading_torch(verb):
 def test_the_way_to_turn_a_callback_on_again_is_given_and_works():
     words = ["experiment=sd15_lora", "data.root=x"]
     message = refusal(command, "train", *words, "callbacks.ema.decay=0.9")
-    section = compose("train", [*words, message.split('"')[1]])["callbacks"]["ema"]
+    section = configuration(*words, message.split('"')[1])["callbacks"]["ema"]
     assert build(section, EMA, "callbacks.ema").decay == 0.9
 
 

@@ -33,7 +33,7 @@ def test_experiments_are_the_published_configurations(name):
     )
     assert (config["callbacks"]["ema"]["decay"], config["callbacks"]["ema"]["warmup"]) == (0.9999, False)
     assert (config["schedule"]["warmup_steps"], config["sample"]["steps"]) == (0, 40)
-    assert config["run_dir"] == f"runs/{name}"
+    assert config["run_dir"].endswith(f"runs/{name}")
 
 
 def test_the_fast_imagenet_experiment_builds_without_a_download():

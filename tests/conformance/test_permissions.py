@@ -86,7 +86,7 @@ def test_whoever_may_write_to_the_cache_may_use_all_of_it(captioned, tmp_path, m
     finally:
         os.umask(umask)
     entries = [path for path in cache.rglob("*") if path.suffix != ".lock"]
-    assert {path.relative_to(cache).parts[0] for path in entries} == {"miniature-1", "encoded-1", "checks-2"}
+    assert {path.relative_to(cache).parts[0] for path in entries} == {"miniature-1", "encoded-1", "checks-3"}
     for path in entries:
         assert path.stat().st_mode & 0o077 == granted & (0o777 if path.is_dir() else 0o666), path
     assert not any(path.stat().st_mode & 0o077 for path in (tmp_path / "run").rglob("*"))

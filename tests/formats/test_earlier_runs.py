@@ -80,7 +80,7 @@ def test_other_data_is_still_refused(capsys):
 def test_only_the_migration_knows_of_an_earlier_release():
     sources = (FORMATS.parents[1] / "lightning_diffusion").rglob("*.py")
     pattern = re.compile(r"(?i)\bformer(ly|_\w+)?\b|data_rules|earlier release|version 1 of|defaults_beyond")
-    assert [path.name for path in sources if pattern.search(path.read_text())] == ["migration.py"]
+    assert [path.name for path in sources if pattern.search(path.read_text())] == ["migrate.py"]
 
 
 def test_a_sharded_run_resumes_and_its_list_of_examples_bridges_a_lost_one(tmp_path):

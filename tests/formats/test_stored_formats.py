@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from lightning_diffusion import LatentUNetData, OsuFusionData, UltraTexData, UserError, load_model
+from lightning_diffusion.checkpoint.migrate import upgrade_config
 from lightning_diffusion.config.build import find_class
 from lightning_diffusion.data.labelled.layouts import open_dataset
 from lightning_diffusion.metrics.statistics import Statistics
@@ -172,4 +173,6 @@ def test_muons_run_and_that_of_the_manuals_first_outside_recipe_resume(name, rec
     ],
 )
 def test_every_class_that_a_stored_configuration_can_name_is_still_there(target):
-    assert find_class(f"lightning_diffusion.{target}", object, "model").__name__ == target.rpartition(".")[2]
+    config = {"model": {"_target_": f"lightning_diffusion.{target}"}}
+    upgrade_config(config, 1, "a checkpoint")
+    assert find_class(config["model"]["_target_"], object, "model").__name__ == target.rpartition(".")[2]

@@ -33,14 +33,16 @@ def unpack(path: Path, config: str | None, autoencoder: str | None = None) -> st
     usual = _usual_config(path, weights.keys())
     if getattr(weights.get(_FIRST_LAYER), "shape", (0, 4))[1] != 4:
         raise inpainting_model(str(path))
-    has_autoencoder = any(name.startswith(_AUTOENCODER) for name in weights)
-    if not has_autoencoder and autoencoder is None:
+    return weight_source().pipeline_of_file(
+        partial(_unpacked, path, weights.keys(), config, autoencoder), config or usual
+    )
+
+
+def _unpacked(path: Path, names: Collection[str], config: str | None, autoencoder: str | None) -> str:
+    if any(name.startswith(_AUTOENCODER) for name in names):
+        autoencoder = None
+    elif autoencoder is None:
         raise UserError(f"model.pretrained={path} has no autoencoder. Give one as model.autoencoder.")
-    unpacked = partial(_unpacked, path, config, None if has_autoencoder else autoencoder)
-    return weight_source().pipeline_of_file(unpacked, config or usual)
-
-
-def _unpacked(path: Path, config: str | None, autoencoder: str | None) -> str:
     folder = cache_folder() / "single-file-1" / digest(file_hash(path), config, autoencoder)
     return str(shared_folder(folder, partial(_write_folder, path, config, autoencoder)))
 

@@ -20,6 +20,7 @@ from lightning_diffusion.models.adapters.reading import stated_alpha
 from lightning_diffusion.models.adapters.writing import DIFFUSERS_NAME, scaled_pair
 from lightning_diffusion.models.families.registry import FAMILIES
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
+from lightning_diffusion.models.weight_source import architectures_only
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES
 from lightning_diffusion.recipes.ultratex.backbones.base import Backbone
 from lightning_diffusion.training.importing import ImportedModel
@@ -88,7 +89,8 @@ def import_lora(cls: Any, source: Path, given: Mapping[str, Any]) -> ImportedMod
     names = {name for name, _ in halves}
 
     settings = _settings(path, metadata, halves, is_original, given)
-    with torch.device("meta"):  # The checkpoint leaves the base out, so its weights need not be read.
+    # The checkpoint leaves the base out, so its weights need not be read.
+    with architectures_only(), torch.device("meta"):
         whole = cls(**checked(cls, {**settings, "block_indices": None}, "model.")).model
         blocks = range(len(whole.blocks()))
         indices = [index for index in blocks if names & _layout(whole, [index], is_original).keys()]

@@ -197,7 +197,7 @@ def test_only_what_is_white_counts(module):
     mask[..., :8] = 255
     torch.testing.assert_close(loss(loss_mask=mask) + loss(loss_mask=255 - mask), loss())
     loss(loss_mask=mask).backward()
-    gradient = torch.pixel_shuffle(output[-1].grad, getattr(module, "patch", 1))
+    gradient = torch.pixel_shuffle(output[-1].grad, module.codec.patch)
     quarter = gradient.shape[-1] // 4
     assert gradient[..., :quarter].all() and not gradient[..., quarter:].any()
 

@@ -63,6 +63,6 @@ def test_a_run_cannot_resume_with_another_network(tmp_path, other):
 def test_any_module_can_take_a_nested_target_of_its_annotated_class():
     nested = {"_target_": f"{__name__}.Scale", "channels": 2}
     module = build({"_target_": f"{__name__}.Holder", "network": nested}, ImageModule, "model")
-    assert module.model.gain.shape == (2, 1, 1) and module.stored_config()["model"]["network"] == nested
+    assert module.model.gain.shape == (2, 1, 1) and module.run.config_of(module).model.network == nested
     with pytest.raises(UserError, match="is not a Module"):
         build({"_target_": f"{__name__}.Holder", "network": {"_target_": "pathlib.Path"}}, ImageModule, "model")

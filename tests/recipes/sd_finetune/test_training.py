@@ -72,7 +72,7 @@ def test_prior_preservation_adds_a_weighted_term_and_draws_what_is_missing(capti
         ("data.resolution=15", "15 must be a multiple of 2"),
         ("data.buckets=true data.bucket_min=32", "data.bucket_min"),
         ("model.pretrained=miniature-xl model.zero_terminal_snr=true", "v_prediction"),
-        ("data.bucket=true", "Did you mean data.buckets?"),
+        ("data.bucket=true", "Did you mean buckets?"),
     ],
 )
 def test_mistakes(captioned, tmp_path, words, message):

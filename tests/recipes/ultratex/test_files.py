@@ -12,6 +12,7 @@ from lightning_diffusion import load_model
 from lightning_diffusion.config.build import build
 from lightning_diffusion.models.adapters.lora import adapted_layers
 from lightning_diffusion.models.encoders.autoencoder import Decoder
+from lightning_diffusion.models.pretrained import locate
 from lightning_diffusion.planning.weightless import without_weights
 from lightning_diffusion.recipes.ultratex import UltraTexModule, fused_lora
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES as KINDS
@@ -157,6 +158,7 @@ def test_the_experiments_adapt_the_full_size_architectures(tmp_path, backbone, m
         cls(**({**KLEIN_9B, "guidance_embeds": False} if backbone == "flux2" else {})).save_config(
             tmp_path / "transformer"
         )
+        settings["autoencoder"] = locate(settings["pretrained"])
         module = build({**settings, "pretrained": str(tmp_path), "resolution": 2048}, UltraTexModule, "model")
     pairs = fused_lora.original_pairs(module.model, None)
     assert (len(pairs), module.prompts.width, pairs[fused][1].shape) == (modules, width, (rows, 64))
