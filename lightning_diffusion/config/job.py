@@ -19,6 +19,7 @@ from lightning_diffusion.files.text import decode_text
 
 _MODEL_GROUPS = ("recipe", "experiment", "stage")
 _GROUPS = (*_MODEL_GROUPS, "optimizer", "callbacks", "logger")
+_SECTIONS = ("model", "data", "optimizer", "callbacks", "trainer", "schedule", "sample", "fsdp")
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Job:
         for key, value in content.items():
             if key in _GROUPS and isinstance(value, str | list) and not is_recorded:
                 job.choices[key] = value
-            else:
+            elif value is not None or key not in _SECTIONS:  # A section whose keys are all commented out is null.
                 _put(job.values, str(key), value, path)
         return job
 

@@ -48,7 +48,7 @@ def test_a_job_chooses_groups_and_its_prompts_stay_text(shown):
     job(
         "experiment: sd15_lora\noptimizer: muon\nlogger: [csv]\nrun_dir: runs/r${model.rank}-${data.val_max}\n"
         f"model:\n  rank: 3\ndata.default_caption: '{PROMPT}'\nsample: {{prompts: ['{PROMPT}', '???']}}\n"
-        "trainer: {max_epochs: 2}"
+        "trainer: {max_epochs: 2}\nschedule:\n  # shape: cosine"
     )
     config = shown("job.yaml", "--cfg", "model.rank=5")
     assert (config["recipe"], list(config["logger"]), config["run_dir"][-6:]) == ("sd_finetune", ["csv"], "r5-256")
