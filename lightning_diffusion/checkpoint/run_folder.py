@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning_diffusion.checkpoint.folder import newest_checkpoint
-from lightning_diffusion.checkpoint.migrate import SCHEMA
+from lightning_diffusion.checkpoint.migrate import SCHEMA, upgrade_job
 from lightning_diffusion.checkpoint.posthoc_ema import FOLDER
 from lightning_diffusion.config.compose import to_yaml
+from lightning_diffusion.config.job import Job
+from lightning_diffusion.config.record import Derived
 from lightning_diffusion.data.history import Manifest
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.atomic import atomic_file, write_text
@@ -66,6 +68,16 @@ class RunFolder:
         remove_abandoned_files(self.path)  # Other commands keep the checkpoints that they have pinned here.
         write_text(self.config, to_yaml({"schema": SCHEMA, **config}))
         return self._id.read_text()
+
+    def derived(self) -> Derived:
+        """Returns the record of derived values in `config.yaml`, or an empty one if that file is lost or damaged."""
+        try:
+            job = Job.read(self.config)
+            if job.is_recorded:
+                upgrade_job(job)
+        except UserError:
+            return {}
+        return job.derived
 
     def list_held_out(self, names: Sequence[str]) -> None:
         if not names:

@@ -16,6 +16,8 @@ from lightning_diffusion.commands.help import overview, verb_help
 from lightning_diffusion.commands.job_files import find_job, is_job_file
 from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.compose import Composed, compose, to_yaml
+from lightning_diffusion.config.job import Job
+from lightning_diffusion.config.record import as_record
 from lightning_diffusion.config.search_path import CONF, searching
 from lightning_diffusion.config.verbs import OPEN_KEYS, TRAINING_VERBS, VERBS
 from lightning_diffusion.distributed.interrupts import quitting_on_second_interrupt
@@ -81,14 +83,22 @@ def _dispatch(verb: str | None, typed: list[str]) -> None:
         elif verb not in VERBS:
             raise UserError(f"There is no verb {verb!r}. {suggestion(verb, VERBS)}")
         else:
-            _run(verb, words, flags, typed)
+            _run(verb, words, flags, typed, stack)
 
 
-def _run(verb: str, words: list[str], flags: Namespace, typed: list[str]) -> None:
-    sweeping = flags.multirun or any(word.startswith("hydra/launcher=") for word in words)
-    if flags.help and verb not in TRAINING_VERBS:
+def _run(verb: str, words: list[str], flags: Namespace, typed: list[str], stack: ExitStack) -> None:
+    job = None
+    if verb in TRAINING_VERBS:
+        job = find_job(words, Path(flags.config_path).expanduser() if flags.config_path else None, flags.config_name)
+    elif flags.config_name not in (None, verb):
+        raise UserError("Only train and plan take a job file.")
+    elif flags.help:
         words = []
-    overrides = _overrides(verb, words, flags, sweeping and not flags.cfg)
+    if job and job.includes:
+        stack.enter_context(searching(job.path.parent))
+    asks_for_sweep = any(word.startswith(("hydra/launcher=", "hydra.mode=MULTIRUN")) for word in words)
+    sweeping = flags.multirun or asks_for_sweep or (verb == "train" and job is not None and job.is_sweep)
+    overrides = _overrides(verb, words, job, sweeping and not flags.cfg)
     if flags.help:
         composed = compose(verb, overrides, allow_missing=True) if overrides else None
         if composed and composed.recipe:
@@ -105,16 +115,13 @@ def _run(verb: str, words: list[str], flags: Namespace, typed: list[str]) -> Non
         execute(verb, Composed(composed, composed.origin, typed))
 
 
-def _overrides(verb: str, words: list[str], flags: Namespace, sweep: bool) -> list[str]:
+def _overrides(verb: str, words: list[str], job: Job | None, sweep: bool) -> list[str]:
     if verb not in TRAINING_VERBS:
-        if flags.config_name not in (None, verb):
-            raise UserError("Only train and plan take a job file.")
         # Here `recipe` is a plain value, which Hydra would take for the config group.
         words = [f"recipe_name={word[7:]}" if word.startswith("recipe=") else word for word in words]
         return to_overrides(words, OPEN_KEYS[verb], sweep=sweep)
     # Hydra's tutorials add an experiment with `+`, which it refuses where the group is listed already.
     words = [word.lstrip("+") if word.lstrip("+").startswith(("experiment=", "recipe=")) else word for word in words]
-    job = find_job(words, Path(flags.config_path).expanduser() if flags.config_path else None, flags.config_name)
     overrides = to_overrides([word for word in words if not is_job_file(word)], OPEN_KEYS[verb], sweep=sweep)
     return job.overrides(overrides) if job else overrides
 
@@ -140,7 +147,8 @@ def _print_config(verb: str, composed: Composed, package: str | None) -> None:
         from lightning_diffusion.planning.weightless import without_weights
 
         with without_weights():
-            values = {"schema": SCHEMA, **resolve(composed).plain()}
+            config = resolve(composed)
+        values = {"schema": SCHEMA, **as_record(config, config, composed.origin)}
     if package and package not in values:
         raise UserError(f"The configuration has no package {package!r}. {suggestion(package, values)}")
     print(to_yaml(values[package] if package else values), end="")

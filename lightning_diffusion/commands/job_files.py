@@ -41,17 +41,9 @@ def _read(path: Path) -> Job:
     job = Job.read(path)
     if job.is_recorded:
         configure_console()
-        from lightning_diffusion.checkpoint.migrate import upgrade_config
+        from lightning_diffusion.checkpoint.migrate import upgrade_job
 
-        upgrade_config(job.values, job.values.pop("schema", 1), path)
+        upgrade_job(job)
         if path.with_name(".run-id").exists():  # The run may have moved.
-            before, now = job.values["run_dir"], str(path.parent.absolute())
-            job.values["run_dir"] = now
-            for logger in (job.values.get("logger") or {}).values():
-                if (
-                    logger
-                    and logger.get("save_dir") is not None
-                    and Path(logger["save_dir"]).absolute() == Path(before)
-                ):
-                    logger["save_dir"] = now
+            job.values["run_dir"] = str(path.parent.absolute())
     return job

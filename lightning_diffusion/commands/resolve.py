@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 from lightning import Callback
 
-from lightning_diffusion.config.arguments import key_kinds
+from lightning_diffusion.config.arguments import as_argument, key_kinds
 from lightning_diffusion.config.build import find_class, settings_of
 from lightning_diffusion.config.compose import Composed, Config, flatten, no_recipe, unknown_key
 from lightning_diffusion.config.origin import Origin
@@ -33,6 +33,7 @@ def resolve(composed: Composed, without: Collection[str] = ()) -> TrainConfig:
     _add_class_defaults(values)
     _make_paths_absolute(values)
     _add_suitable_defaults(values, composed.origin)
+    _refuse_stale_mentions(composed, values)
     config = TrainConfig.parse(values)
     lightning_arguments(config.trainer)
     if config.fsdp.cpu_offload and config.trainer.strategy != "fsdp":
@@ -115,6 +116,17 @@ def _add_suitable_defaults(values: Config, origin: Origin) -> None:
         prompts = plain_prompts(Path(prompts), "sample.prompts")
     if isinstance(prompts, list) and isinstance(count, int):
         overlay(values, {"callbacks": {"previews": {"count": max(count, len(prompts))}}}, origin)
+
+
+def _refuse_stale_mentions(composed: Composed, values: Config) -> None:
+    """Refuses a text such as `runs/${optimizer.lr}` that was filled in before the key had its value."""
+    for key, sources in composed.origin.mentions.items():
+        for source in sources:
+            value = value_at(values, source)
+            is_path = source.rpartition(".")[2] in key_kinds().paths  # It has only been made absolute.
+            if value is None or (value != value_at(composed, source) and not is_path):
+                example = f"{source}=..." if value is None else as_argument(source, value)
+                raise UserError(f"{key} refers to {source}, whose value is not known yet. Set it, as in {example}")
 
 
 def _defaults_named(name: str) -> Config:

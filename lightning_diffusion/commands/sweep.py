@@ -99,7 +99,10 @@ def _plan(overrides: Sequence[str]) -> tuple[set[str], Path]:
     from lightning_diffusion.commands.resolve import check_keys
 
     check_keys(config)
-    mixed = swept & {"recipe", "experiment"} and not fixed & {"run_dir", "hydra.sweep.dir"}
+    is_given = config.origin.gives("run_dir") or "hydra.sweep.dir" in fixed
+    if is_given and (varying := swept.intersection(config.origin.mentions.get("run_dir", []))):
+        raise UserError(f"run_dir holds every job's folder, so it cannot refer to {min(varying)}, which is swept.")
+    mixed = swept & {"recipe", "experiment"} and not is_given
     return fixed, Path("runs/sweep" if mixed else config.run_dir).absolute()
 
 

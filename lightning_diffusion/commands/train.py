@@ -31,10 +31,11 @@ from lightning_diffusion.commands.building import (
 from lightning_diffusion.commands.inheritance import initialized, resumed
 from lightning_diffusion.commands.resolve import resolve
 from lightning_diffusion.commands.resuming import agreed_checkpoint, borrow_split, completed_as_begun, stored_run
-from lightning_diffusion.config.compose import Composed, Config, flatten, missing_key
+from lightning_diffusion.config.compose import Composed, flatten, missing_key
 from lightning_diffusion.config.origin import Origin
+from lightning_diffusion.config.record import as_record
 from lightning_diffusion.config.schema import TrainConfig
-from lightning_diffusion.config.signatures import descriptions_of, parameters_of
+from lightning_diffusion.config.signatures import defaults_of
 from lightning_diffusion.distributed.signals import TIME_LIMIT_SIGNALS, handling
 from lightning_diffusion.distributed.watchdog import Watchdog
 from lightning_diffusion.errors import UserError, first_line, suggestion
@@ -90,6 +91,7 @@ def _train(config: TrainConfig, origin: Origin) -> dict[str, Any] | None:
         _init_process_group(trainer, watch.watchdog)
         stack.enter_context(watch.watchdog)
         checkpoint, foreign = agreed_checkpoint(folder), None
+        start = config
         if checkpoint is None:
             config, foreign = initialized(config, origin)
 
@@ -108,7 +110,7 @@ def _train(config: TrainConfig, origin: Origin) -> dict[str, Any] | None:
             module.frozen_base.require_libraries()
         module.run.identity = run_identity(module, data, global_batch)
         module.run.contents = {name: find() for name, find in module.pretrained_parts().items()}
-        step = _starting_point(checkpoint, foreign, trainer, module)
+        step = _starting_point(start, checkpoint, foreign, trainer, module)
         if config.trainer.precision == "auto":
             _choose_precision(checkpoint, trainer, module)
         for checkpointer in callbacks_of(trainer, Checkpointer):
@@ -120,7 +122,7 @@ def _train(config: TrainConfig, origin: Origin) -> dict[str, Any] | None:
                 stack.enter_context(locked(folder.path, "run_dir"))
                 if folder.resume_point() != checkpoint:
                     raise UserError(f"Another process has just written to {folder.path}. Run the command again.")
-            _begin(folder, checkpoint, step, trainer, module)
+            _begin(folder, start, checkpoint, step, trainer, module)
         trainer.loggers = trainer.loggers or [DummyLogger()]  # Some callbacks refuse to run without one.
 
         # 4. Fit. The data module's `setup` first fills the caches of latents and text embeddings.
@@ -135,26 +137,20 @@ def _train(config: TrainConfig, origin: Origin) -> dict[str, Any] | None:
     return _result(folder.metrics.latest(), config.monitor) if trainer.is_global_zero else None
 
 
-def _begin(folder: RunFolder, checkpoint: Path | None, step: int, trainer: Trainer, module: DiffusionModule) -> None:
+def _begin(
+    folder: RunFolder, start: TrainConfig, checkpoint: Path | None, step: int, trainer: Trainer, module: DiffusionModule
+) -> None:
     config, data = module.run.config, module.run.data
-    run_id = folder.begin(_as_job(module), resuming=checkpoint is not None)
+    record = as_record(config, start, module.run.origin, folder.derived() if checkpoint else None)
+    for key in module.defaults.unused_keys(module):  # A job that gave them would be refused.
+        record["model"].pop(key, None)
+    run_id = folder.begin(record, resuming=checkpoint is not None)
     if data.root is not None:
         folder.manifest.update(module.run.identity["data.root"], data.history.manifest)
         folder.list_held_out(data.held_out_names())
     if checkpoint and read_checkpoint(checkpoint)["validation"] not in (None, data.validation_fingerprint()):
         folder.set_aside_best(step)
     trainer.loggers = build_loggers(config, run_id, step) if config.trainer.logger else []
-
-
-def _as_job(module: DiffusionModule) -> Config:
-    """Returns the run's `config.yaml`. It omits the model's unused arguments, and those detected from the data or
-    the base model, so that it can also start a run on other data or another base."""
-    ours = next(kind for kind in type(module).__mro__ if kind.__module__.startswith("lightning_diffusion."))
-    detected = parameters_of(ours).keys() - descriptions_of(ours).keys()
-    omitted = {key for key in detected if not module.run.origin.gives(f"model.{key}")}
-    omitted.update(module.defaults.unused_keys(module))
-    values = module.run.config.plain()
-    return {**values, "model": {key: value for key, value in values["model"].items() if key not in omitted}}
 
 
 def _init_process_group(trainer: Trainer, watchdog: Watchdog) -> None:
@@ -208,16 +204,18 @@ def _callbacks(config: TrainConfig, folder: RunFolder) -> list[Callback]:
 
 
 def _starting_point(
-    checkpoint: Path | None, foreign: ForeignWeights | None, trainer: Trainer, module: DiffusionModule
+    start: TrainConfig,
+    checkpoint: Path | None,
+    foreign: ForeignWeights | None,
+    trainer: Trainer,
+    module: DiffusionModule,
 ) -> int:
     """Checks the checkpoint to resume, or else loads `init_from`. Returns the step that the run starts after."""
     config = module.run.config
     if checkpoint is None:
         if config.init_optimizer and config.init_from is None:
             raise UserError("init_optimizer=true needs init_from.")
-        for key, reason in module.defaults.unused_keys(module).items():
-            if f"model.{key}" in module.run.origin.given and module.hparams.get(key):
-                raise UserError(f"model.{key} would have no effect: {reason}")
+        _refuse_unused_keys(start, module)
         if foreign:
             foreign.load_into(module)
         elif config.init_from is not None:
@@ -231,6 +229,16 @@ def _starting_point(
     done = " That reaches trainer.max_steps; raise it to train on." if 0 <= trainer.max_steps <= step else ""
     log.info("Resuming from %s at step %s.%s", checkpoint, f"{step:,}", done)
     return step
+
+
+def _refuse_unused_keys(start: TrainConfig, module: DiffusionModule) -> None:
+    origin, defaults = module.run.origin, defaults_of(type(module))
+    for key, reason in module.defaults.unused_keys(module).items():
+        value = start.model.get(key)
+        # The output of --cfg has every key, so there only a value that is not the default can be the user's.
+        is_edited = origin.gives(f"model.{key}") and value != defaults.get(key) and not origin.chose_within("model")
+        if value and (origin.chose(f"model.{key}") or is_edited):
+            raise UserError(f"model.{key} would have no effect: {reason}")
 
 
 def _choose_precision(checkpoint: Path | None, trainer: Trainer, module: DiffusionModule) -> None:

@@ -93,9 +93,10 @@ def from_hydra(
 ) -> Composed:
     """Converts a configuration that Hydra has composed from these `overrides` to plain values, with their origin."""
     origin = Origin() if verb in _OPEN_VERBS else find_origin(verb, overrides, config)
-    values = _plain_values(config, allow_missing)
     if verb in TRAINING_VERBS:
-        values["experiment"] = experiment or values.get("experiment")
+        with open_dict(config):
+            config.experiment = experiment or config.get("experiment")
+    values = _plain_values(config, allow_missing)
     # In other verbs, `schedule` is a sampler's option.
     for key in _SECTIONS if verb in TRAINING_VERBS else ("data", "model"):
         if not isinstance(values.get(key, {}), dict):

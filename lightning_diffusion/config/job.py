@@ -13,7 +13,9 @@ from omegaconf.errors import OmegaConfBaseException
 from lightning_diffusion.config.arguments import as_text, key_kinds
 from lightning_diffusion.config.compose import Config, flatten
 from lightning_diffusion.config.origin import GROUP_REMOVALS
-from lightning_diffusion.config.search_path import check_yaml_limits, recipe_files
+from lightning_diffusion.config.overlay import value_at
+from lightning_diffusion.config.record import Derived, unedited
+from lightning_diffusion.config.search_path import check_yaml_limits
 from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.files.text import decode_text
 
@@ -27,12 +29,17 @@ class Job:
     path: Path
     values: Config
     choices: dict[str, Any] = field(default_factory=dict)  # of config groups
+    derived: Derived = field(default_factory=dict)  # of a run's config.yaml
     includes: list[Any] = field(default_factory=list)  # the other entries of a Hydra defaults list
 
     @property
     def is_recorded(self) -> bool:
         """Whether it is a whole configuration, as a run or `--cfg` writes it, to which nothing is to be added."""
         return "published_batch_size" in self.values and "model._target_" in flatten(self.values)
+
+    @property
+    def is_sweep(self) -> bool:
+        return flatten(self.values).get("hydra.mode") == "MULTIRUN" or "hydra/launcher" in self.choices
 
     @classmethod
     def read(cls, path: Path) -> "Job":
@@ -48,7 +55,8 @@ class Job:
         job = cls(path, {})
         for entry in content.pop("defaults", None) or []:
             job._take_default(entry)
-        is_recorded = cls(path, content).is_recorded
+        if is_recorded := cls(path, content).is_recorded:
+            job.derived = content.pop("derived", None) or {}
         for key, value in content.items():
             if key in _GROUPS and isinstance(value, str | list) and not is_recorded:
                 job.choices[key] = value
@@ -59,7 +67,7 @@ class Job:
     def _take_default(self, entry: Any) -> None:
         if isinstance(entry, dict):
             for key, value in entry.items():
-                if (group := str(key).removeprefix("override ").lstrip("/")) in _GROUPS:
+                if (group := str(key).removeprefix("override ").lstrip("/")) in _GROUPS or "hydra/" in group:
                     self.choices[group] = value
                 else:
                     self.includes.append({f"/{group}": value})
@@ -68,44 +76,40 @@ class Job:
 
     def overrides(self, typed: Sequence[str]) -> list[str]:
         """Registers the file with Hydra. Returns the overrides that compose it, followed by the `typed` ones."""
-        given = dict(word.partition("=")[::2] for word in typed)
+        given = {key.lstrip("+"): value for key, _, value in (word.partition("=") for word in typed)}
         if self.is_recorded:
-            name, values = "recorded", self._recorded_values(given)
-            first = [word for word in GROUP_REMOVALS if word[1:] not in given]
-            typed = [word for word in typed if word.partition("=")[0] not in _MODEL_GROUPS]
-        else:
-            name, values = "file", _with_text(self.values, everywhere=False)
-            chosen = {group: choice for group, choice in self.choices.items() if choice and group not in given}
-            first = [f"{group}={_spelled(choice)}" for group, choice in chosen.items()]
-        if self.includes:
-            values = {"defaults": [*self.includes, "_self_"], **values}
+            derived, recorded = self._recorded_values(given)
+            self._store("recorded", {"defaults": ["derived", "_self_"], **recorded})
+            self._store("derived", derived)
+            removals = [word for word in GROUP_REMOVALS if word[1:] not in given]
+            return [*removals, "+job=recorded", *(word for word in typed if word.split("=")[0] not in _MODEL_GROUPS)]
+        values = _with_text(self.values, everywhere=False)
+        self._store("file", {"defaults": [*self.includes, "_self_"], **values})
+        chosen = {group: choice for group, choice in self.choices.items() if choice and group not in given}
+        return [*(f"{group}={_spelled(choice)}" for group, choice in chosen.items()), "+job=file", *typed]
+
+    def _store(self, name: str, values: Config) -> None:
         try:
             ConfigStore.instance().store(name, values, group="job", package="_global_")
         except OmegaConfBaseException as error:
             raise UserError(f"Cannot read {error.full_key} in {self.path}: {first_line(error)}") from error
-        return [*first, f"+job={name}", *typed]
 
-    def _recorded_values(self, given: Mapping[str, str]) -> Config:
+    def _recorded_values(self, given: Mapping[str, str]) -> tuple[Config, Config]:
+        """Returns the values from which the derived keys are derived again, and the file's other values."""
         for group in _MODEL_GROUPS:
             if group in given and given[group] != self.values.get(group):
                 raise UserError(f"{self.path} is a run's whole configuration, so leave out {group}={given[group]}.")
-        dropped = {
-            "allow_changes",
-            "trust",
-            *(group for group in ("optimizer", "callbacks", "logger") if group in given),
-        }
-        values = _with_text({key: value for key, value in self.values.items() if key not in dropped}, everywhere=True)
-        # The file has the values of references. They must follow their sources again if those are overridden.
-        flat = flatten(self.values)
-        references = flatten(recipe_files().get(str(flat.get("recipe")), {}))
-        references.update(
-            {key: "${run_dir}" for key in flat if key.startswith("logger.") and key.endswith(".save_dir")}
-        )
-        for key, reference in references.items():
-            source = str(reference).removeprefix("${").removesuffix("}")
-            if source != str(reference) and key.partition(".")[0] in values and flat.get(key, ...) == flat.get(source):
-                _put(values, key, reference, self.path)
-        return values
+        replaced = [group for group in ("optimizer", "callbacks", "logger") if group in given]
+        kept = {key: value for key, value in self.values.items() if key not in ("allow_changes", "trust", *replaced)}
+        values, sources = _with_text(kept, everywhere=True), Config()
+        for key, entry in unedited(self.derived, kept).items():
+            section, _, name = key.rpartition(".")
+            del (value_at(values, section) if section else values)[name]
+            if "was" in entry:
+                _put(sources, key, _with_text(entry["was"], everywhere=False, name=name), self.path)
+        if "trainer.max_steps" in given and value_at(values, "trainer.max_steps") == -1:
+            values["trainer"]["max_epochs"] = None  # The new length replaces the one in epochs.
+        return sources, values
 
 
 def _spelled(choice: Any) -> str:

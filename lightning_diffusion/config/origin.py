@@ -30,6 +30,7 @@ class Origin:
     written: list[str] = field(default_factory=list)  # the keys in the user's own files
     recorded: list[str] = field(default_factory=list)  # the keys of a run's config.yaml, which holds defaults too
     references: dict[str, str] = field(default_factory=dict)  # from each key that is `${another}` to that one
+    mentions: dict[str, list[str]] = field(default_factory=dict)  # the keys within a text, as in `runs/${seed}`
     has_experiment: bool = False  # whether a built-in experiment is selected
 
     @property
@@ -39,6 +40,10 @@ class Origin:
     def gives(self, key: str) -> bool:
         """Returns whether the user set this key, or a section that holds it."""
         return any(key == other or key.startswith(f"{other}.") for other in self.given)
+
+    def chose(self, key: str) -> bool:
+        """Returns whether the user set this key, not counting a run's config.yaml."""
+        return key in (*self.typed, *self.written)
 
     def gives_within(self, section: str) -> bool:
         return any(key.startswith(f"{section}.") for key in self.given)
@@ -67,8 +72,8 @@ def find_origin(verb: str, overrides: Sequence[str], composed: DictConfig) -> Or
         overridden = [key.removeprefix("override /") for one in content.pop("defaults", []) for key in _keys_of(one)]
         leaves = dict(_leaves(content, f"{entry.package}." if entry.package else ""))
         mentioned.update(_REFERENCE.findall(str(leaves)))
-        if path == "job/recorded":
-            origin.recorded += leaves
+        if path in ("job/recorded", "job/derived"):
+            origin.recorded += leaves if path == "job/recorded" else []
             known.update(key.partition(".")[0] for key in leaves if key.startswith(_OF_GROUPS))
         elif path == "job/file":
             origin.typed += leaves
@@ -88,7 +93,11 @@ def find_origin(verb: str, overrides: Sequence[str], composed: DictConfig) -> Or
         if key not in {*known, *_ALWAYS_KNOWN}:
             names = [name for name in values if name.partition(".")[0] in known and "_target_" not in name]
             raise UserError(f"Unknown key {key!s}. {suggestion(str(key), names)}")
-    origin.references = {key: match[1] for key, value in values.items() if (match := _REFERENCE.fullmatch(str(value)))}
+    for key, value in values.items():
+        if match := _REFERENCE.fullmatch(str(value)):
+            origin.references[key] = match[1]
+        elif sources := _REFERENCE.findall(str(value)):
+            origin.mentions[key] = sources
     return origin
 
 

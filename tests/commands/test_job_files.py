@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from lightning_diffusion.commands.help import reference_page
-from tests.running import TINY, assert_same_run, checkpoint, command, planned, refusal, train, train_text
+from tests.running import QUICK, TINY, assert_same_run, checkpoint, command, planned, refusal, train, train_text
 
 PROMPT = "a sign that says ${first name}, ???"
 
@@ -128,3 +128,77 @@ def test_the_manuals_keys_are_the_codes():
     page = reference_page()
     assert (Path(__file__).parents[2] / "docs" / "keys.md").read_text() == page, "Run `make docs`."
     assert "|  |\n" not in page, "A key has no meaning."
+
+
+def edit(path, old, new):
+    text = Path(path).read_text()
+    assert old in text
+    return job(text.replace(old, new, 1), "edited.yaml")
+
+
+def test_what_a_run_derived_is_derived_again_unless_it_was_edited(photos):
+    train(
+        Path("digits"),
+        "trainer.max_steps=1",
+        "+lr=1e-3",
+        "optimizer.lr=${lr}",
+        "+tag=t",
+        "logger.tensorboard.name=tensorboard/${tag}",
+    )
+    command("train", "run_dir=digits", "trainer.max_steps=2")
+    assert yaml.safe_load(Path("digits/config.yaml").read_text())["model"]["num_classes"] == 10
+    events = sorted(Path("digits").glob("tensorboard/*/*"))
+    edited = edit("digits/config.yaml", "condition_dropout: 0.1", "condition_dropout: 0.5")
+    command("train", edited, "run_dir=photos", f"data.root={photos}", "lr=0.01")
+    config = checkpoint(Path("photos"))["config"]
+    assert (config["model"]["num_classes"], config["model"]["label_dropout"], config["optimizer"]["lr"]) == (
+        3,
+        0.5,
+        0.01,
+    )
+    assert sorted(Path("digits").glob("tensorboard/*/*")) == events
+    command("train", edit("digits/config.yaml", "label_dropout: 0.1", "label_dropout: 0.3"), "run_dir=edited")
+    assert checkpoint(Path("edited"))["config"]["model"]["label_dropout"] == 0.3
+
+
+def test_alpha_follows_a_new_rank(captioned):
+    train_text("flow_finetune", Path("first"), captioned, "model.rank=2", "trainer.max_steps=1")
+    command("train", "first/config.yaml", "run_dir=second", "model.rank=4")
+    assert checkpoint(Path("second"))["config"]["model"]["alpha"] == 4
+
+
+def test_steps_extend_a_run_that_was_given_in_epochs(photos):
+    command(
+        "train",
+        *(word for word in TINY if "max_steps" not in word),
+        f"data.root={photos}",
+        "run_dir=run",
+        "trainer.max_epochs=1",
+    )
+    command("train", "run_dir=run", "trainer.max_steps=5")
+    assert checkpoint(Path("run"))["global_step"] == 5
+
+
+def test_the_printed_configuration_is_a_job(shown, captioned):
+    job(yaml.safe_dump(shown("recipe=sd_finetune", *QUICK, f"data.root={captioned}", "trainer.max_steps=1", "--cfg")))
+    command("train", "job.yaml", "run_dir=run")
+    assert list(Path("run").glob("tensorboard/*")) and not Path("runs").exists()
+
+
+def test_a_text_cannot_name_a_value_that_is_not_known_yet(shown, bases):
+    job("recipe: flow_finetune\nrun_dir: runs/${optimizer.lr}")
+    assert "optimizer.lr=0.0001" in refusal(command, "train", "job.yaml", f"model.pretrained={bases('flux2')}")
+    assert "is swept" in refusal(command, "train", "job.yaml", "-m", "optimizer.lr=1,2")
+    assert shown(job("experiment: sd15_lora\nrun_dir: runs/${experiment}"), "--cfg")["run_dir"].endswith("sd15_lora")
+
+
+def test_a_job_includes_the_files_beside_it(shown):
+    job("seed: 3", "jobs/base.yaml")
+    assert shown(job("defaults: [base]\nrecipe: maskdit", "jobs/one.yaml"), "--cfg")["seed"] == 3
+
+
+@pytest.mark.slow
+def test_a_job_can_be_a_sweep():
+    job("run_dir: all\nhydra:\n  mode: MULTIRUN\n  sweeper:\n    params:\n      seed: 1,2")
+    command("train", "job.yaml", *TINY, "trainer.max_steps=1")
+    assert [checkpoint(run)["config"]["seed"] for run in sorted(Path("all").glob("*seed*"))] == [1, 2]
