@@ -104,7 +104,7 @@ def _train(config: TrainConfig, origin: Origin) -> dict[str, Any] | None:
         global_batch = data.batch_size * batches_per_step
         set_max_steps(trainer, step_limit(config.trainer, lambda epochs: data.steps_for(epochs, global_batch)))
 
-        # 2. Build the model, and check it against the checkpoint or give it the weights of `init_from`.
+        # 2. Build the model, check it against the checkpoint or load `init_from`, and set up the run's folder.
         module = build_module(config, origin, data, chosen_compiler(config.compile, trainer))
         if module.frozen_base:
             module.frozen_base.require_libraries()
@@ -116,7 +116,6 @@ def _train(config: TrainConfig, origin: Origin) -> dict[str, Any] | None:
         for checkpointer in callbacks_of(trainer, Checkpointer):
             checkpointer.require_space(trainer, module, step)
 
-        # 3. Set up the run's folder.
         if trainer.is_global_zero:
             if not lock_now:
                 stack.enter_context(locked(folder.path, "run_dir"))
@@ -125,8 +124,14 @@ def _train(config: TrainConfig, origin: Origin) -> dict[str, Any] | None:
             _begin(folder, start, checkpoint, step, trainer, module)
         trainer.loggers = trainer.loggers or [DummyLogger()]  # Some callbacks refuse to run without one.
 
-        # 4. Fit. The data module's `setup` first fills the caches of latents and text embeddings.
         _announce(trainer, module, global_batch)
+
+        # 3. Precompute the latents and text embeddings.
+        trainer.accelerator.setup_device(trainer.strategy.root_device)  # Or CUDA would also take the first GPU.
+        data.precompute(module, trainer.strategy.root_device, trainer.precision_plugin)
+        data.is_precomputed = True
+
+        # 4. Fit.
         try:
             trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
         except MisconfigurationException as error:

@@ -69,9 +69,9 @@ class Stream:
         return BatchPlan([self.order[position] for position in positions], keys.tolist())
 
     def weighted(self, sizes: Callable[[BatchPlan], Sequence[int]], global_batch: int) -> Iterator[BatchPlan]:
-        """Yields plans whose loss weights are each example's size over the mean size in its optimizer step.
+        """Yields the batch plans with loss weights, so that each token or frame counts equally in a step's loss.
 
-        Every rank can compute that mean without communication.
+        An example's weight is its size over the step's mean size, which every rank can compute without communication.
         """
         for first, plan in zip(count(self.first, self.stride), self):
             step = self._plan(first - (first - self.start) % global_batch, global_batch)

@@ -60,7 +60,10 @@ class Estimate:
 
 
 def _peak_with(parts: dict[str, float], *passing: str) -> float:
-    """Returns the persistent memory plus the largest `passing` part. Previews and training steps never overlap."""
+    """Returns the peak GPU memory: what stays allocated, such as weights, plus the largest of the `passing` parts.
+
+    Those are a step's activations and a preview's, which are never allocated at the same time.
+    """
     lasting = sum(size for name, size in parts.items() if name not in ("activations", "previews"))
     return lasting + max(parts[name] for name in passing)
 

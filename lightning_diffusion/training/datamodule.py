@@ -9,6 +9,7 @@ from typing import Any, ClassVar, cast
 
 import torch
 from lightning import LightningDataModule
+from lightning.pytorch.plugins import Precision
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -21,6 +22,8 @@ from lightning_diffusion.data.stream import Batch, BatchPlan, EpochOrder, Exampl
 from lightning_diffusion.data.twins import ExampleHashes
 from lightning_diffusion.diffusion.randomness import example_keys
 from lightning_diffusion.errors import DataError, UserError
+from lightning_diffusion.runtime import ranks
+from lightning_diffusion.runtime.hardware import without_full_collections
 from lightning_diffusion.training.loaders import ValidationBatches, stream_loader
 from lightning_diffusion.training.recovery import Failure, Substitution, attempt, recovered
 
@@ -30,6 +33,7 @@ class DiffusionData(LightningDataModule, ABC):
     free_keys: ClassVar[tuple[str, ...]] = ("num_workers", "resolution", "skip_unreadable")
 
     states_batch_size = False  # whether the data's own files decide it
+    is_precomputed = False  # whether `train` has called `precompute`, so that `setup` need not
     endless = False  # whether Lightning sees one epoch without an end
     validation_limit: int | float = 1.0  # a count of batches, or a share of the examples
 
@@ -39,6 +43,7 @@ class DiffusionData(LightningDataModule, ABC):
         self.batch_size, self.num_workers, self.seed = batch_size, num_workers, seed
         self.allow_zero_length_dataloader_with_multiple_devices = True  # There may be no validation set.
         self.history, self.substitutions = History(self.root), list[Substitution]()
+        self.precision = Precision()  # in which the model will train
 
     @abstractmethod
     def open(self) -> tuple[Examples, Examples | None]:
@@ -113,6 +118,21 @@ class DiffusionData(LightningDataModule, ABC):
     def cache_bytes(self, module: Any) -> int:
         """Returns about how many bytes the encoded examples would add to an empty cache."""
         return 0
+
+    def precompute(self, module: Any, device: torch.device, precision: Precision) -> None:
+        """Runs the module's frozen encoders over the data, before training. Every rank must call this."""
+        self.precision = precision
+        with ranks.in_step(), without_full_collections():
+            self.encode_for(module, device)
+
+    def setup(self, stage: str) -> None:
+        """Precomputes under a plain Lightning `Trainer`."""
+        if (trainer := self.trainer) and not self.is_precomputed:
+            self.precompute(trainer.lightning_module, trainer.strategy.root_device, trainer.precision_plugin)
+
+    def encode_for(self, module: Any, device: torch.device) -> None:
+        """Does a recipe's part of `precompute`, which for most is to fill the cache."""
+        self.fill_cache(module, device)
 
     def fill_cache(self, module: Any, device: torch.device) -> None:
         """Encodes whatever the cache lacks. Every rank must call this."""

@@ -159,7 +159,7 @@ class DiffusionModule(LightningModule, ABC):
     # Lightning's hooks.
 
     def setup(self, stage: str) -> None:
-        if self.frozen_base:  # Lightning has set up the data by now, and so the captions are encoded.
+        if self.frozen_base:  # The captions are encoded by now, so the text encoder has made room.
             self.frozen_base.load()
 
     def configure_callbacks(self) -> list[Callback]:

@@ -146,12 +146,12 @@ def test_what_a_run_derived_is_derived_again_unless_it_was_edited(photos):
         "logger.tensorboard.name=tensorboard/${tag}",
     )
     command("train", "run_dir=digits", "trainer.max_steps=2")
-    assert yaml.safe_load(Path("digits/config.yaml").read_text())["model"]["num_classes"] == 10
+    assert yaml.safe_load(Path("digits/config.yaml").read_text())["model"]["classes"] == 10
     events = sorted(Path("digits").glob("tensorboard/*/*"))
     edited = edit("digits/config.yaml", "condition_dropout: 0.1", "condition_dropout: 0.5")
     command("train", edited, "run_dir=photos", f"data.root={photos}", "lr=0.01")
     config = checkpoint(Path("photos"))["config"]
-    assert (config["model"]["num_classes"], config["model"]["label_dropout"], config["optimizer"]["lr"]) == (
+    assert (config["model"]["classes"], config["model"]["label_dropout"], config["optimizer"]["lr"]) == (
         3,
         0.5,
         0.01,

@@ -98,7 +98,7 @@ def _add_up_words(encoder: Any) -> None:
 
 
 def _autoencoder(family: str) -> Any:
-    """Returns a family's miniature autoencoder. Latent statistics differ by channel where the real one's do."""
+    """Returns a tiny autoencoder of the family's class, with a mean and deviation for each channel if it has those."""
     import diffusers
 
     if family in ("krea2", "qwen21"):

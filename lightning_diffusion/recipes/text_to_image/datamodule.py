@@ -47,8 +47,6 @@ from lightning_diffusion.models.encoders.autoencoder import Autoencoder
 from lightning_diffusion.models.encoders.text import PromptEncoder, TextEncoder
 from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
 from lightning_diffusion.recipes.text_to_image.prior_preservation import ClassImages
-from lightning_diffusion.runtime import ranks
-from lightning_diffusion.runtime.hardware import without_full_collections
 from lightning_diffusion.training.datamodule import DiffusionData, shaped
 from lightning_diffusion.training.weights import frozen_networks
 
@@ -286,12 +284,6 @@ class CaptionedData(DiffusionData):
     def reference(self, autoencoder: str | None) -> LabelledDataset:
         return LabelledDataset(self.layout, SquareCrops(self.items[0], self.framing.resolution))
 
-    def setup(self, stage: str) -> None:
-        if self.trainer:
-            module = cast(TextToImageModule, self.trainer.lightning_module)
-            with ranks.in_step(), without_full_collections():
-                self.encode_for(module, self.trainer.strategy.root_device)
-
     def all_items(self) -> list[Item]:
         own = [item for split in self.splits if split for item in cast(CaptionedExamples, split).items]
         return own + self.class_images.items if self.class_images else own
@@ -359,7 +351,7 @@ class CaptionedData(DiffusionData):
         if self.class_images and self.class_images.is_used:
             self._add_class_images(self.class_images, module, device)
         self.check_buckets(module.side_multiple)
-        text.stored_dtype = module.text_dtype(self.trainer.precision if self.trainer else "32-true")
+        text.stored_dtype = module.text_dtype(self.precision.precision)
         self.fill_cache(module, device)
         self.report_long_captions(text)
         self.encoding.tokenizers = cast(TextEncoder, text).tokenize if self.live_text(text) else None

@@ -204,10 +204,6 @@ class UltraTexData(DiffusionData):
         tokens = sum(asset.ratio * count for asset, count in views) * (self.framing.side // TOKEN_SIDE) ** 2
         return round(tokens * module.codec.token_width * 4)
 
-    def setup(self, stage: str) -> None:
-        if self.trainer:
-            self.fill_cache(self.trainer.lightning_module, self.trainer.strategy.root_device)
-
     def fill_cache(self, module: Any, device: torch.device) -> None:
         self.encode_with(module.codec, module.prompts, device)
 

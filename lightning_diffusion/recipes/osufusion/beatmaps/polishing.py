@@ -77,7 +77,10 @@ def _unit_length(slider: HitObject, tempos: Sequence[Tempo]) -> float:
 
 
 def _velocities(sliders: Sequence[HitObject], tempos: Sequence[Tempo]) -> tuple[float, np.ndarray]:
-    """Returns the slider multiplier and a few velocities relative to it, each picked to suit most remaining sliders."""
+    """Returns a map's `SliderMultiplier`, and the few slider velocities that its timing points will use.
+
+    Each velocity is chosen to fit the most sliders that the earlier ones do not fit.
+    """
     if not sliders:
         return 1.4, np.ones(1)
     lengths, units = np.array([(item.length, _unit_length(item, tempos)) for item in sliders]).T

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -100,14 +99,13 @@ class SDFinetuneData(CaptionedData):
         sources = {key: module.hparams[key] for key in ("pretrained", "single_file_config", "autoencoder")}
         base = SDFinetuneModule(**sources, **settings).eval()
         sampling = module.sampling(prompt=prompt, prompts=(), width=None, height=None)
-        precision = self.trainer.precision_plugin.forward_context if self.trainer else nullcontext
         contents = [find() for find in base.pretrained_parts().values()] or sources
         identity = digest(contents, sampling, settings)
         paths = [cache_folder() / "class-pictures-1" / identity / f"{seed:06d}.png" for seed in range(count)]
         mark_used(paths[0].parent)
         for seeds in (range(ranks.rank(), count, ranks.world_size()), range(count)):
             missing = [seed for seed in seeds if not _is_whole(paths[seed])]
-            with progress_bar("Drawing class pictures", len(missing)) as bar, precision():
+            with progress_bar("Drawing class pictures", len(missing)) as bar, self.precision.forward_context():
                 for seed in missing:
                     save_png(base.to(device).pictures([seed], sampling)[0], paths[seed])
                     bar.update()
