@@ -125,6 +125,7 @@ def briefly(experiment: str) -> list[str]:
     words = ["trainer.max_steps=2", "trainer.max_time=null", "trainer.max_epochs=null", "trainer.devices=1"]
     words += ["trainer.enable_checkpointing=false", "logger=none", "data.num_workers=0", "eval_every=2"]
     words.append("compile=false")  # `plan` traces eager kernels.
+    words.append(f"data.batch_size={config['data']['batch_size']}")  # The default would shrink to the few examples.
     previews = config["callbacks"]["previews"]
     words.append(f"callbacks.previews.count={min(previews['count'], previews['batch_size'])}")
     # MaskDiT's sampler needs two steps, and the second of qwen21's reads a cache.

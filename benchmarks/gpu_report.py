@@ -88,6 +88,17 @@ def main() -> None:
                 report.run("Tests", tests, untimed)
             for job in jobs:
                 job.result()
+        if "steps" in options.only:
+            int8 = [
+                "benchmarks.lora_step",
+                "--only",
+                "klein",
+                "--rounds",
+                "2",
+                "--contenders",
+                "ours, int8, checkpointed",
+            ]
+            report.run("Training steps", int8, start + seconds)
         for name in STEPS if "steps" in options.only else ():
             report.run("Training steps", ["benchmarks.gpu_jobs", "steps", name], start + seconds)
     print(f"Wrote {options.out} after {time.monotonic() - start:.0f} s.")

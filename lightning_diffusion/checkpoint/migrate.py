@@ -38,6 +38,7 @@ _FROZEN_BASE = {"quantize": "none", "swap_blocks": 0}
 _VALUES_BEFORE_KEYS: dict[str, dict[str, Any]] = {
     "mae_loss_coef": {
         **{"network": None, "objective": "edm", "noise_mean": None, "noise_std": None, "label_init": 0.02},
+        "prediction": "velocity",
         **{"rms_norm": False, "swiglu": False, "rope": False, "qk_norm": False},
         **{"route_ratio": 0.0, "route_start": None, "route_end": None},
         **{"repa_weight": 0.0, "repa_teacher": "facebook/dinov2-base", "repa_block": None},
@@ -100,6 +101,8 @@ def _upgrade_model(model: dict[str, Any]) -> None:
         model["depth"] = model.pop("layers") or model["depth"]
     if "base_pipeline" in model:  # Distillation was read from the base's name.
         model.setdefault("distilled", True if "turbo" in Path(model["pretrained"]).name.lower() else None)
+    if model.get("quantize") == "int8":  # It did not multiply in int8.
+        model["quantize"] = "int8_weights"
     for key in ("pretrained", "single_file_config"):
         if model.get(key) in _MOVED_ON_THE_HUB:
             model[key] = _MOVED_ON_THE_HUB[model[key]]

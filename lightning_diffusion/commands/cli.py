@@ -22,6 +22,7 @@ from lightning_diffusion.config.search_path import CONF, searching
 from lightning_diffusion.config.verbs import OPEN_KEYS, TRAINING_VERBS, VERBS
 from lightning_diffusion.distributed.interrupts import quitting_on_second_interrupt
 from lightning_diffusion.distributed.launch import LaunchedJob, StalledError
+from lightning_diffusion.distributed.placement import is_first_process
 from lightning_diffusion.distributed.watchdog import STALLED
 from lightning_diffusion.errors import UserError, suggestion
 
@@ -88,6 +89,8 @@ def _dispatch(verb: str | None, typed: list[str]) -> None:
 
 def _run(verb: str, words: list[str], flags: Namespace, typed: list[str], stack: ExitStack) -> None:
     job = None
+    if verb == "train" and not (flags.help or flags.cfg or flags.info):
+        _say_that_it_has_started()
     if verb in TRAINING_VERBS:
         job = find_job(words, Path(flags.config_path).expanduser() if flags.config_path else None, flags.config_name)
     elif flags.config_name not in (None, verb):
@@ -113,6 +116,11 @@ def _run(verb: str, words: list[str], flags: Namespace, typed: list[str], stack:
     else:
         composed = compose(verb, overrides)
         execute(verb, Composed(composed, composed.origin, typed))
+
+
+def _say_that_it_has_started() -> None:
+    if "torch" not in sys.modules and is_first_process():
+        print(f"lightning_diffusion {__version__} is loading PyTorch.", file=sys.stderr, flush=True)
 
 
 def _overrides(verb: str, words: list[str], job: Job | None, sweep: bool) -> list[str]:

@@ -36,7 +36,7 @@ from lightning_diffusion.files.atomic import write_text
 from lightning_diffusion.planning.cards import Card, find_card
 from lightning_diffusion.planning.disk import DiskNeeds
 from lightning_diffusion.planning.estimate import Estimate, RunLayout, estimate
-from lightning_diffusion.planning.fitting import Overrides, cheapest_fit
+from lightning_diffusion.planning.fitting import Overrides, fastest_fit
 from lightning_diffusion.planning.rehearsal import Rehearsal
 from lightning_diffusion.planning.summary import as_text, as_values
 from lightning_diffusion.planning.weightless import without_weights
@@ -175,7 +175,7 @@ class Planner:
         key = str([config.model, config.activation_checkpointing, sharded, precision])
         if key not in self._rehearsals:
             module, steps = self.module(overrides), self.steps() or -1
-            self._rehearsals[key] = Rehearsal(module, self.data, precision, steps, self.card.is_gpu, sharded)
+            self._rehearsals[key] = Rehearsal(module, self.data, precision, steps, self.card, sharded)
         return self._rehearsals[key]
 
     def estimate(self, overrides: Overrides) -> Estimate:
@@ -191,9 +191,9 @@ class Planner:
         )
 
     def fit(self) -> Overrides | None:
-        return cheapest_fit(
-            self.estimate, flatten(self.config.plain()), self._rehearsal({}).module, self.placement, self.precision
-        )
+        module, settings = self._rehearsal({}).module, flatten(self.config.plain())
+        may_quantize = self.card.int8_tops is not None and not self.origin.chose("model.quantize")
+        return fastest_fit(self.estimate, settings, module, self.placement, self.precision, may_quantize)
 
     def steps(self) -> int | None:
         """Returns the run's length in steps, or None if only the clock or an unknown count of examples ends it."""

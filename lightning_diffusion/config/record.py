@@ -10,6 +10,7 @@ from typing import Any
 from lightning_diffusion.config.compose import Config, flatten
 from lightning_diffusion.config.origin import Origin
 from lightning_diffusion.config.schema import TrainConfig
+from lightning_diffusion.config.sections import as_plain
 
 # For each dotted key, its `value` in the file and, if the key was there before, what it `was`.
 Derived = dict[str, dict[str, Any]]
@@ -37,7 +38,9 @@ def as_record(config: TrainConfig, start: TrainConfig, origin: Origin, earlier: 
     # A key of the user's own has no meaning in the file unless a reference to it is recorded.
     referred_to = [str(entry.get("was")).strip("${}").partition(".")[0] for entry in derived.values()]
     unused = [key for key in config.model_extra or {} if key not in referred_to]
-    return {**{key: value for key, value in values.items() if key not in unused}, "derived": derived}
+    kept = {key: value for key, value in values.items() if key not in unused}
+    # A copy, or YAML would write a list once under an anchor, and editing it would edit its record too.
+    return {**kept, "derived": as_plain(derived)}
 
 
 def unedited(derived: Derived, values: Mapping[str, Any]) -> Derived:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictBool
 
 from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.config.sections import Section, Settings
@@ -150,8 +150,8 @@ class TrainConfig(Settings):
     """The Python modules of other projects that a checkpoint may import."""
     compile: bool | str = False
     """`true`, `auto` (on a GPU that can), `reduce-overhead` (CUDA graphs), or a backend of `torch.compile`."""
-    activation_checkpointing: bool = False
-    """Saves memory by running each block's forward pass a second time."""
+    activation_checkpointing: StrictBool | Fraction = False
+    """Saves memory by running each block's forward pass a second time. A fraction does so for that share of them."""
     fp16_loss_scale: PositiveFloat = 65536
     """Where the dynamic loss scale of `16-mixed` starts."""
     tf32: bool = True
@@ -199,6 +199,6 @@ class PlanConfig(Settings):
     card: str | None = None
     """`h100`, `a100`, `rtx4090`, `rtx3060` and others, or `cpu`; by default this machine's device."""
     fit: bool = False
-    """Finds the cheapest settings that fit and keep the global batch, and prints the command."""
+    """Finds the fastest settings that fit and keep the global batch, and prints the command."""
     out: Path | None = None
     """A JSON file for the plan, which is printed either way."""

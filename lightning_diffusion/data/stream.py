@@ -134,4 +134,5 @@ class Examples(ABC):
 
     def batch(self, plan: BatchPlan) -> Batch:
         keys = torch.tensor(plan.keys)
-        return Batch(self.load(plan.indices, ExampleRandom(keys)), plan, keys)
+        with torch.autocast("cpu", enabled=False):  # Evaluation loads its batches under the model's autocast.
+            return Batch(self.load(plan.indices, ExampleRandom(keys)), plan, keys)

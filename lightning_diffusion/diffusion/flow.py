@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_diffusion.config.build import TimeShift
-from lightning_diffusion.diffusion.guidance import GuidableNetwork, Network, guided, per_example
+from lightning_diffusion.diffusion.guidance import GuidableNetwork, Guide, Network, guided, per_example
 from lightning_diffusion.diffusion.objective import Noised, SigmaObjective, for_each
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.diffusion.samplers import Denoised, NoiseLevel, SamplerOptions
@@ -93,6 +93,36 @@ class Flow(SigmaObjective):
             return self.sign * guided(network, options, level)(x, for_each(level.time, x))
 
         return integrate(velocity, noise.float(), self.times(options), options.solver)
+
+
+class CleanFlow(Flow):
+    """Flow matching with x-prediction, as in JiT (Li and He, 2025): the network predicts x₀, and the loss is in v.
+
+    Images lie near a low-dimensional manifold and noise does not, so this also works when a patch has more values
+    than the network is wide. The velocity is (x_t − x₀)/max(t, 0.05).
+    """
+
+    least_time = 0.05
+
+    def __init__(self, mean: float = 0.8, deviation: float = 0.8) -> None:
+        super().__init__(mean, deviation)
+
+    def denoise(self, network: Network, x: Tensor, sigma: Tensor) -> Tensor:
+        sigma = sigma.float()
+        return network(x.float() / per_example(1 + sigma, x), sigma / (1 + sigma)).float()
+
+    def loss_weight(self, sigma: Tensor) -> Tensor:
+        return (sigma / (1 + sigma)).clamp_min(self.least_time) ** -2
+
+    def noised(self, clean: Tensor, noise: Tensor, random: ExampleRandom) -> Noised:
+        example = super().noised(clean, noise, random)
+        return example._replace(target=clean, weight=example.time.clamp_min(self.least_time) ** -2)
+
+    def sample(self, network: GuidableNetwork, noise: Tensor, options: FlowSampling) -> Tensor:
+        def velocity(x: Tensor, time: Tensor, guide: Guide | None) -> Tensor:
+            return (x - network(x, time, guide)) / per_example(time.clamp_min(self.least_time), x)
+
+        return super().sample(velocity, noise, options)
 
 
 def shifted(u: Tensor, mu: float) -> Tensor:

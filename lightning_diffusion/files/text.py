@@ -13,7 +13,14 @@ from lightning_diffusion.errors import UserError
 
 MAX_JSON_BYTES = 2**30
 
-_EMPTY_FILES = (b"", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_EMPTY_FILES = (
+    b"",
+    codecs.BOM_UTF8,
+    codecs.BOM_UTF16_LE,
+    codecs.BOM_UTF16_BE,
+    codecs.BOM_UTF32_LE,
+    codecs.BOM_UTF32_BE,
+)
 _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19\x1b]")  # No text has these, but UTF-8 would let them pass.
 
 logging.getLogger("bs4.dammit").setLevel(logging.ERROR)

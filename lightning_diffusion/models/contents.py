@@ -11,6 +11,7 @@ import numpy as np
 
 from lightning_diffusion.cache.hashing import Arrays, cached, digest, file_stamp
 from lightning_diffusion.models.pretrained import MINIATURES, read_first
+from lightning_diffusion.models.weight_source import weight_source
 from lightning_diffusion.runtime.progress import progress_bar
 
 # diffusers' names and transformers', in the order in which they are preferred.
@@ -66,5 +67,9 @@ def weights_hash(name: str, key: str, subfolders: Sequence[str | None] = (None,)
     """Returns a hash of the weights that the setting `key` names, from the first of `subfolders` that has any."""
     if name in MINIATURES:
         return name
-    files = [Path(name)] if Path(name).is_file() else read_first(weight_files, name, key, subfolders)[0]
-    return digest(*map(file_hash, files))
+
+    def of_files() -> str:
+        files = [Path(name)] if Path(name).is_file() else read_first(weight_files, name, key, subfolders)[0]
+        return digest(*map(file_hash, files))
+
+    return weight_source().content_hash(name, of_files)

@@ -115,6 +115,12 @@ class FrozenBase:
                     layer.fetch = partial(swapper.fetch, index, start, stop)
         self.is_loaded, self.lazy = True, None
 
+    def use_int8_products(self, used: bool) -> None:
+        """Decides for a loaded int8 base what each layer would otherwise ask of its device."""
+        for layer in self.network.modules():
+            if isinstance(layer, PackedLinear):
+                layer.int8_products = used
+
     def load_whole(self) -> None:
         """Loads the base neither quantised nor swapped, as merging an adapter needs it."""
         if self.is_loaded and self.is_packed:

@@ -11,7 +11,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Quantization = Literal["none", "int8", "fp8", "nf4"]
+from lightning_diffusion.models.frozen import without_autocast
+from lightning_diffusion.models.int8 import rotate
+
+Quantization = Literal["none", "int8", "int8_weights", "fp8", "nf4"]
 
 _ALIGNMENT = 256
 _VALUES_AT_ONCE = 2**22  # Quantising takes several float32 copies of what it is given.
@@ -52,7 +55,7 @@ class Packing:
             start += _aligned(count * dtype.itemsize)
         return parts
 
-    def pack(self, weight: Tensor) -> Tensor:
+    def pack(self, weight: Tensor, rotation: Tensor | None = None) -> Tensor:
         packed = torch.zeros(self.size, dtype=torch.uint8, device=weight.device)
         if weight.is_meta:
             return packed
@@ -63,7 +66,9 @@ class Packing:
         step = max(1, _VALUES_AT_ONCE // self.columns)
         places = (part.view(self.rows, -1).split(step) for part in (values, rest[0]))
         for rows, *wanted in zip(weight.split(step), *places, strict=True):
-            found = self._quantized(rows.float().contiguous())
+            exact = rows.float().contiguous()
+            with without_autocast(weight.device):
+                found = self._quantized(exact if rotation is None else rotate(exact, rotation))
             for place, part in zip([*wanted, *rest[1:]], found, strict=True):
                 place.copy_(part.view_as(place))
         return packed
@@ -80,6 +85,11 @@ class Packing:
         else:  # Without a floor, a row of zeros would be divided by zero.
             scaled = Float8Tensor.from_hp(rows, granularity=PerRow(), hp_value_lb=1e-12)
         return scaled.qdata, scaled.scale
+
+    def values_and_scales(self, packed: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns views of an 8-bit matrix and of its rows' scales."""
+        values, scales = self._parts(packed)
+        return values.view(self.rows, self.columns), scales
 
     def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
         """Returns the matrix in `dtype`. If it is unquantised and already of that dtype, it is a view of `packed`."""

@@ -36,6 +36,10 @@ class WeightSource:
         """Returns the encoder to use in the place of a `FlowTextEncoder`: here, that encoder itself."""
         return encoder
 
+    def content_hash(self, name: str, of_files: Callable[[], str]) -> str:
+        """Returns the hash that identifies the weights of the model `name`."""
+        return of_files()
+
     def trained_model(self, path: Path, load: Callable[[], Any]) -> Any:
         """Returns a model that an earlier run has trained."""
         return load()

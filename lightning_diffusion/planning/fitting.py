@@ -1,4 +1,4 @@
-"""Finding the cheapest settings under which a run fits its GPU, with the same global batch size."""
+"""Finding the fastest settings under which a run fits its GPU, with the same global batch size."""
 
 import math
 from bisect import bisect_left
@@ -12,23 +12,70 @@ from lightning_diffusion.training.module import DiffusionModule
 
 Overrides = dict[str, Any]  # by dotted key
 
+# Peak rates leave out the passes that round and rescale, so int8 must save more than a little arithmetic.
+_WORTHWHILE = 0.7
 _SAMPLING_BATCHES = ("callbacks.previews.batch_size", "callbacks.fid.batch_size")
 
 
-def cheapest_fit(
+def fastest_fit(
+    estimate: Callable[[Overrides], Estimate],
+    settings: Mapping[str, Any],
+    module: DiffusionModule,
+    placement: Placement,
+    precision: str,
+    may_quantize: bool,
+) -> Overrides | None:
+    """Returns the overrides that make the run fit and take the least time, or None.
+
+    Args:
+        settings: The run's, by dotted key.
+        may_quantize: Whether a frozen base may be quantised for the speed of int8 products, even if it fits without.
+    """
+    start: Overrides = {}
+    if may_quantize and module.frozen_base and module.frozen_base.quantize == "none" and precision != "fp8":
+        quantized = {"model.quantize": "int8"}
+        if estimate(quantized).least_step_seconds < _WORTHWHILE * estimate({}).least_step_seconds:
+            start = quantized
+
+    def from_start(overrides: Overrides) -> Estimate:
+        return estimate({**start, **overrides})
+
+    found = _cheapest_fit(from_start, settings, module, placement, precision)
+    if found is None:
+        return None
+    found = {**start, **found}
+    if recomputed := found.get("activation_checkpointing", settings["activation_checkpointing"]):
+        found["activation_checkpointing"] = _least_recomputation(estimate, found, recomputed)
+    return {key: value for key, value in found.items() if settings.get(key) != value}
+
+
+def _least_recomputation(
+    estimate: Callable[[Overrides], Estimate], found: Overrides, enough: bool | float
+) -> bool | float:
+    """Returns the smallest share of checkpointed blocks, in tenths, with which the run fits."""
+    shares = [False, *(tenths / 10 for tenths in range(1, 10) if tenths / 10 < enough), enough]
+
+    def fits(share: bool | float) -> bool:
+        return estimate({**found, "activation_checkpointing": share}).fits
+
+    if fits(False):
+        return False
+    return shares[bisect_left(shares, True, 1, len(shares) - 1, key=fits)]
+
+
+def _cheapest_fit(
     estimate: Callable[[Overrides], Estimate],
     settings: Mapping[str, Any],
     module: DiffusionModule,
     placement: Placement,
     precision: str,
 ) -> Overrides | None:
-    """Returns the cheapest overrides that make the run fit, or None. `settings` are the run's, by dotted key.
+    """Returns the first overrides that make the run fit, of those that cost more and more time.
 
     Smaller batches add no FLOPs, so they are tried before each costlier way to save memory.
     """
     if estimate({}).fits:
-        faster = {"activation_checkpointing": False}
-        return faster if settings["activation_checkpointing"] and estimate(faster).fits else {}
+        return {}
 
     def new(overrides: Overrides) -> Overrides:
         return {key: value for key, value in overrides.items() if settings.get(key) != value}

@@ -16,6 +16,7 @@ from lightning_diffusion.data.stream import Batch, BatchPlan
 from lightning_diffusion.errors import UserError, first_line
 from lightning_diffusion.models.frozen import unloading
 from lightning_diffusion.planning.autocast import cuda_autocast_rules
+from lightning_diffusion.planning.cards import Card
 from lightning_diffusion.planning.tracing import CARD, Tracer
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.module import DiffusionModule
@@ -39,15 +40,17 @@ class Rehearsal:
     """A dry run of a module built on the meta device. With `sharded`, weights have the dtype that FSDP computes in."""
 
     def __init__(
-        self, module: DiffusionModule, data: DiffusionData, precision: str, max_steps: int, gpu: bool, sharded: bool
+        self, module: DiffusionModule, data: DiffusionData, precision: str, max_steps: int, card: Card, sharded: bool
     ) -> None:
-        self.module, self.data, self.gpu, self.tracer = module, data, gpu, Tracer()
+        self.module, self.data, self.gpu, self.tracer = module, data, card.is_gpu, Tracer()
         self.step, self.preview = cache(self._step), cache(self._preview)
         # fp8 keeps copies that are half the size of bf16's, so those are an upper bound.
         self.precision = precision_plugin("bf16-mixed" if precision == "fp8" else precision, "cpu")
         quiet: dict[str, Any] = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
         module.trainer = Trainer(accelerator="cpu", plugins=self.precision, max_steps=max_steps, **quiet)
         module.setup("fit")
+        if module.frozen_base:
+            module.frozen_base.use_int8_products(card.int8_tops is not None)
         if precision == "fp8":
             refuse_packed_base(module)
         self.precision.convert_module(module)

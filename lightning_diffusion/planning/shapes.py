@@ -85,6 +85,8 @@ def _outcome(operator: Any, args: Any, names: tuple[str, ...], values: Any) -> O
     if packet in _ATTENTION:
         place, products = _ATTENTION[packet]
         flops = 2 * products * args[place].numel() * args[place + 1].shape[2]
+    elif packet is aten._int_mm:
+        flops = 2 * args[0].numel() * args[1].shape[1]
     elif packet in flop_registry:
         flops = flop_registry[packet](*args, **kwargs, out_val=result)
     return Outcome(_described(result), flops)

@@ -53,6 +53,9 @@ class _Weightless(Architectures):
     def text_encoder(self, encoder: FlowTextEncoder) -> FlowTextEncoder:
         return _LongestText(encoder.family, encoder.width)
 
+    def content_hash(self, name: str, of_files: Callable[[], str]) -> str:
+        return digest("without weights", name)
+
     def trained_model(self, path: Path, load: Callable[[], Any]) -> Any:
         return None if path == Path(ASSUMED_BASE) else load()
 

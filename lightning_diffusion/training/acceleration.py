@@ -1,6 +1,7 @@
 """Compilation and activation checkpointing, applied from outside and in place, so that weights keep their names."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -20,10 +21,10 @@ _CUDA_GRAPHS = "reduce-overhead"
 M = TypeVar("M", bound=DiffusionModule)
 
 
-def accelerate(module: M, *, compile: bool | str = False, activation_checkpointing: bool = False) -> M:
+def accelerate(module: M, *, compile: bool | str = False, activation_checkpointing: bool | float = False) -> M:
     """Applies activation checkpointing and compilation to a `DiffusionModule`'s blocks."""
     if activation_checkpointing:
-        recompute_activations(module.checkpointed_blocks or module.blocks())
+        recompute_activations(module.checkpointed_blocks or module.blocks(), activation_checkpointing)
     if compile:
         swapped = module.frozen_base.swapped if module.frozen_base else []  # Their copies cannot be part of a graph.
         blocks = [block for block in module.blocks() if block not in swapped]
@@ -31,9 +32,13 @@ def accelerate(module: M, *, compile: bool | str = False, activation_checkpointi
     return module
 
 
-def recompute_activations(blocks: Iterable[nn.Module]) -> None:
-    """Turns on activation checkpointing, which keeps only each block's inputs for the backward pass."""
-    for block in blocks:
+def recompute_activations(blocks: Iterable[nn.Module], share: float = 1.0) -> None:
+    """Turns on activation checkpointing, which keeps only a block's inputs, for the first `share` of the blocks.
+
+    The backward pass has then freed the other blocks' activations before it recomputes any.
+    """
+    blocks = list(blocks)
+    for block in blocks[: math.ceil(round(share * len(blocks), 6))]:
         block.forward = _recomputed(block.forward)
 
 

@@ -7,7 +7,7 @@ from diffusers import DPMSolverMultistepScheduler, EDMDPMSolverMultistepSchedule
 from lightning_diffusion import ExampleRandom
 from lightning_diffusion.diffusion.edm import EDM
 from lightning_diffusion.diffusion.edm_sampler import EDMSampling
-from lightning_diffusion.diffusion.flow import Flow, FlowSampling, flow_times
+from lightning_diffusion.diffusion.flow import CleanFlow, Flow, FlowSampling, flow_times
 
 NOISE = torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0))
 
@@ -16,7 +16,7 @@ def network(x, time, guide=None):
     return torch.tanh(x + time.view(-1, 1, 1, 1))
 
 
-@pytest.mark.parametrize("objective", [EDM(), Flow(), Flow(time_scale=10, data_at_one=True)])
+@pytest.mark.parametrize("objective", [EDM(), Flow(), CleanFlow(), Flow(time_scale=10, data_at_one=True)])
 def test_the_loss_is_the_denoisers_weighted_error(objective):
     random, clean = ExampleRandom(torch.arange(2)), NOISE.flip(0).sin()
     sigma = objective.draw_sigma(random)
@@ -65,3 +65,15 @@ def test_guidance_is_asked_for_only_within_its_interval():
 
     Flow().sample(noting, NOISE, FlowSampling(steps=4, guidance=2, guidance_interval=(0.3, 0.75)))
     assert guided == [0.75, 0.5]
+
+
+@pytest.mark.parametrize("solver", ["heun", "dpmpp_2m"])
+def test_predicting_the_clean_image_samples_a_gaussian(solver):
+    """For data from N(0, s²), the best estimate of x₀ is (1 − t)·s²·x / ((1 − t)²·s² + t²), and ε flows to s·ε."""
+
+    def best(x, time, guide):
+        t = time.view(-1, 1, 1, 1)
+        return (1 - t) * 4 * x / ((1 - t) ** 2 * 4 + t**2)
+
+    found = CleanFlow().sample(best, NOISE, FlowSampling(steps=20, solver=solver))
+    torch.testing.assert_close(found, 2 * NOISE, rtol=0.02, atol=0)

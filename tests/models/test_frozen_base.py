@@ -89,6 +89,7 @@ def gradients(family, count=8, **settings):
     return torch.cat([weight.grad.flatten() for weight in trainable_parameters(module).values()]).double()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_over_a_quantised_base(family):
     plain = gradients(family)
@@ -99,6 +100,7 @@ def test_gradients_over_a_quantised_base(family):
     assert 1 > cosines["int8"] >= 0.999 and cosines["int8"] > cosines["fp8"] > cosines["nf4"] > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
     "settings", [{"quantize": "int8"}, {"count": 1}, {"adapter": "dora", "half_precision_base": True}]
@@ -107,6 +109,7 @@ def test_swapping_changes_no_bit_of_a_gradient(family, settings):
     assert torch.equal(gradients(family, **settings), gradients(family, **settings, swap_blocks=4))
 
 
+@pytest.mark.slow
 @each(FROZEN)
 def test_swapping_changes_no_bit_of_a_run_or_a_sample(user, tmp_path):
     assert_same_run(run := user.train(tmp_path / "run", "model.swap_blocks=3"), user.finished)
@@ -119,6 +122,7 @@ def test_swapping_changes_no_bit_of_a_run_or_a_sample(user, tmp_path):
     assert "is more than the model's" in refusal(user.train, tmp_path / "many", "model.swap_blocks=99")
 
 
+@pytest.mark.slow
 @each(FROZEN)
 def test_a_quantised_run_tracks_the_plain_one_and_merges_into_the_whole_base(user, tmp_path):
     run = user.train(tmp_path / "run", "model.quantize=int8", "trainer.max_steps=2")
@@ -163,6 +167,7 @@ def test_any_order_of_requests_gives_the_right_bytes_and_a_known_one_arrives_ear
     assert late == 0 and copies == [2, 3, 4, 2, 1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["flow_finetune", "ultratex"])
 def test_the_text_encoder_is_gone_before_the_transformer_is_read(
     recipe, captioned, assets, meshes, tmp_path, monkeypatch, request

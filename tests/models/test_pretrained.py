@@ -92,6 +92,7 @@ def miniatures_made_by_rank_one():
     return [Path(folder, "text_encoder", "model.safetensors").is_file() for folder in folders]
 
 
+@pytest.mark.slow
 def test_any_rank_may_be_the_one_that_fills_the_cache(tmp_path):
     assert in_a_fork(miniatures_made_by_rank_one, LIGHTNING_DIFFUSION_CACHE=str(tmp_path)) == [True] * 3
 

@@ -13,7 +13,7 @@ from lightning_diffusion import MaskDiTData, load_model
 from lightning_diffusion.data.stream import BatchPlan
 from lightning_diffusion.planning.cards import CARDS, Card, listed_card
 from lightning_diffusion.runtime.hardware import peak_memory_mb, resident_bytes
-from tests.conformance.recipes import VARIANTS, each
+from tests.conformance.recipes import each_and_its_variants
 from tests.conftest import unavailable
 from tests.forks import in_a_fork
 from tests.running import TINY, checkpoint, command, files_of, metrics, planned, refusal, series, train
@@ -22,7 +22,7 @@ MIB = 1024  # in a GiB
 WIDE = [*TINY, "model.width=256", "model.depth=4", "data.resolution=32", "data.batch_size=48", "eval_every=6"]
 
 
-@each(VARIANTS)
+@each_and_its_variants("slow")
 def test_the_state_and_the_checkpoint_are_a_real_runs_and_nothing_is_written(user, tmp_path):
     plan = planned(tmp_path, *user.words("train", tmp_path / "run", "eval_every=2")[1:])
     parts, saved = plan["parts_gib"], checkpoint(user.finished)
@@ -46,6 +46,7 @@ def test_flops_are_those_that_torch_counts_in_a_real_step_and_give_the_least_tim
     assert (plan["precision"], planned(tmp_path, *TINY, "card=V100")["precision"]) == ("bf16-mixed", "16-mixed")
 
 
+@pytest.mark.slow
 def test_fsdp_divides_the_state_within_a_node_or_over_all(tmp_path):
     def state(*words):
         parts = planned(tmp_path, *WIDE, "card=h100", "trainer.devices=4", "trainer.num_nodes=2", *words)["parts_gib"]
@@ -67,6 +68,7 @@ def test_another_optimizers_state(tmp_path, optimizer):
     assert MIB * (parts["weights"] + parts["optimizer"] + parts["ema"]) == pytest.approx(held, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_mask_schedule_is_planned_at_its_least_masking(tmp_path):
     peaks = [
         planned(tmp_path, *WIDE, word)["peak_memory_gib"]
@@ -80,6 +82,7 @@ def with_room_for(gib, monkeypatch):
     return ["card=toy", "fit=true"]
 
 
+@pytest.mark.slow
 def test_fit_takes_the_largest_batch_that_fits_and_its_command_gives_the_same_run(tmp_path, monkeypatch):
     words = [*WIDE, "trainer.precision=32", "trainer.max_steps=2", "eval_every=0", f"run_dir={tmp_path / 'a b'}"]
     room = planned(tmp_path, *words, "card=h100", "data.batch_size=13")["peak_memory_gib"]
@@ -89,10 +92,11 @@ def test_fit_takes_the_largest_batch_that_fits_and_its_command_gives_the_same_ru
     assert series(tmp_path / "a b") == pytest.approx(series(train(tmp_path / "whole", *words[:-1])), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_fit_shards_only_when_nothing_cheaper_will_do(tmp_path, monkeypatch, capsys):
     words = [*WIDE, "trainer.devices=8", "data.batch_size=1", "eval_every=0", "model.depth=16"]
     recomputed = planned(tmp_path, *words, "card=h100", "activation_checkpointing=true")["peak_memory_gib"]
-    for share, wanted in ((1.01, ["activation_checkpointing=true"]), (0.6, ["trainer.strategy=fsdp"])):
+    for share, wanted in ((1.01, ["activation_checkpointing=0.8"]), (0.6, ["trainer.strategy=fsdp"])):
         assert planned(tmp_path, *words, *with_room_for(share * recomputed, monkeypatch))["overrides"] == wanted
     hopeless = planned(tmp_path, *words, *with_room_for(1e-4, monkeypatch))
     assert (hopeless["fits"], hopeless["overrides"]) == (False, []) and "No setting" in capsys.readouterr().out
@@ -101,7 +105,7 @@ def test_fit_shards_only_when_nothing_cheaper_will_do(tmp_path, monkeypatch, cap
 def test_fit_drops_activation_checkpointing_on_a_card_that_does_not_need_it(tmp_path, monkeypatch):
     words = [*WIDE, "eval_every=0", "activation_checkpointing=true"]
     peak = planned(tmp_path, *words, "card=h100", "activation_checkpointing=false")["peak_memory_gib"]
-    for share, wanted in ((1.01, ["activation_checkpointing=false"]), (0.99, [])):
+    for share, wanted in ((1.01, ["activation_checkpointing=false"]), (0.99, ["activation_checkpointing=0.1"])):
         assert planned(tmp_path, *words, *with_room_for(share * peak, monkeypatch))["overrides"] == wanted
 
 
@@ -110,7 +114,10 @@ def test_fit_takes_a_whole_fine_tune_to_bf16_weights_before_it_offloads(tmp_path
     words = ["experiment=sd15_lora", "model.adapter=none", "data.batch_size=1", "eval_every=0", "callbacks.ema=null"]
     words += ["activation_checkpointing=true", "model.half_precision_base=false"]
     room = 1.01 * planned(tmp_path, *words, "card=h100", "trainer.precision=bf16-true")["peak_memory_gib"]
-    assert planned(tmp_path, *words, *with_room_for(room, monkeypatch))["overrides"] == ["trainer.precision=bf16-true"]
+    assert planned(tmp_path, *words, *with_room_for(room, monkeypatch))["overrides"] == [
+        "trainer.precision=bf16-true",
+        "activation_checkpointing=0.9",
+    ]
 
 
 def test_fit_shards_across_nodes_that_have_one_card_each(tmp_path, monkeypatch):
@@ -118,6 +125,23 @@ def test_fit_shards_across_nodes_that_have_one_card_each(tmp_path, monkeypatch):
     room = 0.5 * planned(tmp_path, *words, "card=h100")["peak_memory_gib"]
     overrides = planned(tmp_path, *words, *with_room_for(room, monkeypatch))["overrides"]
     assert overrides == ["trainer.strategy=fsdp", "fsdp.hybrid=false"]
+
+
+@pytest.mark.slow
+def test_fit_spends_spare_memory_on_less_recomputation(tmp_path, monkeypatch):
+    words = [*WIDE, "data.batch_size=1", "eval_every=0", "model.depth=16"]
+    half = planned(tmp_path, *words, "card=h100", "activation_checkpointing=0.5")["peak_memory_gib"]
+    plan = planned(tmp_path, *words, *with_room_for(1.0002 * half, monkeypatch))
+    assert plan["overrides"] == ["activation_checkpointing=0.5"]
+
+
+@pytest.mark.slow
+def test_fit_quantises_where_int8_is_faster_unless_the_user_has_chosen(tmp_path):
+    words = ["experiment=flux2_klein_lora", "data.resolution=256", "eval_every=0", "fit=true"]
+    fast, chosen = (planned(tmp_path, *words, "card=rtx4090", *more) for more in ([], ["model.quantize=none"]))
+    assert fast["overrides"] == ["model.quantize=int8", "activation_checkpointing=false"]
+    assert chosen["overrides"] == planned(tmp_path, *words, "card=h100")["overrides"] == fast["overrides"][1:]
+    assert fast["flops_per_step"] == pytest.approx(chosen["flops_per_step"], rel=0.06)  # The rotations add a little.
 
 
 def test_a_run_must_also_fit_the_host_if_that_is_known(tmp_path, monkeypatch, capsys):

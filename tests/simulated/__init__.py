@@ -17,10 +17,10 @@ needs_cuda_build = pytest.mark.skipif(
 needs_real_gpu = pytest.mark.skipif("SIMULATED_GPU" in os.environ, reason="the simulated GPU has no compiler or NCCL")
 
 
-def simulate(values=True):
+def simulate(values=True, capability=(9, 0)):
     """Without `values`, tensors have only shapes, so a model of any size fits."""
     from tests.simulated import driver, product, tensors
 
-    driver.pretend()
+    driver.pretend(capability)
     tensors.install(values)
     product.adapt(values)

@@ -15,6 +15,8 @@ def with_values(func, args, kwargs):
     if torch.is_autocast_enabled("cpu"):
         with torch.autocast("cpu", enabled=False):
             return with_values(func, args, kwargs)
+    if operator is aten._int_mm:
+        _check_integer_product(*args)
     if operator in _CUDA_ONLY:
         return decomposition_table[func](*args, **kwargs)
     if operator in (aten._softmax, aten._log_softmax) and args[2]:  # Only CUDA widens as it goes.
@@ -24,6 +26,14 @@ def with_values(func, args, kwargs):
     if operator in _PRODUCTS and args[0].itemsize == 2:
         return _accumulated_in_float32(func, args, kwargs)
     return func(*args, **kwargs)
+
+
+def _check_integer_product(left, right):
+    """CUDA's own rules on shapes, and the one layout that cuBLASLt's integer kernels take on every GPU."""
+    if len(left) <= 16 or left.shape[1] % 8 or right.shape[1] % 8:
+        raise RuntimeError(f"CUDA's _int_mm cannot multiply {tuple(left.shape)} by {tuple(right.shape)}")
+    if not (left.is_contiguous() and right.t().is_contiguous()):
+        raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
 
 
 def _accumulated_in_float32(func, args, kwargs):

@@ -10,10 +10,10 @@ from lightning_diffusion.commands.resolve import resolve
 from lightning_diffusion.config.arguments import to_overrides
 from lightning_diffusion.config.build import build
 from lightning_diffusion.config.compose import compose
-from lightning_diffusion.config.search_path import choices
 from lightning_diffusion.config.verbs import OPEN_KEYS
 from lightning_diffusion.planning.weightless import without_weights
 from lightning_diffusion.training.weights import stored_state
+from tests.conformance.recipes import experiments
 from tests.forks import in_a_fork
 from tests.running import command, metrics, planned
 from tests.simulated import needs_cuda_build, simulate
@@ -25,7 +25,7 @@ def on_the_device(*words):
     """The peak in GiB."""
     from lightning_diffusion.commands import model_choice, train
 
-    simulate(values=False)
+    simulate(values=False, capability=(8, 6) if "model.quantize=int8" in words else (9, 0))
     for module, name in ((train, "build_module"), (model_choice, "load_model")):
         setattr(module, name, on_meta(getattr(module, name)))
     with without_weights():
@@ -56,7 +56,7 @@ SMALL_CARDS = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in choices("experiment") if name not in SMALL_CARDS])
+@pytest.mark.parametrize("name", experiments(without=SMALL_CARDS))
 def test_an_experiment_fits_as_planned(name, tmp_path):
     card = "rtx3060" if name == "sdxl_lora" else "h100"
     plan, peak = planned(tmp_path, f"experiment={name}", f"card={card}"), trained(tmp_path, name)
@@ -69,9 +69,12 @@ def test_an_experiment_fits_as_planned(name, tmp_path):
     ("name", "words", "card", "gib"),
     [
         ("maskdit_imagenet256", [], "rtx4090", 24),
-        *((name, [], *card) for name, card in SMALL_CARDS.items()),
-        pytest.param("krea2_lora", [], "rtx3060", 12, marks=pytest.mark.quality),
-        pytest.param("sdxl_lora", ["model.half_precision_base=false"], "rtx3060", 12, marks=pytest.mark.quality),
+        *(
+            pytest.param(name, [], *card, marks=[] if "klein" in name else [pytest.mark.thorough])
+            for name, card in SMALL_CARDS.items()
+        ),
+        pytest.param("krea2_lora", [], "rtx3060", 12, marks=pytest.mark.thorough),
+        pytest.param("sdxl_lora", ["model.half_precision_base=false"], "rtx3060", 12, marks=pytest.mark.thorough),
     ],
 )
 def test_what_fit_finds_does_fit(name, words, card, gib, tmp_path):
@@ -82,7 +85,7 @@ def test_what_fit_finds_does_fit(name, words, card, gib, tmp_path):
     assert peak < gib - 1 and plan["peak_memory_gib"] == pytest.approx(peak, rel=0.15)
 
 
-@pytest.mark.parametrize("adapter", ["lora", pytest.param("none", marks=pytest.mark.quality)])
+@pytest.mark.parametrize("adapter", ["lora", pytest.param("none", marks=pytest.mark.thorough)])
 def test_sdxl_samples_within_10_gib(adapter, tmp_path):
     config = resolve(
         compose("train", to_overrides(["experiment=sdxl_lora", f"model.adapter={adapter}"], OPEN_KEYS["train"]))

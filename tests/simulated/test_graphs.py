@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lightning_diffusion.config.compose import compose
-from lightning_diffusion.config.search_path import choices
 from lightning_diffusion.runtime.ragged import ON_HOST
+from tests.conformance.recipes import experiments
 from tests.forks import in_a_fork
 from tests.simulated import needs_cuda_build
 from tests.simulated.driver import pretend
@@ -69,7 +69,7 @@ def on_cuda(tensor):
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
 
 
-@pytest.mark.parametrize("name", choices("experiment"))
+@pytest.mark.parametrize("name", experiments())
 def test_no_block_breaks_its_graph(name):
     kinds, graphs, breaks = in_a_fork(compile_one_block_of_each_kind, name, HF_HUB_OFFLINE="1")
     assert not breaks and graphs >= kinds

@@ -26,7 +26,12 @@ def shared_memory_of_attention(capability, tile):
 
 
 @pytest.mark.parametrize(
-    ("capability", "tile"), [*((capability, []) for capability in SHARED_MEMORY), ((8, 9), [128])], ids=str
+    ("capability", "tile"),
+    [
+        ((8, 9), [128]),
+        *(pytest.param(one, [], marks=[] if one == (8, 6) else [pytest.mark.thorough]) for one in SHARED_MEMORY),
+    ],
+    ids=str,
 )
 def test_both_passes_fit(capability, tile):
     """Tiles of 128 are those of torch before 2.14."""

@@ -98,7 +98,8 @@ def cut_captions(items: Sequence[Item], tokenizer: Callable[..., object], limit:
         return []
     scope = digest("lengths", dataset, tokenizer_identity(tokenizer))
     counts = _remembered(scope, suspects, lambda text: str(count_tokens(tokenizer, text)))
-    return [item.name for item in items if any(int(counts.get(caption, 0)) > limit for caption in item.captions)]
+    cut = (item for item in items if any(int(counts.get(caption, 0)) > limit for caption in item.captions))
+    return list(dict.fromkeys(item.name for item in cut))
 
 
 def _remembered(scope: str, texts: Sequence[str], tokenize: Callable[[str], str]) -> dict[str, str]:

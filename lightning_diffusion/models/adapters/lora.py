@@ -30,14 +30,19 @@ class Adapter:
     def add_to(self, network: nn.Module, targets: Sequence[str], key: str = "model.adapter") -> None:
         """Freezes `network`, and adapts each layer whose name ends in one of `targets`, the setting `key`."""
         from peft import LoraConfig, inject_adapter_in_model
+        from peft.tuners import lora
+
+        from lightning_diffusion.models.adapters.fast_lora import FastLoraLinear
 
         settings = {"r": self.rank, "lora_alpha": self.alpha, "use_dora": self.dora}
         # peft's default initialisation is that of kohya's scripts: Kaiming-uniform A and zero B.
         config = LoraConfig(target_modules=_matching(network, targets, key), **settings)
         inject_adapter_in_model(config, network.requires_grad_(False), ADAPTER)
-        if self.dora:
-            for layer in adapted_layers(network).values():
+        for layer in adapted_layers(network).values():
+            if self.dora:
                 layer.lora_variant[ADAPTER] = CompilableDoRA(layer.lora_variant[ADAPTER])
+            elif type(layer) is lora.Linear:
+                layer.__class__ = FastLoraLinear
         for parameter in network.parameters():
             if parameter.requires_grad:  # peft gives adapters their base's precision, in which small updates vanish.
                 parameter.data = parameter.data.float()

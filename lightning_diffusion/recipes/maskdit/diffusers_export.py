@@ -40,7 +40,7 @@ def write_pipeline(module: Any, out: Path) -> None:
         "scheduler": scheduler,
         "vae": module.codec.autoencoder and module.codec.autoencoder.network,
     }
-    stored = {key: settings[key] for key in ("objective", "latent_scale", "latent_shift")}
+    stored = {key: settings[key] for key in ("objective", "prediction", "latent_scale", "latent_shift")}
     stored["class_names"] = settings.class_names or []
 
     passes = 2 * sampling.steps - 1 if sampling.solver in ("heun", "midpoint") else sampling.steps

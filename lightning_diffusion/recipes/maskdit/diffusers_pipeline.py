@@ -21,12 +21,12 @@ class MaskDiTPipeline(DiffusionPipeline):
         class_names: Any = (),  # diffusers warns of generic annotations here.
         latent_scale: Any = (1.0,),
         latent_shift: Any = (0.0,),
+        prediction: str = "velocity",
     ) -> None:
         super().__init__()
         self.register_modules(transformer=transformer, scheduler=scheduler, vae=vae)
-        self.register_to_config(
-            objective=objective, class_names=class_names, latent_scale=latent_scale, latent_shift=latent_shift
-        )
+        self.register_to_config(objective=objective, prediction=prediction, class_names=class_names)
+        self.register_to_config(latent_scale=latent_scale, latent_shift=latent_shift)
 
     @torch.no_grad()
     def __call__(
@@ -62,6 +62,8 @@ class MaskDiTPipeline(DiffusionPipeline):
                 )
             if copies > 1:
                 output = output[len(x) :].lerp(output[: len(x)], guidance_scale)
+            if self.config.prediction == "clean":
+                output = (x - output) / time.clamp_min(0.05)
             x = scheduler.step(output, timestep, x).prev_sample
         if output_type == "latent":
             return ImagePipelineOutput(x)

@@ -14,7 +14,7 @@ from lightning_diffusion.config.build import Fraction
 from lightning_diffusion.config.sections import Section
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.edm import EDM
-from lightning_diffusion.diffusion.flow import Flow
+from lightning_diffusion.diffusion.flow import CleanFlow, Flow
 from lightning_diffusion.diffusion.guidance import per_example
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.files.images import from_pixels, to_pixels
@@ -89,6 +89,7 @@ class MaskDiTModule(ImageModule):
         rope: Adds two-dimensional rotary position embeddings.
         qk_norm: Normalises queries and keys.
         objective: `edm`, or `flow` for flow matching.
+        prediction: With `flow`, `clean` predicts the image instead of the `velocity`, which large patches need.
         noise_mean: The mean of ln σ in training; by default the objective's.
         noise_std: The standard deviation of ln σ in training; by default the objective's.
         mask_ratio: The fraction of patches dropped in training; 0.5 by default, or 0 for a network that cannot mask.
@@ -112,7 +113,7 @@ class MaskDiTModule(ImageModule):
     """
 
     sampling_type, defaults = MaskDiTSampling, _Defaults()
-    architecture_keys = (*_SHAPE_KEYS, "objective", "network")
+    architecture_keys = (*_SHAPE_KEYS, "objective", "prediction", "network")
     training_only = ("projector.",)
     free_keys = ("preset", "autoencoder", "class_names")
     derived_keys: ClassVar = {"preset": ("patch", *SIZE_KEYS)}
@@ -145,6 +146,7 @@ class MaskDiTModule(ImageModule):
         rope: bool = False,
         qk_norm: bool = False,
         objective: Literal["edm", "flow"] = "edm",
+        prediction: Literal["velocity", "clean"] = "velocity",
         noise_mean: Annotated[float, Field(ge=-5, le=5)] | None = None,
         noise_std: Annotated[PositiveFloat, Field(le=3)] | None = None,
         mask_ratio: MaskRatio | None = None,
@@ -190,7 +192,10 @@ class MaskDiTModule(ImageModule):
         check_ratios(shape.tokens, {"mask_ratio": max(mask_ratio, mask_ratio_min), "route_ratio": route_ratio})
         self.span = route_span(shape.depth, route_start, route_end) if route_ratio else None
         noise: dict[str, Any] = {"mean": noise_mean, "deviation": noise_std}
-        self.objective = (EDM if objective == "edm" else Flow)(**{k: v for k, v in noise.items() if v is not None})
+        if objective == "edm" and prediction == "clean":
+            raise UserError("model.prediction=clean needs model.objective=flow.")
+        kind = EDM if objective == "edm" else {"velocity": Flow, "clean": CleanFlow}[prediction]
+        self.objective = kind(**{key: value for key, value in noise.items() if value is not None})
         self.model = MaskDiT(shape, label_init) if own is None else own
         self.teacher = Teacher(repa_teacher, repa_width) if repa_weight else None
         if self.teacher:
@@ -363,7 +368,7 @@ class MaskDiTModule(ImageModule):
 
     def _load_weak(self, path: Path) -> nn.Module:
         weak = load_part(path, "weak_model", MaskDiTModule, "a MaskDiT model")
-        for key in ("objective", "channels", "resolution", "classes", "latent_scale", "latent_shift"):
+        for key in ("objective", "prediction", "channels", "resolution", "classes", "latent_scale", "latent_shift"):
             if weak.hparams[key] != self.hparams[key]:
                 raise UserError(
                     f"weak_model={path} has model.{key}={weak.hparams[key]}, and this model has {self.hparams[key]}."

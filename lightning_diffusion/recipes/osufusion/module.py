@@ -76,7 +76,7 @@ class OsuFusionModule(DiffusionModule):
         adapter: `lora` or `dora` on a `pretrained` base; `none` trains every weight.
         rank: The adapter's rank.
         alpha: The adapter's alpha; by default its rank.
-        quantize: `int8`, `fp8` or `nf4` for the frozen base.
+        quantize: Stores the frozen base as `int8`, which also multiplies in int8, `int8_weights`, `fp8` or `nf4`.
         swap_blocks: How many blocks of the frozen base stay in host memory between their uses.
     """
 

@@ -3,9 +3,9 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
@@ -64,6 +64,7 @@ class CaptionedData(DiffusionData):
         batch_size: The examples on each device. The default shrinks to fit a small dataset.
         num_workers: The data loader's processes. Their number does not affect the results.
         resolution: The side of the square images in pixels, and about the area of buckets; by default the model's.
+            With a list, each image is trained at each size, and validation and previews use the largest.
         buckets: Turns on aspect ratio bucketing, as in kohya's scripts.
         bucket_step: The step of a bucket's sides; 64 by default, and less below 256 px.
         bucket_min: The shortest side of a bucket; by default half of the resolution.
@@ -106,7 +107,7 @@ class CaptionedData(DiffusionData):
         *,
         batch_size: PositiveInt = 32,
         num_workers: NonNegativeInt = 0,
-        resolution: Side | None = None,
+        resolution: Side | Annotated[Sequence[Side], Field(min_length=1)] | None = None,
         buckets: bool = False,
         bucket_step: PositiveInt | None = None,
         bucket_min: PositiveInt | None = None,
@@ -137,7 +138,7 @@ class CaptionedData(DiffusionData):
     ) -> None:
         super().__init__(root, batch_size, num_workers, seed)
         check_encoding(encoding)
-        self.resolution, self.val_size, self.val_max = resolution, val_size, val_max
+        self.val_size, self.val_max = val_size, val_max
         self.cache_latents, self.cache_text = cache_latents, cache_text
         reading = ReaderOptions(
             caption_column=caption_column, image_column=image_column, caption_lines=caption_lines, encoding=encoding
@@ -157,7 +158,9 @@ class CaptionedData(DiffusionData):
         self.encoding = Encoding(encoded_cache())
         self.layout = ""
         self.batch_size, self.states_batch_size = self.source.batch_size() or batch_size, bool(self.source.batch_size())
-        self.resolution = self.source.resolution() or resolution
+        sides = self.source.resolution() or resolution
+        *self.smaller_resolutions, largest = sorted(set(sides)) if isinstance(sides, Sequence) else [sides]
+        self.resolution: int | None = largest
         if cache_latents and self.live_pictures:
             raise UserError("A cache would freeze data.random_crop. Set data.cache_latents=false, or leave it out.")
         if cache_text and self.rewrites_captions and self.can_encode_live:
@@ -189,8 +192,9 @@ class CaptionedData(DiffusionData):
 
     @property
     def framings(self) -> list[BucketSpec]:
-        own = [self.framing_for(subset.settings) for subset in self.source.subsets if not subset.is_prior]
-        return own or [self.framing]
+        own = [subset.settings for subset in self.source.subsets if not subset.is_prior] or [{}]
+        smaller = [{**settings, "resolution": side} for settings in own for side in self.smaller_resolutions]
+        return [self.framing_for(settings) for settings in [*own, *smaller]]
 
     @property
     def augmentations(self) -> list[Augmentation]:
@@ -231,8 +235,19 @@ class CaptionedData(DiffusionData):
         else:
             sides = self.held_out(len(train), partial(hashes_of, train))
             train, val = ([train[index] for index in indices] for indices in sides)
+        train = [*train, *(item for side in self.smaller_resolutions for item in self._at_resolution(train, side))]
         training = CaptionedExamples(train, self.framing, self.encoding, self.augmentation, repeat=True)
         return training, CaptionedExamples(val, self.framing, self.encoding) if val else None
+
+    def _at_resolution(self, items: Sequence[Item], side: int) -> Iterator[Item]:
+        """Yields a copy of each item for another resolution, with the other settings of its subset."""
+        resized: dict[SubsetTransform | None, SubsetTransform] = {None: self.transform_for({"resolution": side})}
+        for subset in self.source.subsets:
+            resized[self.transform_for(subset.settings)] = self.transform_for({**subset.settings, "resolution": side})
+        bucket = cache(BucketSpec.bucket)
+        for item in items:
+            transform = resized[item.transform]
+            yield replace(item, transform=transform, bucket=bucket(transform.framing, item.size))
 
     @property
     def training_items(self) -> Sequence[Item]:
@@ -251,8 +266,10 @@ class CaptionedData(DiffusionData):
 
     def summary(self) -> str:
         (train, val), items = self.splits, self.training_items
-        repeated = f" ({len(train.indices):,} with repeats)" if len(train.indices) != len(items) else ""
-        found = f"{len(items):,} training{repeated} and {len(val.indices) if val else 0:,} validation examples"
+        count = len(items) // (1 + len(self.smaller_resolutions))
+        why = "in an epoch, at all resolutions" if self.smaller_resolutions else "with repeats"
+        repeated = f" ({len(train.indices):,} {why})" if len(train.indices) != count else ""
+        found = f"{count:,} training{repeated} and {len(val.indices) if val else 0:,} validation examples"
         counts = Counter(item.bucket for item in items)
         sizes = ", ".join(f"{width}×{height}: {count:,}" for (width, height), count in sorted(counts.items()))
         if self.root is None:
@@ -294,7 +311,7 @@ class CaptionedData(DiffusionData):
     def extreme_batches(self, module: TextToImageModule) -> list[Mapping[str, Tensor]]:
         self.check_buckets(module.side_multiple)
         if self.assumed:
-            sizes = self.framing.sizes if self.framing.buckets else [self.framing.bucket((1, 1))]
+            sizes = [size for one in self.framings for size in (one.sizes if one.buckets else [one.bucket((1, 1))])]
         else:
             sizes = [item.bucket for item in self.training_items]
         extremes = dict.fromkeys(pick(sizes, key=math.prod) for pick in (max, min))

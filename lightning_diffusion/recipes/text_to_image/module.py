@@ -1,6 +1,7 @@
 """The module that the text-to-image recipes share: their loss, and their sampling with classifier-free guidance."""
 
 import logging
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -30,7 +31,7 @@ from lightning_diffusion.training.module import DiffusionModule
 
 log = logging.getLogger(__name__)
 
-_VALIDATION_PREVIEWS = 4
+_VALIDATION_PREVIEWS, _PREVIEW_STEPS = 4, 16
 _NO_CONDITIONS = ("pixels", "moments", "latents", "tokens", "token_mask", "captions", "loss_mask", "prior.")
 
 
@@ -233,17 +234,24 @@ class TextToImageModule(DiffusionModule):
     def write_samples(self, request: SampleRequest, sampling: Any) -> None:
         write_images(self, request, sampling, sample_notes(sampling, self.run.choices))
 
+    def preview_sampling(self) -> Any:
+        """Returns the previews' options. Unless `sample.steps` is set, they take fewer steps than `sample` would."""
+        sampling = self.sampling()
+        if "steps" in self.run.config.sample:
+            return sampling
+        return replace(sampling, steps=min(sampling.steps, _PREVIEW_STEPS))
+
     def preview(self, count: int, batch_size: int) -> Mapping[str, Tensor]:
+        data, sampling = self.run.data, self.preview_sampling()
         # Sharded ranks must all make the same number of passes.
-        grids = {"samples": preview_grid(self, self.sampling(), count, batch_size if self.family.takes_batches else 1)}
-        data, sampling = self.run.data, replace(self.sampling(), prompt=None)
+        grids = {"samples": preview_grid(self, sampling, count, batch_size if self.family.takes_batches else 1)}
 
         def draw(positions: Sequence[int]) -> Tensor:
             condition = self.condition(data.validation_batch(positions).to(self.device).tensors)
-            return self.decode(self._generate(positions, condition, sampling))
+            return self.decode(self._generate(positions, condition, replace(sampling, prompt=None)))
 
         if (held_out := data.splits[1]) is not None:
-            positions = range(min(_VALIDATION_PREVIEWS, len(held_out.indices)))
+            positions = range(min(_VALIDATION_PREVIEWS, math.ceil(count / 4), len(held_out.indices)))
             grids["validation"] = make_grid(torch.cat(list(ranks.map_batches(draw, positions, 1))))
         return grids
 

@@ -75,7 +75,7 @@ class UltraTexModule(Stage):
         published_sampling: For FLUX.2, samples with upstream's inference shift. `import` sets it.
         half_precision_base: Keeps the frozen base in bf16, and computes in bf16 whatever `trainer.precision` says.
         long_asset_tokens: An asset with more tokens runs in chunks, and keeps its blocks' inputs in host memory.
-        quantize: `int8`, `fp8` or `nf4` for the frozen base.
+        quantize: Stores the frozen base as `int8`, which also multiplies in int8, `int8_weights`, `fp8` or `nf4`.
         swap_blocks: How many blocks of the frozen base stay in host memory between their uses.
     """
 

@@ -51,7 +51,7 @@ class FlowFinetuneModule(TextToImageModule):
         alpha: The adapter's alpha; by default its rank.
         targets: The name endings of the layers to adapt; by default the main blocks' linear layers, except modulation.
         half_precision_base: Keeps the frozen base in bf16, and computes in 16 bits whatever `trainer.precision` says.
-        quantize: `int8`, `fp8` or `nf4` for the frozen base.
+        quantize: Stores the frozen base as `int8`, which also multiplies in int8, `int8_weights`, `fp8` or `nf4`.
         swap_blocks: How many blocks of the frozen base stay in host memory between their uses.
         mu: The shift of the training times towards the noise; by default the family's, for each image's size.
         offset_noise: The strength of offset noise; 0.1 is usual.

@@ -57,7 +57,7 @@ class SDFinetuneModule(TextToImageModule):
         max_tokens: The longest caption; 77 by default. Longer ones are encoded in chunks, as in kohya's scripts.
         clip_skip: Reads the text encoder's n-th layer from the end, as kohya's scripts count it. Not for SDXL.
         half_precision_base: Keeps the frozen weights in 16 bits while training.
-        quantize: `int8`, `fp8` or `nf4` for the frozen base.
+        quantize: Stores the frozen base as `int8`, which also multiplies in int8, `int8_weights`, `fp8` or `nf4`.
         swap_blocks: How many blocks of the frozen base stay in host memory between their uses.
         prediction_type: `epsilon` or `v_prediction`; by default the base's.
         zero_terminal_snr: Rescales the noise schedule to end in pure noise; by default as the base does.
