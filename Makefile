@@ -9,7 +9,7 @@ SLURM := slurmctld slurmd slurm-client munge
 GPU_PYTHON := $(AS_USER) $(if $(wildcard .venv/installed),$(BIN)/python,env PYTHONPATH="$(CURDIR):$(CURDIR)/.wheels/site$(if $(PYTHONPATH),:$(PYTHONPATH))" $(PYTHON))
 GPU_NEEDS := $(if $(wildcard .venv/installed),,$(if $(wildcard .wheels/*.whl),.wheels/site))
 
-.PHONY: install demo test test-slow test-simulated test-all test-quality install-slurm test-slurm test-gpu
+.PHONY: install demo test test-slow test-thorough test-simulated test-all test-quality install-slurm test-slurm test-gpu
 .PHONY: install-validator test-waiting soak gpu-wheels gpu-report docs lint bench
 
 install: .venv/installed
@@ -31,10 +31,13 @@ demo: .venv/installed-core
 	@echo "Open samples/demo/grid.png: a column for each digit."
 
 test: install
-	$(PYTEST) -m "not (slow or quality or soak or slurm or gpu)"
+	$(PYTEST) -m "not (slow or thorough or quality or soak or slurm or gpu)"
 
 test-slow: install
-	$(PYTEST) -m "slow and not (quality or gpu or waiting)"
+	$(PYTEST) -m "slow and not (thorough or quality or soak or slurm or gpu or waiting)"
+
+test-thorough: install
+	$(PYTEST) -m "thorough and not quality"
 
 test-waiting: install
 	$(AS_USER) $(BIN)/python -m pytest -m waiting tests/conformance
@@ -42,7 +45,7 @@ test-waiting: install
 test-simulated: install
 	$(SIMULATED) $(PYTEST) tests/gpu -m "not slow"
 
-test-all: test test-slow test-waiting test-simulated
+test-all: test test-slow test-thorough test-waiting test-simulated
 
 test-quality: install
 	$(PYTEST) -m quality
@@ -87,6 +90,7 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks.steps
+	$(BIN)/python -m benchmarks.lora_step
 	$(BIN)/python -m benchmarks.ultratex_step
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.many_pictures 10000 100000

@@ -65,6 +65,7 @@ def test_beatmap_size(songs, tmp_path):
     assert "larger than 16 MB" in capped(prepare, "osufusion", source, "data.skip_unreadable=false")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "name"), [("osufusion", "set.osz"), ("ultratex", "bucket.zip")])
 def test_archive_expansion(recipe, name, tmp_path):
     (source := tmp_path / "source").mkdir()

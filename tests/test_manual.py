@@ -192,6 +192,7 @@ def first_job(override):
     return f"{parsed.get_key_element()}={1 if parsed.is_interval_sweep() else next(parsed.sweep_string_iterator())}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands_of(page)) and page != "extending"])
 def test_the_commands_keys_exist(page):
     for words in commands_of(page):
@@ -231,6 +232,7 @@ def sixth_recipe(provide, tmp_path, monkeypatch):
         sys.modules.pop(name.removesuffix(".py"), None)
 
 
+@pytest.mark.slow
 def test_a_sixth_recipe_runs_learns_and_resumes_exactly(sixth_recipe, provide):
     run_page("extending", provide)
     for folder, steps in (("parts", 20), ("parts", 60), ("whole", 60)):
@@ -239,6 +241,7 @@ def test_a_sixth_recipe_runs_learns_and_resumes_exactly(sixth_recipe, provide):
     assert series(Path("whole"))[60] < 0.9 * series(Path("whole"))[1]
 
 
+@pytest.mark.slow
 def test_a_network_of_ones_own_learns_and_resumes_exactly(sixth_recipe):
     words = ["train", "recipe=maskdit", "model.network={_target_:convnet.ConvNet,width:16}", "eval_every=20"]
     for folder, steps in (("parts", 20), ("parts", 60), ("whole", 60)):
@@ -247,6 +250,7 @@ def test_a_network_of_ones_own_learns_and_resumes_exactly(sixth_recipe):
     assert series(Path("whole"), "val/loss")[60] < 0.9 * series(Path("whole"), "val/loss")[20]
 
 
+@pytest.mark.slow
 def test_a_distilled_student_moves_towards_its_guided_teacher(sixth_recipe):
     words = ["train", *TINY, "model.mask_ratio=0", "model.mae_loss_coef=0", "model.label_init=1", "callbacks.ema=null"]
     words += ["trainer.max_steps=120", "data.batch_size=32", "log_every=0"]

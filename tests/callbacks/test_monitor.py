@@ -4,6 +4,7 @@ from lightning_diffusion import load_model
 from tests.running import assert_same_run, checkpoint, files_of, refusal, series, train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["min", "max"])
 def test_the_best_are_kept_across_a_resume_and_a_kill(tmp_path, mode):
     words = ["keep_best=2", "monitor=train/loss", f"monitor_mode={mode}", "keep_checkpoints=1", "trainer.max_steps=12"]

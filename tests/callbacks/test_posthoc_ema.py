@@ -48,6 +48,7 @@ def test_the_mixture_is_the_least_squares_fit_of_sampled_profiles():
     assert error == pytest.approx(np.linalg.norm(basis @ shares - target) / np.linalg.norm(target), rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "length"), [(40, 0.05), (40, 0.075), (40, 0.2), (40, 0.03), (30, 0.15)])
 def test_a_rebuilt_average_is_the_directly_computed_one(run, step, length):
     name = f"step-{step:08d}.ckpt"

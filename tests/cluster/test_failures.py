@@ -26,15 +26,16 @@ def assert_resumes(folder, other):
     assert_same_weights(folder, other, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "target", "number"),
     [
         ("fsdp", 1, signal.SIGTERM),
-        pytest.param("ddp", 1, signal.SIGTERM, marks=slow),
-        pytest.param("ddp", 0, signal.SIGUSR1, marks=slow),
-        pytest.param("ddp", "all", signal.SIGTERM, marks=slow),
-        pytest.param("fsdp", "all", signal.SIGINT, marks=slow),
-        pytest.param("ddp", "launcher", signal.SIGTERM, marks=slow),
+        pytest.param("ddp", 1, signal.SIGTERM, marks=pytest.mark.thorough),
+        ("ddp", 0, signal.SIGUSR1),
+        pytest.param("ddp", "all", signal.SIGTERM, marks=pytest.mark.thorough),
+        ("fsdp", "all", signal.SIGINT),
+        ("ddp", "launcher", signal.SIGTERM),
     ],
 )
 def test_a_signal_anywhere_ends_in_a_checkpoint(tmp_path, strategy, target, number):
@@ -51,7 +52,7 @@ def test_a_signal_anywhere_ends_in_a_checkpoint(tmp_path, strategy, target, numb
     assert_resumes(run, tmp_path / "whole")
 
 
-@pytest.mark.parametrize("target", [1, 0, "launcher"])
+@pytest.mark.parametrize("target", [1, pytest.param(0, marks=pytest.mark.thorough), "launcher"])
 @pytest.mark.slow
 def test_a_killed_process_ends_the_whole_job(tmp_path, target):
     run = tmp_path / "run"

@@ -15,6 +15,8 @@ from tests.cluster.test_strategies import LAYOUTS, assert_matches, run
 from tests.conformance.recipes import ALL, each
 from tests.running import assert_same_run, checkpoint, command, files_of, on_two_ranks, series, train
 
+pytestmark = pytest.mark.slow
+
 SHARDED = "sharded_checkpoints=true"
 
 
@@ -52,7 +54,9 @@ def test_pytorchs_own_converter_finds_the_single_files_tensors(halves, tmp_path)
     [
         ("fsdp", "single"),
         ("single", "fsdp"),
-        *(pytest.param(*pair.split(), marks=pytest.mark.slow) for pair in ("fsdp fsdp", "fsdp ddp", "ddp fsdp")),
+        ("fsdp", "fsdp"),
+        ("fsdp", "ddp"),
+        ("ddp", "fsdp"),
     ],
 )
 def test_it_resumes_under_any_layout(halves, single, tmp_path, first, second):
@@ -75,8 +79,13 @@ def test_every_verb_opens_it(user, tmp_path):
     assert files_of(tmp_path / "one").keys() == files_of(tmp_path / "sharded").keys() != set()
 
 
-@pytest.mark.slow
-@each([*ALL, "sd_finetune-sdxl_lora"])
+@each(
+    [
+        "flow_finetune",
+        "sd_finetune-sdxl_lora",
+        *(pytest.param(name, marks=pytest.mark.thorough) for name in ALL if name != "flow_finetune"),
+    ]
+)
 def test_every_recipe_resumes_it_under_fsdp(user, tmp_path):
     two = ["trainer.devices=2", "data.batch_size=2", "trainer.strategy=fsdp", "callbacks.previews=null"]
     on_two_ranks(*user.words("train", tmp_path, *two, SHARDED, "trainer.max_steps=2"))

@@ -71,6 +71,7 @@ def trouble(kind, hook="on_train_batch_start", **more):
     return [f"+callbacks.trouble.{key}={value}" for key, value in keys.items()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_batch_end"])
 def test_a_stall_ends_the_job_with_its_stacks(tmp_path, hook):
     with forked_training(tmp_path, "stall_timeout=2", "data.num_workers=1", *trouble("wait_for_ever", hook)) as child:
@@ -79,6 +80,7 @@ def test_a_stall_ends_the_job_with_its_stacks(tmp_path, hook):
         assert "stalled after step 3" in report and "Rank 0 is in wait" in report and "in wait_for_ever" in report
 
 
+@pytest.mark.slow
 def test_a_long_phase_that_reports_its_progress_and_a_suspended_job_are_no_stall(tmp_path):
     with forked_training(tmp_path, "stall_timeout=2", *trouble("work_slowly")) as child:
         wait_until(lambda: 3 in series(tmp_path), child)
@@ -116,7 +118,8 @@ def test_who_is_blamed():
     assert "each other" in verdict({0: waiting, 1: waiting}, 2)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, (2)])
 def test_a_second_ctrl_c_ends_every_process(tmp_path, ranks):
     words = [ENDLESS, "data.num_workers=1", f"trainer.devices={ranks}", *trouble("wait_in_c")]
     with (forked_training if ranks == 1 else training)(tmp_path, *words) as child:
@@ -132,6 +135,7 @@ def test_a_second_ctrl_c_ends_every_process(tmp_path, ranks):
         wait_until(lambda: all(map(is_gone, members)), SimpleNamespace(poll=lambda: None))
 
 
+@pytest.mark.slow
 def test_a_killed_worker_saves_the_run_and_ends_it(tmp_path):
     with forked_training(tmp_path, ENDLESS, "data.num_workers=2", "save_every=0") as child:
         wait_until(lambda: 3 in series(tmp_path), child)

@@ -29,6 +29,8 @@ from tests.running import (
     training,
 )
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = {
     "single": ["data.batch_size=8"],
     "accumulation": ["data.batch_size=2", "trainer.accumulate_grad_batches=4"],
@@ -94,12 +96,7 @@ def test_fsdp_halves_what_each_rank_holds(runs):
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [
-        pair
-        if pair[1] in ("single", "accumulation") or pair == ("ddp", "fsdp")
-        else pytest.param(*pair, marks=pytest.mark.slow)
-        for pair in [*permutations(LAYOUTS, 2), ("fsdp", "fsdp"), ("ddp", "ddp")]
-    ],
+    [*permutations(LAYOUTS, 2), ("fsdp", "fsdp"), ("ddp", "ddp")],
 )
 def test_any_checkpoint_resumes_under_any_layout(runs, tmp_path, first, second):
     (tmp_path / "checkpoints").mkdir()
@@ -111,13 +108,11 @@ def test_any_checkpoint_resumes_under_any_layout(runs, tmp_path, first, second):
         assert_same_weights(tmp_path, runs[first])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("words", ["fsdp.cpu_offload=true", "compile=aot_eager activation_checkpointing=true"])
 def test_fsdp_options_change_nothing(runs, tmp_path, words):
     assert_matches(run(tmp_path, *LAYOUTS["fsdp"], *words.split()), runs["single"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_the_unmasked_stage_starts_from_an_earlier_run(runs, tmp_path, strategy):
     words = ["model.mask_ratio=0", f"init_from={runs['single']}", "data.num_workers=1"]
@@ -125,7 +120,6 @@ def test_the_unmasked_stage_starts_from_an_earlier_run(runs, tmp_path, strategy)
     assert_matches(tmp_path / "two", run(tmp_path / "one", *words))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["accumulation", "ddp", "fsdp"])
 def test_the_fast_options_match_one_process_across_a_change_of_layout(tiny_repa, tmp_path, layout):
     words = [*EVERYTHING, *tiny_repa]
@@ -135,7 +129,6 @@ def test_the_fast_options_match_one_process_across_a_change_of_layout(tiny_repa,
     torch.testing.assert_close(*(load_model(r, ema_length=0.15).state_dict() for r in (parts, one)), atol=1e-3, rtol=0)
 
 
-@pytest.mark.slow
 def test_ranks_agree_on_a_rate_that_follows_the_clock(tmp_path):
     words = ["schedule.shape=linear", "schedule.warmup_steps=0", "trainer.max_steps=-1", "trainer.max_time={seconds:3}"]
     words += ["eval_every=0", "+callbacks.same={_target_:tests.cluster.same.SameWeights}"]
@@ -144,7 +137,6 @@ def test_ranks_agree_on_a_rate_that_follows_the_clock(tmp_path):
     assert rates == sorted(rates, reverse=True)
 
 
-@pytest.mark.slow
 def test_muon_shards_kernels_and_matrices_whose_rows_do_not_divide(tmp_path):
     words = ["train", "recipe=osufusion", *QUICK, "optimizer=muon", "model.width=7", "optimizer.eps=1e-5"]
     sharded = ["trainer.devices=2", "trainer.strategy=fsdp", "data.batch_size=2"]
@@ -153,20 +145,18 @@ def test_muon_shards_kernels_and_matrices_whose_rows_do_not_divide(tmp_path):
     assert_matches(tmp_path / "two", tmp_path / "one", ("train/loss", "train/grad_norm"))
 
 
-@pytest.mark.slow
 def test_a_frozen_backbone_is_sharded_and_never_gathered_for_a_save(tmp_path):
     frozen = "model._target_=tests.cluster.frozen.FrozenEncoder"
     run(tmp_path / "two", frozen, *LAYOUTS["fsdp"], "trainer.max_steps=3")
     assert_matches(run(tmp_path / "two", frozen, *LAYOUTS["fsdp"]), run(tmp_path / "one", frozen))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "share"),
     [
-        ("data.batch_size=4", 1),
+        pytest.param("data.batch_size=4", 1, marks=pytest.mark.thorough),
         ("data.batch_size=2 trainer.devices=2 trainer.strategy=fsdp", 1 / 2),
-        ("data.batch_size=4 trainer.strategy=fsdp fsdp.hybrid=false", 1 / 2),
+        pytest.param("data.batch_size=4 trainer.strategy=fsdp fsdp.hybrid=false", 1 / 2, marks=pytest.mark.thorough),
     ],
 )
 def test_two_nodes_on_loopback(runs, tmp_path, words, share):
@@ -183,7 +173,6 @@ def test_two_nodes_on_loopback(runs, tmp_path, words, share):
     assert held[0] / held[1] == pytest.approx(share, rel=0.02)
 
 
-@pytest.mark.slow
 def test_torchrun_gives_the_same_run_as_our_launcher(tmp_path):
     words = [*COMMON, *LAYOUTS["ddp"]]
     torchrun = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -195,7 +184,6 @@ def test_torchrun_gives_the_same_run_as_our_launcher(tmp_path):
     assert_same_run(tmp_path / "torchrun", tmp_path / "ours")
 
 
-@pytest.mark.slow
 def test_sample_shares_its_seeds_between_processes(trained, tmp_path):
     words = ["sample", f"checkpoint={trained}", "seeds=0-8", "batch_size=2", "trainer.accelerator=cpu"]
     command(*words, f"out={tmp_path / 'one'}")
@@ -207,7 +195,6 @@ def test_sample_shares_its_seeds_between_processes(trained, tmp_path):
         np.testing.assert_allclose(*(np.asarray(Image.open(tmp_path / n / name), int) for n in ("one", "two")), atol=1)
 
 
-@pytest.mark.slow
 def test_evaluate_gives_one_score_on_any_device_count(trained, tiny_dinov2, tmp_path):
     words = ["evaluate", f"checkpoint={trained}", "seeds=0-8", "batch_size=2", "max_reference=33", *tiny_dinov2]
     output = on_two_ranks(*words, f"out={tmp_path / 'two.json'}", "trainer.devices=2", "trainer.accelerator=cpu")

@@ -28,6 +28,7 @@ def free_space(monkeypatch):
     return lambda size: monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=size))
 
 
+@pytest.mark.slow
 def test_pruning_keeps_what_runs_still_use_and_whatever_is_not_ours(cache, captioned, pictures, tmp_path, capsys):
     first = train_text("latent_unet", tmp_path / "first", captioned)
     train(tmp_path / "other", f"data.root={pictures}", "trainer.max_steps=1")
@@ -51,6 +52,7 @@ def test_pruning_keeps_what_runs_still_use_and_whatever_is_not_ours(cache, capti
     assert_same_run(train_text("latent_unet", tmp_path / "fourth", captioned), first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "base", "precision", "dtype"),
     [
@@ -67,6 +69,7 @@ def test_captions_take_the_bits_that_training_uses(recipe, base, precision, dtyp
     assert {tensor.dtype for entry in entries for name, tensor in entry.items() if name != "moments"} == {dtype}
 
 
+@pytest.mark.slow
 def test_plan_sizes_the_cache_as_train_fills_it(cache, captioned, tmp_path):
     words = ["data.flip=true", "data.buckets=true", "data.resolution=128"]
     plan = planned(tmp_path, "recipe=flow_finetune", f"data.root={captioned}", *words, "card=h100")

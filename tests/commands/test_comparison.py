@@ -38,6 +38,7 @@ class Page(HTMLParser):
         self.text.append(data.strip())
 
 
+@pytest.mark.slow
 def test_every_combination_is_drawn_as_it_would_be_alone(run, tmp_path, monkeypatch):
     monkeypatch.chdir(run)
     (prompts := tmp_path / "my prompts, [1].txt").write_text(
@@ -75,6 +76,7 @@ def test_every_combination_is_drawn_as_it_would_be_alone(run, tmp_path, monkeypa
     assert "not an earlier comparison" in refusal(command, *words, f"out={out}")
 
 
+@pytest.mark.slow
 def test_runs_of_other_shapes_and_recipes_without_text_are_compared(run, trained, captioned, tmp_path):
     other = train_flow(tmp_path / "other", captioned, "flux2", "model.rank=2", "trainer.max_steps=1")
     (tmp_path / "first").symlink_to(run)
@@ -93,6 +95,7 @@ def test_runs_of_other_shapes_and_recipes_without_text_are_compared(run, trained
     )
 
 
+@pytest.mark.slow
 def test_each_run_keeps_its_own_sampling_settings_and_the_page_says_so(run, captioned, tmp_path, capsys):
     other = train_flow(tmp_path / "other", captioned, "flux2", "sample.guidance=5", "trainer.max_steps=1")
     (tmp_path / "first").symlink_to(run)
@@ -116,6 +119,7 @@ def test_a_list_of_prompts_still_gives_one_to_each_seed_and_a_file_serves_previe
     assert checkpoint(other)["config"]["sample"]["prompts"] == ["red", "blue"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "words", "message"),
     [

@@ -42,7 +42,9 @@ def shown(capsys):
 )
 def test_a_real_base_gets_the_settings_of_its_familys_experiment(recipe, base, experiment, bases, shown):
     ours, theirs = shown(f"recipe={recipe}", f"model.pretrained={bases(base)}"), shown(f"experiment={experiment}")
-    differing = {key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)}
+    differing = {
+        key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key) and "derived." not in key
+    }
     assert differing == {"experiment", "run_dir", "logger.tensorboard.save_dir", "required", "model.pretrained"}
     assert (ours["optimizer.lr"], ours["model.adapter"], ours["data.buckets"]) == (1e-4, "lora", True)
 
@@ -109,6 +111,7 @@ def test_every_preview_prompt_is_drawn(captioned, tmp_path):
     assert Image.open(tmp_path / "run" / "previews" / "samples-00000001.png").size == (3 * 54 + 6, 2 * 54 + 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "name", "words", "wanted"),
     [

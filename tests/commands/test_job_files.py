@@ -1,5 +1,6 @@
 """A job as a file, a run's own config.yaml as one, and the flags that Hydra's users know."""
 
+import logging
 import shutil
 from pathlib import Path
 
@@ -87,6 +88,7 @@ def test_a_run_resumes_by_its_folder_alone_after_it_has_moved():
     assert "leave out recipe=osufusion" in refusal(command, "train", "after/config.yaml", "recipe=osufusion")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["sd_finetune", "flow_finetune"])
 def test_a_runs_config_repeats_it_elsewhere_and_further_words_reach_what_refers_to_them(recipe, captioned):
     first = train_text(recipe, Path("first"), captioned, f"sample.prompt={PROMPT}", "trainer.max_steps=2")
@@ -105,7 +107,9 @@ def test_someone_elses_run_folder_imports_nothing(trained):
     assert "trust=[their_code]" in refusal(command, "train", "run_dir=theirs")
 
 
-def test_hydras_flags(shown, capsys):
+def test_hydras_flags(shown, capsys, monkeypatch, caplog):
+    monkeypatch.setattr(logging.root, "handlers", [])  # Hydra prints through the root logger, and leaves it changed.
+    caplog.set_level(logging.root.level)
     job("defaults:\n  - train\n  - common\n  - override /recipe: maskdit\n  - _self_\nseed: 7", "conf/mine.yaml")
     job("seed: 3\nlog_every: 9", "conf/common.yaml")
     for flags in (["--config-path", "conf", "--config-name", "mine", "-c", "job"], ["-cp=conf", "-cn=mine.yaml", "-c"]):
@@ -161,10 +165,11 @@ def test_what_a_run_derived_is_derived_again_unless_it_was_edited(photos):
     assert checkpoint(Path("edited"))["config"]["model"]["label_dropout"] == 0.3
 
 
-def test_alpha_follows_a_new_rank(captioned):
+def test_alpha_follows_a_new_rank_and_edited_prompts_stay(captioned):
     train_text("flow_finetune", Path("first"), captioned, "model.rank=2", "trainer.max_steps=1")
-    command("train", "first/config.yaml", "run_dir=second", "model.rank=4")
-    assert checkpoint(Path("second"))["config"]["model"]["alpha"] == 4
+    command("train", edit("first/config.yaml", "- digit ", "- a dog "), "run_dir=second", "model.rank=4")
+    config = checkpoint(Path("second"))["config"]
+    assert config["model"]["alpha"] == 4 and "a dog" in str(config["sample"]["prompts"])
 
 
 def test_steps_extend_a_run_that_was_given_in_epochs(photos):

@@ -18,6 +18,7 @@ from lightning_diffusion.config.compose import compose
 from tests.running import command, configuration, refusal, series, train, train_text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("word", "message"),
     [
@@ -174,6 +175,7 @@ def test_files_that_are_not_our_checkpoints(trained, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", VERBS)
 def test_help_shows_an_example_without_loading_torch(verb):
     result = subprocess.run(

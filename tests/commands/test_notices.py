@@ -51,6 +51,7 @@ def test_a_tilde_in_yaml_is_the_home_folder(captioned, tmp_path, monkeypatch):
     assert not (tmp_path / "~").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("typed", "steps"), [([], 38), (["trainer.max_steps=6"], 6)])
 def test_typed_epochs_outrank_an_experiments_steps(tmp_path, typed, steps, capsys):
     for seed in range(3):

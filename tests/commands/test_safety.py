@@ -39,6 +39,7 @@ def test_a_users_file_is_honoured_or_refused(text, message, tmp_path):
     assert message in refusal(train, tmp_path / "run", "--config-dir", tmp_path, "experiment=mine")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -96,6 +97,7 @@ def test_the_second_of_two_exports_to_one_place_is_refused(trained, tmp_path):
     assert "Another command is writing" in message and not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_two_commands_that_add_to_one_beatmap_set_keep_both_difficulties(mapper, songs, tmp_path):
     from lightning_diffusion.recipes.osufusion.mapset import write_mapset
     from lightning_diffusion.sampling.files import SampleRequest

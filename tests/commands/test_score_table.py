@@ -12,6 +12,7 @@ def result(path, *words):
     return json.loads(path.read_text())
 
 
+@pytest.mark.slow
 def test_a_sweep_has_the_scores_of_single_commands_in_one_table_and_plot(trained, tiny_dinov2, tmp_path, capsys):
     words = [f"checkpoint={trained}", "seeds=0-3,7", "max_reference=20", *tiny_dinov2]
     rows = result(tmp_path / "sweep.json", "-m", *words, "guidance=1,2.5", "weights=ema,model")

@@ -158,6 +158,7 @@ def test_evaluate_notices_changed_training_data(pictures, tiny_dinov2, tmp_path,
     assert '"reference_count": 13' in output.out
 
 
+@pytest.mark.slow
 def test_a_command_spares_the_libraries_from_garbage_collection_and_turns_it_on_again(trained, tmp_path):
     code = "import gc, lightning_diffusion.commands.cli as c; c.main(); print(gc.isenabled(), gc.get_freeze_count())"
     words = ["export", f"checkpoint={trained}", f"out={tmp_path / 'model.safetensors'}"]

@@ -72,6 +72,7 @@ def test_a_config_dir_adds_experiments_and_cannot_shadow_ours(tmp_path, capsys):
     assert "Rename it" in refusal(command, *words)
 
 
+@pytest.mark.slow
 def test_any_text_arrives_as_typed():
     pieces, draw = [*"\\'\"${}[](),=:?*# é猫\n0a", "${seed}", "???", "\\${"], random.Random(0)
     texts = ["007", "1e3", "true", "???", *("".join(draw.choices(pieces, k=draw.randint(1, 8))) for _ in range(25))]

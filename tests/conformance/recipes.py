@@ -157,13 +157,28 @@ VARIANTS = [f"{name}-{variant}" for name, recipe in ALL.items() for variant in r
 FURTHER = [f"{name}-{variant}" for name, recipe in ALL.items() for variant, words in recipe.variants.items() if words]
 
 
+# One variant of each recipe, with as many of its options on as any.
+RICHEST = [f"{name}-{next(iter(recipe.variants))}" for name, recipe in ALL.items()]
+
+
 def each(names):
     return pytest.mark.parametrize("user", list(names), indirect=True)
 
 
-def each_and_slowly_its_variants():
-    return each([*ALL, *(pytest.param(name, marks=pytest.mark.slow) for name in FURTHER)])
+def each_and_its_variants(tier):
+    """Each recipe, and under the mark `tier` its further variants."""
+    return each([*ALL, *(pytest.param(name, marks=getattr(pytest.mark, tier)) for name in FURTHER)])
 
 
 def each_with(attribute):
     return each(name for name, recipe in ALL.items() if getattr(recipe, attribute))
+
+
+def experiments(without=()):
+    """The experiments. Those that differ little from another are left to `make test-thorough`."""
+    alike = ("maskdit_fashion", "maskdit_imagenet512", "sd15", "sd21", "osufusion_original", "ultratex_krea2")
+    return [
+        pytest.param(name, marks=[pytest.mark.thorough] if name.startswith(alike) or "finetune" in name else [])
+        for name in choices("experiment")
+        if name not in without
+    ]

@@ -59,6 +59,7 @@ def cache(tmp_path, monkeypatch):
     return cache_folder()
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_a_damaged_or_deleted_cache_changes_nothing(user, tmp_path, request):
     whole = user.finished
@@ -71,6 +72,7 @@ def test_a_damaged_or_deleted_cache_changes_nothing(user, tmp_path, request):
     assert_same_weights(user.train(run, "data.num_workers=1", *spoiling(cache, step=0)), whole)
 
 
+@pytest.mark.slow
 @each(["latent_unet"])
 def test_packs_that_are_cut_short_during_a_run_are_made_again(user, tmp_path, cache, capsys):
     words = ["eval_every=2", "data.num_workers=1"]
@@ -95,6 +97,7 @@ def restore(root, files):
         (root / name).write_bytes(content)
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_a_file_that_goes_bad_saves_the_run_which_goes_on_once_it_is_mended(user, live, tmp_path):
     words, spoil, root = live
@@ -106,6 +109,7 @@ def test_a_file_that_goes_bad_saves_the_run_which_goes_on_once_it_is_mended(user
     assert_same_run(user.train(tmp_path / "run", *words), user.train(tmp_path / "whole", *words))
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_others_stand_in_for_it_on_request_and_the_same_command_resumes(user, live, tmp_path):
     (words, spoil, root), skip = live, "data.skip_unreadable=true"
@@ -138,6 +142,7 @@ def test_two_ranks_substitute_as_one_does(user, live, tmp_path, strategy):
     assert len({len((run / "substitutions.jsonl").read_text()) for run in (one, tmp_path / "two")}) == 1
 
 
+@pytest.mark.slow
 @each(["latent_unet"])
 @pytest.mark.parametrize(("name", "content"), [("00.txt", b""), ("00.txt", b"\xff\x00\x81"), ("00.png", None)])
 def test_a_spoilt_caption_or_a_replaced_picture_keeps_its_place(user, live, tmp_path, name, content):

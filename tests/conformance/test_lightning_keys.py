@@ -25,6 +25,7 @@ def without_run_dir(user, *words):
     return [word for word in user.words("train", "", *words) if word != "run_dir="]
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_logging_callbacks_the_profiler_and_the_best_checkpoint_across_a_resume(user, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("lightning.pytorch.profilers"), "handlers", [caplog.handler])
@@ -46,6 +47,7 @@ def test_logging_callbacks_the_profiler_and_the_best_checkpoint_across_a_resume(
     assert "Profiler Report" in caplog.text and "training_step" in caplog.text
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_fast_dev_run_goes_through_everything_and_touches_no_run(user, capsys):
     before = files_of(user.finished)
@@ -55,6 +57,7 @@ def test_fast_dev_run_goes_through_everything_and_touches_no_run(user, capsys):
     assert "Finished at step 2." in capsys.readouterr().err and files_of(user.finished) == before
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_a_monitor_that_will_never_be_logged_is_refused_before_a_step(user, tmp_path):
     assert "Did you mean val/loss?" in refusal(user.train, tmp_path, "monitor=val/los", "eval_every=2")
@@ -62,6 +65,7 @@ def test_a_monitor_that_will_never_be_logged_is_refused_before_a_step(user, tmp_
     assert not series(tmp_path)
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_hydras_folder_stands_in_for_run_dir(user, tmp_path):
     command(*without_run_dir(user, f"hydra.run.dir={tmp_path}/${{recipe}}", "trainer.max_steps=1"))

@@ -40,6 +40,7 @@ def refused(user, verb, out, *words):
     return message
 
 
+@pytest.mark.slow
 @each_verb("train", "prepare", *LOADING)
 def test_a_mistyped_recipe_or_key(user, verb, tmp_path):
     assert f"Did you mean {user.name}?" in refused(user, verb, tmp_path / "out", f"recipe={user.name[:-1]}")
@@ -48,6 +49,7 @@ def test_a_mistyped_recipe_or_key(user, verb, tmp_path):
     assert "Did you mean" in message and message.endswith(f"{key.rpartition('.')[2]}?")
 
 
+@pytest.mark.slow
 @each_verb("train", "prepare", *LOADING)
 def test_a_missing_or_empty_folder(user, verb, tmp_path):
     (tmp_path / "empty").mkdir()
@@ -57,6 +59,7 @@ def test_a_missing_or_empty_folder(user, verb, tmp_path):
             assert str(folder) in refused(user, verb, tmp_path / "out", f"{key}={folder}")
 
 
+@pytest.mark.slow
 @each_verb("train", "prepare", "sample", "evaluate")
 def test_zero_and_negative_sizes(user, verb, tmp_path):
     sizes = {
@@ -68,12 +71,14 @@ def test_zero_and_negative_sizes(user, verb, tmp_path):
         assert word in refused(user, verb, tmp_path / "out", word)
 
 
+@pytest.mark.slow
 @each_with("indivisible")
 def test_a_resolution_that_does_not_divide(user, tmp_path):
     message = refused(user, "train", tmp_path / "out", user.recipe.indivisible)
     assert user.recipe.indivisible[-2:] in message and ("multiple of" in message or "does not divide" in message)
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_fewer_examples_than_a_batch_are_repeated_with_a_warning(user, tmp_path, capsys):
     assert list(series(user.train(tmp_path, "data.batch_size=16", "trainer.max_steps=1"))) == [1]
@@ -90,6 +95,7 @@ def test_fewer_examples_than_ranks_are_repeated_with_a_warning(user, tmp_path):
     assert series(tmp_path / "two") == pytest.approx(series(one), rel=1e-4)
 
 
+@pytest.mark.slow
 @each_verb("train", *LOADING)
 def test_a_truncated_or_foreign_checkpoint(user, verb, tmp_path):
     whole = (user.finished / "checkpoints" / "last.ckpt").read_bytes()
@@ -115,6 +121,7 @@ def test_import_refuses_what_is_not_the_originals(user, tmp_path):
     assert not (tmp_path / "out.ckpt").exists()
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_another_recipes_checkpoint(user, trained, mapper, tmp_path):
     other, name = (mapper, "osufusion") if user.name == "maskdit" else (trained, "maskdit")
@@ -127,6 +134,7 @@ def test_another_recipes_checkpoint(user, trained, mapper, tmp_path):
     assert files_of(copy) == files_of(other)
 
 
+@pytest.mark.slow
 @each_with("prepare")
 def test_data_prepared_for_another_recipe(user, tmp_path):
     prepared = user.run("prepare", tmp_path / "prepared")
@@ -144,6 +152,7 @@ def test_evaluating_after_the_data_has_moved(user, tmp_path):
     assert "give reference=" in message and "gone" in message
 
 
+@pytest.mark.slow
 @each_verb("train", "prepare", *LOADING)
 def test_an_unwritable_place(user, verb, tmp_path):
     (tmp_path / "file").write_text("mine")
@@ -151,6 +160,7 @@ def test_an_unwritable_place(user, verb, tmp_path):
     assert (tmp_path / "file").read_text() == "mine"
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_a_full_disk_in_training_loses_only_the_steps_since_the_last_save(user, tmp_path, capsys):
     user.train(tmp_path, "trainer.max_steps=2")
@@ -161,6 +171,7 @@ def test_a_full_disk_in_training_loses_only_the_steps_since_the_last_save(user, 
     assert_same_run(user.train(tmp_path), user.finished)
 
 
+@pytest.mark.slow
 @each_verb("prepare", *LOADING)
 def test_a_full_disk_leaves_no_part_of_a_file_and_the_command_then_finishes(user, verb, tmp_path, capsys):
     further = ["seeds=0"] * (verb == "sample")
@@ -174,6 +185,7 @@ def test_a_full_disk_leaves_no_part_of_a_file_and_the_command_then_finishes(user
     assert layout_of(files_of(tmp_path / "cut")) == layout_of(wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 @pytest.mark.parametrize(
     ("user", "verb"), [(name, verb) for name, recipe in ALL.items() for verb in recipe.too_large], indirect=["user"]
@@ -201,6 +213,7 @@ def test_no_network(user, tmp_path):
     assert not files_of(tmp_path / "out")
 
 
+@pytest.mark.slow
 @each_verb("sample", "evaluate")
 def test_no_network_after_training_names_a_key_that_helps(user, verb, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

@@ -39,6 +39,7 @@ def own_copy(user, verb, key, folder):
     return shutil.copytree(word.partition("=")[2], folder)
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_read_only_data_runs_and_home(user, tmp_path, monkeypatch):
     data, wanted = own_copy(user, "train", "data.root", tmp_path / "data"), user.finished
@@ -75,6 +76,7 @@ def test_librosa_works_where_its_compiled_code_cannot_be_kept(songs, tmp_path):
     assert list((tmp_path / "maps").rglob("spec.npz"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "granted"), [(0o2770, 0o070), (0o1777, 0o077), (0o755, 0)])
 def test_whoever_may_write_to_the_cache_may_use_all_of_it(captioned, tmp_path, monkeypatch, mode, granted):
     (cache := tmp_path / "cache").mkdir()

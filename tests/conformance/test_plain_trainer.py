@@ -36,6 +36,7 @@ def noting(seen, read=lambda trainer, batch: batch.plan.keys):
     return LambdaCallback(on_train_batch_start=lambda trainer, _, batch, index: seen.append(read(trainer, batch)))
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_epochs_end_and_lightnings_callbacks_and_loggers_see_the_losses(user, tmp_path):
     module, data = parts(user, batch_size=8)
@@ -51,6 +52,7 @@ def test_epochs_end_and_lightnings_callbacks_and_loggers_see_the_losses(user, tm
     assert again["val/loss"] == pytest.approx(best.best_model_score.item(), rel=1e-6)
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_validate_agrees_with_the_command_and_further_fits_train_on_new_examples(user):
     run, (fresh, data), seen = user.finished_with("eval_every=4", "callbacks.previews=null"), parts(user), []
@@ -62,6 +64,7 @@ def test_validate_agrees_with_the_command_and_further_fits_train_on_new_examples
     assert len({key for keys in seen for key in keys}) == 16
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_a_users_optimizer_and_scheduler_rule_and_resume_exactly_within_an_epoch(user, tmp_path):
     def fitted(steps, resume=None, batch_size=1):
@@ -87,6 +90,7 @@ def test_a_users_optimizer_and_scheduler_rule_and_resume_exactly_within_an_epoch
     torch.testing.assert_close(fitted(3, path, batch_size=2)[2], whole, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_a_users_own_loader_gives_the_same_run_from_the_same_tensors(user):
     (module, data), batches = parts(user), []
@@ -98,6 +102,7 @@ def test_a_users_own_loader_gives_the_same_run_from_the_same_tensors(user):
     assert fitting.callback_metrics["val/loss"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("step", [3, 4])
 def test_a_resumed_run_keeps_its_epochs(photos, tmp_path, step, workers):

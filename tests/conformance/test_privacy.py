@@ -65,6 +65,7 @@ def runs(private, request, tmp_path):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["maskdit", "latent_unet", "custom_pipeline", "sd_finetune", "flow_finetune", "ultratex", "decoder", "osufusion"],
@@ -83,6 +84,7 @@ def test_no_byte_of_any_format_has_a_caption_or_a_folders_name(name, private, re
     load_model(tmp_path / "exports" / "safetensors.safetensors")  # Its maker's cache knows the paths.
 
 
+@pytest.mark.slow
 def test_captions_on_request_and_a_local_base_on_another_machine(private, tmp_path, monkeypatch):
     base, run, out = private("sd"), tmp_path / "run", tmp_path / "out.safetensors"
     words = [f"data.root={private('captioned')}", f"model.pretrained={base}", "data.num_workers=0", "sample.steps=1"]

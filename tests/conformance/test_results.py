@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from lightning_diffusion import load_model
-from tests.conformance.recipes import ALL, each, each_and_slowly_its_variants, each_with
+from tests.conformance.recipes import ALL, each, each_and_its_variants, each_with
 from tests.running import checkpoint, command, files_of, on_two_ranks, refusal, series
 
 
@@ -27,6 +27,7 @@ def test_a_seed_is_the_same_at_any_batch_size(user, tmp_path):
     assert not np.allclose(apart[1], apart[3], atol=0.1)
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_every_solver_and_a_guidance_interval(user, tmp_path):
     def sample(*words):
@@ -59,7 +60,7 @@ def test_an_export_holds_the_average_and_gives_the_same_sample(user, tmp_path):
     np.testing.assert_array_equal(theirs[5], undecoded(user, tmp_path / "ours", "seeds=5")[5])
 
 
-@each_and_slowly_its_variants()
+@each_and_its_variants("slow")
 def test_every_format_is_written_and_never_written_over(user, tmp_path):
     """tests/recipes opens them with the other libraries."""
     for name in load_model(user.finished).exporters():
@@ -84,6 +85,7 @@ def test_two_processes_sample_and_score_as_one_does(user, tmp_path):
         assert scores[0][key] == pytest.approx(scores[1][key], rel=1e-3)
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_sample_replaces_its_own_files_and_no_others(user, tmp_path, capsys):
     words = ["seeds=0", "decode=false"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_diffusion.training.acceleration import compile_blocks
-from tests.conformance.recipes import ALL, FURTHER, VARIANTS, each, each_and_slowly_its_variants
+from tests.conformance.recipes import ALL, FURTHER, RICHEST, VARIANTS, each, each_and_its_variants
 from tests.forks import forked
 from tests.running import (
     assert_same_run,
@@ -27,6 +27,7 @@ def assert_close_runs(run, wanted):
     assert_same_weights(run, wanted, 1e-4)
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_the_held_out_loss_falls(user, tmp_path):
     words = ["eval_every=60", "callbacks.previews=null", "callbacks.ema=null", "optimizer.eps=1e-8"]
@@ -36,12 +37,13 @@ def test_the_held_out_loss_falls(user, tmp_path):
     assert series(user.train(tmp_path, *words, "trainer.max_steps=60"), "val/loss")[60] < 0.9 * before
 
 
-@each(VARIANTS)
+@each_and_its_variants("slow")
 def test_a_run_in_two_parts_is_the_same_bit_for_bit(user, tmp_path):
     user.train(tmp_path, "trainer.max_steps=2")
     assert_same_run(user.train(tmp_path), user.finished)
 
 
+@pytest.mark.slow
 @each(VARIANTS)
 def test_accumulation_checkpointing_and_evaluation_change_nothing(user, tmp_path):
     words = ["data.batch_size=2", "trainer.accumulate_grad_batches=2", "activation_checkpointing=true", "eval_every=3"]
@@ -50,7 +52,7 @@ def test_accumulation_checkpointing_and_evaluation_change_nothing(user, tmp_path
 
 
 @pytest.mark.slow
-@each(f"{name}-{next(iter(recipe.variants))}" for name, recipe in ALL.items())
+@each(RICHEST)
 def test_a_killed_run_resumes_bit_for_bit(user, tmp_path):
     words = ["data.num_workers=2", "data.batch_size=2", "trainer.accumulate_grad_batches=2", "save_every=3"]
     killed = tmp_path / "killed"
@@ -63,8 +65,15 @@ def test_a_killed_run_resumes_bit_for_bit(user, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-@each(VARIANTS)
+@pytest.mark.parametrize(
+    ("user", "strategy"),
+    [
+        *((name, "ddp") for name in RICHEST),
+        *((name, "fsdp") for name in VARIANTS),
+        *(pytest.param(name, "ddp", marks=pytest.mark.thorough) for name in VARIANTS if name not in RICHEST),
+    ],
+    indirect=["user"],
+)
 def test_two_processes_match_one(user, strategy, tmp_path):
     words = ["eval_every=4", "activation_checkpointing=true"]
     two = [
@@ -77,7 +86,8 @@ def test_two_processes_match_one(user, strategy, tmp_path):
     assert_close_runs(tmp_path / "two", user.finished_with(*words))
 
 
-@each_and_slowly_its_variants()
+@pytest.mark.slow
+@each_and_its_variants("thorough")
 def test_mixed_precision_tracks_fp32(user, tmp_path):
     assert_tracks_fp32(user, "bf16-mixed", tmp_path)
 
@@ -99,9 +109,13 @@ def assert_tracks_fp32(user, precision, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "share", [pytest.param("some", marks=pytest.mark.slow), pytest.param("all", marks=pytest.mark.quality)]
+    ("user", "share"),
+    [
+        *(pytest.param(name, "some", marks=pytest.mark.slow) for name in RICHEST),
+        *(pytest.param(name, "all", marks=pytest.mark.thorough) for name in [*ALL, *FURTHER]),
+    ],
+    indirect=["user"],
 )
-@each([*ALL, *FURTHER])
 def test_compilation_changes_neither_losses_nor_names(user, share, tmp_path, monkeypatch):
     """Compiling every block of every variant takes minutes, so CI compiles the second and the last."""
     from torch._dynamo.utils import counters

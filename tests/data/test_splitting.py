@@ -99,6 +99,7 @@ def test_a_leak_in_the_users_own_split_is_reported(data, tmp_path, caplog, monke
     assert "2 of 6 validation images have a copy" in caplog.text and "v1.png" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_names_its_held_out_files_and_keeps_them_when_pictures_come_and_go(tmp_path):
     for number in range(30):
         picture(tmp_path / "data" / f"{number}.png", number)

@@ -104,6 +104,7 @@ def read_without_the_extra(path):
     return str(error.value)
 
 
+@pytest.mark.slow
 def test_heic_as_a_phone_writes_it(tmp_path):
     import pillow_heif
 

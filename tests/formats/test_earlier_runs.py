@@ -37,6 +37,7 @@ def resumed(version, name, capsys, *further):
     return list(series(Path("run")).values())[-2:], capsys.readouterr().err.count(NOTICE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["transformer", "faulty_split", "toml", "miniature_encoders", "folder_base", "diffusion"]
 )
@@ -55,6 +56,7 @@ def test_a_run_keeps_its_split_and_its_former_defaults_and_gives_the_same_losses
         assert (module.sampling().solver, module.sampling().mu) == ("euler", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "name", "examples"),
     [

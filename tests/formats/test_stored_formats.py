@@ -94,6 +94,7 @@ def test_a_prepared_captioned_set_gives_the_run_it_gave(tmp_path):
     assert list(series(run).values()) == pytest.approx(TEXT["losses"], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "values"), json.loads((V1 / "recorded_probes.json").read_text()).items())
 def test_ultratex_and_osufusion_give_what_they_gave(name, values):
     np.testing.assert_allclose(painted(V1, name) if "ultratex" in name else mapped(V1), values, atol=2e-3)
@@ -131,6 +132,7 @@ def test_flow_adapters_and_their_miniatures_give_the_picture_they_gave(name, val
     np.testing.assert_allclose(drawn(FLOW / name), values, rtol=1e-3, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_flow_run_on_a_quantised_base_resumes(tmp_path):
     (tmp_path / "checkpoints").mkdir()
     shutil.copy(FLOW / "int8.ckpt", tmp_path / "checkpoints" / "last.ckpt")
@@ -176,3 +178,18 @@ def test_every_class_that_a_stored_configuration_can_name_is_still_there(target)
     config = {"model": {"_target_": f"lightning_diffusion.{target}"}}
     upgrade_config(config, 1, "a checkpoint")
     assert find_class(config["model"]["_target_"], object, "model").__name__ == target.rpartition(".")[2]
+
+
+SCHEMA_2 = V1.with_name("schema2")
+
+
+@pytest.mark.parametrize(("name", "recorded"), json.loads((SCHEMA_2 / "recorded.json").read_text()).items())
+def test_schema_2_samples_and_resumes_by_its_folder_alone(name, recorded, tmp_path):
+    module = load_model(SCHEMA_2 / name / "export.safetensors")
+    sampling = module.sampling(prompt="a photo") if name == "flow" else module.sampling()
+    np.testing.assert_allclose(module.generate([5], sampling).flatten()[:16], recorded["sample"], atol=2e-3)
+    run = shutil.copytree(SCHEMA_2 / name, tmp_path / "run")
+    (run / ".run-id").write_text("0")
+    command("train", f"run_dir={run}", f"data.root={RUNS / 'photos'}", "trainer.max_steps=4")
+    assert list(series(run).values())[-2:] == pytest.approx(recorded["next_losses"], rel=1e-3)
+    assert [Path(line).name for line in (run / "held_out.txt").read_text().splitlines()] == recorded["held_out"]

@@ -78,6 +78,7 @@ def test_inception_score_precision_and_recall_match_their_formulas():
     assert precision > 0.9 > 0.3 > recall
 
 
+@pytest.mark.slow
 def test_inception_features_are_torch_fidelitys_when_shrinking(inception_weights):
     pixels = torch.randint(256, (2, 3, 512, 512), dtype=torch.uint8)
     theirs = fidelity_inception.FeatureExtractorInceptionV3("inception-v3-compat", ["2048"], str(inception_weights))
@@ -174,6 +175,7 @@ def test_reference_statistics_are_cached_until_the_data_changes(pictures, tiny_d
     assert evaluate(tmp_path, *words)["fd_dinov2"] != first["fd_dinov2"]
 
 
+@pytest.mark.slow
 def test_dinov2_features_are_those_of_its_own_processor(dinov2):
     from transformers import AutoImageProcessor, AutoModel
 

@@ -34,6 +34,7 @@ class CountEncoders(Callback):
         CountEncoders.counts += (sum(type(thing) in (AutoencoderKL, CLIPTextModel) for thing in gc.get_objects()),)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_encoders_leave_memory_during_training(captioned, tmp_path, recipe):
     CountEncoders.counts = ()
@@ -44,6 +45,7 @@ def test_the_encoders_leave_memory_during_training(captioned, tmp_path, recipe):
     assert during == [before] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_prompts_arrive_as_typed_and_pictures_take_any_shape(captioned, tiny_dinov2, tmp_path, recipe):
     run, prompt = train_text(recipe, tmp_path / "run", captioned), "a, b=[c] 'é' ${d} (e:1.2)"
@@ -56,6 +58,7 @@ def test_prompts_arrive_as_typed_and_pictures_take_any_shape(captioned, tiny_din
     assert json.loads((tmp_path / "score.json").read_text())["reference_count"] == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [

@@ -19,6 +19,7 @@ print(peak_memory_mb(torch.device("cpu")) - before)
 """
 
 
+@pytest.mark.slow
 def test_peak_memory_leaves_out_the_launchers():
     result = subprocess.run([sys.executable, "-c", LAUNCHER, RUN], capture_output=True, text=True, check=True)
     assert float(result.stdout) == pytest.approx(256, abs=32)

@@ -61,7 +61,12 @@ def test_two_hundred_faults(user, layout, tmp_path):
     ("user", "layout", "names"),
     [
         ("sd_finetune", "single", "damaged_entry deleted_cache dead_worker frozen_worker damaged_cache full_disk"),
-        ("latent_unet", "fsdp", "damaged_entry dead_worker damaged_checkpoint frozen_rank"),
+        pytest.param(
+            "latent_unet",
+            "fsdp",
+            "damaged_entry dead_worker damaged_checkpoint frozen_rank",
+            marks=pytest.mark.thorough,
+        ),
     ],
     indirect=["user"],
 )

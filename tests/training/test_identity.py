@@ -57,6 +57,7 @@ def test_what_the_user_leaves_out_comes_from_the_checkpoint(pictures, tmp_path, 
     assert not (tmp_path / "run").exists() and not (run / "tensorboard").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("word", "key"),
     [
@@ -78,6 +79,7 @@ def change_weights(file):
     save_file(weights, file, {"format": "pt"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "name", "part"),
     [

@@ -138,6 +138,7 @@ def test_epochs_and_time_limits(tmp_path):
     assert {"train/loss", "val/loss"} <= lines[-1].keys()
 
 
+@pytest.mark.slow
 def test_without_a_last_step_the_rate_falls_with_the_clock(tmp_path):
     assert Schedule(shape="cosine", final_factor=0.2).factor(7, -1, time_spent=0.5) == pytest.approx(0.6)
     words = ["schedule.shape=linear", "schedule.final_factor=0.5", "schedule.warmup_steps=0", "optimizer.lr=1e-3"]
@@ -150,7 +151,8 @@ def test_without_a_last_step_the_rate_falls_with_the_clock(tmp_path):
     assert 5e-4 <= rates[-1] < 1e-3
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("true", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "true"])
 def test_compilation_changes_neither_losses_nor_names(tmp_path, backend):
     from torch._dynamo.utils import counters
 

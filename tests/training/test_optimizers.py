@@ -12,6 +12,7 @@ BARE = ["~optimizer.betas", "~optimizer.eps", "~optimizer.weight_decay"]
 SCHEDULE_FREE = ["optimizer._target_=schedulefree.AdamWScheduleFree", "callbacks.ema=null"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [

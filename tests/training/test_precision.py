@@ -41,6 +41,7 @@ def assert_tracks(run, full):
     assert series(run, "val/loss") == pytest.approx(series(full, "val/loss"), rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "fp8"])
 def test_losses_track_fp32_and_resume_is_exact(full, tmp_path, precision, capsys):
     words = [*WORDS, f"trainer.precision={precision}"]
@@ -131,6 +132,7 @@ def test_every_precision_under_every_strategy(full, tmp_path, strategy, precisio
         assert_tracks(tmp_path / "two", full)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("has_bf16", "words", "wanted"),
     [

@@ -29,6 +29,7 @@ def names(folder):
     return sorted(path.name for path in (folder / "checkpoints").iterdir())
 
 
+@pytest.mark.slow
 def test_sigkill_with_workers_and_accumulation(pictures, tmp_path, capsys):
     words = [f"data.root={pictures}", "data.flip=true", "data.num_workers=2", "trainer.accumulate_grad_batches=3"]
     words += ["save_every=7", "log_every=3", "eval_every=5"]
@@ -46,6 +47,7 @@ def test_sigkill_with_workers_and_accumulation(pictures, tmp_path, capsys):
     assert [event.step for event in events] == list(series(killed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_the_whole_group_saves_at_a_step_boundary(tmp_path, number):
     words = ["data.num_workers=2", "trainer.accumulate_grad_batches=3", "save_every=0", "log_every=4"]
@@ -183,6 +185,7 @@ def test_resuming_asks_before_it_deletes_kept_checkpoints(tmp_path):
     assert len(names(train(run, "trainer.max_steps=8", "keep_checkpoints=3", "allow_changes=[keep_checkpoints]"))) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("word", ["+optimizer.amsgrad=true", "optimizer=sgd", "model.heads=4"])
 def test_changes_that_the_saved_state_cannot_follow_are_never_allowed(tmp_path, word):
     allowed = "allow_changes=[optimizer.amsgrad,optimizer._target_,model.heads]"

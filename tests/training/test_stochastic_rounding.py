@@ -43,6 +43,7 @@ def test_small_updates_add_up_as_in_fp32(make, monkeypatch):
     }
 
 
+@pytest.mark.slow
 def test_a_run_in_bf16_true_moves_its_large_weights(tmp_path):
     words = ["trainer.precision=bf16-true", "optimizer.lr=1e-4", "schedule.warmup_steps=0"]
     before = checkpoint(train(tmp_path / "a", *words, "trainer.max_steps=3"))["state_dict"]

@@ -1,15 +1,17 @@
 import re
 import shutil
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+from lightning_diffusion import SDFinetuneData, SDFinetuneModule
 from lightning_diffusion.data.captioned.buckets import BucketOrder, BucketSpec
 from lightning_diffusion.data.captioned.examples import Augmentation
-from lightning_diffusion.data.stream import BatchPlan
+from lightning_diffusion.data.stream import BatchPlan, Stream
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.models.encoders.autoencoder import Autoencoder
@@ -72,6 +74,7 @@ def test_captions_are_drawn_from_their_list_and_dropped_at_the_rate():
     assert texts == pytest.approx({"": 200, first: 400, second: 400}, abs=45)
 
 
+@pytest.mark.slow
 def test_an_edit_encodes_only_itself_and_a_lost_file_is_made_again(captioned, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("LIGHTNING_DIFFUSION_CACHE", str(tmp_path / "cache"))
     root = shutil.copytree(captioned, tmp_path / "data")
@@ -96,6 +99,7 @@ def test_an_edit_encodes_only_itself_and_a_lost_file_is_made_again(captioned, tm
     assert encoded("resized", "data.resolution=8") == ["Encoded 12 pictures and 0 captions"]
 
 
+@pytest.mark.slow
 def test_live_encoders_give_the_cached_run_and_a_cache_refuses_what_it_would_freeze(captioned, tmp_path):
     words = ["data.buckets=true", "data.flip=true", "data.caption_dropout=0.3"]
     cached = train_text("sd_finetune", tmp_path / "cached", captioned, *words)
@@ -132,3 +136,23 @@ def test_captions_that_are_cut_are_reported(captioned, tmp_path, capsys):
     (root / "07.txt").write_text("seven " * 15)
     train_text("latent_unet", tmp_path / "run", root, "trainer.max_steps=1")
     assert re.search(r"captions are cut at 16 tokens: .*07\.png", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("toml", [False, True])
+def test_each_training_image_appears_at_each_resolution(captioned, tmp_path, toml):
+    root = captioned
+    if toml:
+        root = tmp_path / "data.toml"
+        root.write_text(
+            f"[[datasets]]\n[[datasets.subsets]]\nimage_dir = '{captioned}'\nflip_aug = true\nnum_repeats = 2"
+        )
+    one, several = (SDFinetuneData(root, resolution=sides, val_size=3) for sides in (32, [16, 32, 8, 16]))
+    several.encode_for(SDFinetuneModule(), torch.device("cpu"))
+    assert several.held_out_names() == one.held_out_names() and several.fingerprint() != one.fingerprint()
+    assert sorted((item.name, item.bucket) for item in several.training_items) == [
+        (name, (side, side)) for name in sorted(item.name for item in one.training_items) for side in (8, 16, 32)
+    ]
+    assert {len(item.latents) for item in several.training_items} == {1 + toml}
+    plans = islice(Stream(several.order(3, 0), 0, 3), several.steps_for(1, 3))
+    widths = Counter(several.splits[0].batch(plan).tensors["moments"].shape[-1] for plan in plans)
+    assert list(widths.values()) == [3 * (1 + toml)] * 3

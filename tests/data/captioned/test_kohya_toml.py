@@ -71,6 +71,7 @@ def batch_of(data, name, count=60):
     return data.splits[0].batch(BatchPlan([index] * count, list(range(count))))
 
 
+@pytest.mark.slow
 def test_each_subset_has_its_own_settings(toml):
     data, module = SDFinetuneData(toml, cache_latents=False), SDFinetuneModule()
     found = {item.name.partition("img/")[2]: (item.captions, item.repeats, item.bucket) for item in data.training_items}
@@ -101,6 +102,7 @@ def test_a_language_model_encodes_a_few_shuffles_of_each_caption(toml):
     assert torch.equal(texts[0, :4], module.text.stored("sks, blue", torch.device("cpu"))[:4])  # The first tag stays.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["sd_finetune", "flow_finetune"])
 def test_typed_keys_win_and_an_edit_is_noticed_on_resuming(toml, tmp_path, recipe):
     words = ["train", f"recipe={recipe}", f"data.root={toml}", "trainer.max_steps=2", "eval_every=0"]
@@ -202,6 +204,7 @@ def test_only_what_is_white_counts(module):
     assert gradient[..., :quarter].all() and not gradient[..., quarter:].any()
 
 
+@pytest.mark.slow
 def test_masks_beside_in_a_folder_or_named_by_a_toml_give_one_run(masked, tmp_path, capsys):
     beside = train_text("sd_finetune", tmp_path / "beside", masked, "data.masked_loss=true")
     plain = train_text("sd_finetune", tmp_path / "plain", masked)

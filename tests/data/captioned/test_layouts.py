@@ -93,6 +93,7 @@ def from_sidecars(captioned, tmp_path_factory):
     return train_text("latent_unet", tmp_path_factory.mktemp("run"), captioned, *WORDS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", LAYOUTS)
 def test_every_layout_gives_the_same_run(captioned, from_sidecars, tmp_path, write):
     (tmp_path / "data").mkdir()

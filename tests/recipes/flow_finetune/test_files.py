@@ -39,6 +39,7 @@ def exported(run, out, *words):
     return out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "adapter", "format"),
     [
@@ -58,6 +59,7 @@ def test_stock_diffusers_draws_our_picture(runs, tmp_path, family, adapter, form
     assert_same_picture(wanted, draw(pipeline, family))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layers"),
     [("flux2_klein_lora", 5 * 12 + 20 * 2), ("zimage_lora", 30 * 7), ("krea2_lora", 28 * 8), ("qwen21_lora", 32 * 7)],
@@ -108,6 +110,7 @@ def musubi_lora(family, path):
     return SINGLE_FILE_LOADABLE_CLASSES[type(module.model).__name__]["checkpoint_mapping_fn"](checkpoint=changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", NAMES)
 def test_a_lora_under_the_authors_names_is_imported(family, tmp_path):
     changes, words = (
@@ -125,6 +128,7 @@ def test_a_lora_under_the_authors_names_is_imported(family, tmp_path):
     torch.testing.assert_close(found, changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["lora", "dora"])
 def test_a_run_starts_from_its_own_export_and_resumes_without_it(runs, captioned, tmp_path, adapter):
     file = exported(runs("flux2", adapter), tmp_path / "a.safetensors", "format=diffusers_lora")
@@ -159,6 +163,7 @@ def test_an_export_in_16_bits_names_its_base_resolution_and_tags(runs, tmp_path)
     assert not any(key.startswith("ss_") for key in safe_open(tmp_path / "a.safetensors", "pt").metadata())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", NAMES)
 def test_a_single_file_beside_a_base_is_the_same_model(family, tmp_path):
     state, base = stock(family).transformer.state_dict(), folder_of(family)
@@ -170,6 +175,7 @@ def test_a_single_file_beside_a_base_is_the_same_model(family, tmp_path):
     assert torch.equal(ours(module), ours(FlowFinetuneModule(base, quantize="int8").eval()))
 
 
+@pytest.mark.slow
 def test_a_run_on_a_single_file_is_sampled_on_a_folder(captioned, tmp_path):
     save_file(stock("flux2").transformer.state_dict(), file := tmp_path / "one.safetensors")
     words = [f"model.pretrained={file}", f"model.base_pipeline={folder_of('flux2')}", "trainer.max_steps=1"]

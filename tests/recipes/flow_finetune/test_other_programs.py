@@ -15,6 +15,7 @@ from tests.running import command, series, train_text
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["peft file", "peft folder", "rslora", "save_lora_adapter", "header"])
 def test_an_alpha_outside_the_tensors_counts(kind, bases, tmp_path):
     network, source = (
@@ -47,6 +48,7 @@ def test_an_alpha_outside_the_tensors_counts(kind, bases, tmp_path):
     torch.testing.assert_close(found, wanted)
 
 
+@pytest.mark.slow
 def test_masks_mean_what_they_do_in_kohyas_scripts(tmp_path):
     def loss(name, *lines):
         subset = ["[[datasets]]", "resolution = 64", "[[datasets.subsets]]", *lines]

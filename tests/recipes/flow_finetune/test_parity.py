@@ -22,6 +22,7 @@ SHIFTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guidance", [1.0, 3.0])
 @pytest.mark.parametrize("family", NAMES)
 def test_our_sampler_draws_the_pipelines_picture(family, guidance):
@@ -30,6 +31,7 @@ def test_our_sampler_draws_the_pipelines_picture(family, guidance):
     assert (ours(module) - ours(module, prompt="blue")).abs().max() > 2 / 255
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", NAMES)
 def test_a_prompt_gives_the_same_latents_beside_a_longer_one(family):
     module = FlowFinetuneModule(family=family, resolution=32).eval()

@@ -29,6 +29,7 @@ def prepare(source, out, *words):
     return out
 
 
+@pytest.mark.slow
 def test_a_prepared_set_gives_the_run_of_its_pictures_without_them(captioned, tmp_path):
     words, source = ["data.buckets=true", "data.flip=true"], shutil.copytree(captioned, tmp_path / "source")
     out = prepare(source, tmp_path / "out", *words)
@@ -52,12 +53,14 @@ def test_prepare_takes_in_edits_but_does_not_replace_another_set(captioned, phot
     assert (out / "encoded.json").read_text() == before
 
 
+@pytest.mark.slow
 def test_evaluate_crops_the_reference_to_the_size_asked_for(captioned, tiny_dinov2, tmp_path):
     run, out = train(tmp_path / "run", captioned), tmp_path / "score.json"
     command("evaluate", f"checkpoint={run}", "seeds=0-1", "width=32", "height=32", f"out={out}", *tiny_dinov2)
     assert json.loads(out.read_text())["resolution"] == 32
 
 
+@pytest.mark.slow
 def test_an_unfinished_set_is_refused_and_then_finished(captioned, tmp_path, capsys):
     out = prepare(captioned, tmp_path / "out")
     next(out.glob("encoded/*")).unlink()
@@ -88,6 +91,7 @@ def supplied(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_supplied_arrays_are_used_as_they_are(supplied, tmp_path):
     batch = LatentUNetData(supplied, caption_dropout=0.1).splits[0].batch(BatchPlan([3] * 10_000, list(range(10_000))))
     np.testing.assert_array_equal(batch["latents"][0], np.load(supplied / "latents.npy")[3])
@@ -120,6 +124,7 @@ def test_the_average_copies_the_weights_until_it_starts(captioned, tmp_path):
     torch.testing.assert_close(after["ema"][name], 0.99 * during["ema"][name] + 0.01 * after["state_dict"][name])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*steps_offset")
 def test_with_clip_the_export_is_a_pipeline_that_draws_our_picture(captioned, tmp_path):
     run = train(tmp_path / "run", captioned)
@@ -131,6 +136,7 @@ def test_with_clip_the_export_is_a_pipeline_that_draws_our_picture(captioned, tm
     np.testing.assert_allclose(np.asarray(theirs, int), Image.open(tmp_path / "000005.png"), atol=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["T5", "Bert", "CLIP"])
 def test_each_kind_of_text_encoder(captioned, tiny_autoencoder, tmp_path, kind):
     tokenizer = transformers.AutoTokenizer.from_pretrained(locate("miniature"), subfolder="tokenizer")

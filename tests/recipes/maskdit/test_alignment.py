@@ -53,6 +53,7 @@ def test_the_teachers_features_are_those_of_transformers_own_preprocessing(dinov
     assert torch.cosine_similarity(ours, wanted[:, 1:], dim=-1).mean() > 0.98
 
 
+@pytest.mark.slow
 def test_it_is_learnt_and_resumes_exactly(aligned, tiny_repa, tmp_path):
     assert series(aligned, "train/repa")[6] < series(aligned, "train/repa")[1] - 0.1
     train(tmp_path, *tiny_repa, "optimizer.lr=0.02", "trainer.max_steps=3")
@@ -66,6 +67,7 @@ def test_exports_drop_the_projector_and_sampling_needs_no_teacher(aligned, train
     assert torch.equal(exported.pictures([1]), whole.pictures([1]))
 
 
+@pytest.mark.slow
 def test_a_new_stage_may_add_or_drop_it(aligned, trained, tiny_repa, tmp_path):
     frozen = ["optimizer.lr=0", "trainer.max_steps=1"]
     for name, source, words in (("added", trained, tiny_repa), ("dropped", aligned, [])):
@@ -77,6 +79,7 @@ def test_a_new_stage_may_add_or_drop_it(aligned, trained, tiny_repa, tmp_path):
         assert torch.equal(after["model.mask_token"], checkpoint(source)["state_dict"]["model.mask_token"])
 
 
+@pytest.mark.slow
 def test_latents_come_with_their_own_pictures_or_are_decoded(pictures, tiny_autoencoder, tiny_repa, tmp_path):
     latents = prepare(pictures, tmp_path / "latents", tiny_autoencoder, "data.flip=true")
     batch = MaskDiTData(latents, pictures=pictures).splits[0].batch(BatchPlan([5, 17], [0, 1]))
@@ -95,6 +98,7 @@ def test_latents_come_with_their_own_pictures_or_are_decoded(pictures, tiny_auto
     assert "that `prepare` wrote" in refusal(train, tmp_path / "x", *tiny_repa, f"data.pictures={pictures}")
 
 
+@pytest.mark.slow
 def test_mistakes(tiny_repa, tmp_path):
     assert "model.repa_block=1 is not" in refusal(train, tmp_path, *tiny_repa, "model.repa_block=1")
     assert "is 8 wide" in refusal(train, tmp_path, *tiny_repa, "model.repa_width=9")

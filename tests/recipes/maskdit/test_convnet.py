@@ -24,6 +24,7 @@ def test_every_weight_and_input_counts_and_examples_do_not_mix():
     assert all(parameter.grad.any() for parameter in network.parameters())
 
 
+@pytest.mark.slow
 def test_it_learns_guides_itself_and_exports_to_diffusers(tmp_path):
     run, sampler = tmp_path / "run", ["sample.solver=euler", "sample.steps=5", "sample.internal_guidance=1.5"]
     quick = ["optimizer=muon", "optimizer.lr=1e-2", "schedule.warmup_steps=0", "trainer.max_steps=60", "log_every=20"]

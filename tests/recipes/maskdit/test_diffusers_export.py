@@ -9,7 +9,11 @@ from tests.running import command, run_model_card, train
 MODERN = {"objective": "flow", "rope": True, "swiglu": True, "use_decoder": False, "internal_weight": 0.5}
 
 
-@pytest.mark.parametrize(("settings", "solver"), [({"pad_cls_token": True}, "dpmpp_2m"), (MODERN, "euler")])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "solver"),
+    [({"pad_cls_token": True}, "dpmpp_2m"), (MODERN, "euler"), ({**MODERN, "prediction": "clean"}, "euler")],
+)
 def test_the_pipeline_gives_our_samples_without_our_package(tmp_path, settings, solver):
     from diffusers import AutoencoderKL
 
@@ -35,6 +39,7 @@ def test_the_pipeline_gives_our_samples_without_our_package(tmp_path, settings, 
     assert str(tmp_path) not in (tmp_path / "out" / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_an_unconditional_model_of_pixels_exports(tmp_path):
     run = train(tmp_path / "run", "data.conditional=false", "sample.solver=dpmpp_2m", "sample.steps=20")
     command("export", f"checkpoint={run}", "format=diffusers", f"out={tmp_path / 'out'}")

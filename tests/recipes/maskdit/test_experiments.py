@@ -6,7 +6,7 @@ from lightning_diffusion import load_model
 from tests.running import command, series
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_fashion_experiments_stop_on_time_and_the_fast_one_costs_no_more_to_sample(fashion_mnist, tmp_path):
     modules, costs = [], []
     for name in ("maskdit_fashion", "maskdit_fashion_flow", "maskdit_fashion_fast"):

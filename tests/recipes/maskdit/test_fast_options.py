@@ -148,11 +148,13 @@ def fast(tmp_path_factory):
     return train(tmp_path_factory.mktemp("fast"), *EVERYTHING)
 
 
+@pytest.mark.slow
 def test_resume_is_exact(fast, tmp_path):
     train(tmp_path, *EVERYTHING, "trainer.max_steps=3")
     assert_same_run(train(tmp_path, *EVERYTHING), fast)
 
 
+@pytest.mark.slow
 def test_what_belongs_to_the_other_model_is_refused(fast, trained, tmp_path):
     out = f"out={tmp_path / 'x.pt'}"
     assert "churn applies only with model.objective=edm" in refusal(command, "sample", f"checkpoint={fast}", "churn=1")

@@ -62,6 +62,7 @@ def test_one_guided_step_follows_the_formulas(tmp_path):
     torch.testing.assert_close(step(internal_guidance=1.5, guidance=3, **auto), after(everything))
 
 
+@pytest.mark.slow
 def test_a_run_guides_itself_by_its_early_output_and_an_early_checkpoint(tmp_path, trained):
     run = train(
         tmp_path / "run", "model.depth=2", "model.internal_weight=0.5", "save_every=2", "data.conditional=false"

@@ -141,6 +141,7 @@ def real_maps(shared):
     return read_maps(shared / "data" / "osu" / "maps")
 
 
+@pytest.mark.slow
 def test_real_maps_have_the_objects_that_their_table_lists(shared, real_maps):
     with (shared / "data" / "osu" / "maps.tsv").open() as file:
         rows = [row for row in csv.DictReader(file, delimiter="\t") if row["mode"] == "0"]

@@ -14,6 +14,7 @@ def clicks(times):
     return samples
 
 
+@pytest.mark.slow
 def test_real_songs_get_one_tempo_and_the_right_beat_of_the_bar(shared):
     """Their mappers put the timing up to 53 ms before the sound."""
     found = [

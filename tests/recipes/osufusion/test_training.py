@@ -48,6 +48,7 @@ def test_the_loss_is_a_mean_over_all_frames_of_the_step(maps, tmp_path):
     assert series(run)[1] != pytest.approx(losses.mean().item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_validation_and_evaluation(mapper, maps, songs, tmp_path):
     assert list(series(mapper, "val/onset_f1")) == [2, 4]
     assert Image.open(mapper / "previews" / "channels-00000004.png").width == 1256
@@ -58,6 +59,7 @@ def test_validation_and_evaluation(mapper, maps, songs, tmp_path):
     assert (run / "previews" / "song-00000004.png").is_file()
 
 
+@pytest.mark.slow
 def test_evaluate_refuses_a_split_that_has_changed(maps, tmp_path):
     run = train(tmp_path / "run", copy := shutil.copytree(maps, tmp_path / "maps"), "trainer.max_steps=1")
     shutil.copy(copy / "set 0" / "map.map.npz", copy / "set 0" / "more.map.npz")
@@ -65,6 +67,7 @@ def test_evaluate_refuses_a_split_that_has_changed(maps, tmp_path):
     assert "has changed since training" in refusal(evaluate, run, tmp_path)
 
 
+@pytest.mark.slow
 def test_sample_writes_one_set_with_a_difficulty_for_each_seed(mapper, songs, tmp_path):
     title = 'a/../b: "${c}", é=[d]\n'
     words = ["cs=3.5", "ar=9", "od=8", "hp=6", "stars=4", "bpm=150", "artist=null", f"title={title}"]
@@ -90,6 +93,7 @@ def test_sample_writes_one_set_with_a_difficulty_for_each_seed(mapper, songs, tm
     assert "of this song" in refusal(sample, mapper, out, songs, *words, f"audio={songs / 'set 0' / 'song.wav'}")
 
 
+@pytest.mark.slow
 def test_timing_comes_from_a_map_or_is_estimated(mapper, songs, tmp_path):
     truth = read_beatmap((songs / "set 3" / "map.osu").read_text()).tempos[0]
     for words in ([f"timing={songs / 'set 3' / 'map.osu'}"], [], ["snap=false"]):
@@ -97,6 +101,7 @@ def test_timing_comes_from_a_map_or_is_estimated(mapper, songs, tmp_path):
         assert read_beatmap(text).tempos[0].beat_length == pytest.approx(truth.beat_length, rel=0.01)
 
 
+@pytest.mark.slow
 def test_sampling_mistakes(mapper, songs, tmp_path):
     soundfile.write(tmp_path / "hush.wav", np.zeros(30_000), 22_050)
     (tmp_path / "Unknown artist - mine.osz").write_text("a user's own set")
@@ -113,7 +118,8 @@ def test_sampling_mistakes(mapper, songs, tmp_path):
         assert cause in refusal(sample, mapper, tmp_path, songs, word)
 
 
-@pytest.mark.parametrize("adapter", [pytest.param("lora", marks=pytest.mark.slow), "dora"])
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", ["lora", "dora"])
 def test_adapters_train_merge_and_open_in_peft(mapper, maps, tmp_path, adapter):
     from peft import PeftModel
 
@@ -146,6 +152,7 @@ def test_adapters_train_merge_and_open_in_peft(mapper, maps, tmp_path, adapter):
     assert "go together" in refusal(train, tmp_path / "new", maps, f"model.adapter={adapter}")
 
 
+@pytest.mark.slow
 def test_the_schedule_restarts_with_the_optimizer_s_state(mapper, maps, tmp_path):
     words = [f"init_from={mapper}", "schedule.warmup_steps=10", "trainer.max_steps=1"]
     kept, fresh = (train(tmp_path / flag, maps, *words, f"init_optimizer={flag}") for flag in ("true", "false"))

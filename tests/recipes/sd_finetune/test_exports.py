@@ -37,6 +37,7 @@ def draw(pipeline, output="latent"):
     return pipeline("digit seven", generator=torch.Generator().manual_seed(9), **options).images[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", ["miniature", "miniature-xl"])
 @pytest.mark.parametrize(("adapter", "format"), [(a, format) for a, formats in FORMATS.items() for format in formats])
 def test_stock_diffusers_draws_our_picture(runs, tmp_path, base, adapter, format):
@@ -71,6 +72,7 @@ def test_kohya_files_have_the_true_alpha_and_no_dora(runs, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_overridden_prediction_type_reaches_exports_and_comes_back_from_a_single_file(captioned, tmp_path):
     words = ["model.pretrained=miniature-xl", "model.prediction_type=v_prediction", "model.zero_terminal_snr=true"]
     run = train_text("sd_finetune", tmp_path / "run", captioned, *words)
@@ -89,6 +91,7 @@ def test_an_overridden_prediction_type_reaches_exports_and_comes_back_from_a_sin
     )
 
 
+@pytest.mark.slow
 def test_a_ckpt_file_and_a_folder_of_fp16_files_load(runs, captioned, tmp_path):
     command(
         "export", f"checkpoint={runs('miniature', 'none')}", "format=single_file", f"out={tmp_path / 'a.safetensors'}"

@@ -72,6 +72,7 @@ def test_single_file_autoencoder_names():
     assert shapes(convert_ldm_vae_checkpoint(theirs, dict(vae.config))) == shapes(vae.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNETS)
 def test_lora_targets_and_keys(name):
     settings, xl = configuration("recipe=sd_finetune")["model"], name == "sdxl"

@@ -57,6 +57,7 @@ def test_a_long_caption_is_encoded_in_chunks(base):
     assert "pooled" not in parts or torch.allclose(found["pooled"][0], parts["pooled"][0], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_clip_skip_2_leaves_out_the_last_layer_and_has_its_own_cache(captioned, tmp_path):
     pipeline = DiffusionPipeline.from_pretrained(locate("miniature"))
     del pipeline.text_encoder.encoder.layers[-1]
@@ -69,6 +70,7 @@ def test_clip_skip_2_leaves_out_the_last_layer_and_has_its_own_cache(captioned, 
     assert "SDXL always" in refusal(train, tmp_path / "xl", captioned, "model.pretrained=miniature-xl", words[0])
 
 
+@pytest.mark.slow
 def test_the_text_encoder_has_its_own_rate_under_the_schedule(captioned, tmp_path):
     words = [*LORA, "model.text_encoder_lr=0.001", "schedule.warmup_steps=2", "optimizer.eps=1e-12"]
     state = checkpoint(run := train(tmp_path / "parts", captioned, *words, "trainer.max_steps=1"))["state_dict"]
@@ -79,6 +81,7 @@ def test_the_text_encoder_has_its_own_rate_under_the_schedule(captioned, tmp_pat
     assert "needs model.train_text_encoder" in refusal(train, tmp_path / "x", captioned, "model.text_encoder_lr=1e-5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", ["miniature", "miniature-xl"])
 @pytest.mark.parametrize("format", ["kohya", "diffusers_lora"])
 def test_an_imported_lora_draws_what_it_draws_in_diffusers(captioned, tmp_path, base, format):
@@ -113,6 +116,7 @@ def test_an_imported_lora_draws_what_it_draws_in_diffusers(captioned, tmp_path, 
     assert series(tmp_path / "imported") == series(tmp_path / "new")
 
 
+@pytest.mark.slow
 def test_a_lora_brings_its_clip_skip_and_token_limit_unless_they_are_typed(captioned, tmp_path):
     run = train(tmp_path / "run", captioned, *LORA, "model.clip_skip=2", "model.max_tokens=42")
     command("export", f"checkpoint={run}", "format=kohya", f"out={(file := tmp_path / 'a.safetensors')}")
@@ -153,6 +157,7 @@ def test_files_that_are_no_plain_lora_of_this_base(captioned, tmp_path):
     assert "Add model.pretrained=" in refusal(command, "import", "recipe=sd_finetune", f"source={file}", "out=a.ckpt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strength", [1.0, 0.4])
 def test_comfyuis_formula_gives_our_dora(captioned, tmp_path, strength):
     run, file = train(tmp_path / "run", captioned, *LORA, "model.adapter=dora"), tmp_path / "a.safetensors"
@@ -216,6 +221,7 @@ def test_an_edm_model_is_refused(captioned, tensors, tmp_path):
         assert "EDM's noise levels" in refusal(train, tmp_path / "run", captioned, *words)
 
 
+@pytest.mark.slow
 def test_a_base_may_be_a_link_to_a_file_without_an_ending_or_give_way_to_a_folder(captioned, tensors, tmp_path):
     save_file(tensors["miniature"], tmp_path / "blob")
     (base := tmp_path / "base.safetensors").symlink_to("blob")
@@ -225,6 +231,7 @@ def test_a_base_may_be_a_link_to_a_file_without_an_ending_or_give_way_to_a_folde
     assert_near(latents(load_model(tmp_path / "i")), latents(load_model(tmp_path / "i", pretrained="miniature")))
 
 
+@pytest.mark.slow
 def test_single_files_with_old_names_or_without_an_autoencoder_give_the_same_run(captioned, tensors, tmp_path):
     def train(folder, data, *words):  # The recipe's settings would differ between a miniature and a file.
         return train_text("sd_finetune", folder, data, f"model.pretrained={locate('miniature')}", *words)
@@ -243,6 +250,7 @@ def test_single_files_with_old_names_or_without_an_autoencoder_give_the_same_run
     assert "not an autoencoder like" in refusal(train, tmp_path / "other", captioned, other)
 
 
+@pytest.mark.slow
 def test_single_files_that_inpaint_state_v_or_have_a_broken_autoencoder(captioned, tensors, tmp_path):
     sd, first = tensors["miniature"], "first_stage_model.encoder.conv_in.weight"
     inpainting = saved(tmp_path, {**sd, "model.diffusion_model.input_blocks.0.0.weight": torch.zeros(32, 9, 3, 3)})
@@ -253,6 +261,7 @@ def test_single_files_that_inpaint_state_v_or_have_a_broken_autoencoder(captione
     assert load_model(train(tmp_path / "run", captioned, *stated)).objective.prediction == "v_prediction"
 
 
+@pytest.mark.slow
 def test_a_replacement_autoencoder_gets_the_unets_scale_unless_the_run_is_older(captioned, tmp_path, capsys):
     vae = shutil.copytree(f"{locate('miniature')}/vae", tmp_path / "vae")
     config = json.loads((vae / "config.json").read_text())

@@ -28,6 +28,7 @@ def both(module, solver, interval=(0, 1)):
     return module.eval().generate([3], sampling), theirs.images
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["euler", "dpmpp_2m"])
 @pytest.mark.parametrize("settings", [{}, {"pretrained": "miniature-xl"}, {"zero_terminal_snr": True}], ids=str)
 def test_a_solver(solver, settings):

@@ -45,6 +45,7 @@ def test_a_lora_checkpoints_size_follows_the_adapter(captioned, tmp_path):
     assert sizes[0] < (Path(locate("miniature")) / "unet" / "diffusion_pytorch_model.safetensors").stat().st_size / 4
 
 
+@pytest.mark.slow
 def test_prior_preservation_adds_a_weighted_term_and_draws_what_is_missing(captioned, tmp_path, capsys):
     (tmp_path / "class").mkdir()
     shutil.copy(captioned / "01.png", tmp_path / "class")
@@ -104,6 +105,7 @@ def test_the_8_bit_optimizer_learns_and_resumes(captioned, tmp_path):
     assert tuple(group["betas"]) == (0.5, 0.6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sd21_original", "sd15_lora", "sdxl_lora"])
 def test_experiments_run_on_a_miniature(captioned, tmp_path, name):
     assert "/" in compose("train", [f"experiment={name}"])["model"]["pretrained"]
@@ -113,6 +115,7 @@ def test_experiments_run_on_a_miniature(captioned, tmp_path, name):
     assert any("lora_" in key for key in checkpoint(run)["state_dict"]) == ("lora" in name)
 
 
+@pytest.mark.slow
 def test_other_class_pictures_or_another_autoencoder_do_not_resume(captioned, tiny_autoencoder, tmp_path):
     prior = f"data.prior_root={shutil.copytree(captioned, tmp_path / 'class')}"
     run = train(tmp_path / "run", captioned, prior, "trainer.max_steps=1")

@@ -112,6 +112,7 @@ def test_cached_steps_equal_uncached_ones(ratio):
     assert torch.allclose(module.velocity(other, TIME, given), dense, atol=1e-5) == (ratio == 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_a_long_asset_gives_the_same_gradients_from_less_memory(backbone, checkpointing):
@@ -167,6 +168,7 @@ def test_positions_past_256_survive_bf16(backbone):
     torch.testing.assert_close(seen[0], seen[-1], atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backbone", "training", "published"),
     [("krea2", (1.15, 1.15), None), ("qwen21", (0.6935, 1.3129), None), ("flux2", (1.15, 3.23), (0.5217, 0.7167))],

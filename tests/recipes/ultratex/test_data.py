@@ -69,6 +69,7 @@ def test_prepare_continues_and_names_what_it_cannot_use(meshes, assets, copy, tm
     assert "multiple of 16" in refusal(prepare, meshes, tmp_path / "odd", "data.resolution=100")
 
 
+@pytest.mark.slow
 def test_an_edited_mesh_is_replaced_but_a_namesake_from_another_folder_is_added(meshes, tmp_path):
     def listed(folder, mesh):
         (tmp_path / folder).mkdir(exist_ok=True)
@@ -86,6 +87,7 @@ def test_an_edited_mesh_is_replaced_but_a_namesake_from_another_folder_is_added(
     assert kept == box and ring not in (box, ball)
 
 
+@pytest.mark.slow
 def test_preparing_again_keeps_the_split_and_the_user_s_edits(meshes, copy, tmp_path):
     dropped, edited, *others = json.loads((copy / "train.json").read_text())
     edited = next(entry for entry in [edited, *others] if not entry["prompt"])
@@ -157,6 +159,7 @@ def test_a_bad_manifest_is_refused(tmp_path, text):
         UltraTexData(tmp_path / "list.json").summary()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["missing", "damaged", "empty", "oblong"])
 def test_a_faulty_asset_is_named_and_never_replaced(copy, tmp_path, fault):
     folder = UltraTexData(copy).assets[0][1].folder
@@ -197,11 +200,13 @@ def test_a_step_s_examples_are_alike_in_length_and_steps_are_in_no_order():
     assert len({frozenset(step) for step in assets.tolist()}) > 490
 
 
+@pytest.mark.slow
 def test_live_and_cached_latents_give_one_run(painter, assets, tmp_path):
     words = ["data.cache_latents=false", "data.num_workers=1", "save_every=2", "eval_every=2"]
     assert_same_run(train(tmp_path, assets, *words), painter)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_text_caches(backbone, tmp_path):
     path, width = tmp_path / "cache.safetensors", module_of(backbone).prompts.width

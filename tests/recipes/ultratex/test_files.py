@@ -45,6 +45,7 @@ def test_a_fresh_lora_changes_nothing(backbone):
     torch.testing.assert_close(plain.velocity(target, TIME, given), fresh.velocity(target, TIME, given))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["original", "diffusers_lora"])
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_exporting_and_importing_keeps_every_update(backbone, format, tmp_path):
@@ -119,6 +120,7 @@ def test_the_original_s_file_is_split_scaled_and_written_back(backbone, tmp_path
     assert json.loads((tmp_path / "back" / "train_args.json").read_text())["lora_alpha"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -138,6 +140,7 @@ def test_importing_is_strict(tmp_path, change, cause):
 KLEIN_9B = {"num_layers": 8, "num_single_layers": 24, "num_attention_heads": 32, "joint_attention_dim": 12288}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backbone", "modules", "width", "fused", "rows"),
     [

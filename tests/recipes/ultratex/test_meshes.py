@@ -190,6 +190,7 @@ def test_prepare_writes_16_bit_uvs_and_the_camera(square, tmp_path_factory):
     assert (notes["res"], notes["distance"], notes["normalize"]["scale"]) == (32, pytest.approx(DISTANCE), 0.46)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -103,6 +103,7 @@ def test_another_reader_shows_the_new_texture_untinted_on_every_instance(shared,
         assert stripes(read_mesh(tmp_path / name), 1) == [(0, 51, 102)]
 
 
+@pytest.mark.slow
 def test_the_validator_finds_no_error(shared, test_models, tmp_path):
     paths = [*CASES.rglob("*"), *(shared / "data" / "meshes" / "assorted").iterdir()]
     names = (

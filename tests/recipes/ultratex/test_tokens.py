@@ -72,6 +72,7 @@ def random_views(side=32):
     return Views(pixels, torch.rand(6, side // 16, side // 16, generator=generator) > 0.4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_the_real_autoencoder_classes_are_used_as_their_pipelines_use_them(backbone, tmp_path):
     vae = real_autoencoder(backbone)

@@ -54,6 +54,7 @@ def test_an_oracle_has_no_loss_and_times_come_from_the_shifted_grid(assets, monk
     assert torch.isin(torch.cat(times), shifted(torch.arange(1000) / 999, 1.15)).all() and torch.cat(times).std() > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_a_lora_run_trains_and_stores_only_its_adapters(assets, tmp_path, backbone):
     weights = checkpoint(train(tmp_path, assets, *LORA, f"model.backbone={backbone}", "trainer.max_steps=2"))[
@@ -109,6 +110,7 @@ def test_sample_writes_views_a_sheet_and_a_glb(painter, meshes, assets, tmp_path
     assert "Give mesh=" in refusal(command, "sample", f"checkpoint={painter}", f"out={out}")
 
 
+@pytest.mark.slow
 def test_sampling_options(painter, meshes, assets, tmp_path, monkeypatch):
     passes, velocity = [], UltraTexModule.velocity
     monkeypatch.setattr(UltraTexModule, "velocity", lambda *args: passes.append(len(args[1].cells)) or velocity(*args))
@@ -128,6 +130,7 @@ def test_sampling_options(painter, meshes, assets, tmp_path, monkeypatch):
     assert not np.allclose(latents("drop_background=false"), usual) and passes[0] == 96
 
 
+@pytest.mark.slow
 def test_an_export_remembers_its_target_and_that_references_were_degraded(assets, tmp_path):
     words = ["data.degrade=true", "data.target=roughness_metallic", "trainer.max_steps=1"]
     run, export = train(tmp_path / "run", assets, *words), tmp_path / "model.safetensors"
@@ -178,6 +181,7 @@ def test_mistakes(assets, tmp_path, words, cause):
     assert cause in refusal(train, tmp_path, assets, *words.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_the_decoder_stage_learns_and_its_files_go_both_ways(assets, meshes, tmp_path, backbone):
     real_autoencoder(backbone).save_pretrained(tmp_path / "vae")
@@ -201,6 +205,7 @@ def test_the_decoder_stage_learns_and_its_files_go_both_ways(assets, meshes, tmp
     assert "model.decoder=" in refusal(command, "sample", f"checkpoint={run}", f"out={tmp_path / 'out'}")
 
 
+@pytest.mark.slow
 def test_sampling_takes_a_tuned_decoder_of_its_own_autoencoder(painter, assets, meshes, tmp_path):
     own = train(tmp_path / "own", assets, "stage=decoder", "trainer.max_steps=1", "optimizer.lr=1e-4")
     plain = sample(painter, tmp_path / "plain", meshes, assets)
