@@ -1,7 +1,4 @@
-"""Scores for Fashion-MNIST models, from a small classifier of the real pictures.
-
-Inception's and DINOv2's features cost more per picture than training these models does.
-"""
+"""Scores for Fashion-MNIST models, from a small classifier of the real pictures and from DINOv2."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,19 +7,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_diffusion.cache.hashing import Arrays, cached
+from lightning_diffusion.cache.hashing import Arrays, cached, digest
 from lightning_diffusion.data.labelled.idx import open_idx
 from lightning_diffusion.data.labelled.source import Source
-from lightning_diffusion.metrics.formulas import frechet_distance
+from lightning_diffusion.metrics.features import DINOv2
+from lightning_diffusion.metrics.formulas import frechet_distance, precision_and_recall
 from lightning_diffusion.metrics.statistics import Statistics
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
+_REFERENCE = 2000
 
 
 @dataclass(frozen=True)
 class Score:
     distance: float  # Fréchet, from the test set, in the classifier's last hidden layer
     accuracy: float
+    recall: float  # of the first 2,000 test images, in that layer
 
 
 def _classifier() -> nn.Sequential:
@@ -66,4 +66,18 @@ class Judge:
     def score(self, pixels: Tensor, labels: Tensor) -> Score:
         features = self._features(pixels)
         accuracy = (self.network[-1](features).argmax(1) == labels).float().mean()
-        return Score(frechet_distance(self.real, Statistics.of([features])), float(accuracy))
+        _, recall = precision_and_recall(self._features(self.test[0][:_REFERENCE]), features)
+        return Score(frechet_distance(self.real, Statistics.of([features])), float(accuracy), recall)
+
+    def dinov2_scores(self, pixels: Tensor) -> dict[str, float]:
+        """The distance and recall in DINOv2-small's features at 112 px, against the first 2,000 test images."""
+        dinov2, reference = DINOv2("facebook/dinov2-small", 112), self.test[0][:_REFERENCE]
+
+        def features(images: Tensor) -> Tensor:
+            return torch.cat([dinov2(part) for part in images.split(20)])
+
+        key = digest(dinov2.identity, reference.numpy())
+        real = torch.from_numpy(cached("fashion-dinov2-1", key, lambda: {"real": features(reference).numpy()})["real"])
+        generated = features(pixels)
+        distance = frechet_distance(Statistics.of([real]), Statistics.of([generated]))
+        return {"fd_dinov2": distance, "recall_dinov2": precision_and_recall(real, generated)[1]}

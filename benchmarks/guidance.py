@@ -4,16 +4,14 @@ It trains its models into the folder of `benchmarks.time_to_quality`, unless the
 """
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
 from benchmarks.fashion_judge import DEBIAN_FOLDER
-from benchmarks.time_to_quality import ABLATIONS, Trial, score, trained
-from lightning_diffusion.files.atomic import write_text
+from benchmarks.time_to_quality import ABLATIONS, Trial, stored_score, trained
 
-FLOW = Trial("maskdit_fashion_flow", "experiment=maskdit_fashion_flow save_every=100 keep_checkpoints=null", 0, (200,))
-EARLY = Trial("With an early output", f"experiment=maskdit_fashion_fast {ABLATIONS['With an early output']}", 0, (60,))
+FLOW = Trial("With every checkpoint", "experiment=maskdit_fashion_flow save_every=100 keep_checkpoints=null", 0, (60,))
+EARLY = Trial("With an early output", ABLATIONS["With an early output"], 0, (60,))
 
 
 def _few(steps: int, **options: Any) -> dict[str, Any]:
@@ -36,10 +34,8 @@ def main() -> None:
         folder = trained(trial, trial.stops[0], options.out, options.root)
         for keys in samplers:
             words = " ".join(f"{key}={value}" for key, value in keys.items())
-            if not (path := folder / f"score {words}.json").exists():
-                weak = {"weak_model": folder / "checkpoints" / "step-00000100.ckpt"} if "autoguidance" in keys else {}
-                write_text(path, json.dumps(score(folder, options.root, **keys, **weak)))
-            found = json.loads(path.read_text())
+            weak = {"weak_model": str(folder / "checkpoints" / "step-00000100.ckpt")} if "autoguidance" in keys else {}
+            found = stored_score(folder, options.root, **keys, **weak)
             figures = f"{found['gflop']:.2f} | {found['distance']:.1f} | {found['accuracy']:.1%}"
             print(f"| {trial.name} | `{words}` | {figures} |", flush=True)
 

@@ -74,7 +74,7 @@ def t5(name: str, folder: Path) -> Task:
 def ddpm(name: str, folder: Path) -> Task:
     network, clean = UNet2DModel.from_pretrained(name), photographs(folder, 32) * 2 - 1
     noise, times = torch.randn_like(clean), torch.linspace(50, 900, len(clean)).long()
-    noisy = DDPMScheduler().add_noise(clean, noise, times)  # type: ignore[attr-defined]
+    noisy = DDPMScheduler().add_noise(clean, noise, times)
     return network, lambda: functional.mse_loss(network(noisy, times).sample, noise)
 
 

@@ -1,5 +1,5 @@
 # @package _global_
-# maskdit_fashion's encoder with flow matching, the modern block and Muon. See docs/fast-training.md.
+# A small DiT with flow matching, the modern block, Mix-FFN and Muon. See docs/fast-training.md.
 defaults:
   - maskdit_fashion
   - override /optimizer: muon
@@ -7,7 +7,9 @@ defaults:
 run_dir: runs/maskdit_fashion_flow
 
 model:
-  patch: 7  # At this size, 16 whole tokens beat dropping or routing some of 49.
+  width: 64  # In one minute, a smaller network sees enough more examples to do better.
+  depth: 3
+  heads: 2
   use_decoder: false
   mask_ratio: 0.0
   objective: flow
@@ -18,16 +20,17 @@ model:
   swiglu: true
   rope: true
   qk_norm: true
+  mix_ffn: true
 data:
-  batch_size: 48
+  batch_size: 32
 optimizer:
-  lr: 1.2e-2
+  lr: 1.6e-2
   momentum: 0.9
   ns_steps: 3
   betas: [0.9, 0.99]
 schedule:
   shape: linear  # over trainer.max_time, however fast the machine is
   warmup_steps: 20
-  final_factor: 0.1
+  final_factor: 0.02
 trainer:
-  max_time: "00:00:03:20"
+  max_time: "00:00:01:00"

@@ -1,7 +1,7 @@
 # @package _global_
 # It has only what differs from the classes' own defaults. `train recipe=maskdit --help` lists every key.
 recipe: maskdit
-path_keys: [pictures, repa_teacher, weak_model]
+path_keys: [few_step_features, pictures, repa_teacher, weak_model]
 text_keys: [class_idx]
 prepared_marker: dataset.json
 eval_every: 500

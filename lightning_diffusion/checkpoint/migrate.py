@@ -38,7 +38,7 @@ _FROZEN_BASE = {"quantize": "none", "swap_blocks": 0}
 _VALUES_BEFORE_KEYS: dict[str, dict[str, Any]] = {
     "mae_loss_coef": {
         **{"network": None, "objective": "edm", "noise_mean": None, "noise_std": None, "label_init": 0.02},
-        "prediction": "velocity",
+        **{"prediction": "velocity", "few_steps": None, "mix_ffn": False},
         **{"rms_norm": False, "swiglu": False, "rope": False, "qk_norm": False},
         **{"route_ratio": 0.0, "route_start": None, "route_end": None},
         **{"repa_weight": 0.0, "repa_teacher": "facebook/dinov2-base", "repa_block": None},

@@ -10,7 +10,7 @@ from pathlib import Path
 import hydra
 
 from lightning_diffusion import __version__
-from lightning_diffusion.commands.console import configure_console
+from lightning_diffusion.commands.console import configure_console, quieten_hub_libraries
 from lightning_diffusion.commands.execute import LostRankError, execute, explained
 from lightning_diffusion.commands.help import overview, verb_help
 from lightning_diffusion.commands.job_files import find_job, is_job_file
@@ -31,6 +31,7 @@ def main(verb: str | None = None, words: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if words is None else words)
     if verb is None and words and not words[0].startswith("-"):
         verb = words.pop(0)
+    quieten_hub_libraries()  # Composing a configuration may already import them.
     job = LaunchedJob.find()
     try:
         if job is None:

@@ -31,11 +31,16 @@ class _Notices(logging.Handler):
             tqdm.write(prefix + record.getMessage(), file=sys.stderr)  # Keeps a progress bar below the text.
 
 
-def configure_console() -> None:
+def quieten_hub_libraries() -> None:
+    """Sets the variables that Hugging Face's libraries read once, when they are imported."""
     for name in ("TRANSFORMERS_VERBOSITY", "DIFFUSERS_VERBOSITY", "HF_HUB_VERBOSITY"):
         os.environ.setdefault(name, "critical")  # They log errors that they then raise, or recover from.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def configure_console() -> None:
+    quieten_hub_libraries()
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
     ours = logging.getLogger("lightning_diffusion")

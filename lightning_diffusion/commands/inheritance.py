@@ -13,7 +13,7 @@ from lightning_diffusion.config.origin import Origin
 from lightning_diffusion.config.overlay import class_name, overlay, value_at
 from lightning_diffusion.config.schema import PER_LAUNCH, TrainConfig, TrainerSettings
 from lightning_diffusion.config.sections import Settings
-from lightning_diffusion.config.trust import untrusted_modules
+from lightning_diffusion.config.trust import require_trust, untrusted_modules
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.export.weights_file import is_foreign_safetensors, is_safetensors, read_safetensors
 from lightning_diffusion.training.importing import ForeignWeights, ReadsForeignWeights
@@ -139,7 +139,9 @@ def _with_read_keys(config: TrainConfig, stored: TrainConfig, origin: Origin) ->
     """Returns `config` with the model settings that the stored weights were trained under and so must keep."""
     if stored.recipe != config.recipe:  # It is refused later.
         return config
-    keys = [*stored.read_from_file, *find_class(config.model.class_path, DiffusionModule, "model").carried_keys]
+    defaults = find_class(config.model.class_path, DiffusionModule, "model").defaults
+    keys = [*stored.read_from_file, *defaults.inherited_keys(config.model)]
     kept = {key: stored.model[key] for key in keys if key in stored.model and f"model.{key}" not in origin.typed}
+    require_trust(kept, f"init_from={config.init_from}")
     config = config.with_section("model", kept)
     return config.model_copy(update={"read_from_file": stored.read_from_file}) if stored.read_from_file else config

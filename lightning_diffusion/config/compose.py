@@ -120,7 +120,8 @@ def _follow_hydras_folder(config: DictConfig, overrides: Sequence[str], mode: st
 
 def _plain_values(config: DictConfig, allow_missing: bool) -> Config:
     """Resolves the interpolations, so that nothing later reads a user's `${...}` as one."""
-    for key in set(re.findall(r"\$\{(model|data)\.", str(config))) & set(config):
+    referred = re.findall(r"\$\{(model|data)\.(\w*)", str(config))
+    for key in {section for section, name in referred if section in config and name not in config[section]}:
         # Only now, since importing the class takes seconds: the key that is referred to may be one of its defaults.
         with open_dict(config):
             config[key] = OmegaConf.merge(

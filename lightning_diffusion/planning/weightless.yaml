@@ -12,6 +12,12 @@ stabilityai/sd-vae-ft-mse:
 google/flan-t5-base:
   .: {class: T5Config, d_model: 768, d_ff: 2048, num_heads: 12, num_layers: 12, feed_forward_proj: gated-gelu, tokens: 512}
 
+microsoft/resnet-18:
+  .: {class: ResNetConfig, layer_type: basic, depths: [2, 2, 2, 2], hidden_sizes: [64, 128, 256, 512]}
+
+microsoft/resnet-50:
+  .: {class: ResNetConfig}
+
 facebook/dinov2-base:
   .: {class: Dinov2Config, image_size: 518, patch_size: 14}
 

@@ -31,5 +31,7 @@ def progress_bar(title: str | None, total: int | None, **options: Any) -> Any:
         style: dict[str, Any] = {"dynamic_ncols": True, "delay": 1}
     else:
         layout = "{desc}: {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
+        if total is None:
+            layout = "{desc}: {n_fmt} [{elapsed}{postfix}]"
         style = {"file": _Lines(), "mininterval": 15, "maxinterval": 60, "delay": 5, "bar_format": layout}
     return _Bar(desc=title, total=total, disable=title is None or not is_first_process(), **{**style, **options})

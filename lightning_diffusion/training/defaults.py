@@ -1,5 +1,6 @@
 """What a recipe knows about its own settings: which defaults suit a model, and which keys it would ignore."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from lightning_diffusion.config.sections import Section
@@ -17,6 +18,10 @@ class RecipeDefaults:
     def for_method(self, model: Section, data: Section) -> list[str]:
         """Returns the files that follow from the training method, which override an experiment's settings too."""
         return []
+
+    def inherited_keys(self, model: Section) -> Sequence[str]:
+        """Returns the arguments that give the weights their meaning, which a run takes from its `init_from`."""
+        return ()
 
     def toy_advice(self, module: Any) -> str | None:
         """If the model is too small to learn real data, returns what to type for a real one."""

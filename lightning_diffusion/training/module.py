@@ -51,7 +51,7 @@ class DiffusionModule(LightningModule, ABC):
     sampling_type: ClassVar[type[Any]]
     defaults: ClassVar[RecipeDefaults] = RecipeDefaults()
     # Arguments that must agree for one module's weights to make sense in another.
-    architecture_keys: ClassVar[tuple[str, ...]] = ()
+    architecture_keys: tuple[str, ...] = ()
 
     # The seeds that `sample` and `evaluate` take when given none.
     sample_seeds: ClassVar[str] = "0"
@@ -61,8 +61,6 @@ class DiffusionModule(LightningModule, ABC):
     free_keys: ClassVar[tuple[str, ...]] = ()
     # For some arguments, those that the constructor works out from them and stores.
     derived_keys: ClassVar[Mapping[str, Sequence[str]]] = {}
-    # Arguments that give the weights their meaning, and that a run therefore takes from its `init_from`.
-    carried_keys: ClassVar[tuple[str, ...]] = ()
     # Arguments that complete a `pretrained` that is one file, and so go when a folder or a hub id replaces it.
     single_file_keys: ClassVar[tuple[str, ...]] = ()
     # Prefixes of weights that only help to train the others. `init_from` does without them, or leaves them behind.

@@ -176,7 +176,8 @@ def initialize_from(module: DiffusionModule, path: Path, optimizer: bool = False
         return {**{name: tensor for name, tensor in weights.items() if name not in spare}, **fresh}
 
     load_weights(module, adapted(stored.weights), stored.path)
-    if helpers := " and ".join(sorted({name.partition(".")[0] for name in [*fresh, *spare]})):
+    prefixes = [prefix for prefix in module.training_only if any(name.startswith(prefix) for name in [*fresh, *spare])]
+    if helpers := " and ".join(prefix.split(".")[-2] for prefix in prefixes):
         if optimizer:
             raise UserError(f"Only one of this run and {path} has a {helpers}, so leave out init_optimizer.")
         log.info("The %s %s.", helpers, "starts afresh" if fresh else "is left behind")

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_diffusion.commands.cli import main
 from lightning_diffusion.models import int8
 from lightning_diffusion.models.adapters.lora import Adapter, adapted_layers
 from lightning_diffusion.models.families.registry import FAMILIES
@@ -12,7 +13,7 @@ from lightning_diffusion.models.packed_linear import PackedLinear
 from lightning_diffusion.training.acceleration import recompute_activations
 from tests.conformance.recipes import each
 from tests.models.test_frozen_base import gradients
-from tests.running import assert_same_run, checkpoint, series
+from tests.running import assert_same_run, checkpoint, on_two_ranks, series
 
 
 @pytest.fixture(autouse=True)
@@ -152,3 +153,22 @@ def test_a_run_tracks_the_plain_one_and_resumes_exactly(user, tmp_path):
     assert checkpoint(tmp_path / "parts")["config"]["activation_checkpointing"] == 0.5
     unpacked = user.train(tmp_path / "unpacked", "model.quantize=int8_weights", "trainer.max_steps=1")
     assert series(unpacked)[1] != series(whole)[1] == pytest.approx(series(user.finished)[1], rel=0.01)
+
+
+@pytest.mark.slow
+@each(["flow_finetune"])
+def test_two_sharded_ranks_give_the_losses_of_one_process(user, tmp_path):
+    keys = ["model.quantize=int8", "trainer.max_steps=2"]
+    whole = user.train(tmp_path / "whole", *keys, "data.batch_size=2")
+    words = user.words("train", tmp_path / "sharded", *keys, "data.batch_size=1", "trainer.strategy=fsdp")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tests.running.command", command_with_int8_products)
+        on_two_ranks(*words, "trainer.devices=2")
+    assert series(tmp_path / "sharded") == pytest.approx(series(whole), rel=1e-4)
+
+
+def command_with_int8_products(*words):
+    int8.LEAST_WIDTH, PackedLinear.int8_products = 0, True
+    with Products() as seen:
+        main(words=list(map(str, words)))
+    assert seen.count

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.images import from_pixels, to_pixels
@@ -150,16 +151,24 @@ class Autoencoder(Frozen):
     @torch.no_grad()
     def decode(self, latents: Tensor, rounded: bool = False) -> Tensor:
         """Decodes unscaled latents to uint8 images, a few at a time: a decoder's activations dwarf a denoiser's."""
+        return torch.cat([to_pixels(self._decoded(part), rounded) for part in self._in_passes(latents)])
+
+    def decode_with_gradients(self, latents: Tensor) -> Tensor:
+        """Returns images on a scale of −1 to 1. The backward pass decodes again, and keeps one pass's activations."""
+        self.on(latents.device)  # Loading must not become a part of what is checkpointed.
+        parts = self._in_passes(latents)
+        return torch.cat([checkpoint(self._decoded, part, use_reentrant=False).float() for part in parts])
+
+    def _in_passes(self, latents: Tensor) -> Sequence[Tensor]:
+        return latents.split(max(1, _PIXELS_PER_PASS // (64 * latents.shape[-1] * latents.shape[-2])))
+
+    def _decoded(self, latents: Tensor) -> Tensor:
         network = self.on(latents.device)
-        at_once = max(1, _PIXELS_PER_PASS // (64 * latents.shape[-1] * latents.shape[-2]))
-        # A video autoencoder's own method copies every layer's input for the next frame.
-        direct = Decoder(network) if takes_frames(network) and not network.config.get("patch_size") else None
         with without_autocast(latents.device):
-            parts = (
-                direct(part) if direct else network.decode(self._framed(part), return_dict=False)[0].flatten(1, -3)
-                for part in latents.to(self.dtype).split(at_once)
-            )
-            return torch.cat([to_pixels(part[:, :3], rounded) for part in parts])
+            # A video autoencoder's own method copies every layer's input for the next frame.
+            if takes_frames(network) and not network.config.get("patch_size"):
+                return Decoder(network)(latents.to(self.dtype))[:, :3]
+            return network.decode(self._framed(latents), return_dict=False)[0].flatten(1, -3)[:, :3]
 
 
 def takes_frames(autoencoder: Any) -> bool:

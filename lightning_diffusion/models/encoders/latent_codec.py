@@ -68,6 +68,9 @@ class LatentCodec(nn.Module):
         """Returns the uint8 images of normalised latents."""
         return cast(Autoencoder, self.autoencoder).decode(self.denormalize(samples), rounded)
 
+    def decode_with_gradients(self, samples: Tensor) -> Tensor:
+        return cast(Autoencoder, self.autoencoder).decode_with_gradients(self.denormalize(samples))
+
 
 class TokenAutoencoder(Autoencoder):
     """The autoencoder of a flow transformer, whose tokens each cover 16×16 pixels."""

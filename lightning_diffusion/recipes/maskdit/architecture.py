@@ -15,8 +15,9 @@ SIZES = {
     "H": (1280, 32, 16, 512, 8, 16),
 }
 
-# The options of the modern block, none of which Anima-Lab/MaskDiT has.
 MODERN = ("rms_norm", "swiglu", "rope", "qk_norm")
+# The options of the block, none of which Anima-Lab/MaskDiT has.
+BLOCK_OPTIONS = (*MODERN, "mix_ffn")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,7 @@ class Architecture:
     swiglu: bool = False
     rope: bool = False
     qk_norm: bool = False
+    mix_ffn: bool = False
     internal_block: int | None = None  # the encoder block that a second output layer follows
 
     def __post_init__(self) -> None:
@@ -55,6 +57,8 @@ class Architecture:
                 raise UserError(f"With model.rope, model.{part}width={width} must be a multiple of 4 × {heads} heads.")
         if self.internal_block is not None and self.internal_block >= self.depth - (not self.use_decoder):
             raise UserError(f"A block must follow model.internal_block={self.internal_block}. Lower it.")
+        if self.mix_ffn and self.pad_cls_token:
+            raise UserError("model.mix_ffn convolves the grid of patches, where model.pad_cls_token has no place.")
         if self.direct_cls_token and not self.pad_cls_token:
             raise UserError("model.direct_cls_token=true needs model.pad_cls_token=true.")
 

@@ -1,4 +1,4 @@
-"""The transformer block: DiT's, with any of RMSNorm, SwiGLU, rotary positions and query/key normalisation."""
+"""The transformer block: DiT's, with any of RMSNorm, SwiGLU, RoPE, query/key normalisation and Mix-FFN."""
 
 import math
 
@@ -69,21 +69,43 @@ class Attention(nn.Module):
         return self.proj(attended.transpose(1, 2).flatten(2))
 
 
+class DepthwiseConv(nn.Module):
+    """Adds a depthwise 3×3 convolution over the grid of tokens, as SegFormer's Mix-FFN does (Xie et al., 2021)."""
+
+    def __init__(self, width: int, grid: int) -> None:
+        super().__init__()
+        self.grid = grid
+        # No Conv2d, whose kernels Muon would orthogonalise against one another.
+        self.kernel = nn.Parameter(torch.empty(width, 1, 3, 3).uniform_(-1 / 3, 1 / 3))
+
+    def forward(self, x: Tensor, patches: Tensor | None) -> Tensor:
+        """`patches` are the tokens' places in the grid, if some are missing. The missing ones count as zeros."""
+        batch, _, width = x.shape
+        rows = None if patches is None else patches[..., None].expand_as(x)
+        whole = x if rows is None else x.new_zeros(batch, self.grid**2, width).scatter(1, rows, x)
+        image = whole.unflatten(1, (self.grid, self.grid)).permute(0, 3, 1, 2)
+        mixed = F.conv2d(image, self.kernel, padding=1, groups=width).permute(0, 2, 3, 1).flatten(1, 2)
+        return x + (mixed if rows is None else mixed.gather(1, rows))
+
+
 class FeedForward(nn.Module):
     """The block's MLP. SwiGLU's hidden width is 8/3·`width`, rounded up to a multiple of 16, for as many weights."""
 
-    def __init__(self, width: int, swiglu: bool) -> None:
+    def __init__(self, width: int, shape: Architecture) -> None:
         super().__init__()
-        self.swiglu = swiglu
-        hidden = 16 * -(-width // 6) if swiglu else 4 * width
-        self.fc1 = nn.Linear(width, 2 * hidden if swiglu else hidden)
+        self.swiglu = shape.swiglu
+        hidden = 16 * -(-width // 6) if self.swiglu else 4 * width
+        self.fc1 = nn.Linear(width, 2 * hidden if self.swiglu else hidden)
         self.fc2 = nn.Linear(hidden, width)
+        self.conv = DepthwiseConv(hidden, shape.grid) if shape.mix_ffn else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, patches: Tensor | None = None) -> Tensor:
         if self.swiglu:
             gate, value = self.fc1(x).chunk(2, dim=-1)
-            return self.fc2(F.silu(gate) * value)
-        return self.fc2(gelu(self.fc1(x)))
+            hidden = F.silu(gate) * value
+        else:
+            hidden = gelu(self.fc1(x))
+        return self.fc2(hidden if self.conv is None else self.conv(hidden, patches))
 
 
 class DiTBlock(nn.Module):
@@ -91,17 +113,24 @@ class DiTBlock(nn.Module):
         super().__init__()
         self.rms = shape.rms_norm
         self.attn = Attention(width, heads, shape.qk_norm)
-        self.mlp = FeedForward(width, shape.swiglu)
+        self.mlp = FeedForward(width, shape)
         self.adaLN_modulation = Modulation(shape.width, width, 6)
 
-    def forward(self, x: Tensor, condition: Tensor, rope: Tensor | None = None, exact: bool = False) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        condition: Tensor,
+        rope: Tensor | None = None,
+        exact: bool = False,
+        patches: Tensor | None = None,
+    ) -> Tensor:
         """Applies the block. `exact` runs it in fp32 despite autocast, provided that its weights are stored in fp32."""
         if exact and self.attn.qkv.weight.dtype == torch.float32:
             with torch.autocast(x.device.type, enabled=False):
-                return self._compute(x.float(), condition.float(), rope)
-        return self._compute(x, condition, rope)
+                return self._compute(x.float(), condition.float(), rope, patches)
+        return self._compute(x, condition, rope, patches)
 
-    def _compute(self, x: Tensor, condition: Tensor, rope: Tensor | None) -> Tensor:
+    def _compute(self, x: Tensor, condition: Tensor, rope: Tensor | None, patches: Tensor | None) -> Tensor:
         shift_1, scale_1, gate_1, shift_2, scale_2, gate_2 = self.adaLN_modulation(condition)
         x = torch.addcmul(x, gate_1, self.attn(modulate(x, shift_1, scale_1, self.rms), rope))
-        return torch.addcmul(x, gate_2, self.mlp(modulate(x, shift_2, scale_2, self.rms)))
+        return torch.addcmul(x, gate_2, self.mlp(modulate(x, shift_2, scale_2, self.rms), patches))

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 import numpy as np
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from lightning_diffusion.cache.hashing import digest
@@ -18,7 +18,7 @@ from lightning_diffusion.data.labelled.layouts import open_dataset
 from lightning_diffusion.data.labelled.source import ArraySource, LabelledDataset, Source
 from lightning_diffusion.data.splitting import report_leaks
 from lightning_diffusion.data.stream import Examples
-from lightning_diffusion.diffusion.randomness import ExampleRandom, shuffled
+from lightning_diffusion.diffusion.randomness import ExampleRandom, shuffled, splitmix64
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.models.encoders.autoencoder import LatentSpace
 from lightning_diffusion.recipes.maskdit.prepare import encode_dataset, open_source, pictures_of
@@ -43,6 +43,29 @@ class LabelledExamples(Examples):
         return self.source.name(index)
 
 
+class ClassGroups(LabelledExamples):
+    """Examples that each bring a group of random others of their class.
+
+    A loss may then compare whole groups, and still be the same however a step is divided among devices.
+    """
+
+    def __init__(self, examples: LabelledExamples, size: int) -> None:
+        super().__init__(examples.source, examples.indices, examples.flip)
+        self.size, indices = size, np.asarray(examples.indices)
+        self.by_class = indices[np.argsort(self.source.labels[indices], kind="stable")]
+        self.sorted_labels = self.source.labels[self.by_class]
+
+    def load(self, indices: Sequence[int], random: ExampleRandom) -> Mapping[str, Tensor]:
+        labels = self.source.labels[indices][:, None]
+        start, stop = self.sorted_labels.searchsorted(labels), self.sorted_labels.searchsorted(labels, "right")
+        keys = splitmix64(random.branch("group").keys[:, None], torch.arange(self.size))
+        members = self.by_class[start + keys.numpy() % (stop - start)]
+        members[:, 0] = indices
+        tensors = super().load(members.flatten().tolist(), ExampleRandom(keys.flatten()))
+        groups = {name: tensor.unflatten(0, members.shape) for name, tensor in tensors.items()}
+        return {**groups, "labels": groups["labels"][:, 0]}
+
+
 class MaskDiTData(DiffusionData):
     """Reads labelled images or latents in any of the layouts of docs/data.md.
 
@@ -58,6 +81,7 @@ class MaskDiTData(DiffusionData):
         skip_unreadable: Lists unreadable images and trains without them.
         latent_channels: The channels of an LMDB without `dataset.json`, whose records do not store their shape.
         pictures: For `model.repa_weight`, the folder from which the latents of `root` were prepared.
+        group_size: For `model.few_steps`, the images of one class that make one example of a batch.
     """
 
     free_keys = (*DiffusionData.free_keys, "pictures")
@@ -78,12 +102,14 @@ class MaskDiTData(DiffusionData):
         latent_channels: PositiveInt = 4,
         seed: int = 0,
         pictures: str | Path | None = None,
+        group_size: Annotated[int, Field(ge=2, le=1024)] | None = None,
     ) -> None:
         super().__init__(root, batch_size, num_workers, seed)
         self.resolution, self.conditional, self.flip = resolution, conditional, flip
         self.val_size, self.val_max = val_size, val_max
         self.skip_unreadable, self.latent_channels = skip_unreadable, latent_channels
         self.pictures = None if pictures is None else Path(pictures)
+        self.group_size = group_size
 
     @cached_property
     def dataset(self) -> LabelledDataset:
@@ -106,6 +132,12 @@ class MaskDiTData(DiffusionData):
         self.dataset = LabelledDataset("assumed", source, source, names, LatentSpace() if latents else None)
 
     def open(self) -> tuple[Examples, Examples | None]:
+        train, val = self._split()
+        if self.group_size is None:
+            return train, val
+        return ClassGroups(train, self.group_size), val and ClassGroups(val, self.group_size)
+
+    def _split(self) -> tuple[LabelledExamples, LabelledExamples | None]:
         source, val = self.dataset.train, self.dataset.val
         if self.flip and self.dataset.latent_space:
             raise UserError("data.flip cannot mirror latents. Give data.flip=true to `prepare` instead.")
@@ -172,6 +204,8 @@ class MaskDiTData(DiffusionData):
             raise UserError("model.autoencoder is set, but data.root holds pictures. Encode them with `prepare` first.")
         if self.pictures and not given.get("repa_weight"):
             raise UserError("data.pictures is only for the teacher of model.repa_weight. Set that, or leave it out.")
+        if bool(self.group_size) != bool(given.get("few_steps")):
+            raise UserError("model.few_steps and data.group_size go together. Set both, as in data.group_size=32.")
         detected = {"channels": channels, "resolution": side, "classes": dataset.classes}
         latents = space and {"autoencoder": space.autoencoder, "latent_scale": space.scale, "latent_shift": space.shift}
         return {**configured, **detected, "class_names": dataset.class_names or None, **(latents or {}), **given}

@@ -41,7 +41,7 @@ def write_pipeline(module: Any, out: Path) -> None:
         "vae": module.codec.autoencoder and module.codec.autoencoder.network,
     }
     stored = {key: settings[key] for key in ("objective", "prediction", "latent_scale", "latent_shift")}
-    stored["class_names"] = settings.class_names or []
+    stored.update(class_names=settings.class_names or [], few_steps=settings.few_steps or 0)
 
     passes = 2 * sampling.steps - 1 if sampling.solver in ("heun", "midpoint") else sampling.steps
     arguments = f"[{0 if shape.classes else -1}], num_inference_steps={passes}, guidance_scale={sampling.guidance}"

@@ -22,17 +22,18 @@ class MaskDiTPipeline(DiffusionPipeline):
         latent_scale: Any = (1.0,),
         latent_shift: Any = (0.0,),
         prediction: str = "velocity",
+        few_steps: int = 0,
     ) -> None:
         super().__init__()
         self.register_modules(transformer=transformer, scheduler=scheduler, vae=vae)
         self.register_to_config(objective=objective, prediction=prediction, class_names=class_names)
-        self.register_to_config(latent_scale=latent_scale, latent_shift=latent_shift)
+        self.register_to_config(latent_scale=latent_scale, latent_shift=latent_shift, few_steps=few_steps)
 
     @torch.no_grad()
     def __call__(
         self,
         class_labels: Sequence[int | str] = (-1,),
-        num_inference_steps: int = 35,
+        num_inference_steps: int | None = None,
         guidance_scale: float = 1.0,
         internal_guidance: float = 1.0,
         generator: torch.Generator | list[torch.Generator] | None = None,
@@ -43,6 +44,12 @@ class MaskDiTPipeline(DiffusionPipeline):
         numbers = [self.config.class_names.index(label) if isinstance(label, str) else label for label in class_labels]
         if not all(-1 <= number < shape["classes"] for number in numbers):
             raise ValueError(f"The labels must lie from -1 to {shape['classes'] - 1}.")
+        few_steps = self.config.few_steps
+        num_inference_steps = num_inference_steps or few_steps or 35
+        if few_steps and (
+            (num_inference_steps, guidance_scale) != (few_steps, 1) or (shape["classes"] and -1 in numbers)
+        ):
+            raise ValueError(f"This model was trained for {few_steps} steps, with a class and without guidance.")
         copies, flow = 1 + (guidance_scale != 1), self.config.objective == "flow"
         labels = torch.tensor(numbers + [-1] * len(numbers) if copies > 1 else numbers, device=device)
         if flow:

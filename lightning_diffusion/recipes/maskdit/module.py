@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from lightning_diffusion.config.build import Fraction
-from lightning_diffusion.config.sections import Section
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.edm import EDM
 from lightning_diffusion.diffusion.flow import CleanFlow, Flow
@@ -19,21 +18,21 @@ from lightning_diffusion.diffusion.guidance import per_example
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.files.images import from_pixels, to_pixels
 from lightning_diffusion.models.contents import weights_hash
-from lightning_diffusion.models.encoders.autoencoder import Autoencoder
+from lightning_diffusion.models.encoders.autoencoder import Autoencoder, sample_moments
 from lightning_diffusion.models.encoders.latent_codec import LatentCodec
 from lightning_diffusion.models.frozen import Frozen
-from lightning_diffusion.recipes.maskdit import original
+from lightning_diffusion.recipes.maskdit import few_step, original
 from lightning_diffusion.recipes.maskdit.alignment import Projector, Teacher, aligned_block, alignment_loss
-from lightning_diffusion.recipes.maskdit.architecture import SIZE_KEYS, SIZES, Architecture, preset_numbers
+from lightning_diffusion.recipes.maskdit.architecture import SIZE_KEYS, Architecture, preset_numbers
 from lightning_diffusion.recipes.maskdit.convnet import ConvNet
+from lightning_diffusion.recipes.maskdit.defaults import MaskDiTDefaults
 from lightning_diffusion.recipes.maskdit.diffusers_export import write_pipeline
 from lightning_diffusion.recipes.maskdit.loss import masked_loss
 from lightning_diffusion.recipes.maskdit.masking import MaskSchedule, check_ratios, kept_tokens, scheduled_ratio
 from lightning_diffusion.recipes.maskdit.network import MaskDiT, Observer
-from lightning_diffusion.recipes.maskdit.own_network import offers, own_network, transformer_keys
+from lightning_diffusion.recipes.maskdit.own_network import offers, own_network
 from lightning_diffusion.recipes.maskdit.routing import Route, route_span
 from lightning_diffusion.recipes.maskdit.sampling import NULL_CLASS, MaskDiTSampling, guidable
-from lightning_diffusion.training.defaults import RecipeDefaults
 from lightning_diffusion.training.exporting import Exporters, write_export
 from lightning_diffusion.training.image_module import ImageModule
 from lightning_diffusion.training.importing import ImportedModel
@@ -43,26 +42,8 @@ from lightning_diffusion.training.weights import stored_state
 
 MaskRatio = Annotated[float, Field(ge=0, lt=1)]
 
-_REAL_WIDTH = SIZES["S"][0]  # A narrower transformer is a toy.
+_REPA_TEACHER, _RESNET = "facebook/dinov2-base", "microsoft/resnet-18"
 _SHAPE_KEYS = tuple(field.name for field in fields(Architecture) if field.name != "mask_token")
-
-
-class _Defaults(RecipeDefaults):
-    def for_full_size(self, model: Section) -> list[str]:
-        width = model.get("width") or preset_numbers(str(model.get("preset", "tiny")), 32)["width"]
-        return ["from_scratch"] if isinstance(width, int) and width >= _REAL_WIDTH and not model.get("network") else []
-
-    def toy_advice(self, module: Any) -> str | None:
-        if module.hparams.network or module.shape.width >= _REAL_WIDTH:
-            return None
-        return (
-            "For a real one, encode the images with `lightning-diffusion prepare recipe=maskdit`, and train on its "
-            "latents with model.preset=DiT-B/2."
-        )
-
-    def unused_keys(self, module: Any) -> dict[str, str]:
-        keys = transformer_keys(module.model) if module.hparams.network else []
-        return dict.fromkeys(keys, "it cannot shape model.network. Give that its arguments beside its _target_.")
 
 
 class MaskDiTModule(ImageModule):
@@ -88,6 +69,7 @@ class MaskDiTModule(ImageModule):
         swiglu: Uses a SwiGLU feed-forward layer.
         rope: Adds two-dimensional rotary position embeddings.
         qk_norm: Normalises queries and keys.
+        mix_ffn: Adds a depthwise 3×3 convolution to the feed-forward layer.
         objective: `edm`, or `flow` for flow matching.
         prediction: With `flow`, `clean` predicts the image instead of the `velocity`, which large patches need.
         noise_mean: The mean of ln σ in training; by default the objective's.
@@ -107,14 +89,16 @@ class MaskDiTModule(ImageModule):
         repa_width: The width of the teacher's features; detected from the teacher.
         internal_weight: The weight of an early output layer's loss; 0.5 makes `internal_guidance` possible.
         internal_block: The block that feeds the early output layer.
+        few_steps: Post-trains the flow model of `init_from` to sample in this many steps; see docs/few-step.md.
+        few_step_features: The ResNet, by Hub id or folder, in whose features that stage compares images.
         label_dropout: The fraction of examples trained without their class, for classifier-free guidance.
         label_init: The standard deviation of the class embeddings at the start.
         autoencoder: The Hub id or folder that decodes latents; by default the one that encoded the data.
     """
 
-    sampling_type, defaults = MaskDiTSampling, _Defaults()
+    sampling_type, defaults = MaskDiTSampling, MaskDiTDefaults()
     architecture_keys = (*_SHAPE_KEYS, "objective", "prediction", "network")
-    training_only = ("projector.",)
+    training_only = ("projector.", "model.early_layer.", "model.early_head.")
     free_keys = ("preset", "autoencoder", "class_names")
     derived_keys: ClassVar = {"preset": ("patch", *SIZE_KEYS)}
     logged_terms, batch_names = ("dsm", "mae", "repa", "internal", "mask_ratio"), ("pixels", "labels")
@@ -145,6 +129,7 @@ class MaskDiTModule(ImageModule):
         swiglu: bool = False,
         rope: bool = False,
         qk_norm: bool = False,
+        mix_ffn: bool = False,
         objective: Literal["edm", "flow"] = "edm",
         prediction: Literal["velocity", "clean"] = "velocity",
         noise_mean: Annotated[float, Field(ge=-5, le=5)] | None = None,
@@ -158,12 +143,14 @@ class MaskDiTModule(ImageModule):
         route_start: NonNegativeInt | None = None,
         route_end: NonNegativeInt | None = None,
         repa_weight: NonNegativeFloat = 0.0,
-        repa_teacher: str = "facebook/dinov2-base",
+        repa_teacher: str = _REPA_TEACHER,
         repa_block: NonNegativeInt | None = None,
         repa_hidden: PositiveInt = 2048,
         repa_width: PositiveInt | None = None,
         internal_weight: NonNegativeFloat = 0.0,
         internal_block: NonNegativeInt | None = None,
+        few_steps: Annotated[PositiveInt, Field(le=8)] | None = None,
+        few_step_features: str = _RESNET,
         label_dropout: Fraction = 0.1,
         label_init: NonNegativeFloat = 0.02,
         class_names: list[str] | None = None,
@@ -181,7 +168,11 @@ class MaskDiTModule(ImageModule):
         elif resolution % numbers["patch"] and not patch:
             numbers["patch"] = 1
         if mask_ratio is None:
-            settings.mask_ratio = mask_ratio = 0.5 if own is None or offers(own, "mask_ratio") else 0.0
+            can_mask = not few_steps and (own is None or offers(own, "mask_ratio"))
+            settings.mask_ratio = mask_ratio = 0.5 if can_mask else 0.0
+        if few_steps:
+            few_step.refuse_denoising_settings(settings)
+            self.architecture_keys = tuple(key for key in self.architecture_keys if key != "internal_block")
         if internal_weight and internal_block is None and own is None:  # The paper's is the 8th of 28.
             settings.internal_block = max(0, round(numbers["depth"] * 2 / 7) - 1)
         elif internal_block is not None and not internal_weight:
@@ -202,14 +193,16 @@ class MaskDiTModule(ImageModule):
             settings.update(repa_width=self.teacher.width, repa_block=aligned_block(shape.depth, repa_block))
             self.projector = Projector(shape.width, repa_hidden, self.teacher.width)
         self.codec = LatentCodec(Autoencoder(autoencoder) if autoencoder else None, latent_scale, latent_shift)
+        self.features = few_step.ResNetFeatures(few_step_features) if few_steps else None
         self.fixed_shapes = mask_schedule == "constant"
         self.needs_max_steps = not (self.fixed_shapes or mask_steps)
         self._weak_path: Path | None = None
 
     def pretrained_parts(self) -> dict[str, Callable[[], str]]:
-        if not self.teacher or self.run.data is None:  # Sampling does not need the teacher.
+        if self.run.data is None:  # Sampling needs neither of them.
             return {}
-        return {"model.repa_teacher/teacher": partial(weights_hash, self.teacher.name, "model.repa_teacher")}
+        parts = {"model.repa_teacher/teacher": self.teacher, f"{few_step.FEATURES_KEY}/network": self.features}
+        return {name: partial(weights_hash, part.name, name.partition("/")[0]) for name, part in parts.items() if part}
 
     def check_batch(self, tensors: Mapping[str, Tensor]) -> int:
         classes, labels = self.shape.classes, tensors.get("labels")
@@ -236,6 +229,8 @@ class MaskDiTModule(ImageModule):
         return {"mask_ratio": self.mask_ratio(max(0, self.progress.updates - 1))}
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
+        if self.features:
+            return {"loss": self._few_step_loss(batch, self.features)}
         shape, random = self.shape, batch.random
         size = (shape.channels, shape.resolution, shape.resolution)
         clean = self.codec.latents_of(batch.tensors, random) if "moments" in batch else from_pixels(batch["pixels"])
@@ -254,6 +249,19 @@ class MaskDiTModule(ImageModule):
                 features = self.teacher(batch["pixels"] if "pixels" in batch else self.decode(clean), shape.grid)
         sigma = self.objective.draw_sigma(random)
         return self.loss_terms(clean, labels, sigma, random.normal("noise", *size), keep, route, features)
+
+    def _few_step_loss(self, batch: Batch, features: few_step.ResNetFeatures) -> Tensor:
+        groups, random = batch["moments" if "moments" in batch else "pixels"], batch.random
+        if groups.ndim != 5:
+            raise UserError("model.few_steps needs batches of shape (groups, group size, channels, height, width).")
+        noise = random.normal("noise", groups.shape[1], self.shape.channels, *groups.shape[3:])
+        if "moments" in batch:
+            drawn = sample_moments(groups.flatten(0, 1), random.normal("posterior", *noise.shape[1:]).flatten(0, 1))
+            real = self.codec.normalize(drawn).view_as(noise)
+        else:
+            real = from_pixels(groups)
+        flow, steps = cast(Flow, self.objective), self.hparams.few_steps
+        return few_step.few_step_loss(self.model, flow, steps, features, self.codec, real, batch["labels"], noise)
 
     def loss_terms(
         self,
@@ -307,11 +315,17 @@ class MaskDiTModule(ImageModule):
     # Sampling.
 
     def sampling(self, **options: Any) -> MaskDiTSampling:
+        if steps := self.hparams.few_steps:
+            options = {**few_step.few_step_options(steps), **self.run.config.sample, **options}
         sampling: MaskDiTSampling = super().sampling(**options)
         sampling.check_guidance(self.shape.classes, has_early_output=bool(self.hparams.internal_weight))
         sampling.refuse_other_objectives_keys(self.hparams.objective)
         self.objective.check(sampling)
-        self._draw(0, sampling)  # Refuses a class that the model does not have.
+        label = self._draw(0, sampling)[2]  # Refuses a class that the model does not have.
+        if steps:
+            few_step.refuse_other_sampling(sampling, steps)
+            if label == NULL_CLASS and self.shape.classes:
+                raise UserError("A model with model.few_steps was not trained without a class. Choose a class_idx.")
         return sampling
 
     def preview_sampling(self) -> MaskDiTSampling:
@@ -405,10 +419,10 @@ class MaskDiTModule(ImageModule):
         return original.read(cls, source, settings)
 
     def exporters(self) -> Exporters:
-        weights = {name: t for name, t in stored_state(self).items() if not name.startswith(self.training_only)}
-        without_teacher = {"repa_weight": 0.0, "repa_teacher": "facebook/dinov2-base"}
+        weights = {name: t for name, t in stored_state(self).items() if not name.startswith("projector.")}
+        without_teachers = {"repa_weight": 0.0, "repa_teacher": _REPA_TEACHER, "few_step_features": _RESNET}
         formats: dict[str, Callable[[Path], None]] = {
-            "safetensors": lambda out: write_export(self, out, weights, **without_teacher)
+            "safetensors": lambda out: write_export(self, out, weights, **without_teachers)
         }
         if not self.hparams.network:
             formats["original"] = lambda out: original.write(weights, self.hparams, out)

@@ -131,7 +131,7 @@ class MaskDiT(nn.Module):
         def run(indices: range, tokens: Tensor, patches: Tensor | None, exact: int | None = None) -> Tensor:
             rope = self.rope if self.rope is None or patches is None else self.rope[self._rows(patches)]
             for index in indices:
-                tokens = self.blocks[index](tokens, condition, rope, index == exact)
+                tokens = self.blocks[index](tokens, condition, rope, index == exact, patches)
                 if observe:
                     observe(index, tokens[:, self.shape.pad_cls_token :], patches)
             return tokens

@@ -14,7 +14,7 @@ from lightning_diffusion.config.build import checked
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.tensors import read_torch_file, write_torch_file
 from lightning_diffusion.models.encoders.autoencoder import DEFAULT_AUTOENCODER
-from lightning_diffusion.recipes.maskdit.architecture import MODERN, SIZES
+from lightning_diffusion.recipes.maskdit.architecture import BLOCK_OPTIONS, SIZES
 from lightning_diffusion.training.importing import ImportedModel
 from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.weights import check_weights, load_weights, trainable_parameters
@@ -50,7 +50,7 @@ def read(cls: type[DiffusionModule], source: Path, given: Mapping[str, Any]) -> 
 
 def write(weights: State, settings: Mapping[str, Any], out: Path) -> None:
     """Writes a checkpoint for upstream, which samples from `ema` and fine-tunes from both keys. They share storage."""
-    foreign = [f"model.{key}=true" for key in MODERN if settings[key]]
+    foreign = [f"model.{key}=true" for key in BLOCK_OPTIONS if settings[key]]
     if settings["internal_weight"]:
         foreign.append("model.internal_weight")
     if settings["objective"] == "flow":

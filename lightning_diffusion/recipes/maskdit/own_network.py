@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_diffusion.config.build import build
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.recipes.maskdit.architecture import MODERN
+from lightning_diffusion.recipes.maskdit.architecture import BLOCK_OPTIONS
 
 # Each technique's keys, and the argument of `forward` by which a network offers it.
 _OFFERED_BY = {
@@ -48,4 +48,4 @@ def own_network(settings: Mapping[str, Any]) -> nn.Module:
 def transformer_keys(network: nn.Module) -> list[str]:
     """Returns the keys that shape only the built-in transformer, and mean nothing for this network."""
     takes_tokens = any(offers(network, key) for key in ("mask_ratio", "route_ratio", "repa_weight"))
-    return [*_TRANSFORMERS_OWN, *MODERN, *(() if takes_tokens else ("patch", "width", "depth"))]
+    return [*_TRANSFORMERS_OWN, *BLOCK_OPTIONS, *(() if takes_tokens else ("patch", "width", "depth"))]

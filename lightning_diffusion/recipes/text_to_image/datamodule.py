@@ -159,7 +159,8 @@ class CaptionedData(DiffusionData):
         self.layout = ""
         self.batch_size, self.states_batch_size = self.source.batch_size() or batch_size, bool(self.source.batch_size())
         sides = self.source.resolution() or resolution
-        *self.smaller_resolutions, largest = sorted(set(sides)) if isinstance(sides, Sequence) else [sides]
+        *smaller, largest = sorted(set(sides)) if isinstance(sides, Sequence) else [sides]
+        self.smaller_resolutions = cast(list[int], smaller)
         self.resolution: int | None = largest
         if cache_latents and self.live_pictures:
             raise UserError("A cache would freeze data.random_crop. Set data.cache_latents=false, or leave it out.")

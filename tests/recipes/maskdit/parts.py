@@ -8,6 +8,7 @@ SIZE = {"width": 16, "depth": 2, "heads": 2, "decoder_width": 8, "decoder_depth"
 
 EVERYTHING = [
     *("model.objective=flow", "model.rms_norm=true", "model.swiglu=true", "model.rope=true", "model.qk_norm=true"),
+    "model.mix_ffn=true",
     *("model.depth=3", "model.route_ratio=0.5", "optimizer=muon", "callbacks.posthoc_ema.every=2"),
 ]
 

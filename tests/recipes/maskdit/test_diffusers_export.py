@@ -12,7 +12,11 @@ MODERN = {"objective": "flow", "rope": True, "swiglu": True, "use_decoder": Fals
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "solver"),
-    [({"pad_cls_token": True}, "dpmpp_2m"), (MODERN, "euler"), ({**MODERN, "prediction": "clean"}, "euler")],
+    [
+        ({"pad_cls_token": True}, "dpmpp_2m"),
+        (MODERN, "euler"),
+        ({**MODERN, "prediction": "clean", "mix_ffn": True}, "euler"),
+    ],
 )
 def test_the_pipeline_gives_our_samples_without_our_package(tmp_path, settings, solver):
     from diffusers import AutoencoderKL

@@ -5,11 +5,12 @@ import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers.models.embeddings import apply_rotary_emb, get_1d_rotary_pos_embed
+from scipy.signal import correlate2d
 from torch import nn
 
 from lightning_diffusion import MaskDiTModule, UserError
 from lightning_diffusion.recipes.maskdit.architecture import MODERN
-from lightning_diffusion.recipes.maskdit.block import rotary_table
+from lightning_diffusion.recipes.maskdit.block import DepthwiseConv, rotary_table
 from lightning_diffusion.recipes.maskdit.routing import Route, route_span
 from tests.recipes.maskdit.parts import EVERYTHING, latent_batch, scrambled
 from tests.running import assert_same_run, command, refusal, series, train
@@ -99,7 +100,7 @@ def test_routing_against_a_loop_over_examples(masked, cls):
     network(*inputs(), keep, route=route)
     for hook in hooks:
         hook.remove()
-    before, (_, condition, *_), (after, *_, exact) = seen
+    before, (_, condition, *_), (after, *_, exact, _) = seen
     assert exact
     for example in range(3):
         rows = [0] * cls + [cls + place for place in route.kept[example].tolist()]
@@ -176,3 +177,14 @@ def test_what_belongs_to_the_other_model_is_refused(fast, trained, tmp_path):
 )
 def test_compilers_and_precisions_track_fp32(fast, tmp_path, words, tolerance):
     assert series(train(tmp_path, *EVERYTHING, *words.split())) == pytest.approx(series(fast), rel=tolerance)
+
+
+def test_mix_ffn_convolves_the_grid_and_takes_missing_tokens_for_zeros():
+    torch.manual_seed(0)
+    layer, x = DepthwiseConv(3, 4), torch.randn(2, 16, 3)
+    planes, kernels = x[0].T.reshape(3, 4, 4).numpy(), layer.kernel[:, 0].detach().numpy()
+    wanted = [plane + correlate2d(plane, kernel, "same") for plane, kernel in zip(planes, kernels, strict=True)]
+    np.testing.assert_allclose(layer(x, None)[0].T.reshape(3, 4, 4).detach(), wanted, atol=1e-5)
+    kept = torch.tensor([9, 2, 5, 6])
+    gaps = torch.zeros_like(x).index_copy(1, kept, x[:, kept])
+    torch.testing.assert_close(layer(x[:, kept], kept.expand(2, -1)), layer(gaps, None)[:, kept])

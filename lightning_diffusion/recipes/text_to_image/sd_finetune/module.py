@@ -38,6 +38,9 @@ class _Defaults(fine_tuning.FineTuningDefaults):
             return []
         return ["lora", "sd", "sdxl"] if StableDiffusion.of(model).xl else ["lora", "sd"]
 
+    def inherited_keys(self, model: Section) -> list[str]:
+        return ["latent_scale_from"]
+
 
 class SDFinetuneModule(TextToImageModule):
     """Fine-tunes Stable Diffusion 1.x, 2.x or XL under its DDPM objective.
@@ -69,7 +72,6 @@ class SDFinetuneModule(TextToImageModule):
     defaults = _Defaults()
     architecture_keys = ("adapter", "rank", "alpha", "targets", "text_targets", "train_text_encoder")
     free_keys = ("single_file_config", "half_precision_base", "quantize", "swap_blocks")
-    carried_keys = ("latent_scale_from",)
     single_file_keys = ("single_file_config",)
     takes_export_options, memory_savings = True, fine_tuning.MEMORY_SAVINGS
 
