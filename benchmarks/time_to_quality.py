@@ -31,7 +31,7 @@ CURVES = {
     "maskdit_fashion": (600,),
     "maskdit_fashion_dit": (600,),
     "maskdit_fashion_flow": (60,),
-    "maskdit_fashion_fast": (30, 60),
+    "maskdit_fashion_fast": (60,),
 }
 _FAST, _FLOW = "experiment=maskdit_fashion_fast", "experiment=maskdit_fashion_flow"
 _ROUTED = f"{_FLOW} model.depth=4 model.route_ratio=0.5 model.route_start=1 model.route_end=2"

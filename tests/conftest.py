@@ -115,6 +115,18 @@ def tiny_teacher(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def resnet(tmp_path_factory):
+    """A small, random ResNetModel."""
+    from transformers import ResNetConfig, ResNetModel
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("resnet")
+    config = ResNetConfig(embedding_size=4, hidden_sizes=[4, 8, 8], depths=[1, 1, 1], layer_type="basic")
+    ResNetModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def tiny_dinov2(tiny_teacher):
     """The keys that score with it."""
     return ["features=dinov2", f"dinov2_model={tiny_teacher}", "dinov2_size=28"]

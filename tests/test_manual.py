@@ -55,6 +55,7 @@ SMALLER = {
     "experiment=osufusion_original": "model.width=8 model.depth=1 model.heads=2 model.head_width=4",
     "experiment=ultratex_qwen21": "sample.steps=2 sample.texture_size=64",
     "experiment=maskdit_fashion_fast": "data.root=fashion",
+    "experiment=maskdit_fashion_few_step": "data.root=fashion model.few_step_features=resnet data.group_size=4",
     "run_dir=runs/continued": "trainer.max_steps=4",
     "callbacks.fid.every=1000": "callbacks.fid.features=dinov2 callbacks.fid.dinov2_model=dinov2 "
     "callbacks.fid.dinov2_size=28 callbacks.fid.seeds=0-3",
@@ -78,7 +79,12 @@ def shrunk(words):
     recipe = (
         compose(verb, to_overrides(words[1:], OPEN_KEYS[verb]))["recipe"] if verb == "train" else keys.get("recipe")
     )
-    if "experiment=maskdit_fashion_fast" in words or "run_dir=runs/convnet" in words:  # They have no transformer.
+    without_transformer = {
+        "experiment=maskdit_fashion_fast",
+        "experiment=maskdit_fashion_few_step",
+        "run_dir=runs/convnet",
+    }
+    if without_transformer & set(words):
         recipe = None
     further = [SHORT * (verb == "train"), *(SMALLER.get(name, "") for name in [f"{verb} {recipe}", *words])]
     if (verb, recipe, keys.get("data.root")) == ("train", "latent_unet", "captioned"):
@@ -128,6 +134,7 @@ def provide(request, tmp_path, monkeypatch):
         **{make.__name__: make for make in (photos, dog, arrays)},
         "autoencoder": copy("tiny_autoencoder"),
         "dinov2": copy("tiny_teacher"),
+        "resnet": copy("resnet"),
         "fashion": lambda path: path.symlink_to(request.getfixturevalue("fashion_mnist")),
         "samples": copy("photos"),
         "runs/photos": copy("trained"),

@@ -13,6 +13,7 @@ model:
   mask_ratio: 0.0
   objective: flow
   label_init: 1.0
+  mix_ffn: true
   # From the papers' results at this size. Give data.pictures too, or every batch is decoded for the teacher.
   rms_norm: true
   swiglu: true

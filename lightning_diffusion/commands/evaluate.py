@@ -181,7 +181,7 @@ def _training_data(module: DiffusionModule, side: int, skip_unreadable: bool) ->
         raise UserError("This checkpoint does not record its training data. Give reference=<folder or .npz>.")
     skipping = {"skip_unreadable": True} if skip_unreadable else {}
     # The base decides the resolution of captioned images, unless that was given.
-    trained = {"resolution": module.hparams.resolution} if "buckets" in section else {}
+    trained = {"resolution": section.get("resolution") or module.hparams.resolution} if "buckets" in section else {}
     module.run.reopen_data(DiffusionData, **skipping, **trained)  # It refuses data that has changed.
     data = build({**section, **skipping, "resolution": side}, DiffusionData, "data")
     try:

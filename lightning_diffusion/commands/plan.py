@@ -193,7 +193,8 @@ class Planner:
     def fit(self) -> Overrides | None:
         module, settings = self._rehearsal({}).module, flatten(self.config.plain())
         may_quantize = self.card.int8_tops is not None and not self.origin.chose("model.quantize")
-        return fastest_fit(self.estimate, settings, module, self.placement, self.precision, may_quantize)
+        kind = "int8_weights" if self.card.is_gpu and self.card.int8_tops is None else "int8"
+        return fastest_fit(self.estimate, settings, module, self.placement, self.precision, may_quantize, kind)
 
     def steps(self) -> int | None:
         """Returns the run's length in steps, or None if only the clock or an unknown count of examples ends it."""

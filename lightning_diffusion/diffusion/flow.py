@@ -99,7 +99,7 @@ class CleanFlow(Flow):
     """Flow matching with x-prediction, as in JiT (Li and He, 2025): the network predicts x₀, and the loss is in v.
 
     Images lie near a low-dimensional manifold and noise does not, so this also works when a patch has more values
-    than the network is wide. The velocity is (x_t − x₀)/max(t, 0.05).
+    than the network is wide. The velocity is (x_t − x₀)/t, and the loss takes t as at least 0.05.
     """
 
     least_time = 0.05
@@ -120,7 +120,7 @@ class CleanFlow(Flow):
 
     def sample(self, network: GuidableNetwork, noise: Tensor, options: FlowSampling) -> Tensor:
         def velocity(x: Tensor, time: Tensor, guide: Guide | None) -> Tensor:
-            return (x - network(x, time, guide)) / per_example(time.clamp_min(self.least_time), x)
+            return (x - network(x, time, guide)) / per_example(time, x)
 
         return super().sample(velocity, noise, options)
 

@@ -24,29 +24,39 @@ def fastest_fit(
     placement: Placement,
     precision: str,
     may_quantize: bool,
+    int8_kind: str,
 ) -> Overrides | None:
     """Returns the overrides that make the run fit and take the least time, or None.
 
     Args:
         settings: The run's, by dotted key.
         may_quantize: Whether a frozen base may be quantised for the speed of int8 products, even if it fits without.
+        int8_kind: The `model.quantize` that saves memory best on this card: `int8` or `int8_weights`.
     """
-    start: Overrides = {}
+    starts: list[Overrides] = [{}]
     if may_quantize and module.frozen_base and module.frozen_base.quantize == "none" and precision != "fp8":
         quantized = {"model.quantize": "int8"}
         if estimate(quantized).least_step_seconds < _WORTHWHILE * estimate({}).least_step_seconds:
-            start = quantized
+            starts.insert(0, quantized)
 
-    def from_start(overrides: Overrides) -> Estimate:
-        return estimate({**start, **overrides})
+    def search(start: Overrides) -> Overrides | None:
+        more = _cheapest_fit(lambda one: estimate({**start, **one}), settings, module, placement, precision, int8_kind)
+        return None if more is None else {**start, **more}
 
-    found = _cheapest_fit(from_start, settings, module, placement, precision)
+    found = search(starts[0])
+    # A quantised base is not sharded, so several GPUs may hold the plain one without the host's help.
+    if len(starts) > 1 and placement.world_size > 1 and _needs_the_host(found):
+        plain = search({})
+        found = plain if found is None or not _needs_the_host(plain) else found
     if found is None:
         return None
-    found = {**start, **found}
     if recomputed := found.get("activation_checkpointing", settings["activation_checkpointing"]):
         found["activation_checkpointing"] = _least_recomputation(estimate, found, recomputed)
     return {key: value for key, value in found.items() if settings.get(key) != value}
+
+
+def _needs_the_host(found: Overrides | None) -> bool:
+    return found is None or "model.swap_blocks" in found or "fsdp.cpu_offload" in found
 
 
 def _least_recomputation(
@@ -69,6 +79,7 @@ def _cheapest_fit(
     module: DiffusionModule,
     placement: Placement,
     precision: str,
+    int8_kind: str,
 ) -> Overrides | None:
     """Returns the first overrides that make the run fit, of those that cost more and more time.
 
@@ -85,7 +96,8 @@ def _cheapest_fit(
         free = {}
     tried = []
     for rung in map(
-        new, _ladder(module, placement, partial(_smaller_weights, estimate, settings, module, precision, free))
+        new,
+        _ladder(module, placement, partial(_smaller_weights, estimate, settings, module, precision, int8_kind, free)),
     ):
         if rung not in tried:
             tried.append(rung)
@@ -116,6 +128,7 @@ def _smaller_weights(
     settings: Mapping[str, Any],
     module: DiffusionModule,
     precision: str,
+    int8_kind: str,
     free: Overrides,
     rung: Overrides,
 ) -> Iterator[Overrides]:
@@ -130,7 +143,7 @@ def _smaller_weights(
         return
     if precision == "fp8":
         return
-    rung = {**rung, "model.quantize": "int8" if base.quantize == "none" else base.quantize}
+    rung = {**rung, "model.quantize": int8_kind if base.quantize == "none" else base.quantize}
     yield rung
     least = {"data.batch_size": 1, **{key: 1 for key in _SAMPLING_BATCHES if settings.get(key)}}
 

@@ -77,3 +77,9 @@ def test_predicting_the_clean_image_samples_a_gaussian(solver):
 
     found = CleanFlow().sample(best, NOISE, FlowSampling(steps=20, solver=solver))
     torch.testing.assert_close(found, 2 * NOISE, rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("steps", [2, 50])
+def test_a_perfect_prediction_of_the_clean_image_leaves_no_noise(steps):
+    found = CleanFlow().sample(lambda x, time, guide: torch.ones_like(x), NOISE, FlowSampling(steps=steps))
+    torch.testing.assert_close(found, torch.ones_like(NOISE))

@@ -144,6 +144,13 @@ def test_fit_quantises_where_int8_is_faster_unless_the_user_has_chosen(tmp_path)
     assert fast["flops_per_step"] == pytest.approx(chosen["flops_per_step"], rel=0.06)  # The rotations add a little.
 
 
+@pytest.mark.slow
+def test_a_card_without_int8_products_gets_int8_weights(tmp_path, monkeypatch):
+    monkeypatch.setitem(CARDS, "toy", Card(8, 1, 1, 1))
+    words = ["experiment=flux2_klein_lora", "data.resolution=256", "eval_every=0", "fit=true", "card=toy"]
+    assert "model.quantize=int8_weights" in planned(tmp_path, *words)["overrides"]
+
+
 def test_a_run_must_also_fit_the_host_if_that_is_known(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(CARDS, "toy", Card(80, 1, 1, 1, host_gib=1))
     assert not planned(tmp_path, *TINY, "card=toy", "fit=true")["fits"]

@@ -17,6 +17,7 @@ from lightning_diffusion import LatentUNetModule, load_model
 from lightning_diffusion.data.labelled.digits import DIGIT_NAMES
 from lightning_diffusion.data.stream import Batch, BatchPlan
 from tests.running import (
+    checkpoint,
     command,
     refusal,
     series,
@@ -106,3 +107,14 @@ def test_the_recipe_alone_learns_to_follow_its_prompt(tmp_path, recipe):
     agreement = SVC(gamma=0.001).fit(digits.data, digits.target).score(drawn, np.arange(200) % 10)
     print(recipe, "agreement:", agreement)
     assert agreement >= 0.7
+
+
+@pytest.mark.slow
+def test_a_run_at_several_resolutions_counts_each_tag_once_and_can_be_evaluated(captioned, tiny_dinov2, tmp_path):
+    runs = [
+        train_text("flow_finetune", tmp_path / name, captioned, f"data.resolution={sides}", "trainer.max_steps=1")
+        for name, sides in {"one": "32", "two": "[16,32]"}.items()
+    ]
+    assert checkpoint(runs[0])["notes"]["tags"] == checkpoint(runs[1])["notes"]["tags"] != {}
+    command("evaluate", f"checkpoint={runs[1]}", "seeds=0-3", *tiny_dinov2, f"out={tmp_path / 'score.json'}")
+    assert "fd_dinov2" in (tmp_path / "score.json").read_text()

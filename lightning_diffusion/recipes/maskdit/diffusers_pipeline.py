@@ -70,7 +70,7 @@ class MaskDiTPipeline(DiffusionPipeline):
             if copies > 1:
                 output = output[len(x) :].lerp(output[: len(x)], guidance_scale)
             if self.config.prediction == "clean":
-                output = (x - output) / time.clamp_min(0.05)
+                output = (x - output) / time
             x = scheduler.step(output, timestep, x).prev_sample
         if output_type == "latent":
             return ImagePipelineOutput(x)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.diffusion.flow import Flow
 from lightning_diffusion.diffusion.transport import transport_divergence
 from lightning_diffusion.errors import UserError
@@ -44,7 +45,8 @@ class ResNetFeatures(Frozen):
     def __call__(self, images: Tensor) -> Iterator[Tensor]:
         """Yields each stage's map, and its channels' means and deviations, for images on a scale of −1 to 1."""
         network, side = self.on(images.device), min(max(2 * images.shape[-1], 56), 224)
-        resized = F.interpolate(images, side, mode="bilinear", antialias=side < images.shape[-1])
+        # Not `antialias`, whose gradient is not deterministic on CUDA.
+        resized = F.interpolate(F.avg_pool2d(images, max(1, images.shape[-1] // side)), side, mode="bilinear")
         x = imagenet_normalized(resized / 2 + 0.5).to(self.dtype, memory_format=torch.channels_last)
         x = network.embedder(x)
         for stage in network.encoder.stages:
@@ -72,8 +74,10 @@ def refuse_denoising_settings(settings: Mapping[str, Any]) -> None:
 def refuse_other_sampling(sampling: MaskDiTSampling, steps: int) -> None:
     for key, value in few_step_options(steps).items():
         if getattr(sampling, key) != value:
-            wanted = f"no {key}" if value is None else f"{key}={value}"
-            raise UserError(f"This model was trained for {steps} unguided Euler steps, so it takes {wanted}.")
+            word = as_argument(key, value)
+            raise UserError(
+                f"This model samples in {steps} unguided Euler steps. Give {word}, or sample.{word} to train."
+            )
 
 
 def few_step_loss(

@@ -265,9 +265,14 @@ class CaptionedData(DiffusionData):
     def validation_batch_size(self) -> int:
         return 1 if any(one.buckets or one != self.framings[0] for one in self.framings) else self.batch_size
 
+    @property
+    def _at_one_resolution(self) -> Sequence[Item]:
+        """The training items without their copies at smaller resolutions."""
+        return self.training_items[: len(self.training_items) // (1 + len(self.smaller_resolutions))]
+
     def summary(self) -> str:
         (train, val), items = self.splits, self.training_items
-        count = len(items) // (1 + len(self.smaller_resolutions))
+        count = len(self._at_one_resolution)
         why = "in an epoch, at all resolutions" if self.smaller_resolutions else "with repeats"
         repeated = f" ({len(train.indices):,} {why})" if len(train.indices) != count else ""
         found = f"{count:,} training{repeated} and {len(val.indices) if val else 0:,} validation examples"
@@ -377,7 +382,7 @@ class CaptionedData(DiffusionData):
         for encoder in frozen_networks(module):  # The model is about to move to the device.
             encoder.unload()
         if self.class_images:  # The metadata of a fine-tuned model's exports counts its examples and tags.
-            captions = (caption for item in self.training_items for caption in item.captions)
+            captions = (caption for item in self._at_one_resolution for caption in item.captions)
             tags = Counter(filter(None, (tag.strip().lower() for caption in captions for tag in caption.split(","))))
             module.run.notes.update(examples=len(self.splits[0].indices), tags=dict(tags.most_common(_COUNTED_TAGS)))
 

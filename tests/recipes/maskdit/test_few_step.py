@@ -20,17 +20,6 @@ from tests.running import (
 
 
 @pytest.fixture(scope="module")
-def resnet(tmp_path_factory):
-    from transformers import ResNetConfig, ResNetModel
-
-    torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("resnet")
-    config = ResNetConfig(embedding_size=4, hidden_sizes=[4, 8, 8], depths=[1, 1, 1], layer_type="basic")
-    ResNetModel(config).save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
 def parent(tmp_path_factory):
     """It has parts that the stage must leave behind or never use: an early output and a mask token."""
     return train(
@@ -98,7 +87,7 @@ def test_sampling_that_it_was_not_trained_for_is_refused(finished, word, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "word", ["model.mask_ratio=0.5", "data.group_size=null", "model.noise_mean=1", "model.few_steps=null"]
+    "word", ["model.mask_ratio=0.5", "data.group_size=null", "condition_dropout=0.2", "model.few_steps=null"]
 )
 def test_settings_that_it_would_ignore_are_refused(stage, word, tmp_path):
     assert word.partition("=")[0] in refusal(command, *stage(tmp_path, word, "sample.steps=2"))
