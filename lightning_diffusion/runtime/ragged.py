@@ -14,7 +14,8 @@ def padded(texts: Sequence[Tensor]) -> dict[str, Tensor]:
     """Zero-pads embeddings of shape (tokens, width) to one length, and returns their stack and their lengths."""
     lengths = [len(text) for text in texts]
     rows = [functional.pad(text, (0, 0, 0, max(lengths) - len(text))) for text in texts]
-    return {TEXT: torch.stack(rows), LENGTHS: torch.tensor(lengths)}
+    with torch.autocast("cpu", enabled=False):  # In fp16, it would refuse to stack embeddings that are stored in bf16.
+        return {TEXT: torch.stack(rows), LENGTHS: torch.tensor(lengths)}
 
 
 def unpadded(tensors: Mapping[str, Tensor]) -> list[Tensor]:

@@ -80,7 +80,8 @@ def test_wandb_continues_one_run_across_resumes(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_start_up_is_quiet(tmp_path):
     with training(tmp_path, "eval_every=3") as child:
-        lines = finish(child).splitlines()
+        first, *lines = finish(child).splitlines()
+    assert first.endswith("is loading PyTorch.")
     assert "built-in digits" in lines[0]
     assert "data.root=" in lines[0]
     assert all(line.startswith(("Training", "Finished")) for line in lines[1:]), lines

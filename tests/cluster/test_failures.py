@@ -69,7 +69,7 @@ def test_a_killed_process_ends_the_whole_job(tmp_path, target):
 @slow
 def test_a_mistake_that_every_rank_makes_is_reported_once(tmp_path):
     with training(tmp_path, *TWO, "data.root=nowhere") as child:
-        (line,) = finish(child, 1).splitlines()
+        _, line = finish(child, 1).splitlines()
     assert line.endswith("nowhere does not exist.")
 
 

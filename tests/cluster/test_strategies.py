@@ -51,6 +51,7 @@ def run(folder, *words):
 def assert_quiet(output):
     assert all(
         line.startswith(("Keeping", "Using", "Training", "Resuming", "Finished", "Scoring", "Reference"))
+        or line.endswith("is loading PyTorch.")
         for line in output.splitlines()
     ), output
 

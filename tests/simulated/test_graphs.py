@@ -69,7 +69,8 @@ def on_cuda(tensor):
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
 
 
-@pytest.mark.parametrize("name", experiments())
+# These two have the blocks of the models that they post-train.
+@pytest.mark.parametrize("name", experiments(without=("maskdit_fashion_few_step", "maskdit_imagenet256_few_step")))
 def test_no_block_breaks_its_graph(name):
     kinds, graphs, breaks = in_a_fork(compile_one_block_of_each_kind, name, HF_HUB_OFFLINE="1")
     assert not breaks and graphs >= kinds

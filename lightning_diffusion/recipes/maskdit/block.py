@@ -76,7 +76,7 @@ class DepthwiseConv(nn.Module):
         super().__init__()
         self.grid = grid
         # No Conv2d, whose kernels Muon would orthogonalise against one another.
-        self.kernel = nn.Parameter(torch.empty(width, 1, 3, 3).uniform_(-1 / 3, 1 / 3))
+        self.kernel = nn.Parameter(torch.empty(width, 3, 3).uniform_(-1 / 3, 1 / 3))
 
     def forward(self, x: Tensor, patches: Tensor | None) -> Tensor:
         """`patches` are the tokens' places in the grid, if some are missing. The missing ones count as zeros."""
@@ -84,7 +84,7 @@ class DepthwiseConv(nn.Module):
         rows = None if patches is None else patches[..., None].expand_as(x)
         whole = x if rows is None else x.new_zeros(batch, self.grid**2, width).scatter(1, rows, x)
         image = whole.unflatten(1, (self.grid, self.grid)).permute(0, 3, 1, 2)
-        mixed = F.conv2d(image, self.kernel, padding=1, groups=width).permute(0, 2, 3, 1).flatten(1, 2)
+        mixed = F.conv2d(image, self.kernel[:, None], padding=1, groups=width).permute(0, 2, 3, 1).flatten(1, 2)
         return x + (mixed if rows is None else mixed.gather(1, rows))
 
 

@@ -182,7 +182,7 @@ def test_compilers_and_precisions_track_fp32(fast, tmp_path, words, tolerance):
 def test_mix_ffn_convolves_the_grid_and_takes_missing_tokens_for_zeros():
     torch.manual_seed(0)
     layer, x = DepthwiseConv(3, 4), torch.randn(2, 16, 3)
-    planes, kernels = x[0].T.reshape(3, 4, 4).numpy(), layer.kernel[:, 0].detach().numpy()
+    planes, kernels = x[0].T.reshape(3, 4, 4).numpy(), layer.kernel.detach().numpy()
     wanted = [plane + correlate2d(plane, kernel, "same") for plane, kernel in zip(planes, kernels, strict=True)]
     np.testing.assert_allclose(layer(x, None)[0].T.reshape(3, 4, 4).detach(), wanted, atol=1e-5)
     kept = torch.tensor([9, 2, 5, 6])

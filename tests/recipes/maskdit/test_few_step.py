@@ -131,3 +131,10 @@ def test_on_latents_the_gradient_passes_through_the_decoder(stage, photos, tiny_
     wanted = module.codec.autoencoder.network.decode(x / 0.5 + 0.25).sample
     gradients = [torch.autograd.grad(one.square().sum(), x) for one in (module.codec.decode_with_gradients(x), wanted)]
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("word", ["compile=aot_eager", "trainer.precision=bf16-mixed", "trainer.precision=bf16-true"])
+def test_compiling_and_bf16_track_fp32(stage, finished, word, tmp_path):
+    command(*stage(tmp_path, word, "trainer.max_steps=2"))
+    assert list(series(tmp_path).values()) == pytest.approx(list(series(finished).values())[:2], abs=0.02)
