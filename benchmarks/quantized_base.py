@@ -39,7 +39,10 @@ def write_pipeline(folder: Path) -> None:
         klein = open_family(KLEIN)
         vae = klein.autoencoder().network
         type(vae).from_config(vae.config).save_pretrained(folder / "vae")
-        klein.network(torch.bfloat16).save_pretrained(folder / "transformer")
+        network = klein.network(torch.bfloat16)
+        for weight in network.parameters():  # The random weights share their memory, which safetensors refuses.
+            weight.data = weight.data.to(torch.bfloat16, copy=True)
+        network.save_pretrained(folder / "transformer")
 
 
 def measure(folder: Path, words: list[str]) -> dict[str, Any]:
@@ -74,4 +77,6 @@ if __name__ == "__main__":
         writer = multiprocessing.get_context("spawn").Process(target=write_pipeline, args=[Path(scratch, "klein")])
         writer.start()
         writer.join()
+        if writer.exitcode:
+            sys.exit("The pipeline could not be written.")
         print(json.dumps(measure(Path(scratch), sys.argv[2:]), indent=2))
