@@ -36,7 +36,7 @@ from lightning_diffusion.files.atomic import write_text
 from lightning_diffusion.planning.cards import Card, find_card
 from lightning_diffusion.planning.disk import DiskNeeds
 from lightning_diffusion.planning.estimate import Estimate, RunLayout, estimate
-from lightning_diffusion.planning.fitting import Overrides, fastest_fit
+from lightning_diffusion.planning.fitting import FitSearch, Overrides
 from lightning_diffusion.planning.rehearsal import Rehearsal
 from lightning_diffusion.planning.summary import as_text, as_values
 from lightning_diffusion.planning.weightless import without_weights
@@ -192,9 +192,8 @@ class Planner:
 
     def fit(self) -> Overrides | None:
         module, settings = self._rehearsal({}).module, flatten(self.config.plain())
-        may_quantize = self.card.int8_tops is not None and not self.origin.chose("model.quantize")
-        kind = "int8_weights" if self.card.is_gpu and self.card.int8_tops is None else "int8"
-        return fastest_fit(self.estimate, settings, module, self.placement, self.precision, may_quantize, kind)
+        search = FitSearch(self.estimate, settings, module, self.placement, self.precision, self.card)
+        return search.fastest(may_quantize=not self.origin.chose("model.quantize"))
 
     def steps(self) -> int | None:
         """Returns the run's length in steps, or None if only the clock or an unknown count of examples ends it."""

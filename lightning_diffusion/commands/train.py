@@ -243,8 +243,9 @@ def _refuse_unused_keys(start: TrainConfig, module: DiffusionModule) -> None:
         # The output of --cfg has every key, so there only a value that is not the default can be the user's.
         is_edited = origin.gives(f"model.{key}") and value != defaults.get(key) and not origin.chose_within("model")
         names = [f"model.{key}", origin.references.get(f"model.{key}", "")]
-        if value and (any(map(origin.chose, names)) or is_edited):
-            raise UserError(f"{next(filter(origin.chose, names), names[0])} would have no effect: {reason}")
+        chosen = next(filter(origin.chose, names), None)
+        if value and (chosen or is_edited):
+            raise UserError(f"{chosen or names[0]} would have no effect: {reason}")
 
 
 def _choose_precision(checkpoint: Path | None, trainer: Trainer, module: DiffusionModule) -> None:

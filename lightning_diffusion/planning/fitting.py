@@ -3,10 +3,12 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from lightning_diffusion.distributed.placement import Placement
+from lightning_diffusion.planning.cards import Card
 from lightning_diffusion.planning.estimate import Estimate
 from lightning_diffusion.training.module import DiffusionModule
 
@@ -14,45 +16,97 @@ Overrides = dict[str, Any]  # by dotted key
 
 # Peak rates leave out the passes that round and rescale, so int8 must save more than a little arithmetic.
 _WORTHWHILE = 0.7
+_INT8: Overrides = {"model.quantize": "int8"}
 _SAMPLING_BATCHES = ("callbacks.previews.batch_size", "callbacks.fid.batch_size")
 
 
-def fastest_fit(
-    estimate: Callable[[Overrides], Estimate],
-    settings: Mapping[str, Any],
-    module: DiffusionModule,
-    placement: Placement,
-    precision: str,
-    may_quantize: bool,
-    int8_kind: str,
-) -> Overrides | None:
-    """Returns the overrides that make the run fit and take the least time, or None.
+@dataclass(frozen=True)
+class FitSearch:
+    """The search for one run's settings on one card."""
 
-    Args:
-        settings: The run's, by dotted key.
-        may_quantize: Whether a frozen base may be quantised for the speed of int8 products, even if it fits without.
-        int8_kind: The `model.quantize` that saves memory best on this card: `int8` or `int8_weights`.
-    """
-    starts: list[Overrides] = [{}]
-    if may_quantize and module.frozen_base and module.frozen_base.quantize == "none" and precision != "fp8":
-        quantized = {"model.quantize": "int8"}
-        if estimate(quantized).least_step_seconds < _WORTHWHILE * estimate({}).least_step_seconds:
-            starts.insert(0, quantized)
+    estimate: Callable[[Overrides], Estimate]
+    settings: Mapping[str, Any]  # the run's, by dotted key
+    module: DiffusionModule
+    placement: Placement
+    precision: str
+    card: Card
 
-    def search(start: Overrides) -> Overrides | None:
-        more = _cheapest_fit(lambda one: estimate({**start, **one}), settings, module, placement, precision, int8_kind)
-        return None if more is None else {**start, **more}
+    def fastest(self, may_quantize: bool) -> Overrides | None:
+        """Returns the overrides that make the run fit and take the least time, or None.
 
-    found = search(starts[0])
-    # A quantised base is not sharded, so several GPUs may hold the plain one without the host's help.
-    if len(starts) > 1 and placement.world_size > 1 and _needs_the_host(found):
-        plain = search({})
-        found = plain if found is None or not _needs_the_host(plain) else found
-    if found is None:
+        With `may_quantize`, a frozen base may be quantised for the speed of int8 products, even if it fits without.
+        """
+        found = self._in_int8() if may_quantize and self._gains_from_int8() else self._cheapest()
+        if found is None:
+            return None
+        if recomputed := found.get("activation_checkpointing", self.settings["activation_checkpointing"]):
+            found["activation_checkpointing"] = _least_recomputation(self.estimate, found, recomputed)
+        return self._changes(found)
+
+    def _changes(self, overrides: Overrides) -> Overrides:
+        return {key: value for key, value in overrides.items() if self.settings.get(key) != value}
+
+    def _gains_from_int8(self) -> bool:
+        base = self.module.frozen_base
+        if self.card.int8_tops is None or base is None or base.quantize != "none" or self.precision == "fp8":
+            return False
+        return self.estimate(_INT8).least_step_seconds < _WORTHWHILE * self.estimate({}).least_step_seconds
+
+    def _in_int8(self) -> Overrides | None:
+        more = replace(self, estimate=lambda overrides: self.estimate({**_INT8, **overrides}))._cheapest()
+        found = None if more is None else {**_INT8, **more}
+        # A quantised base is not sharded, so several GPUs may hold the plain one without the host's help.
+        if self.placement.world_size > 1 and _needs_the_host(found):
+            plain = self._cheapest()
+            if found is None or not _needs_the_host(plain):
+                return plain
+        return found
+
+    def _cheapest(self) -> Overrides | None:
+        """Returns the first overrides that make the run fit, of those that cost more and more time.
+
+        Smaller batches add no FLOPs, so they are tried before each costlier way to save memory.
+        """
+        if self.estimate({}).fits:
+            return {}
+        free = self._changes({f"model.{key}": value for key, value in self.module.memory_savings.free.items()})
+        if free and self.estimate(free).peak >= self.estimate({}).peak:
+            free = {}
+        tried = []
+        for rung in map(self._changes, _ladder(self.module, self.placement, partial(self._smaller_weights, free))):
+            if rung not in tried:
+                tried.append(rung)
+                found = _with_smaller_batches(self.estimate, self.settings, {**free, **rung})
+                if found is not None and self.estimate(found).fits:
+                    return found
         return None
-    if recomputed := found.get("activation_checkpointing", settings["activation_checkpointing"]):
-        found["activation_checkpointing"] = _least_recomputation(estimate, found, recomputed)
-    return {key: value for key, value in found.items() if settings.get(key) != value}
+
+    def _smaller_weights(self, free: Overrides, rung: Overrides) -> Iterator[Overrides]:
+        """Yields overrides that shrink the weights.
+
+        A frozen base is quantised to int8, and then as few of its blocks as needed are swapped to the host. Without a
+        frozen base, the trained weights are stored in bf16.
+        """
+        if (base := self.module.frozen_base) is None:
+            if self.precision == "bf16-mixed" and self.module.memory_savings.bf16_weights:
+                yield {**rung, "trainer.precision": "bf16-true"}
+            return
+        if self.precision == "fp8":
+            return
+        kind = "int8_weights" if self.card.is_gpu and self.card.int8_tops is None else "int8"
+        rung = {**rung, "model.quantize": kind if base.quantize == "none" else base.quantize}
+        yield rung
+        least = {"data.batch_size": 1, **{key: 1 for key in _SAMPLING_BATCHES if self.settings.get(key)}}
+
+        def excess(count: int) -> float:
+            result = self.estimate({**free, **rung, **least, "model.swap_blocks": count})
+            return result.peak - result.room
+
+        # Estimates take seconds, so interpolate: beyond the two swap buffers, each block saves about the same memory.
+        most = len(base.blocks)
+        if most > 2 and excess(most) <= 0 < excess(0):
+            count = min(most, 2 + math.ceil((most - 2) * excess(0) / (excess(0) - excess(most))))
+            yield from ({**rung, "model.swap_blocks": more} for more in range(count, most + 1))
 
 
 def _needs_the_host(found: Overrides | None) -> bool:
@@ -73,40 +127,6 @@ def _least_recomputation(
     return shares[bisect_left(shares, True, 1, len(shares) - 1, key=fits)]
 
 
-def _cheapest_fit(
-    estimate: Callable[[Overrides], Estimate],
-    settings: Mapping[str, Any],
-    module: DiffusionModule,
-    placement: Placement,
-    precision: str,
-    int8_kind: str,
-) -> Overrides | None:
-    """Returns the first overrides that make the run fit, of those that cost more and more time.
-
-    Smaller batches add no FLOPs, so they are tried before each costlier way to save memory.
-    """
-    if estimate({}).fits:
-        return {}
-
-    def new(overrides: Overrides) -> Overrides:
-        return {key: value for key, value in overrides.items() if settings.get(key) != value}
-
-    free = new({f"model.{key}": value for key, value in module.memory_savings.free.items()})
-    if free and estimate(free).peak >= estimate({}).peak:
-        free = {}
-    tried = []
-    for rung in map(
-        new,
-        _ladder(module, placement, partial(_smaller_weights, estimate, settings, module, precision, int8_kind, free)),
-    ):
-        if rung not in tried:
-            tried.append(rung)
-            found = _with_smaller_batches(estimate, settings, {**free, **rung})
-            if found is not None and estimate(found).fits:
-                return found
-    return None
-
-
 def _ladder(
     module: DiffusionModule, placement: Placement, smaller: Callable[[Overrides], Iterator[Overrides]]
 ) -> Iterator[Overrides]:
@@ -121,41 +141,6 @@ def _ladder(
         yield from (sharded, {**recomputed, **sharded}, {**slow, **sharded})
     yield from smaller(slow)
     yield {**slow, **sharded, "fsdp.cpu_offload": True}
-
-
-def _smaller_weights(
-    estimate: Callable[[Overrides], Estimate],
-    settings: Mapping[str, Any],
-    module: DiffusionModule,
-    precision: str,
-    int8_kind: str,
-    free: Overrides,
-    rung: Overrides,
-) -> Iterator[Overrides]:
-    """Yields overrides that shrink the weights.
-
-    A frozen base is quantised to int8, and then as few of its blocks as needed are swapped to the host. Without a
-    frozen base, the trained weights are stored in bf16.
-    """
-    if (base := module.frozen_base) is None:
-        if precision == "bf16-mixed" and module.memory_savings.bf16_weights:
-            yield {**rung, "trainer.precision": "bf16-true"}
-        return
-    if precision == "fp8":
-        return
-    rung = {**rung, "model.quantize": int8_kind if base.quantize == "none" else base.quantize}
-    yield rung
-    least = {"data.batch_size": 1, **{key: 1 for key in _SAMPLING_BATCHES if settings.get(key)}}
-
-    def excess(count: int) -> float:
-        result = estimate({**free, **rung, **least, "model.swap_blocks": count})
-        return result.peak - result.room
-
-    # Estimates take seconds, so interpolate: beyond the two swap buffers, each block saves about the same memory.
-    most = len(base.blocks)
-    if most > 2 and excess(most) <= 0 < excess(0):
-        count = min(most, 2 + math.ceil((most - 2) * excess(0) / (excess(0) - excess(most))))
-        yield from ({**rung, "model.swap_blocks": more} for more in range(count, most + 1))
 
 
 def _with_smaller_batches(

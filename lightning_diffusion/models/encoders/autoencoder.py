@@ -44,8 +44,8 @@ class LatentSpace:
 
 
 def sample_moments(moments: Tensor, noise: Tensor) -> Tensor:
-    """Samples the posterior as mean + exp(log-variance/2)·noise, from (B, 2C, H, W) moments."""
-    mean, log_variance = moments.chunk(2, dim=1)
+    """Samples the posterior as mean + exp(log-variance/2)·noise, from (..., 2C, H, W) moments."""
+    mean, log_variance = moments.chunk(2, dim=-3)
     return mean + (log_variance.clamp(_MIN_LOG_VARIANCE, _MAX_LOG_VARIANCE) / 2).exp() * noise
 
 

@@ -52,10 +52,10 @@ class LatentCodec(nn.Module):
             moments = batch["moments"]
         else:
             moments = cast(Autoencoder, self.autoencoder).encode(batch["pixels"])
+        mean = moments.chunk(2, dim=-3)[0]
         if not self.samples_posterior:
-            return self.normalize(moments.chunk(2, dim=1)[0])
-        noise = random.normal("posterior", moments.shape[1] // 2, *moments.shape[2:])
-        return self.normalize(sample_moments(moments, noise))
+            return self.normalize(mean)
+        return self.normalize(sample_moments(moments, random.normal("posterior", *mean.shape[1:])))
 
     def mask_for(self, latents: Tensor, mask: Tensor) -> Tensor:
         """Shrinks a mask of pixels to `latents`. Within a token, each of the folded latents keeps its own weight."""

@@ -18,7 +18,7 @@ from lightning_diffusion.diffusion.guidance import per_example
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.files.images import from_pixels, to_pixels
 from lightning_diffusion.models.contents import weights_hash
-from lightning_diffusion.models.encoders.autoencoder import Autoencoder, sample_moments
+from lightning_diffusion.models.encoders.autoencoder import Autoencoder
 from lightning_diffusion.models.encoders.latent_codec import LatentCodec
 from lightning_diffusion.models.frozen import Frozen
 from lightning_diffusion.recipes.maskdit import few_step, original
@@ -229,11 +229,11 @@ class MaskDiTModule(ImageModule):
         return {"mask_ratio": self.mask_ratio(max(0, self.progress.updates - 1))}
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
-        if self.features:
-            return {"loss": self._few_step_loss(batch, self.features)}
         shape, random = self.shape, batch.random
         size = (shape.channels, shape.resolution, shape.resolution)
         clean = self.codec.latents_of(batch.tensors, random) if "moments" in batch else from_pixels(batch["pixels"])
+        if self.features:
+            return {"loss": self._few_step_loss(batch, clean, self.features)}
         labels = batch["labels"] if shape.classes or "labels" in batch else torch.full_like(batch.keys, NULL_CLASS)
         keep, route, features = None, None, None
         if self.training:
@@ -250,16 +250,10 @@ class MaskDiTModule(ImageModule):
         sigma = self.objective.draw_sigma(random)
         return self.loss_terms(clean, labels, sigma, random.normal("noise", *size), keep, route, features)
 
-    def _few_step_loss(self, batch: Batch, features: few_step.ResNetFeatures) -> Tensor:
-        groups, random = batch["moments" if "moments" in batch else "pixels"], batch.random
-        if groups.ndim != 5:
+    def _few_step_loss(self, batch: Batch, real: Tensor, features: few_step.ResNetFeatures) -> Tensor:
+        if real.ndim != 5:
             raise UserError("model.few_steps needs batches of shape (groups, group size, channels, height, width).")
-        noise = random.normal("noise", groups.shape[1], self.shape.channels, *groups.shape[3:])
-        if "moments" in batch:
-            drawn = sample_moments(groups.flatten(0, 1), random.normal("posterior", *noise.shape[1:]).flatten(0, 1))
-            real = self.codec.normalize(drawn).view_as(noise)
-        else:
-            real = from_pixels(groups)
+        noise = batch.random.normal("noise", real.shape[1], self.shape.channels, *real.shape[3:])
         flow, steps = cast(Flow, self.objective), self.hparams.few_steps
         return few_step.few_step_loss(self.model, flow, steps, features, self.codec, real, batch["labels"], noise)
 
