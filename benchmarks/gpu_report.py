@@ -84,7 +84,7 @@ def main() -> None:
         with ThreadPoolExecutor() as pool:
             jobs = [pool.submit(measure_peaks, queue) for queue in PEAKS if "peaks" in options.only]
             if "tests" in options.only:
-                tests = ["pytest", "tests/gpu", "-q", "-n", "auto", "--maxprocesses", "8", "--tb=line", "-rfE"]
+                tests = ["pytest", "tests/gpu", "-q", "-n", "auto", "--maxprocesses", "8", "--tb=short", "-rfE"]
                 report.run("Tests", tests, untimed)
             for job in jobs:
                 job.result()

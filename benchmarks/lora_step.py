@@ -42,7 +42,6 @@ def klein() -> Parts:
         "img_ids": torch.rand(tokens, 4),
         "txt_ids": torch.rand(TEXT_TOKENS, 4),
     }
-    inputs = {name: tensor.to(DEVICE) for name, tensor in inputs.items()}
     blocks = [*network.transformer_blocks, *network.single_transformer_blocks]
     return network, blocks, blocks, lambda: network(**inputs).sample
 
@@ -65,7 +64,7 @@ def sdxl() -> Parts:
         projection_class_embeddings_input_dim=2816,
     )
     shapes = (1, 4, SIDE // 8, SIDE // 8), (1,), (1, 77, 2048), (1, 1280), (1, 6)
-    *inputs, pooled, sizes = (torch.randn(shape).to(DEVICE) for shape in shapes)
+    *inputs, pooled, sizes = (torch.randn(shape) for shape in shapes)
     added, family = {"text_embeds": pooled, "time_ids": sizes}, StableDiffusion("miniature-xl")
     blocks, quantized = list(family.blocks(network)), list(family.attention_blocks(network))
     return network, blocks, quantized, lambda: network(*inputs, added_cond_kwargs=added).sample
@@ -81,6 +80,9 @@ def take_turns(loss: Callable[[], Tensor], weights: list[nn.Parameter], bf16: bo
 
     with suppress(OSError):  # Linux then forgets the peak of memory that building the network took.
         Path("/proc/self/clear_refs").write_text("5")
+    if GPU:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     optimizer, clock = torch.optim.AdamW(weights, lr=1e-4, fused=True), Clock()
     while True:
         optimizer.zero_grad()
@@ -96,7 +98,8 @@ def contend(
     from peft import LoraConfig
 
     configure_console()
-    network, blocks, quantized, forward = MODELS[model]()
+    with DEVICE:
+        network, blocks, quantized, forward = MODELS[model]()
     nn.Module.to(network, torch.bfloat16 if bf16 else torch.float32).requires_grad_(False).train()
     layers = {layer for block in quantized for layer in block.modules() if isinstance(layer, nn.Linear)}
     targets = [name for name, layer in network.named_modules() if layer in layers]

@@ -19,3 +19,5 @@ trainer:
 
 callbacks:
   ema: null
+  previews:
+    at_start: true

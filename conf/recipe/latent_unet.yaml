@@ -2,7 +2,7 @@
 # It has only what differs from the classes' own defaults. `train recipe=latent_unet --help` lists every key.
 recipe: latent_unet
 path_keys: [embeddings, mask_root, text_encoder]
-text_keys: [default_caption, caption_column, image_column]
+text_keys: [trigger, keep_tokens_separator, default_caption, caption_column, image_column]
 prepared_marker: encoded.json
 eval_every: 500
 save_every: 500

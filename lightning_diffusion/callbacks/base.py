@@ -39,6 +39,8 @@ class Evaluation(StepCallback, ABC):
     step's line.
     """
 
+    at_start = False  # whether it is also taken before the first step
+
     def __init__(self, every: int | None) -> None:
         self.every = every
 

@@ -1,12 +1,15 @@
 """Periodic and final checkpoints."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Timer
 
+from lightning_diffusion.callbacks.adapter_files import adapter_path, write_adapter_file
 from lightning_diffusion.callbacks.base import StepCallback
 from lightning_diffusion.callbacks.ema import EMA
 from lightning_diffusion.checkpoint.folder import (
@@ -18,6 +21,7 @@ from lightning_diffusion.checkpoint.folder import (
 )
 from lightning_diffusion.checkpoint.run_folder import RunFolder
 from lightning_diffusion.errors import DataError, UserError
+from lightning_diffusion.files.atomic import WriteError, is_in_use
 from lightning_diffusion.files.disk import require_space
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.training.lightning_internals import callbacks_of
@@ -51,10 +55,13 @@ class Checkpointer(StepCallback):
         """Refuses a run whose further checkpoints will not fit on the disk. Every rank must call this."""
         present = len(numbered_checkpoints(self.folder.checkpoints)) + len(numbered_checkpoints(self.folder.best))
         count = checkpoints_to_come(step, trainer.max_steps, self.every, self.keep and self.keep + self.best, present)
-        size, problem = _checkpoint_bytes(trainer, module), None
+        size, problem = count * _checkpoint_bytes(trainer, module), None
+        if adapter_path(self.folder, module):  # These are all kept.
+            files = checkpoints_to_come(step, trainer.max_steps, self.every, None)
+            size += files * sum(weight.nbytes for weight in trainable_parameters(module).values())
         try:
             remedy = "Free some space, choose another run_dir, or keep fewer with keep_checkpoints or save_every."
-            require_space(self.folder.checkpoints, count * size, f"{count:,} further checkpoints", remedy)
+            require_space(self.folder.checkpoints, size, f"{count:,} further checkpoints", remedy)
         except UserError as error:
             problem = str(error)
         if problem := ranks.gather(problem)[0]:
@@ -63,8 +70,12 @@ class Checkpointer(StepCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.require_space(trainer, self.module, self.step)  # Check again: the cache may have grown since.
         self._saved_step = self.step if trainer.ckpt_path else None
-        if trainer.is_global_zero and trainer.ckpt_path and self.path.exists():
-            link_checkpoint(self.path, self.folder.checkpoints / LAST)  # The last save may have stopped before linking.
+        if trainer.ckpt_path:  # The last save may have stopped halfway.
+            if trainer.is_global_zero and self.path.exists():
+                self._link_last(self.path)
+            adapter = adapter_path(self.folder, self.module)
+            if adapter and not ranks.gather(adapter.exists())[0]:
+                write_adapter_file(trainer, self.module, adapter)
 
     def on_step_end(self) -> None:
         self._has_stepped = True
@@ -100,6 +111,8 @@ class Checkpointer(StepCallback):
                 self.folder.metrics.sync()
             self._saver.save(self.trainer, self.path, partial(self._link_last_and_prune, self.path), background)
             self._saved_step = self.step
+            if adapter := adapter_path(self.folder, self.module):
+                write_adapter_file(self.trainer, self.module, adapter)
         elif not background:
             self._saver.wait()
 
@@ -111,10 +124,26 @@ class Checkpointer(StepCallback):
             self.save()
 
     def _link_last_and_prune(self, path: Path) -> None:
-        link_checkpoint(path, self.folder.checkpoints / LAST)
+        self._link_last(path)
         if self.keep:
             for old in numbered_checkpoints(self.folder.checkpoints)[: -self.keep]:
-                remove_checkpoint(old)
+                with _unless_in_use(f"{old} is not deleted"):
+                    remove_checkpoint(old)
+
+    def _link_last(self, path: Path) -> None:
+        with _unless_in_use(f"{LAST} is older than {path.name}"):
+            link_checkpoint(path, self.folder.checkpoints / LAST)
+
+
+@contextmanager
+def _unless_in_use(consequence: str) -> Iterator[None]:
+    """Lets the run go on if Windows refuses to change a file that another program has open."""
+    try:
+        yield
+    except (PermissionError, WriteError) as error:
+        if not is_in_use(error.__cause__ or error):
+            raise
+        log.warning("Until the next save, %s, because another program has it open.", consequence)
 
 
 def checkpoints_to_come(step: int, last_step: int, every: int, keep: int | None, present: int = 0) -> int:

@@ -54,6 +54,8 @@ class Reporter(StepCallback):
         self._first_step, losses = self.step, self.module.stepping.losses
         if self.trainer.is_global_zero:
             self.folder.metrics.rewind(self.step)
+        if self.step == 0:
+            self._report(False, [evaluation for evaluation in self.evaluations if evaluation.at_start])
         last = ranks.gather(self.folder.metrics.last)[0]
         if last.get("step") != self.step:
             if losses.window:

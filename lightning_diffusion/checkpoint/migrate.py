@@ -60,6 +60,8 @@ def upgrade_config(config: dict[str, Any], schema: int, path: object) -> None:
     """Brings a stored configuration up to date, in place."""
     if schema > SCHEMA:
         raise newer_format(f"The configuration in {path}", schema, SCHEMA)
+    if "base_pipeline" in config["model"]:  # Without this key, an all-in-one file's own text encoder was not used.
+        config["model"].setdefault("text_encoder", None)
     if schema == SCHEMA:
         return
     model, data, sample = config["model"], config.get("data", {}), config.get("sample") or {}

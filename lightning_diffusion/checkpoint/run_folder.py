@@ -34,6 +34,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.best = path / "best"
         self.previews = path / "previews"
+        self.adapters = path / "loras"
         self.averages = path / FOLDER
         self.metrics = MetricsFile(path / "metrics.jsonl")
         self.substitutions = MetricsFile(path / "substitutions.jsonl")
@@ -63,7 +64,7 @@ class RunFolder:
             write_text(self._id, uuid.uuid4().hex[:16])
         for folder in (self.checkpoints, self.previews):
             folder.mkdir(exist_ok=True)
-        for folder in (self.checkpoints, self.previews, self.averages, self.best):
+        for folder in (self.checkpoints, self.previews, self.averages, self.best, self.adapters):
             remove_partial_files(folder)
         remove_abandoned_files(self.path)  # Other commands keep the checkpoints that they have pinned here.
         write_text(self.config, to_yaml({"schema": SCHEMA, **config}))

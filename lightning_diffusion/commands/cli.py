@@ -10,7 +10,8 @@ from pathlib import Path
 import hydra
 
 from lightning_diffusion import __version__
-from lightning_diffusion.commands.console import configure_console, quieten_hub_libraries
+from lightning_diffusion.commands.checkpoint_names import checkpoints_named
+from lightning_diffusion.commands.console import configure_console, quieten_hub_libraries, write_utf8
 from lightning_diffusion.commands.execute import LostRankError, execute, explained
 from lightning_diffusion.commands.help import overview, verb_help
 from lightning_diffusion.commands.job_files import find_job, is_job_file
@@ -32,6 +33,7 @@ def main(verb: str | None = None, words: Sequence[str] | None = None) -> None:
     if verb is None and words and not words[0].startswith("-"):
         verb = words.pop(0)
     quieten_hub_libraries()  # Composing a configuration may already import them.
+    write_utf8()
     job = LaunchedJob.find()
     try:
         if job is None:
@@ -102,6 +104,9 @@ def _run(verb: str, words: list[str], flags: Namespace, typed: list[str], stack:
         stack.enter_context(searching(job.path.parent))
     asks_for_sweep = any(word.startswith(("hydra/launcher=", "hydra.mode=MULTIRUN")) for word in words)
     sweeping = flags.multirun or asks_for_sweep or (verb == "train" and job is not None and job.is_sweep)
+    if verb == "evaluate" and not (flags.help or flags.cfg or flags.info):
+        words, has_several = _checkpoints_as_sweep(words, sweeping)
+        sweeping = sweeping or has_several
     overrides = _overrides(verb, words, job, sweeping and not flags.cfg)
     if flags.help:
         composed = compose(verb, overrides, allow_missing=True) if overrides else None
@@ -117,6 +122,16 @@ def _run(verb: str, words: list[str], flags: Namespace, typed: list[str], stack:
     else:
         composed = compose(verb, overrides)
         execute(verb, Composed(composed, composed.origin, typed))
+
+
+def _checkpoints_as_sweep(words: list[str], sweeping: bool) -> tuple[list[str], bool]:
+    """Spells a list or pattern of several checkpoints as a sweep over them. Returns whether there is one."""
+    for place, word in enumerate(words):
+        key, _, value = word.partition("=")
+        if key == "checkpoint" and (not sweeping or "*" in value) and len(paths := checkpoints_named(value)) > 1:
+            listed = ",".join("'{}'".format(path.as_posix().replace("'", "\\'")) for path in paths)
+            return [*words[:place], f"checkpoint={listed}", *words[place + 1 :]], True
+    return words, False
 
 
 def _say_that_it_has_started() -> None:

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from lightning_diffusion.checkpoint.folder import find_checkpoint, pinned
 from lightning_diffusion.checkpoint.run_folder import RunFolder
+from lightning_diffusion.commands.checkpoint_names import labels_of
 from lightning_diffusion.commands.inference import InferenceDevice
 from lightning_diffusion.commands.model_choice import announce_sampling, load_chosen, sampling_options
 from lightning_diffusion.commands.protected_paths import refuse_inside_data
 from lightning_diffusion.commands.sample_axes import Axes
 from lightning_diffusion.config.compose import Config
 from lightning_diffusion.config.verbs import SampleConfig
+from lightning_diffusion.data.captioned.prompt_file import report_unused
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.images import save_png
 from lightning_diffusion.models.adapters.lora import set_strength
@@ -26,8 +28,7 @@ from lightning_diffusion.sampling.images import ImageGenerator
 from lightning_diffusion.sampling.npz_batches import names_a_batch
 from lightning_diffusion.training.defaults import ADAPTER_KEYS
 from lightning_diffusion.training.module import DiffusionModule
-from lightning_diffusion.training.stored_models import StoredModel, chosen_weights, read_stored
-from lightning_diffusion.training.weights import load_weights
+from lightning_diffusion.training.stored_models import StoredModel, read_stored, reload_weights
 
 log = logging.getLogger(__name__)
 
@@ -56,11 +57,10 @@ def compare(axes: Axes, config: SampleConfig, seeds: Sequence[int], runtime: Inf
     module, setup, requests = None, None, list[_Request]()
     bases: set[str] = set()  # The data and settings under which the rows' validation losses were measured.
     with pinned(paths) as held, progress_bar("Sampling", None) as bar:
-        for original, path, name in zip(paths, held, _names(paths), strict=True):
+        for original, path, name in zip(paths, held, labels_of(paths), strict=True):
             stored = read_stored(path, "checkpoint")
             if module is not None and _setup(stored) == setup:
-                load_weights(module, chosen_weights(stored, config.weights, config.ema_length), path)  # The base stays.
-                module.progress.step = stored.step
+                reload_weights(module, stored, config.weights, config.ema_length)
             else:
                 module, setup = None, _setup(stored)
                 gc.collect()
@@ -95,15 +95,6 @@ def compare(axes: Axes, config: SampleConfig, seeds: Sequence[int], runtime: Inf
     log.info("Wrote %s pictures to %s. Open its index.html or grid.png.", f"{len(rows) * len(files):,}", config.out)
 
 
-def _names(paths: Sequence[Path]) -> list[str]:
-    """Returns a label and folder name for each checkpoint: its stem, after its run's name if the runs differ."""
-    runs = [path.absolute().parent for path in paths]
-    runs = [run.parent if run.name in ("checkpoints", "best") else run for run in runs]
-    runs_differ = len(set(runs)) > 1
-    names = [f"{run.name}-{path.stem}" if runs_differ else path.stem for run, path in zip(runs, paths, strict=True)]
-    return names if len(set(names)) == len(names) else [f"{place}-{name}" for place, name in enumerate(names, 1)]
-
-
 def _image_model(path: Path, config: SampleConfig, strengths: Sequence[float]) -> Any:
     module = load_chosen(path, config)
     if not isinstance(module, ImageGenerator):
@@ -114,9 +105,7 @@ def _image_model(path: Path, config: SampleConfig, strengths: Sequence[float]) -
     return module
 
 
-def _requests(
-    module: DiffusionModule, axes: Axes, options: Config, seeds: Sequence[int], earlier: list[str]
-) -> list[_Request]:
+def _requests(module: Any, axes: Axes, options: Config, seeds: Sequence[int], earlier: list[str]) -> list[_Request]:
     usual = sampling_options(module, options, "sample")
     if not hasattr(usual, "prompts"):
         if axes.prompts:
@@ -127,12 +116,14 @@ def _requests(
         prompts = earlier or (own if usual.prompt is None else [usual.prompt]) or [""]
         return [_Request(prompt, replace(usual, prompt=prompt), list(seeds)) for prompt in prompts]
     requests = []
+    report_unused(axes.prompts)
     for line in axes.prompts:
         try:
-            sampling = sampling_options(module, {**options, **line.options, "prompt": line.text}, "sample")
+            own = module.suitable_options(line.options)
+            sampling = sampling_options(module, {**options, **own, "prompt": line.text}, "sample")
         except UserError as error:
             raise UserError(f"{line.place}: {error}") from error
-        requests.append(_Request(line.text, sampling, [line.first_seed + seed for seed in seeds]))
+        requests.append(_Request(line.text, sampling, [(line.seed or 0) + seed for seed in seeds]))
     return requests
 
 
@@ -163,7 +154,7 @@ def _draw(module: Any, requests: Sequence[_Request], out: Path, size: int | None
 
 
 def _setup(stored: StoredModel) -> list[Any]:
-    return [stored.config.model, stored.config.sample, stored.contents]
+    return [stored.config.model, stored.config.sample, stored.contents, stored.has_foreign_names]
 
 
 def _basis_of_loss(stored: StoredModel) -> str:

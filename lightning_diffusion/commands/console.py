@@ -1,5 +1,6 @@
 """What a command prints: our own notices, and only those of other libraries that a user can act on."""
 
+import io
 import logging
 import os
 import sys
@@ -10,6 +11,7 @@ from lightning_diffusion.distributed.placement import is_first_process
 # None of these is the user's to act on, and each would appear on every run.
 _NOISE = (
     r".*does not have many workers",
+    r".*Consider setting `persistent_workers=True`",
     r".*`isinstance\(treespec, LeafSpec\)` is deprecated",
     r".*The `local_dir_use_symlinks` argument is deprecated",
     r".*Metric `Kernel Inception Distance` will save all extracted features",
@@ -37,6 +39,13 @@ def quieten_hub_libraries() -> None:
         os.environ.setdefault(name, "critical")  # They log errors that they then raise, or recover from.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def write_utf8() -> None:
+    """Makes redirected output UTF-8. On Windows it would be in a code page that lacks most of the world's letters."""
+    for stream in (sys.stdout, sys.stderr):
+        if sys.platform == "win32" and isinstance(stream, io.TextIOWrapper) and "PYTHONIOENCODING" not in os.environ:
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def configure_console() -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lightning_diffusion.commands.checkpoint_names import checkpoints_named
 from lightning_diffusion.commands.inference import InferenceDevice, inference
 from lightning_diffusion.commands.model_choice import load_chosen, sampling_options
 from lightning_diffusion.commands.protected_paths import refuse_inside_data
@@ -62,7 +63,7 @@ def run(composed: Composed) -> dict[str, Any] | None:
 
     with inference(request.trainer) as runtime:
         if request.checkpoint:
-            result = _model(request.checkpoint, request, runtime)
+            result = _model(checkpoints_named(request.checkpoint)[0], request, runtime)
         else:
             result = _scores(_stored_pictures(request), request, runtime)
     if not is_first_process():

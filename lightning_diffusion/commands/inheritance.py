@@ -31,6 +31,8 @@ _OF_THE_LAUNCH = (*_per_launch(TrainConfig), *_per_launch(TrainerSettings, "trai
 _TOGETHER = (
     ("data.batch_size", "trainer.accumulate_grad_batches"),
     ("trainer.max_steps", "trainer.max_epochs"),
+    ("save_every", "save_every_epochs"),
+    ("eval_every", "eval_every_epochs"),
 )
 
 
@@ -124,13 +126,17 @@ def initialized(config: TrainConfig, origin: Origin) -> tuple[TrainConfig, Forei
         path = find_checkpoint(config.init_from, "init_from")
         if is_foreign_safetensors(path):  # It is refused later.
             return config, None
-        stored = read_safetensors(path)[1] if is_safetensors(path) else read_checkpoint(path)["config"]
+        stored = read_safetensors(path).config if is_safetensors(path) else read_checkpoint(path)["config"]
         return _with_read_keys(config, TrainConfig.parse(stored), origin), None
     if config.init_optimizer:
         raise UserError(f"init_from={config.init_from} has no optimizer state, so leave out init_optimizer.")
     typed = [key.removeprefix("model.") for key in origin.typed]
     config, read = config.with_section("model", foreign.completed(model, typed)), foreign.untyped(typed)
-    sizes = (as_argument(f"model.{key}", value) for key, value in read.items() if not key.endswith("targets"))
+    sizes = (
+        as_argument(f"model.{key}", value)
+        for key, value in read.items()
+        if not key.endswith("targets") and "lokr" not in key
+    )
     log.info("%s sets %s and the layers to adapt.", foreign.path.name, " ".join(sizes))
     return config.model_copy(update={"read_from_file": list(read)}), foreign
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shlex
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import reduce
@@ -26,7 +25,7 @@ from lightning_diffusion.commands.building import (
 )
 from lightning_diffusion.commands.inheritance import initialized
 from lightning_diffusion.commands.resolve import resolve
-from lightning_diffusion.config.arguments import as_argument
+from lightning_diffusion.config.arguments import as_argument, quoted
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.config.compose import Composed, flatten
 from lightning_diffusion.config.schema import Assumed, PlanConfig, TrainConfig
@@ -85,7 +84,7 @@ def _is_a_plan(path: Path) -> bool:
 def _command(typed: Sequence[str], overrides: Overrides, added: Sequence[str]) -> str:
     dropped = {"card", "fit", "out", *overrides}
     kept = [word for word in typed if word.lstrip("+").partition("=")[0] not in dropped]
-    return " ".join(["lightning-diffusion train", *map(shlex.quote, kept), *added])
+    return " ".join(["lightning-diffusion train", *map(quoted, kept), *added])
 
 
 def _with_assumed_base(config: TrainConfig) -> TrainConfig:
@@ -139,7 +138,11 @@ class Planner:
         trainer, sharding = config.trainer, config.fsdp
         callbacks = configured_callbacks(config)
         evaluations = [c for c in callbacks if isinstance(c, Evaluation)]
-        evaluations = [c for c in evaluations if (self.config.eval_every if c.every is None else c.every)]
+        evaluations = [
+            c
+            for c in evaluations
+            if (self.config.eval_every_epochs or self.config.eval_every if c.every is None else c.every)
+        ]
         sampled = [min(c.batch_size, c.count) for c in evaluations if isinstance(c, Previews)]
         sampled += [min(c.batch_size, len(c.seeds)) for c in evaluations if isinstance(c, FID)]
         ema = any(isinstance(callback, EMA) for callback in callbacks)
@@ -183,8 +186,9 @@ class Planner:
 
     def disk(self, overrides: Overrides, result: Estimate) -> DiskNeeds:
         settings, steps = self.config, self.steps()
+        every = settings.save_every if self.assumes_data else settings.intervals(self._steps_for)[0]
         kept = settings.keep_checkpoints and settings.keep_checkpoints + int(settings.keep_best)
-        count = checkpoints_to_come(0, -1 if steps is None else steps, settings.save_every, kept)
+        count = checkpoints_to_come(0, -1 if steps is None else steps, every, kept)
         cache = None if self.assumes_data else self.data.cache_bytes(self._rehearsal(overrides).module)
         return DiskNeeds(
             settings.run_dir, count * result.checkpoint if self.config.trainer.enable_checkpointing else 0, cache
@@ -199,7 +203,9 @@ class Planner:
         """Returns the run's length in steps, or None if only the clock or an unknown count of examples ends it."""
         if self.assumes_data:
             return self.config.trainer.max_steps if self.config.trainer.max_steps >= 0 else None
-        layout = self.layout({})
-        batch = layout.batch_size * layout.accumulation * layout.world_size
-        steps = step_limit(self.config.trainer, lambda epochs: self.data.steps_for(epochs, batch))
+        steps = step_limit(self.config.trainer, self._steps_for)
         return steps if steps >= 0 else None
+
+    def _steps_for(self, epochs: int) -> int:
+        layout = self.layout({})
+        return self.data.steps_for(epochs, layout.batch_size * layout.accumulation * layout.world_size)

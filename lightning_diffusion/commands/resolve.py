@@ -16,7 +16,7 @@ from lightning_diffusion.config.search_path import CONF
 from lightning_diffusion.config.sections import Section, as_plain
 from lightning_diffusion.config.signatures import defaults_of, parameters_of, takes_any_key
 from lightning_diffusion.config.trust import modules_named_in, trust
-from lightning_diffusion.data.captioned.prompt_file import plain_prompts
+from lightning_diffusion.data.captioned.prompt_file import read_prompts
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.defaults import ADAPTER_KEYS
@@ -36,6 +36,10 @@ def resolve(composed: Composed, without: Collection[str] = ()) -> TrainConfig:
     _refuse_stale_mentions(composed, values)
     config = TrainConfig.parse(values)
     lightning_arguments(config.trainer)
+    if config.schedule.cycles > 1 and config.schedule.shape == "constant":
+        raise UserError("schedule.cycles repeats a decay, so it needs schedule.shape=cosine or linear.")
+    if config.trainer.strategy == "fsdp" and str(config.optimizer.class_path).endswith(("Prodigy", "Adafactor")):
+        raise UserError("Prodigy and Adafactor need whole tensors, so they cannot go with trainer.strategy=fsdp.")
     if config.fsdp.cpu_offload and config.trainer.strategy != "fsdp":
         raise UserError("fsdp.cpu_offload=true needs trainer.strategy=fsdp.")
     return config
@@ -105,7 +109,15 @@ def _add_suitable_defaults(values: Config, origin: Origin) -> None:
             overlay(values, _defaults_named(name), origin)
     for name in defaults.for_method(Section(model), Section(values["data"])):
         overlay(values, _defaults_named(name), origin)
+    overlay(values, {"model": defaults.for_files(Section(model))}, origin)
+    if str(value_at(values, "optimizer._target_")).startswith("prodigyopt."):
+        overlay(values, {"optimizer": {"lr": 1.0}}, origin)  # It finds its own step size, which `lr` only multiplies.
 
+    for key in ("save_every", "eval_every"):
+        if origin.chose(key) and values.get(f"{key}_epochs"):
+            if origin.chose(f"{key}_epochs"):
+                raise UserError(f"Give either {key} or {key}_epochs. To drop the second, add {key}_epochs=null.")
+            values[f"{key}_epochs"] = None
     epochs = values["trainer"].get("max_epochs")
     only_epochs = "trainer.max_epochs" in origin.typed and "trainer.max_steps" not in origin.typed
     if only_epochs and isinstance(epochs, int) and epochs >= 0:
@@ -113,7 +125,7 @@ def _add_suitable_defaults(values: Config, origin: Origin) -> None:
 
     prompts, count = values["sample"].get("prompts"), value_at(values, "callbacks.previews.count")
     if isinstance(prompts, str):
-        prompts = plain_prompts(Path(prompts), "sample.prompts")
+        prompts = read_prompts(Path(prompts), "sample.prompts")
     if isinstance(prompts, list) and isinstance(count, int):
         overlay(values, {"callbacks": {"previews": {"count": max(count, len(prompts))}}}, origin)
 

@@ -1,6 +1,8 @@
 """`sample`: generates samples from a trained model, and writes them as files."""
 
 import logging
+from collections.abc import Sequence
+from typing import Any
 
 from lightning_diffusion.commands.comparison import compare
 from lightning_diffusion.commands.inference import inference
@@ -15,13 +17,15 @@ from lightning_diffusion.models.adapters.lora import set_strength
 from lightning_diffusion.sampling.files import SampleRequest
 from lightning_diffusion.sampling.images import ImageGenerator
 from lightning_diffusion.sampling.npz_batches import names_a_batch
+from lightning_diffusion.training.module import DiffusionModule
 
 log = logging.getLogger(__name__)
 
 
 def run(composed: Composed) -> None:
     config = SampleConfig.parse(composed)
-    axes, seeds = Axes.of(config), [] if config.seeds is None else parse_seeds(config.seeds)
+    axes = Axes.of(config)
+    seeds: Sequence[int] = [] if config.seeds is None else parse_seeds(config.seeds)
     if config.out.exists() and not (config.out.is_dir() or names_a_batch(config.out)):
         raise UserError(f"out={config.out} is a file. Give a folder.")
     with inference(config.trainer) as runtime:
@@ -40,8 +44,15 @@ def run(composed: Composed) -> None:
         module.prepare_sampling([sampling], runtime.device)
         runtime.place(module)
         seeds, batch_size = (
-            seeds or parse_seeds(module.sample_seeds),
+            seeds or _usual_seeds(module, sampling),
             config.batch_size or module.sample_batch_size(sampling),
         )
         module.write_samples(SampleRequest(config.out, seeds, batch_size, config.decode, config.subdirs), sampling)
     log.info("Wrote %s sample%s to %s", f"{len(seeds):,}", "s" if len(seeds) > 1 else "", config.out)
+
+
+def _usual_seeds(module: DiffusionModule, sampling: Any) -> Sequence[int]:
+    """Returns the recipe's usual seeds, or as many as it takes to draw each of a list of prompts."""
+    usual = parse_seeds(module.sample_seeds)
+    prompts = getattr(sampling, "prompts", ()) if getattr(sampling, "prompt", None) is None else ()
+    return range(len(prompts)) if len(prompts) > len(usual) else usual

@@ -1,12 +1,11 @@
 """The keys of `sample` that may have several values: checkpoints, LoRA strengths and a file of prompts."""
 
-import glob
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_diffusion.commands.checkpoint_names import checkpoints_named, entries_of
 from lightning_diffusion.config.verbs import SampleConfig
 from lightning_diffusion.data.captioned.prompt_file import PromptLine, read_prompts
 from lightning_diffusion.errors import UserError
@@ -27,7 +26,7 @@ class Axes:
             if config.prompt is not None:
                 raise UserError("Give either prompt= or a file as prompts=.")
             prompts = read_prompts(Path(config.prompts), "prompts")
-        checkpoints = _checkpoints(config.checkpoint)
+        checkpoints = checkpoints_named(config.checkpoint)
         return cls(checkpoints, _strengths(config.lora_scale), prompts, checkpoints != [Path(str(config.checkpoint))])
 
     @property
@@ -35,36 +34,11 @@ class Axes:
         return self.listed or len(self.strengths) > 1 or bool(self.prompts)
 
 
-def _entries(value: Any) -> list[str]:
-    words = value if isinstance(value, list) else re.sub(r"^\[(.*)\]$", r"\1", str(value).strip()).split(",")
-    return [word for word in (str(word).strip().strip("'\"") for word in words) if word]
-
-
-def _checkpoints(value: Any) -> list[Path]:
-    """Expands a list or `*` pattern of checkpoints. A path that exists is taken literally."""
-    if not isinstance(value, list) and Path(str(value)).exists():
-        return [Path(str(value))]
-    paths: list[Path] = []
-    for entry in _entries(value):
-        pattern = "*".join(
-            map(glob.escape, str(Path(entry).expanduser() if entry.startswith("~/") else entry).split("*"))
-        )
-        found = sorted(map(Path, glob.glob(pattern)))  # noqa: PTH207  (Path.glob takes no absolute pattern)
-        if not found and "*" in entry:
-            raise UserError(f"checkpoint={entry} matches nothing.")
-        if not found and not paths and not any(Path(other).exists() for other in _entries(value)):
-            return [Path(str(value))]  # One mistyped path, which is reported as it was typed.
-        paths += found or [Path(entry)]
-    # `last.ckpt` is another name of a numbered checkpoint.
-    unique = {(path.stat().st_dev, path.stat().st_ino) if path.exists() else path: path for path in paths}
-    return sorted(unique.values(), key=paths.index) or [Path(str(value))]
-
-
 def _strengths(value: Any) -> list[float]:
     if value is None:
         return []
     try:
-        strengths = [float(entry) for entry in _entries(value)]
+        strengths = [float(entry) for entry in entries_of(value)]
     except ValueError:
         strengths = []
     if not strengths or not all(map(math.isfinite, strengths)):

@@ -15,6 +15,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from lightning_diffusion.commands.checkpoint_names import checkpoints_named
 from lightning_diffusion.commands.console import configure_console
 from lightning_diffusion.commands.execute import execute
 from lightning_diffusion.config.compose import Composed, compose, explain, flatten
@@ -66,7 +67,7 @@ def _fixed_checkpoints(configs: Sequence[Composed]) -> Iterator[dict[str, str]]:
     from lightning_diffusion.checkpoint.folder import find_checkpoint, pinned
 
     names = list(dict.fromkeys(config.checkpoint for config in configs if config.checkpoint))
-    with pinned([find_checkpoint(Path(str(name)), "checkpoint") for name in names]) as paths:
+    with pinned([find_checkpoint(checkpoints_named(name)[0], "checkpoint") for name in names]) as paths:
         yield dict(zip(names, map(str, paths), strict=True))
 
 

@@ -1,6 +1,7 @@
 """`train`: check everything, then start or resume the run."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -102,7 +103,7 @@ def _train(config: TrainConfig, origin: Origin) -> dict[str, Any] | None:
             config = with_batch_for(data, config, origin, batches_per_step)
         data.endless, data.validation_limit = True, config.trainer.limit_val_batches
         global_batch = data.batch_size * batches_per_step
-        set_max_steps(trainer, step_limit(config.trainer, lambda epochs: data.steps_for(epochs, global_batch)))
+        _count_epochs_in_steps(config, trainer, lambda epochs: data.steps_for(epochs, global_batch))
 
         # 2. Build the model, check it against the checkpoint or load `init_from`, and set up the run's folder.
         module = build_module(config, origin, data, chosen_compiler(config.compile, trainer))
@@ -140,6 +141,15 @@ def _train(config: TrainConfig, origin: Origin) -> dict[str, Any] | None:
         log.info("trainer.max_time counts every launch of a run. Raise it to train on.")
     log.info("Finished at step %s. The run is in %s", f"{module.progress.step:,}", folder.path)
     return _result(folder.metrics.latest(), config.monitor) if trainer.is_global_zero else None
+
+
+def _count_epochs_in_steps(config: TrainConfig, trainer: Trainer, steps_for: Callable[[int], int]) -> None:
+    set_max_steps(trainer, step_limit(config.trainer, steps_for))
+    save_every, eval_every = config.intervals(steps_for)
+    for checkpointer in callbacks_of(trainer, Checkpointer):
+        checkpointer.every = save_every
+    for reporter in callbacks_of(trainer, Reporter):
+        reporter.eval_every = eval_every
 
 
 def _begin(

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -103,7 +104,14 @@ def _protect(key: str, value: str, kinds: KeyKinds) -> str:
 
 def as_argument(key: str, value: object) -> str:
     """Returns the shell-quoted argument that gives `key` this value."""
-    return shlex.quote(f"{key}={_spelled(value)}")
+    return quoted(f"{key}={_spelled(value)}")
+
+
+def quoted(word: str) -> str:
+    """Quotes a word for the user's shell. Windows' command prompt knows only double quotes."""
+    if sys.platform != "win32":
+        return shlex.quote(word)
+    return word if re.fullmatch(r"[\w=:./\\+~-]+", word) else '"{}"'.format(word.replace('"', '""'))
 
 
 def _spelled(value: object) -> str:

@@ -1,7 +1,7 @@
 """The keys of `train` and `plan`, each with its type, its default and its meaning."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -30,6 +30,8 @@ class Schedule(Settings):
     """Where the decay ends; by default at `trainer.max_steps`, or if that is -1, at `trainer.max_time`."""
     final_factor: Fraction = 0.0
     """The fraction of the learning rate that is left at the end."""
+    cycles: PositiveInt = 1
+    """How many times the decay runs; with more than one, as in cosine with restarts, each starts at the full rate."""
 
     @property
     def lacks_length(self) -> bool:
@@ -46,6 +48,8 @@ class Schedule(Settings):
             return 1.0
         steps_spent = (updates - self.warmup_steps) / max(1, (self.total_steps or max_steps) - self.warmup_steps)
         progress = min(1, steps_spent if time_spent is None else time_spent)
+        if progress < 1:
+            progress = progress * self.cycles % 1
         left = 1 - progress if self.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
         return self.final_factor + (1 - self.final_factor) * left
 
@@ -128,6 +132,8 @@ class TrainConfig(Settings):
     """The fraction of examples trained without their class or caption, for classifier-free guidance."""
     save_every: NonNegativeInt = 1000
     """The optimizer steps between checkpoints; 0 saves only at the end."""
+    save_every_epochs: PositiveInt | None = None
+    """In its place, the epochs between checkpoints."""
     keep_checkpoints: PositiveInt | None = 3
     """How many of the newest checkpoints are kept; null keeps all."""
     sharded_checkpoints: bool = False
@@ -144,6 +150,8 @@ class TrainConfig(Settings):
     """The optimizer steps between lines of the log."""
     eval_every: NonNegativeInt = 1000
     """The optimizer steps between validations and previews; 0 turns them off."""
+    eval_every_epochs: PositiveInt | None = None
+    """In its place, the epochs between them."""
     allow_changes: Annotated[list[str], PER_LAUNCH] = []
     """The keys that may differ from those of the checkpoint that is resumed."""
     trust: list[str] = []
@@ -182,6 +190,11 @@ class TrainConfig(Settings):
     prepared_marker: Annotated[str | None, PER_LAUNCH] = None  # the file by which a recipe's prepared sets are known
     read_from_file: Annotated[list[str], FROM_FILES] = []  # the model.* keys that a LoRA in `init_from` decided
 
+    def intervals(self, steps_for: Callable[[int], int]) -> tuple[int, int]:
+        """Returns the steps between checkpoints and between evaluations. `steps_for` gives those of some epochs."""
+        saving = steps_for(self.save_every_epochs) if self.save_every_epochs else self.save_every
+        return saving, steps_for(self.eval_every_epochs) if self.eval_every_epochs else self.eval_every
+
     def with_section(self, name: str, settings: Mapping[str, Any]) -> Self:
         """Returns a copy in which `settings` are laid over those of the section `name`."""
         return self.model_copy(update={name: Section({**getattr(self, name), **settings})})
@@ -197,7 +210,7 @@ class PlanConfig(Settings):
     """
 
     card: str | None = None
-    """`h100`, `a100`, `rtx4090`, `rtx3060` and others, or `cpu`; by default this machine's device."""
+    """`h100`, `rtx4090`, `rtx5060ti` and others, a size such as `16gb`, or `cpu`; by default this machine's device."""
     fit: bool = False
     """Finds the fastest settings that fit and keep the global batch, and prints the command."""
     out: Path | None = None

@@ -77,7 +77,7 @@ class SampleConfig(SamplingKeys):
     out: Path = Path("samples")
     """A folder, or for images an `.npz` file, which is a sample batch for ADM's evaluator."""
     seeds: Any = None
-    """`7`, `0-63` or `1,5,10-12`, for one sample each; by default 0-63 for images, and otherwise 0."""
+    """`7`, `0-63` or `1,5,10-12`, for one sample each; by default 0-3 for a prompt, 0-63 for classes, or else 0."""
     lora_scale: Any = None
     """The adapter's strength; several, as in `0.5,1`, make a comparison."""
     decode: bool = True
@@ -139,8 +139,8 @@ class EvaluateConfig(SamplingKeys, Scoring):
 
     model_config = ConfigDict(extra="allow")
 
-    checkpoint: Path | None = None
-    """A model to sample from."""
+    checkpoint: Any = None
+    """A run folder, a `.ckpt` file or an exported `.safetensors`; several, or a `*` pattern, make a table."""
     images: Path | None = None
     """In its place, a folder of images or an `.npz` sample batch."""
     reference: Path | None = None
@@ -163,17 +163,17 @@ class ExportConfig(ModelChoice):
       maskdit        diffusers, original
       latent_unet    diffusers
       sd_finetune    comfyui, diffusers, diffusers_lora, kohya, single_file
-      flow_finetune  comfyui, diffusers, diffusers_lora
+      flow_finetune  comfyui, diffusers, diffusers_lora, single_file
       ultratex       diffusers_lora, original
       osufusion      merged, peft
     """
 
-    checkpoint: Path
-    """A run folder or a `.ckpt` file."""
+    checkpoint: Any
+    """A run folder, a `.ckpt` file or an exported `.safetensors`; several, or a `*` pattern, export each."""
     out: Path
-    """The file or folder to write."""
-    format: str = "safetensors"
-    """Only this program reads the default format."""
+    """The file or folder to write. With several checkpoints, each one's name is added to it."""
+    format: str | None = None
+    """By default `comfyui` for a text-to-image adapter, and otherwise `safetensors`, which only this program reads."""
     dtype: Literal["fp16", "bf16", "fp32"] | None = None
     """For the fine-tuning recipes, `fp16`, `bf16` or `fp32`; by default as the weights are."""
     metadata: bool = True

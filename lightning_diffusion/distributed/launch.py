@@ -14,9 +14,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
+
+import psutil
 
 from lightning_diffusion.distributed.interrupts import kill_descendants, quit_now
 from lightning_diffusion.distributed.placement import Placement, threads_per_process
@@ -28,6 +31,7 @@ from lightning_diffusion.files.atomic import write_text
 _JOB = "LIGHTNING_DIFFUSION_JOB"
 # How long the other ranks may take to exit after one has saved and exited.
 _GRACE_SECONDS = 60
+_WINDOWS_INTERRUPTED = 0xC000013A  # the status of a process that Ctrl-C has ended
 _SIGKILL = 9  # Windows has no name for it.
 
 
@@ -42,12 +46,14 @@ def launch(verb: str, config: dict[str, Any], placement: Placement) -> Any:
 
     def forward(number: int, frame: FrameType | None) -> None:
         received.append(number)
-        for rank in ranks:
-            rank.send_signal(number)
+        if os.name == "posix":  # Windows sends Ctrl-C to every process of a console, and has no way to send it to one.
+            for rank in ranks:
+                rank.send_signal(number)
 
     with tempfile.TemporaryDirectory(prefix="lightning-diffusion-") as name, handling(STOP_SIGNALS, forward):
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(config))
+        (folder / "supervisor").write_text(str(os.getpid()))
         try:
             for environment in _environments(placement):
                 # A rank sees its standard input close when this process dies, however it dies.
@@ -67,6 +73,8 @@ def launch(verb: str, config: dict[str, Any], placement: Placement) -> Any:
 
 def _environments(placement: Placement) -> list[dict[str, str]]:
     shared = dict(os.environ)
+    if sys.platform == "win32":
+        shared.setdefault("USE_LIBUV", "0")  # torch's builds for Windows lack it.
     if placement.world_size == 1:
         return [shared]
     if placement.nodes == 1:
@@ -89,6 +97,8 @@ def _supervise(ranks: Sequence["subprocess.Popen[bytes]"], error: Path, received
             raise UserError(error.read_text(encoding="utf-8"))
         stops = [status - 128 for status in statuses if status and status - 128 in STOP_SIGNALS]
         for number, status in enumerate(statuses):
+            if status == _WINDOWS_INTERRUPTED:
+                raise Preempted(signal.SIGINT)
             if status and -status in received:  # The signal came during start-up, with nothing to save.
                 raise Preempted(-status)
             if status == STALLED:
@@ -113,7 +123,7 @@ class LaunchedJob:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config: dict[str, Any] = json.loads((folder / "config.json").read_text())
-        threading.Thread(target=_die_with_parent, daemon=True).start()
+        threading.Thread(target=_die_with_parent, args=[int((folder / "supervisor").read_text())], daemon=True).start()
 
     @classmethod
     def find(cls) -> "LaunchedJob | None":
@@ -127,7 +137,11 @@ class LaunchedJob:
         write_text(self.folder / "error", message)
 
 
-def _die_with_parent() -> None:
-    while os.read(0, 1):
-        pass
+def _die_with_parent(supervisor: int) -> None:
+    if sys.platform == "win32":  # A thread that waits on standard input would block the loading of some libraries.
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(supervisor).wait()
+    else:
+        while os.read(0, 1):
+            pass
     quit_now(1)

@@ -8,7 +8,8 @@ from types import FrameType
 
 # SLURM's warning before a time limit: USR1 by convention, USR2 under submitit.
 TIME_LIMIT_SIGNALS = tuple(getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name))
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, *TIME_LIMIT_SIGNALS)
+_CTRL_BREAK = tuple(filter(None, [getattr(signal, "SIGBREAK", None)]))  # Windows has it
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, *_CTRL_BREAK, *TIME_LIMIT_SIGNALS)
 
 Handler = Callable[[int, FrameType | None], None]
 

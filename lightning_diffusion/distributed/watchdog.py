@@ -76,7 +76,8 @@ class Watchdog:
             # "convert_frame" on the stack means that torch.compile is running, which can make any step slow.
             patient = not self.in_steady_step or any("convert_frame" in file for file, _ in place)
             moved = reports != before[0] or (patient and (place != before[1] or traffic - before[2] > _LEAST_TRAFFIC))
-            moved |= patient and any("filelock" in file for file, _ in place)  # Another job downloads or converts.
+            # Another job downloads or converts, or this one downloads. macOS counts no I/O, and Windows no sockets.
+            moved |= patient and any("filelock" in file or "huggingface_hub" in file for file, _ in place)
             self._moves += moved
             idle, everyones = 0 if moved or everyones != self._everyones_moves else idle + 1, self._everyones_moves
             if idle * self._interval >= self.timeout:
@@ -136,5 +137,7 @@ def _main_stack() -> list[tuple[str, int]]:
 def _io_bytes() -> int:
     with suppress(AttributeError, ValueError, RuntimeError, psutil.Error):  # Not every system counts it.
         counters = psutil.Process().io_counters()
-        return counters.read_bytes + getattr(counters, "read_chars", 0) + getattr(counters, "write_chars", 0)
+        # On Linux, `write_bytes` also grows when the system flushes what was written long ago.
+        written = getattr(counters, "write_chars", counters.write_bytes)
+        return counters.read_bytes + getattr(counters, "read_chars", 0) + written
     return 0

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -19,6 +20,9 @@ from lightning_diffusion.files.partial import discard, partial_beside, remove_ab
 log = logging.getLogger(__name__)
 
 _clear_once = lru_cache(maxsize=4096)(remove_abandoned_files)
+
+_WINDOWS_IN_USE = (5, 32, 1224)  # access denied, sharing violation, mapped file
+_PAUSES_IN_USE = (0.05, 0.2, 0.5, 1.5)
 
 
 class WriteError(UserError):
@@ -48,9 +52,29 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
             _allow(partial, shared)
         if durable:
             sync_file(partial)
-        partial.replace(path)
+        _replace(partial, path)
         if durable:
             sync_folder(path.parent)
+
+
+def is_in_use(error: BaseException) -> bool:
+    """Returns whether this is how Windows refuses to replace or delete a file that some program has open."""
+    return getattr(error, "winerror", None) in _WINDOWS_IN_USE
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Renames a file over another. On Windows it waits a little for virus scanners and other brief readers."""
+    for pause in _PAUSES_IN_USE:
+        try:
+            partial.replace(path)
+            return
+        except PermissionError as error:
+            if not is_in_use(error):
+                raise
+            time.sleep(pause)
+    if path.is_dir():  # Windows renames nothing over a folder, even an empty one.
+        path.rmdir()
+    partial.replace(path)
 
 
 @contextmanager

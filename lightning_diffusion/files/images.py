@@ -17,6 +17,8 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import atomic_file
 from lightning_diffusion.files.decoding import MAX_PIXELS
 
+EARLIER_SAMPLES = "earlier"  # the folder to which `sample` moves those of another prompt
+
 
 def centre_crop(image: Image.Image, side: int, name: str = "An image") -> Image.Image:
     """Crops to a square as ADM does: halves with a box filter while possible, resizes bicubically, keeps the centre."""

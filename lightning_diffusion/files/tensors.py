@@ -1,5 +1,6 @@
 """Safetensors and PyTorch files, read without running code and written atomically."""
 
+import os
 import pickle
 import re
 from collections.abc import Mapping, Sequence
@@ -50,7 +51,8 @@ def read_torch_file(path: Path, allowed: Sequence[type] = ()) -> Any:
     """Loads a PyTorch file of tensors, plain containers and `allowed` classes. Refuses any other pickled object."""
     try:
         with path.open("rb") as file:
-            mappable = file.read(2) == b"PK"
+            # Windows would not let a run replace or delete a checkpoint that is mapped.
+            mappable = file.read(2) == b"PK" and os.name == "posix"
         with torch.serialization.safe_globals(list(allowed)):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
     except FileNotFoundError as error:

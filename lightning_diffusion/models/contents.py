@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_diffusion.cache.hashing import Arrays, cached, digest, file_stamp
+from lightning_diffusion.files.stored_tensors import shards_of
 from lightning_diffusion.models.pretrained import MINIATURES, read_first
 from lightning_diffusion.models.weight_source import weight_source
 from lightning_diffusion.runtime.progress import progress_bar
@@ -69,7 +70,7 @@ def weights_hash(name: str, key: str, subfolders: Sequence[str | None] = (None,)
         return name
 
     def of_files() -> str:
-        files = [Path(name)] if Path(name).is_file() else read_first(weight_files, name, key, subfolders)[0]
+        files = shards_of(Path(name)) if Path(name).is_file() else read_first(weight_files, name, key, subfolders)[0]
         return digest(*map(file_hash, files))
 
     return weight_source().content_hash(name, of_files)

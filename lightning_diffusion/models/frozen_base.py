@@ -1,6 +1,6 @@
 """The frozen network under a set of adapters, and the ways to make it take less GPU memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -52,6 +52,7 @@ class FrozenBase:
     quantize: Quantization = "none"
     swap_blocks: int = 0
     lazy: LazyWeights | None = None  # if the network's weights are still to be read
+    unquantized: Collection[nn.Module] = ()  # layers of the blocks that keep their weights as they are
     is_loaded: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -94,8 +95,7 @@ class FrozenBase:
             for block in self.blocks:
                 if self.lazy:
                     self.lazy.fill(block.parameters(), copy=self.is_packed)
-                if self.quantize != "none" or block in swapped:
-                    layers = [PackedLinear.convert(layer, self.quantize) for layer in _frozen_layers(block)]
+                layers = self._pack(block, block in swapped)
                 start_magnitudes(block)
                 if block in swapped:
                     stored.append(torch.cat([layer.packed for layer in layers]))
@@ -114,6 +114,14 @@ class FrozenBase:
                 for layer, (start, stop) in zip(layers, pairwise(ends), strict=True):
                     layer.fetch = partial(swapper.fetch, index, start, stop)
         self.is_loaded, self.lazy = True, None
+
+    def _pack(self, block: nn.Module, is_swapped: bool) -> list[PackedLinear]:
+        packed = []
+        for layer in _frozen_layers(block):
+            kind = "none" if layer in self.unquantized else self.quantize
+            if kind != "none" or is_swapped:
+                packed.append(PackedLinear.convert(layer, kind))
+        return packed
 
     def use_int8_products(self, used: bool) -> None:
         """Decides for a loaded int8 base what each layer would otherwise ask of its device."""

@@ -78,7 +78,8 @@ class Packing:
 
         if self.kind == "nf4":
             nf4 = to_nf4(rows, self._block, math.gcd(rows.numel() // self._block, 256))
-            scales = nf4.dequantize_scalers(nf4.quantized_scalers, nf4.quantization_factor, nf4.scaler_block_size)
+            # Not torchao's own, which it rounds to 8 bits after it has divided by the exact ones.
+            scales = rows.view(-1, self._block).abs().amax(1)
             return nf4.quantized_data, scales, torch.cartesian_prod(nf4.nf4, nf4.nf4)
         if self.kind == "int8":
             scaled = Int8Tensor.from_hp(rows, PerRow())

@@ -15,10 +15,13 @@ import torch
 
 from lightning_diffusion.distributed.placement import Placement, threads_per_process
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.runtime.unusable_gpu import refuse_unusable_gpu
 
 
 def device_type(accelerator: str, placement: Placement) -> str:
     """Returns `cuda`, `mps` or `cpu`, after checking that the devices that `placement` needs are available."""
+    if accelerator in ("auto", "gpu", "cuda"):
+        refuse_unusable_gpu()
     available = [
         *(["cuda"] if torch.cuda.is_available() else []),
         *(["mps"] if torch.backends.mps.is_available() else []),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 # torch rounds pinned memory up to a power of two, and reuses it only for requests of the same size.
 _PIECE_BYTES = 2**28
-_WORKING_BYTES = 2**31  # CUDA's context, and a text encoder's activations
+_WORKING_BYTES = 3 * 2**29  # a text encoder's activations, and CUDA's workspaces
 
 
 class Parked:
@@ -41,7 +41,8 @@ def place_or_stream(network: nn.Module, device: torch.device) -> nn.Module:
     from accelerate import cpu_offload
 
     if device.type == "cuda":
-        free = torch.cuda.get_device_properties(device).total_memory - torch.cuda.memory_allocated(device)
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(device)[0]  # The desktop and other programs take some too.
         if sum(weight.nbytes for weight in network.parameters()) + _WORKING_BYTES > free:
             return cpu_offload(network, device)
     return network.to(device)

@@ -78,6 +78,26 @@ def for_saving(values: Mapping[K, Any]) -> dict[K, Any]:
 
 
 @contextmanager
+def gathered_in_place(module: nn.Module, parameters: Mapping[str, Tensor]) -> Iterator[None]:
+    """Gives `module` whole copies of those of these parameters that are sharded, on rank 0 and within the block.
+
+    Every rank must call this.
+    """
+    sharded = {name: parameter for name, parameter in parameters.items() if isinstance(parameter, DTensor)}
+
+    def put(tensors: Mapping[str, Any]) -> None:
+        for name, tensor in tensors.items():
+            owner, _, leaf = name.rpartition(".")
+            module.get_submodule(owner)._parameters[leaf] = tensor
+
+    put(for_saving(sharded))
+    try:
+        yield
+    finally:
+        put(sharded)
+
+
+@contextmanager
 def keeping_shards(keep: bool) -> Iterator[None]:
     """Makes `for_saving` leave weights sharded within the block, if `keep` is true."""
     token = _keeping_shards.set(keep)

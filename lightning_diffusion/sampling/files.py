@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from lightning_diffusion.errors import UserError, listing
-from lightning_diffusion.files.atomic import atomic_file
-from lightning_diffusion.files.images import picture_notes
+from lightning_diffusion.files.atomic import atomic_file, portable_name
+from lightning_diffusion.files.images import EARLIER_SAMPLES, picture_notes
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.sampling.npz_batches import is_our_batch, names_a_batch
 
@@ -66,6 +67,26 @@ def check_replaceable(paths: Iterable[Path], pictures: Mapping[Path, Path] | Non
             raise UserError(f"{path} exists and is not an earlier sample. Choose another out=.")
     if ranks.highest(len(present)):  # This is also a barrier: no rank writes until all have checked.
         log.info("Replacing earlier samples: %s.", listing([path.name for path in present], 3))
+
+
+def keep_other_prompts(request: SampleRequest, prompt_of: Callable[[int], str | None]) -> None:
+    """Moves the folder's samples into `earlier/<their prompt>`, if one would be replaced by another prompt's.
+
+    Every rank must call this.
+    """
+    if ranks.rank() == 0:
+        stored = ((seed, picture_notes(request.path(seed, ".png")).get("prompt")) for seed in request.seeds)
+        replaced = next((prompt for seed, prompt in stored if prompt not in (None, prompt_of(seed))), None)
+        if replaced is not None:
+            name = portable_name(replaced, 60)
+            folders = (request.out / EARLIER_SAMPLES / (f"{name} ({n})" if n > 1 else name) for n in count(1))
+            folder = next(one for one in folders if not one.exists())
+            paths = {*request.out.glob("*.png"), *request.out.glob("[0-9]" * 6 + "/*.png")}
+            for path in filter(_is_sample, paths):
+                (target := folder / path.relative_to(request.out)).parent.mkdir(parents=True, exist_ok=True)
+                path.rename(target)
+            log.info("The samples of the last prompt are now in %s.", folder)
+    ranks.barrier()
 
 
 def _is_sample(path: Path) -> bool:

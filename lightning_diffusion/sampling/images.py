@@ -8,12 +8,19 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.images import make_grid, save_png
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.progress import progress_bar
-from lightning_diffusion.sampling.files import SampleRequest, check_replaceable, finite, save_undecoded
+from lightning_diffusion.sampling.files import (
+    SampleRequest,
+    check_replaceable,
+    finite,
+    keep_other_prompts,
+    save_undecoded,
+)
 from lightning_diffusion.sampling.npz_batches import names_a_batch, write_batch
 
 log = logging.getLogger(__name__)
@@ -44,7 +51,27 @@ def preview_grid(module: ImageGenerator, sampling: Any, count: int, batch_size: 
     def draw(seeds: Sequence[int]) -> Tensor:
         return module.decode(module.generate(seeds, sampling))
 
-    return make_grid(torch.cat(list(ranks.map_batches(draw, range(count), batch_size))))
+    batches = []
+    with progress_bar("Previews", count, leave=False) as bar:
+        for batch in ranks.map_batches(draw, range(count), batch_size):
+            batches.append(batch)
+            bar.update(len(batch))
+    return make_grid(torch.cat(batches))
+
+
+def mixed_preview_grid(module: ImageGenerator, requests: Sequence[tuple[int, Any]]) -> Tensor:
+    """Returns a grid of one image for each seed and its options. Every rank must call this.
+
+    Each rank draws them all, since their steps may differ and sharded ranks must make the same passes.
+    """
+    pictures = []
+    with progress_bar("Previews", len(requests), leave=False) as bar:
+        for seed, sampling in requests:
+            pictures.append(module.decode(module.generate([seed], sampling))[0].cpu())
+            bar.update()
+    height, width = (max(picture.shape[axis] for picture in pictures) for axis in (1, 2))
+    padded = [functional.pad(one, (0, width - one.shape[2], 0, height - one.shape[1]), value=64) for one in pictures]
+    return make_grid(torch.stack(padded))
 
 
 def write_images(module: ImageGenerator, request: SampleRequest, sampling: Any, notes: Mapping[str, str]) -> None:
@@ -52,9 +79,10 @@ def write_images(module: ImageGenerator, request: SampleRequest, sampling: Any, 
     if names_a_batch(request.out):
         _write_batch(module, request, sampling)
         return
-    _check_destination(request)
     if request.decode:
         module.check_sampling()
+        keep_other_prompts(request, lambda seed: module.describe(seed, sampling).get("prompt"))
+    _check_destination(request)
     in_grid = request.seeds[:_GRID_LIMIT]
     tiles = {}
     with progress_bar("Sampling", len(request.seeds)) as bar:

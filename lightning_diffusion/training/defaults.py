@@ -5,11 +5,12 @@ from typing import Any
 
 from lightning_diffusion.config.sections import Section
 
-ADAPTER_KEYS = ("rank", "alpha", "targets", "text_targets", "block_indices")  # Each has a meaning only for an adapter.
+# Each has a meaning only for an adapter.
+ADAPTER_KEYS = ("rank", "alpha", "targets", "text_targets", "block_indices", "dropout")
 
 
 class RecipeDefaults:
-    """A module class's `defaults`. Its methods list files in conf/defaults by name, without the extension."""
+    """A module class's `defaults`. It names the files of conf/defaults without their extension."""
 
     def for_full_size(self, model: Section) -> list[str]:
         """Returns the files that override the recipe's settings for a full-size model. An experiment needs none."""
@@ -18,6 +19,10 @@ class RecipeDefaults:
     def for_method(self, model: Section, data: Section) -> list[str]:
         """Returns the files that follow from the training method, which override an experiment's settings too."""
         return []
+
+    def for_files(self, model: Section) -> dict[str, Any]:
+        """Returns the `model.*` settings that follow from what the user's files of weights hold."""
+        return {}
 
     def inherited_keys(self, model: Section) -> Sequence[str]:
         """Returns the arguments that give the weights their meaning, which a run takes from its `init_from`."""

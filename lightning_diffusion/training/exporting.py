@@ -8,16 +8,22 @@ from torch import Tensor
 
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.export.privacy import publishable
-from lightning_diffusion.export.weights_file import write_safetensors
+from lightning_diffusion.export.weights_file import description
+from lightning_diffusion.files.tensors import save_tensors
 
-Exporters = dict[str, Callable[[Path], None]]  # for each format, a function of the destination
+Exporters = dict[str, Callable[[Path], None]]  # for each format, a function of the destination; the default is first
 
 
 def write_export(module: Any, out: Path, weights: Mapping[str, Tensor], **settings: Any) -> None:
     """Writes `format=safetensors`, with `settings` in the place of the model's own."""
-    config = module.run.config_of(module).with_section("model", settings).plain()
+    save_tensors(out, weights, description_of(module, settings))
+
+
+def description_of(module: Any, settings: Mapping[str, Any] | None = None, **further: Any) -> dict[str, str]:
+    """Returns the metadata from which the verbs can build the model again."""
+    config = module.run.config_of(module).with_section("model", settings or {}).plain()
     published = publishable(config, module.exported_data_keys, module.run.export.captions)
-    write_safetensors(out, weights, published, module.run.contents)
+    return description(published, module.run.contents, **further)
 
 
 def refuse_subclass(module: Any, format_name: str) -> None:

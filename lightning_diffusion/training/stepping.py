@@ -16,7 +16,7 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.runtime.sharding import total_norm
 from lightning_diffusion.training import lightning_internals as internals
 from lightning_diffusion.training.datamodule import DiffusionData
-from lightning_diffusion.training.loss_log import LossLog
+from lightning_diffusion.training.loss_log import DivergedError, LossLog
 from lightning_diffusion.training.optimization import keep_configured_settings, put_in_training_mode
 from lightning_diffusion.training.run import Run
 from lightning_diffusion.training.stochastic_rounding import round_stochastically
@@ -190,9 +190,15 @@ class Stepping(Callback):
         """Reads the finished steps' losses from the device, and stops the run if one was not finite."""
         data = internals.datamodule_of(trainer)
         ours = isinstance(data, DiffusionData)
-        self.losses.flush_losses(
-            lambda index: data.splits[0].name(index) if ours else f"example {index} from the loader"
-        )
+        try:
+            self.losses.flush_losses(
+                lambda index: data.splits[0].name(index) if ours else f"example {index} from the loader"
+            )
+        except DivergedError as error:
+            if trainer.precision != "16-mixed":
+                raise
+            cause = "The likelier cause is that the network overflows fp16, which trainer.precision=32 avoids."
+            raise DivergedError(f"{error}\n{cause}") from error
 
     def _factor(self, trainer: Trainer, updates: int) -> float:
         return self._schedule.factor(updates, total_steps(trainer), self._time_spent)

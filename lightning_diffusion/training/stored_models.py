@@ -26,6 +26,7 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.export.privacy import require_local_paths
 from lightning_diffusion.export.weights_file import is_safetensors, read_safetensors
 from lightning_diffusion.models.frozen_base import bases_are_postponed
+from lightning_diffusion.training.importing import ForeignWeights, ReadsForeignWeights
 from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.run import Run
 from lightning_diffusion.training.weights import load_weights, stored_state
@@ -54,13 +55,15 @@ class StoredModel:
     contents: dict[str, str] = field(default_factory=dict)
     split: SplitRecord | SplitRule | None = None
     validation: str | None = None
+    has_foreign_names: bool = False  # whether it is an adapter's file for other programs
 
 
 def read_stored(path: Path, key: str) -> StoredModel:
     path = find_checkpoint(path, key)
     if is_safetensors(path):
-        weights, config, contents = read_safetensors(path)
-        return StoredModel(path, TrainConfig.parse(config), weights, contents=contents)
+        weights, config, contents, is_foreign, step = read_safetensors(path)
+        parsed = TrainConfig.parse(config)
+        return StoredModel(path, parsed, weights, step=step, contents=contents, has_foreign_names=is_foreign)
     checkpoint = read_checkpoint(path)
     verify(path)
     return StoredModel(
@@ -95,7 +98,11 @@ def load_model(
     stored = read_stored(Path(checkpoint), "checkpoint")
     chosen = chosen_weights(stored, weights, ema_length)
     trust_modules([*trust, *modules_named_in(settings)])
-    config = stored.config.model_copy(update={"model": Section(replaced(stored, settings))})
+    model = replaced(stored, settings)
+    if stored.has_foreign_names:
+        foreign = _as_foreign(stored, model)
+        model, chosen = {**model, **foreign.settings}, dict(foreign.weights)
+    config = stored.config.model_copy(update={"model": Section(model)})
     module = build(config.model, DiffusionModule, "model")
     for key in settings.keys() & module.architecture_keys:
         if settings[key] != stored.config.model.get(key):
@@ -109,6 +116,22 @@ def load_model(
     if not bases_are_postponed():
         check_pretrained_parts(module)
     return module.eval()
+
+
+def _as_foreign(stored: StoredModel, model: Mapping[str, Any]) -> ForeignWeights:
+    kind = find_class(model["_target_"], DiffusionModule, "model")
+    if isinstance(kind, ReadsForeignWeights) and (foreign := kind.read_foreign(stored.path, model)):
+        return foreign
+    raise UserError(f"{stored.path} is marked as an adapter, which its model cannot read.")
+
+
+def reload_weights(module: DiffusionModule, stored: StoredModel, weights: Weights, ema_length: float | None) -> None:
+    """Gives `module` the weights of another checkpoint with the same settings. Its frozen base stays loaded."""
+    chosen: Mapping[str, Tensor] = chosen_weights(stored, weights, ema_length)
+    if stored.has_foreign_names:
+        chosen = _as_foreign(stored, module.run.config.model).weights
+    load_weights(module, chosen, stored.path)
+    module.progress.step = stored.step
 
 
 def check_pretrained_parts(module: DiffusionModule) -> None:

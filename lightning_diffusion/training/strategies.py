@@ -24,6 +24,7 @@ from torch.optim import Optimizer
 from lightning_diffusion.checkpoint.sharded import Unread, placed_like, read_whole
 from lightning_diffusion.config.schema import FSDPSettings, StrategyName
 from lightning_diffusion.distributed.placement import Placement
+from lightning_diffusion.errors import UserError
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.sharding import for_saving
 from lightning_diffusion.training.lightning_internals import note_device
@@ -43,14 +44,18 @@ def cluster_environment(placement: Placement) -> ClusterEnvironment:
 
 
 def build_strategy(name: StrategyName, sharding: FSDPSettings, placement: Placement, device: str) -> Strategy | str:
+    lacks_nccl = device == "cuda" and not torch.distributed.is_nccl_available()  # as on Windows
     if name == "fsdp":
+        if lacks_nccl:
+            raise UserError("FSDP on GPUs needs NCCL, which torch lacks on Windows. Use trainer.strategy=ddp, or WSL.")
         return FSDP(sharding, "cpu:gloo,cuda:nccl" if sharding.cpu_offload and device == "cuda" else None)
     if name == "auto" and placement.world_size == 1:
         return "auto"
     # Buffers are constants here. Newer versions of torch have renamed the argument that says so.
     renamed = "forward_sync_buffers" in inspect.signature(nn.parallel.DistributedDataParallel).parameters
     constant: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    return DDPStrategy(gradient_as_bucket_view=True, timeout=MEETING_TIMEOUT, **constant)
+    backend = "gloo" if lacks_nccl else None
+    return DDPStrategy(process_group_backend=backend, gradient_as_bucket_view=True, timeout=MEETING_TIMEOUT, **constant)
 
 
 class FSDP(DDPStrategy):

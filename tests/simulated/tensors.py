@@ -192,6 +192,7 @@ def _unwatched(function):
 def install(values):
     state.values = values
     torch.cuda.memory_allocated = lambda device=None: state.live
+    torch.cuda.mem_get_info = lambda device=None: ((total := 81_559 * 2**20) - state.live, total)
     torch.cuda.max_memory_allocated = lambda device=None: state.peak
     torch.cuda.reset_peak_memory_stats = lambda device=None: setattr(state, "peak", state.live)
     torch.cuda.set_sync_debug_mode = lambda mode: setattr(state, "waits", mode)

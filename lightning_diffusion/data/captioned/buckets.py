@@ -30,6 +30,7 @@ class BucketSpec:
     largest: int = 1024
     no_upscale: bool = False
     interpolation: Interpolation = "lanczos"
+    fixed_size: Size | None = None  # of every image if there are no buckets, in the place of a square
 
     @cached_property
     def sizes(self) -> list[Size]:
@@ -53,7 +54,7 @@ class BucketSpec:
         """Returns the size at which an image of `size` is trained."""
         width, height = size
         if not self.buckets:
-            return self.resolution, self.resolution
+            return self.fixed_size or (self.resolution, self.resolution)
         if self.no_upscale:
             shrink = min(1, self.resolution / math.sqrt(width * height))
             return max(self.step, self._floor(width * shrink + 1e-6)), max(
@@ -91,6 +92,7 @@ class Bucketing:
     bucket_max: int | None
     bucket_no_upscale: bool
     interpolation: Interpolation
+    fixed_size: Sequence[int] | None = None
     least_step: int = 1
 
     def framing(self, side: int) -> BucketSpec:
@@ -98,13 +100,19 @@ class Bucketing:
         step = self.bucket_step or max(self.least_step, min(64, 2 ** max(0, side.bit_length() - 3)))
         return BucketSpec(
             resolution=side,
-            buckets=self.buckets,
+            buckets=self.buckets and not self.fixed_size,
+            fixed_size=(self.fixed_size[0], self.fixed_size[1]) if self.fixed_size else None,
             step=step,
             smallest=self.bucket_min or max(self.least_step, side // 2),
             largest=self.bucket_max or 2 * side,
             no_upscale=self.bucket_no_upscale,
             interpolation=self.interpolation,
         )
+
+
+def side_of_area(size: Sequence[int]) -> int:
+    """Returns the side of a square of about this area that suits any model, for buckets, previews and class images."""
+    return size[0] if size[0] == size[-1] else 32 * max(1, round(math.sqrt(size[0] * size[-1]) / 32))
 
 
 class BucketOrder:

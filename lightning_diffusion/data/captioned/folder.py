@@ -4,12 +4,14 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
 from lightning_diffusion.cache.fault_lists import fault_list
 from lightning_diffusion.data.captioned import metadata
 from lightning_diffusion.data.captioned.kohya_toml import Subset
+from lightning_diffusion.data.captioned.listings import read_listing
 from lightning_diffusion.data.captioned.records import Found, ReaderOptions, Record, as_captions
 from lightning_diffusion.data.captioned.sidecars import ENDINGS, with_sidecars
 from lightning_diffusion.data.labelled.image_folder import images_among, report_unused
@@ -91,7 +93,18 @@ def _refuse_project(folders: Sequence[Path]) -> None:
 
 
 def read_subset(subset: Subset, reading: ReaderOptions) -> list[Record]:
-    """Returns the records of a TOML subset. As in kohya's scripts, images in its subfolders do not count."""
+    """Returns the records of a TOML subset. musubi-tuner reads the whole of a caption file, and kohya a line."""
+    if subset.is_musubi and reading.caption_lines is None:
+        reading = replace(reading, caption_lines="whole")
+    records = read_listing(subset, subset.listing, reading) if subset.listing else _of_folder(subset, reading)
+    before, after = (" ".join(as_captions(text, subset.folder)) for text in (subset.prefix, subset.suffix))
+    for record in records:
+        record.captions = tuple(f"{before} {text} {after}".strip() for text in record.captions)
+    return records
+
+
+def _of_folder(subset: Subset, reading: ReaderOptions) -> list[Record]:
+    """Returns the records of a subset's folder. As in kohya's scripts, images in its subfolders do not count."""
     folder, endings = subset.folder, [subset.sidecar] if subset.sidecar else ENDINGS
     names, start = list(names_under(folder)), len(prefix_of(folder))
     pictures = [name for name in images_among(names) if os.sep not in name[start:]]
@@ -104,7 +117,4 @@ def read_subset(subset: Subset, reading: ReaderOptions) -> list[Record]:
         log.warning(
             "caption_extension = %r leaves captions in %s unread, for %s of its pictures.", *endings, folder, count
         )
-    records = with_sidecars(pictures, names, reading, as_captions(subset.class_tokens, folder), subset.repeats, endings)
-    for record in records:
-        record.captions = as_captions([f"{subset.prefix} {text} {subset.suffix}" for text in record.captions], folder)
-    return records
+    return with_sidecars(pictures, names, reading, as_captions(subset.class_tokens, folder), subset.repeats, endings)

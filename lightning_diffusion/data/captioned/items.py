@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any, cast
@@ -13,7 +13,7 @@ from PIL import Image
 from lightning_diffusion.cache.fault_lists import fault_list
 from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.data.cached_map import cached_map
-from lightning_diffusion.data.captioned.augmentation import SubsetTransform
+from lightning_diffusion.data.captioned.augmentation import Augmentation, SubsetTransform
 from lightning_diffusion.data.captioned.buckets import BucketSpec, Size
 from lightning_diffusion.data.captioned.records import Record
 from lightning_diffusion.data.history import History
@@ -60,8 +60,9 @@ def _spelled(transform: SubsetTransform | None) -> str:
     """Formats a subset's settings for its examples' fingerprint. Checkpoints store a hash of this exact text."""
     if transform is None:
         return "None"
-    sizes = ("resolution", "buckets", "step", "smallest", "largest", "no_upscale", "interpolation")
+    sizes: tuple[str, ...] = ("resolution", "buckets", "step", "smallest", "largest", "no_upscale", "interpolation")
     changes = ("flip", "random_crop", "caption_dropout", "shuffle_tags", "keep_tokens", "tag_dropout")
+    sizes += ("fixed_size",) if transform.framing.fixed_size else ()
     framing = ", ".join(f"{name}={getattr(transform.framing, name)!r}" for name in sizes)
     augmentation = ", ".join(f"{name}={getattr(transform.augmentation, name)!r}" for name in changes)
     return f"Treatment(framing=Framing({framing}), augmentation=Augmentation({augmentation}))"
@@ -81,6 +82,7 @@ class RecordCheck:
     history: History
     threads: int | None = None
     advice: Callable[[], str] = str  # returns advice on missing captions
+    augmentation: Augmentation = field(default_factory=Augmentation)  # of the records that belong to no subset
 
     def items(self, records: Sequence[Record], origin: object, part: str) -> list[Item]:
         """Turns records into items. Decodes each new or changed image once, and reports all problems together."""
@@ -101,7 +103,7 @@ class RecordCheck:
             size, content, perceptual = _parsed(finding)
             if mask and (misfit := _misfit(record, size, _parsed(mask)[0])):
                 unreadable.append(misfit)
-            elif captions := record.captions or default:
+            elif captions := (own.augmentation if own else self.augmentation).prepared(record.captions or default):
                 bucket = own_bucket(own.framing, size) if own else usual_bucket(size)
                 item = Item(
                     picture.name, content, size, bucket, captions, record.repeats, picture, stamp, perceptual, own
@@ -127,7 +129,9 @@ class RecordCheck:
             elif names and names is unreadable:
                 errors.append(f"{report}\nRepair them, or add data.skip_unreadable=true.")
             elif names:
-                remedy = "If they have none, add data.default_caption=... or data.skip_uncaptioned=true."
+                remedy = (
+                    "If they have none, add data.trigger=..., data.default_caption=... or data.skip_uncaptioned=true."
+                )
                 errors.append(f"{report}\n{self.advice()}{remedy}")
         if errors:
             raise UserError("\n".join(errors))

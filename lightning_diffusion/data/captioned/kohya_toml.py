@@ -1,9 +1,6 @@
 """The dataset files of kohya's sd-scripts and musubi-tuner: `[general]`, `[[datasets]]` and their subsets."""
 
 import logging
-import math
-import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +9,18 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from lightning_diffusion.config.build import Fraction, Side
+from lightning_diffusion.data.captioned.buckets import side_of_area
 from lightning_diffusion.data.captioned.records import ReaderOptions
 from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.files.toml import parse_toml
 
 log = logging.getLogger(__name__)
 
-_MAX_BYTES, _MAX_KEY_PARTS = 2**22, 32
-_LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_MAX_KEY_PARTS}}}""")
+_MAX_BYTES = 2**22
 # Unsupported keys, each with the value at which it has no effect.
 _IDLE: Mapping[str, Any] = {
     **dict.fromkeys(("color_aug", "enable_wildcard"), False),
-    **dict.fromkeys(("keep_tokens_separator", "secondary_separator"), ""),
+    "secondary_separator": "",
     **dict.fromkeys(("caption_dropout_every_n_epochs", "token_warmup_step", "validation_split"), 0),
     **dict.fromkeys(("token_warmup_min", "network_multiplier"), 1),
     "caption_separator": ",",
@@ -47,6 +45,7 @@ class _Keys(BaseModel):
     random_crop: bool | None = None
     shuffle_tags: bool | None = Field(None, alias="shuffle_caption")
     keep_tokens: NonNegativeInt | None = None
+    keep_tokens_separator: str | None = None
     caption_dropout: Fraction | None = Field(None, alias="caption_dropout_rate")
     tag_dropout: Fraction | None = Field(None, alias="caption_tag_dropout_rate")
 
@@ -54,6 +53,8 @@ class _Keys(BaseModel):
 class _SubsetKeys(_Keys):
     image_dir: str | None = None
     image_directory: str | None = None  # musubi-tuner's name
+    image_jsonl_file: str | None = None
+    metadata_file: str | None = None
     num_repeats: Annotated[int, Field(ge=1, le=999_999)] = 1
     class_tokens: str = ""
     caption_extension: str | None = None
@@ -70,6 +71,8 @@ _KNOWN = {field.alias or name for name, field in _SubsetKeys.model_fields.items(
 @dataclass(frozen=True, kw_only=True)
 class Subset:
     folder: Path
+    listing: Path | None  # a file that lists the images with their captions
+    is_musubi: bool
     repeats: int
     class_tokens: str
     sidecar: str | None  # the extension of its caption files
@@ -107,13 +110,7 @@ def _content(path: Path, encoding: str | None) -> dict[str, Any]:
         raise UserError(f"data.root={path} does not exist.")
     if path.stat().st_size > _MAX_BYTES:
         raise UserError(f"data.root={path} is larger than {_MAX_BYTES // 2**20} MB, so it is no dataset file.")
-    text = ReaderOptions(encoding=encoding).decode(path.read_bytes(), path)
-    if _LONG_KEY.search(text):  # The parser's time grows with the square of a key's parts.
-        raise UserError(f"{path} has a key of more than {_MAX_KEY_PARTS} parts, so it is no dataset file.")
-    try:
-        return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UserError(f"{path} is not valid TOML: {error}. A path with backslashes needs 'single' quotes.") from error
+    return parse_toml(ReaderOptions(encoding=encoding).decode(path.read_bytes(), path), path)
 
 
 def _merged_tables(content: dict[str, Any], path: Path) -> Iterator[dict[str, Any]]:
@@ -126,7 +123,9 @@ def _merged_tables(content: dict[str, Any], path: Path) -> Iterator[dict[str, An
 
     (general,) = tables([content.pop("general", {})])
     if "datasets" not in content and "train_data_dir" in content:
-        raise UserError(f"{path} is a training configuration. Give its train_data_dir as data.root.")
+        raise UserError(
+            f"{path} is a training configuration. `lightning-diffusion import source={path} out=job.yaml` converts it."
+        )
     datasets = tables(content.pop("datasets", None))
     if content:
         raise UserError(f"{path} has {listing(sorted(content))} outside [general] and [[datasets]].")
@@ -141,34 +140,40 @@ def _subset(table: Mapping[str, Any], path: Path) -> Subset:
     except ValidationError as error:
         key, reason = error.errors()[0]["loc"][0], error.errors()[0]["msg"].replace("Input should", "it should")
         raise UserError(f"{path}: {key} = {table[str(key)]!r} is not valid: {reason}.") from error
-    if not (folder := keys.image_dir or keys.image_directory):
+    listed = keys.image_jsonl_file or keys.metadata_file
+    listing_file = _located(listed, path, "file") if listed else None
+    if named := keys.image_dir or keys.image_directory:
+        folder = _located(named, path, "folder")
+    elif listing_file:
+        folder = listing_file.parent
+    else:
         raise UserError(f"{path} has a subset without an image_dir.")
     settings = keys.model_dump(include=set(_Keys.model_fields), exclude_none=True)
     if isinstance(sides := keys.resolution, list):
+        settings["resolution"] = side_of_area(sides)
         if sides[0] != sides[-1] and not keys.buckets:
-            raise UserError(f"{path}: resolution = {sides} is not square, so it needs enable_bucket = true.")
-        # Buckets go by the area. Previews and class images are squares of it, whose sides must suit any model.
-        side = math.sqrt(sides[0] * sides[-1])
-        settings["resolution"] = sides[0] if sides[0] == sides[-1] else 32 * max(1, round(side / 32))
+            settings["fixed_size"] = sides
     return Subset(
-        folder=_folder(folder, path),
+        folder=folder,
+        listing=listing_file,
+        is_musubi=bool(keys.image_directory or keys.image_jsonl_file),
         repeats=keys.num_repeats,
         class_tokens=keys.class_tokens,
         sidecar=keys.caption_extension and f".{keys.caption_extension.lstrip('.').lower()}",
         prefix=keys.caption_prefix,
         suffix=keys.caption_suffix,
         is_prior=keys.is_reg,
-        mask_folder=_folder(keys.conditioning_data_dir, path) if keys.conditioning_data_dir else None,
+        mask_folder=_located(keys.conditioning_data_dir, path, "folder") if keys.conditioning_data_dir else None,
         alpha_mask=keys.alpha_mask,
         settings=settings,
     )
 
 
-def _folder(name: str, path: Path) -> Path:
-    """Finds a folder relative to the TOML file or else, as kohya's scripts do, to the working directory."""
+def _located(name: str, path: Path, kind: str) -> Path:
+    """Finds a file or folder relative to the TOML file or else, as kohya's scripts do, to the working directory."""
     given = Path(name.replace("\\", "/"))
     given = given.expanduser() if given.parts[:1] == ("~",) else given
-    for folder in (path.parent / given, given):
-        if "\0" not in name and folder.is_dir():
-            return folder
-    raise UserError(f"{path} names the folder {name}, which does not exist. Paths may be relative to that file.")
+    for found in (path.parent / given, given):
+        if "\0" not in name and (found.is_dir() if kind == "folder" else found.is_file()):
+            return found
+    raise UserError(f"{path} names the {kind} {name}, which does not exist. Paths may be relative to that file.")

@@ -8,7 +8,7 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from lightning_diffusion.files.text import read_bytes
 
 SUFFIXES = (".jsonl", ".csv", ".parquet")
 
-_MAX_BYTES = 2**32
+MAX_BYTES = 2**32
 _OUTSIDE = re.compile(r"/|\.\.(/|$)|[A-Za-z]:/")
 
 # Where the row is, its file name, and its caption or captions.
@@ -45,7 +45,11 @@ def read_metadata(tables: Sequence[Path], pictures: Sequence[str], reading: Read
 
 
 def _records(path: Path, alike: Mapping[str, Sequence[str]], reading: ReaderOptions) -> dict[str, Record]:
-    readers = {".jsonl": _json_rows, ".csv": _csv_rows, ".parquet": _parquet_rows}
+    readers: dict[str, Callable[[Path, ReaderOptions], Iterator[Row]]] = {
+        ".jsonl": json_rows,
+        ".csv": _csv_rows,
+        ".parquet": _parquet_rows,
+    }
     records: dict[str, Record] = {}
     prefix = prefix_of(path.parent)
     for place, name, value in readers[path.suffix.lower()](path, reading):
@@ -67,8 +71,8 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _json_rows(path: Path, reading: ReaderOptions) -> Iterator[Row]:
-    text = reading.decode(read_bytes(path, _MAX_BYTES), path)
+def json_rows(path: Path, reading: ReaderOptions, file_columns: Sequence[str] = ("file_name",)) -> Iterator[Row]:
+    text = reading.decode(read_bytes(path, MAX_BYTES), path)
     decoder, gap = json.JSONDecoder(parse_int=str, parse_float=str, strict=False), re.compile(r"[\s,]*")
     position, line, rows = 0, 1, []
     # Value by value, so that indented objects and one enclosing array read as well as lines do.
@@ -87,13 +91,13 @@ def _json_rows(path: Path, reading: ReaderOptions) -> Iterator[Row]:
     if not rows:
         raise UserError(f"{path} is empty.")
     columns = {column_name(key): key for _, _, row in rows for key in row}.values()
-    file_key = column_name(find_column(columns, ["file_name"], path))
+    file_key = column_name(find_column(columns, file_columns, path))
     caption_key = column_name(reading.caption_key(columns, path))
     return ((place, row.get(file_key), row.get(caption_key)) for place, row, _ in rows)
 
 
 def _csv_rows(path: Path, reading: ReaderOptions) -> Iterator[Row]:
-    lines = io.StringIO(reading.decode(read_bytes(path, _MAX_BYTES), path)).readlines()
+    lines = io.StringIO(reading.decode(read_bytes(path, MAX_BYTES), path)).readlines()
     start, separator, header = _find_header(lines, path)
     file_at = header.index(find_column(header, ["file_name"], path))
     caption_at = header.index(reading.caption_key(header, path))

@@ -1,55 +1,118 @@
-"""Text files with a prompt on each line, optionally followed by kohya's sample options such as `--w 512`."""
+"""The prompt files of kohya's scripts and musubi-tuner: text with options such as `--w 512`, TOML or JSON."""
 
+import logging
+import math
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_diffusion.errors import UserError
-from lightning_diffusion.files.text import decode_text
+from lightning_diffusion.errors import UserError, listing
+from lightning_diffusion.files.text import decode_text, parse_json
+from lightning_diffusion.files.toml import parse_toml
+
+log = logging.getLogger(__name__)
 
 MAX_PROMPTS, _MAX_BYTES = 1000, 2**22
-_OPTIONS = {"n": "negative_prompt", "w": "width", "h": "height", "s": "steps", "l": "guidance", "d": "seed"}
+# Our sampling keys, by their options in a line of text and their keys in TOML and JSON.
+_KEYS = {
+    **dict.fromkeys(("--n", "negative_prompt"), "negative_prompt"),
+    **dict.fromkeys(("--w", "width"), "width"),
+    **dict.fromkeys(("--h", "height"), "height"),
+    **dict.fromkeys(("--s", "sample_steps"), "steps"),
+    **dict.fromkeys(("--l", "scale", "cfg_scale"), "guidance"),
+    **dict.fromkeys(("--d", "seed"), "seed"),
+    **dict.fromkeys(("--fs", "flow_shift", "discrete_flow_shift"), "mu"),
+}
+_FRAME_COUNTS = ("--f", "frame_count")
 
 
 class PromptLine(NamedTuple):
     text: str
-    options: dict[str, Any]  # sampling keys, as text
-    first_seed: int  # an offset added to the command's seeds
+    options: dict[str, Any]  # sampling keys
+    seed: int | None
     place: str
+    unused: Sequence[str] = ()  # its options that mean nothing here
+
+    @property
+    def entry(self) -> str | dict[str, Any]:
+        """The line as an entry of `sample.prompts`."""
+        options = self.options if self.seed is None else {**self.options, "seed": self.seed}
+        return {"prompt": self.text, **options} if options else self.text
+
+
+def as_prompt_lines(entries: Sequence[Any]) -> list[PromptLine]:
+    """Reads the entries of `sample.prompts`: texts, or mappings of a `prompt`, a `seed` and sampling keys."""
+    lines = []
+    for number, entry in enumerate([entries] if isinstance(entries, str) else entries, 1):
+        options, place = dict(entry) if isinstance(entry, Mapping) else {"prompt": entry}, f"Prompt {number}"
+        text, seed = options.pop("prompt", None), options.pop("seed", None)
+        if not isinstance(text, str | int | float) or not (seed is None or (isinstance(seed, int) and seed >= 0)):
+            raise UserError(f"{place} must be text, or a mapping with a `prompt` and perhaps a `seed` from 0 upwards.")
+        lines.append(PromptLine(str(text), options, seed, place))
+    return lines
 
 
 def read_prompts(path: Path, key: str) -> list[PromptLine]:
     if not path.is_file():
         raise UserError(f'{key}={path} is not a file. Give a text file of prompts, or a list as "{key}=[a,b]".')
-    if path.suffix.lower() in (".toml", ".json") or path.stat().st_size > _MAX_BYTES:
-        raise UserError(
-            f"{key}={path} must be plain text with a prompt on each line, of at most {MAX_PROMPTS:,} lines."
-        )
-    lines = enumerate(map(str.strip, decode_text(path.read_bytes(), path).split("\n")), 1)
-    prompts = [_line(line, f"{path} line {number}") for number, line in lines if line and not line.startswith("#")]
+    if path.stat().st_size > _MAX_BYTES:
+        raise UserError(f"{key}={path} is too large for a file of at most {MAX_PROMPTS:,} prompts.")
+    text = decode_text(path.read_bytes(), path)
+    if path.suffix.lower() in (".toml", ".json"):
+        entries = enumerate(_listed(text, path), 1)
+        prompts = [_prompt(entry, f"{path} prompt {number}") for number, entry in entries]
+    else:
+        lines = enumerate(map(str.strip, text.split("\n")), 1)
+        prompts = [_prompt(line, f"{path} line {number}") for number, line in lines if line and line[0] != "#"]
     if not 0 < len(prompts) <= MAX_PROMPTS:
         raise UserError(f"{key}={path} has {len(prompts):,} prompts. Give between 1 and {MAX_PROMPTS:,}.")
     return prompts
 
 
-def _line(line: str, place: str) -> PromptLine:
-    text, *rest = re.split(r"(?:^|\s)--([A-Za-z]\w*)(?=\s|$)", " ".join(line.split()))
-    given = {name.lower(): value.strip() for name, value in zip(rest[::2], rest[1::2], strict=True)}
-    if given.get("f") == "1":  # musubi-tuner's count of frames
-        del given["f"]
-    if strange := [name for name in given if name not in _OPTIONS]:
-        raise UserError(f"{place}: remove --{', --'.join(strange)}. The options are --{', --'.join(_OPTIONS)}.")
-    options = {_OPTIONS[name]: value for name, value in given.items()}
-    if not re.fullmatch(r"[0-9]{1,15}", seed := options.pop("seed", "0")):
-        raise UserError(f"{place}: --d {seed} is not a seed from 0 upwards.")
-    return PromptLine(text.strip(), options, int(seed), place)
+def report_unused(lines: Sequence[PromptLine]) -> None:
+    if unused := sorted({name for line in lines for name in line.unused}):
+        log.info("These options of the prompts do not apply here, and are left out: %s.", listing(unused, 12))
 
 
-def plain_prompts(path: Path, key: str) -> list[str]:
-    """Returns a file's prompts for previews. Refuses per-line options, since all previews share their settings."""
-    lines = read_prompts(path, key)
-    for line in lines:
-        if line.options or line.first_seed:
-            keys = " Give them as " + ", ".join(f"sample.{name}" for name in line.options) + "." if line.options else ""
-            raise UserError(f"{line.place} has options, which only `sample` takes.{keys}")
-    return [line.text for line in lines]
+def _listed(text: str, path: Path) -> list[Any]:
+    """Returns the entries of a JSON list, or of TOML's `[[prompt.subset]]` merged over its `[prompt]`."""
+    if path.suffix.lower() == ".json":
+        if isinstance(entries := parse_json(text.encode(), path), list):
+            return entries
+        raise UserError(f"{path} must be a list of prompts.")
+    shared = parse_toml(text, path).get("prompt")
+    subsets = shared.pop("subset", None) if isinstance(shared, dict) else None
+    if not (isinstance(shared, dict) and isinstance(subsets, list) and all(isinstance(one, dict) for one in subsets)):
+        raise UserError(f"{path} is not a file of prompts: it needs [[prompt.subset]] tables.")
+    return [{**shared, **subset} for subset in subsets]
+
+
+def _prompt(entry: Any, place: str) -> PromptLine:
+    if isinstance(entry, str):
+        text, *rest = re.split(r"(?:^|\s)(--[A-Za-z]\w*)(?=\s|$)", " ".join(entry.split()))
+        given = {name.lower(): value.strip() for name, value in zip(rest[::2], rest[1::2], strict=True)}
+    elif isinstance(entry, dict) and isinstance(entry.get("prompt"), str):
+        text, given = entry["prompt"], {name: value for name, value in entry.items() if name != "prompt"}
+    else:
+        raise UserError(f"{place} is neither text nor a table with a `prompt`.")
+    given = {name: value for name, value in given.items() if value is not None}
+    options = {_KEYS[name]: _value(name, str(value), place) for name, value in given.items() if name in _KEYS}
+    seed = options.pop("seed", -1)  # A negative one asks for any.
+    unused = [
+        name for name, value in given.items() if name not in _KEYS and (name not in _FRAME_COUNTS or str(value) != "1")
+    ]
+    return PromptLine(text.strip(), options, seed if seed >= 0 else None, place, unused)
+
+
+def _value(name: str, text: str, place: str) -> Any:
+    """Reads an option's value. As in kohya's scripts, what follows a number does not count."""
+    if (key := _KEYS[name]) == "negative_prompt":
+        return text
+    is_whole = key not in ("guidance", "mu")
+    number = re.match(r"-?[0-9]{1,18}(?![0-9])" if is_whole else r"[0-9]{1,9}(\.[0-9]*)?|\.[0-9]+", text)
+    if not number or (key == "mu" and not float(number[0])):
+        raise UserError(f"{place}: {name} needs a {'whole' if is_whole else 'positive'} number, not {text!r}.")
+    if key == "mu":
+        return math.log(float(number[0]))
+    return int(number[0]) if is_whole else float(number[0])

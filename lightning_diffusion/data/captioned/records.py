@@ -14,6 +14,8 @@ from lightning_diffusion.files.text import decode_text
 
 CAPTION_COLUMNS = ("text", "caption", "captions", "prompt")
 
+CaptionLines = Literal["first", "all", "whole"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReaderOptions:
@@ -21,7 +23,7 @@ class ReaderOptions:
 
     caption_column: str | None = None
     image_column: str = "image"
-    caption_lines: Literal["first", "all"] = "first"
+    caption_lines: CaptionLines | None = None  # None leaves it to the layout, and else means the first line
     encoding: str | None = None
     history: History = field(default_factory=History, repr=False)
 
@@ -33,7 +35,10 @@ class ReaderOptions:
         return find_column(columns, wanted, origin, "data.caption_column")
 
     def lines(self, text: str) -> tuple[str, ...]:
-        """Returns the captions in a caption file: its first non-blank line, or all if `caption_lines` is "all"."""
+        """Returns the captions in a caption file: its first non-blank line, each of its lines, or its whole text."""
+        if self.caption_lines == "whole":
+            whole = "\n".join(map(_tidied, text.strip().split("\n")))
+            return (whole,) if whole else ()
         captions = tuple([_tidied(line) for line in text.split("\n") if line.strip()])
         return captions if self.caption_lines == "all" else captions[:1]
 

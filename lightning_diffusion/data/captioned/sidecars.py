@@ -47,14 +47,15 @@ def with_sidecars(
                 problems.append(str(error))
                 continue
             captions = reading.lines(text)
-            if len(captions) == 1 and "\n" in text.strip():
+            if reading.caption_lines in (None, "first") and "\n" in text.strip():
                 longer.append(sidecar)
         records.append(Record(PictureFile(picture), captions or fallback, repeats))
     if problems and not reading.history.has_manifest:  # On resume, the manifest keeps these images' places.
         raise UserError(fault_list(list(dict.fromkeys(problems)), 50, "\n"))
     if longer:
         log.warning(
-            "Only the first line of %s is used. data.caption_lines=all draws from every line.", fault_list(longer)
+            "Only the first line of %s is used. data.caption_lines=whole reads all of it, and =all draws a line.",
+            fault_list(longer),
         )
     return records
 

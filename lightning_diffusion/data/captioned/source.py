@@ -34,6 +34,8 @@ class CaptionedSource:
         overrides: Collection[str],
     ) -> None:
         self.root, self.reading, self.mask_root = root, reading, mask_root and Path(mask_root)
+        if "resolution" in overrides or "buckets" in overrides:
+            overrides = [*overrides, "fixed_size"]
         subsets = read_subsets(root, reading.encoding) if root and is_toml(root) else []
         self.subsets = [
             replace(subset, settings={key: value for key, value in subset.settings.items() if key not in overrides})

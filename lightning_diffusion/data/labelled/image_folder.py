@@ -22,16 +22,18 @@ from lightning_diffusion.files.folders import (
     subfolders,
     with_suffix_in,
 )
+from lightning_diffusion.files.images import EARLIER_SAMPLES
 
 log = logging.getLogger(__name__)
 
 
 def images_among(names: Iterable[str]) -> list[str]:
-    """Returns the names that are image files, without the `grid.png` that `sample` writes beside its images."""
+    """Returns the names that are image files, without the `grid.png` and earlier images that `sample` leaves."""
     images = list(with_suffix_in(names, IMAGE_SUFFIXES))
     sheets = {name for name in images if name.endswith("grid.png") and file_name(name) == "grid.png"}
     if sheets and any(re.fullmatch(r"\d{6,}\.png", file_name(name)) for name in images):
-        return [name for name in images if name not in sheets]
+        earlier = tuple(f"{sheet.removesuffix('grid.png')}{EARLIER_SAMPLES}{os.sep}" for sheet in sheets)
+        return [name for name in images if name not in sheets and not name.startswith(earlier)]
     return images
 
 

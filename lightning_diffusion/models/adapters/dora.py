@@ -34,5 +34,5 @@ def adapted_norm(layer: Any, adapter: str) -> Tensor:
     """Returns the norm of each row of W + s·B·A, in float32."""
     up, down = (half[adapter].weight.detach().flatten(1).float() for half in (layer.lora_B, layer.lora_A))
     with without_autocast(up.device):
-        weight = layer.base_layer.weight.detach().flatten(1).float()
+        weight = layer.base_layer.weight.detach().flatten(1).to(up)
         return torch.addmm(weight, up, down, alpha=layer.scaling[adapter]).norm(dim=1)

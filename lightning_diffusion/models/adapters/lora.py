@@ -1,34 +1,66 @@
-"""LoRA and DoRA through peft, added in place so that a network keeps its class and its names."""
+"""LoRA and DoRA through peft, and LoKr. They are added in place so that a network keeps its class and its names."""
 
 from collections.abc import Collection, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.models.adapters.dora import CompilableDoRA, adapted_norm
+from lightning_diffusion.models.adapters.lokr import LoKrLayer, lokr_layers, smaller_factor
 
 ADAPTER = "default"
+
+# Name endings of layers, each with the rows and columns of their LoKr's first factor.
+LoKrShapes = Sequence[tuple[str, int, int]]
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """The settings of a LoRA or DoRA, which adds (alpha/rank)·B·A to a layer's weight."""
+    """The settings of a LoRA or DoRA, which adds (alpha/rank)·B·A to a layer's weight, or of a LoKr."""
 
     rank: int
     alpha: float
-    dora: bool = False
+    kind: Literal["lora", "dora", "lokr"] = "lora"
+    lokr_factor: int = -1
+    lokr_shapes: LoKrShapes = ()
 
     @classmethod
     def of(cls, settings: MutableMapping[str, Any]) -> "Adapter | None":
         """Returns the adapter that `settings` describe, if any. An unset `alpha` is set to the rank, in place."""
         settings["alpha"] = settings["alpha"] or float(settings["rank"])
-        kind = settings["adapter"]
-        return None if kind == "none" else cls(settings["rank"], settings["alpha"], kind == "dora")
+        if (kind := settings["adapter"]) == "none":
+            return None
+        lokr = settings.get("lokr_factor") or -1, settings.get("lokr_shapes") or ()
+        return cls(settings["rank"], settings["alpha"], kind, *lokr)
+
+    @property
+    def dora(self) -> bool:
+        return self.kind == "dora"
 
     def add_to(self, network: nn.Module, targets: Sequence[str], key: str = "model.adapter") -> None:
         """Freezes `network`, and adapts each layer whose name ends in one of `targets`, the setting `key`."""
+        names = _matching(network.requires_grad_(False), targets, key)
+        if self.kind == "lokr":
+            self._add_lokr(network, names)
+        else:
+            self._add_lora(network, names)
+
+    def _add_lokr(self, network: nn.Module, names: Sequence[str]) -> None:
+        given = {name: (rows, columns) for end, rows, columns in self.lokr_shapes for name in named_by(names, [end])}
+        for name in names:
+            layer: Any = network.get_submodule(name)
+            outputs, inputs = layer.weight.shape[:2]
+            first = given.get(name) or (
+                smaller_factor(outputs, self.lokr_factor),
+                smaller_factor(inputs, self.lokr_factor),
+            )
+            if outputs % first[0] or inputs % first[1]:
+                raise UserError(f"model.lokr_shapes gives {name} the factor {first}, which does not divide its weight.")
+            network.set_submodule(name, LoKrLayer(layer, first, self.rank, self.alpha))
+
+    def _add_lora(self, network: nn.Module, names: list[str]) -> None:
         from peft import LoraConfig, inject_adapter_in_model
         from peft.tuners import lora
 
@@ -36,8 +68,7 @@ class Adapter:
 
         settings = {"r": self.rank, "lora_alpha": self.alpha, "use_dora": self.dora}
         # peft's default initialisation is that of kohya's scripts: Kaiming-uniform A and zero B.
-        config = LoraConfig(target_modules=_matching(network, targets, key), **settings)
-        inject_adapter_in_model(config, network.requires_grad_(False), ADAPTER)
+        inject_adapter_in_model(LoraConfig(target_modules=names, **settings), network, ADAPTER)
         for layer in adapted_layers(network).values():
             if self.dora:
                 layer.lora_variant[ADAPTER] = CompilableDoRA(layer.lora_variant[ADAPTER])
@@ -110,8 +141,11 @@ def refuse_zero_rows(network: nn.Module) -> None:
 
 def set_strength(network: nn.Module, strength: float) -> None:
     """Sets each adapted weight to W + strength·(W′ − W), as in ComfyUI. Only for sampling: exports would be wrong."""
-    if not (layers := adapted_layers(network)):
-        raise UserError("lora_scale needs a run with model.adapter=lora or dora.")
+    layers, others = adapted_layers(network), lokr_layers(network)
+    if not (layers or others):
+        raise UserError("lora_scale needs a run with an adapter, such as model.adapter=lora.")
+    for other in others.values():
+        other.strength = strength
     for layer in layers.values():
         if layer.use_dora[ADAPTER]:
             layer.lora_variant[ADAPTER].strength = strength
@@ -127,4 +161,6 @@ def merge_adapters(network: nn.Module) -> None:
         layer.merge()
         weight.data = weight.data.to(dtype)
         network.set_submodule(name, layer.get_base_layer())
+    for name, other in lokr_layers(network).items():
+        network.set_submodule(name, other.merged())
     network.__dict__.pop("peft_config", None)

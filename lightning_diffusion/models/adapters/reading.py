@@ -1,52 +1,57 @@
-"""Other programs' LoRA files, in kohya's layout or diffusers', matched to a pipeline's layers."""
+"""Other programs' LoRA, DoRA and LoKr files, in kohya's layout or diffusers', matched to a pipeline's layers."""
 
 import json
+import logging
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.nn import functional
 
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.tensors import load_tensors
 from lightning_diffusion.files.text import read_json
-from lightning_diffusion.models.adapters.lora import ADAPTER, Adapter, adaptable_layers, target_endings
+from lightning_diffusion.models.adapters.lora import Adapter, adaptable_layers, target_endings
+from lightning_diffusion.models.adapters.updates import Layer, as_lokr, as_lora, kronecker_update, low_rank_update
 from lightning_diffusion.models.adapters.writing import DIFFUSERS_NAME, Networks
 
-# Gives the names that files use for a part's layer, each with the layer's index among those fused under that name.
-Aliases = Callable[[str, str], Iterable[tuple[str, int]]]
+log = logging.getLogger(__name__)
+
+
+class Alias(NamedTuple):
+    """A name that files use for a layer."""
+
+    name: str
+    place: int = 0  # among the layers that are fused under that name
+    swaps_halves: bool = False  # whether the two halves of its output are in the other order there
+
+
+Aliases = Callable[[str, str], Iterable[Alias]]  # of a part's layer
 
 _ENDINGS = {
     "down": r"[._]lora(?:_down|_A|_linear_layer\.down|\.down)(?:\.default)?\.weight",
     "up": r"[._]lora(?:_up|_B|_linear_layer\.up|\.up)(?:\.default)?\.weight",
     "alpha": r"\.alpha",
     "magnitude": r"\.lora_magnitude_vector(?:\.default)?(?:\.weight)?",
+    **{f"w{factor}{half}": rf"\.lokr_w{factor}{half}(?:\.default)?" for factor in "12" for half in ("", "_a", "_b")},
 }
-
-
-class _Layer(NamedTuple):
-    part: str
-    name: str
-    shape: tuple[int, ...]  # of its weight
-
-
-class _Update(NamedTuple):
-    down: Tensor
-    up: Tensor
-    scale: float
-    magnitude: Tensor | None
+_REFUSED = {
+    r"\.dora_scale$": "a DoRA in kohya's layout, on whose meaning programs disagree. Give diffusers' layout",
+    r"\.hada_": "a LoHa, which is not supported",
+    r"\.(lokr_t2|lora_mid)": "an adapter with Tucker convolutions, which are not supported",
+    r"\.oft_": "an OFT, which is not supported",
+}
 
 
 @dataclass
 class ReadLora:
     adapter: Adapter
     targets: dict[str, list[str]]  # by part
-    weights: dict[str, dict[str, Tensor]]  # by part, under peft's names
+    weights: dict[str, dict[str, Tensor]]  # by part, under the adapted network's names
     notes: Mapping[str, str]  # the file's metadata
 
 
@@ -58,36 +63,40 @@ def lora_path(path: Path) -> Path:
 
 
 def read_lora(path: Path, networks: Networks, aliases: Aliases) -> ReadLora:
-    """Reads a LoRA or DoRA file, and refuses one with layers that `networks` lack.
-
-    All layers get one rank and alpha without changing their effect: lower ranks are zero-padded, other alphas rescaled.
-    """
+    """Reads an adapter's file, and refuses one with layers that `networks` lack."""
     tensors, metadata = load_tensors(path)
-    known: dict[str, dict[_Layer, int]] = defaultdict(dict)
+    known: dict[str, dict[Layer, Alias]] = defaultdict(dict)
     for part, network in networks.items():
         for name, module in adaptable_layers(network).items():
-            for alias, place in aliases(part, name):
-                known[_flat(alias)][_Layer(part, name, tuple(module.weight.shape))] = place
+            for alias in aliases(part, name):
+                known[_flat(alias.name)][Layer(part, name, tuple(module.weight.shape))] = alias
     entries = _entries(tensors, path)
     if strange := [name for name in entries if _flat(name) not in known]:
         raise UserError(f"{path} is not a LoRA for model.pretrained, which has no {listing(strange, 3)}.")
-    stated = {part: stated_alpha(metadata, part, path) for part in networks}
-    updates: dict[_Layer, _Update] = {}
+    kinds = {
+        "lokr" if {"w1", "w1_a"} & one.keys() else "dora" if "magnitude" in one else "lora" for one in entries.values()
+    }
+    if len(kinds) > 1:
+        raise UserError(f"{path} mixes {' and '.join(sorted(kinds))} layers, which is not supported.")
+    read, combine = (kronecker_update, as_lokr) if kinds == {"lokr"} else (low_rank_update, as_lora)
+    stated, updates = {part: stated_alpha(metadata, part, path) for part in networks}, {}
     for name, entry in entries.items():
-        fused = sorted(places := known[_flat(name)], key=places.__getitem__)
-        updates.update(_updates(f"{name} in {path}", entry, fused, stated[fused[0].part]))
-
-    rank = max(len(update.down) for update in updates.values())
-    ((scale, _),) = Counter(update.scale for update in updates.values()).most_common(1)
-    if len(kinds := {update.magnitude is not None for update in updates.values()}) > 1:
-        raise UserError(f"{path} mixes LoRA and DoRA layers, which is not supported.")
+        fused = sorted(known[_flat(name)].items(), key=lambda pair: pair[1].place)
+        first = fused[0][0]
+        wanted, start = (sum(layer.shape[0] for layer, _ in fused), math.prod(first.shape[1:])), 0
+        update = read(f"{name} in {path}", entry, wanted, stated[first.part])
+        for layer, alias in fused:
+            middle, stop = start + layer.shape[0] // 2, start + layer.shape[0]
+            updates[layer] = update.rows([(middle, stop), (start, middle)] if alias.swaps_halves else [(start, stop)])
+            start = stop
+    adapter, of_layers = combine(updates, networks)
     weights: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for layer, update in updates.items():
-        weights[layer.part].update(_peft_weights(layer, update, rank, scale))
+    for layer, own in of_layers.items():
+        weights[layer.part].update({f"{layer.name}.{role}": tensor for role, tensor in own.items()})
     targets = {
         part: target_endings(networks[part], [one.name for one in updates if one.part == part]) for part in weights
     }
-    return ReadLora(Adapter(rank, round(scale * rank, 6), kinds.pop()), targets, dict(weights), metadata)
+    return ReadLora(adapter, targets, dict(weights), metadata)
 
 
 def _flat(name: str) -> str:
@@ -96,21 +105,35 @@ def _flat(name: str) -> str:
 
 
 def _entries(tensors: Mapping[str, Tensor], path: Path) -> dict[str, dict[str, Tensor]]:
-    if any(name.endswith(".dora_scale") for name in tensors):
-        raise UserError(
-            f"{path} is a DoRA in kohya's layout, on whose meaning programs disagree. Give diffusers' layout."
-        )
+    """Returns the tensors of each layer, by their role."""
+    for pattern, kind in _REFUSED.items():
+        if any(re.search(pattern, name) for name in tensors):
+            raise UserError(f"{path} is {kind}.")
     entries: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for name, tensor in tensors.items():
+    for name, tensor in _without_extras(tensors, path).items():
         found = [(m[1], role) for role, ending in _ENDINGS.items() if (m := re.fullmatch(f"(.+?){ending}", name))]
         if not found:
-            raise UserError(f"{path} is not a plain LoRA or DoRA: it has {name}. LoHa and LoKr are not supported.")
+            raise UserError(f"{path} is not a LoRA, DoRA or LoKr: it has {name}.")
         if not tensor.float().isfinite().all():
             raise UserError(f"{path} is damaged: {name} is not finite.")
         entries[found[0][0]][found[0][1]] = tensor.float()
     if not entries:
-        raise UserError(f"{path} has no tensors.")
+        raise UserError(f"{path} has no tensors of an adapter.")
     return entries
+
+
+def _without_extras(tensors: Mapping[str, Tensor], path: Path) -> dict[str, Tensor]:
+    """Leaves out bundled embeddings, and the differences of whole weights that an extracted LoRA has, if they are 0."""
+    embeddings = [name for name in tensors if name.startswith("bundle_emb.")]
+    differences = [name for name in tensors if name.endswith((".diff", ".diff_b"))]
+    if changed := [name for name in differences if tensors[name].float().any()]:
+        raise UserError(f"{path} also changes whole norms or biases, which an adapter cannot: {listing(changed, 3)}.")
+    if differences:
+        log.info("%s has %s differences of whole weights, which are all zero.", path.name, len(differences))
+    if words := sorted({name.split(".")[1] for name in embeddings}):
+        log.warning("%s also has the embedding of %s. Only its LoRA is read.", path.name, listing(words, 3))
+    extras = {*embeddings, *differences}
+    return {name: tensor for name, tensor in tensors.items() if name not in extras}
 
 
 def stated_alpha(metadata: Mapping[str, str], part: str, path: Path) -> tuple[float | None, bool]:
@@ -133,30 +156,3 @@ def stated_alpha(metadata: Mapping[str, str], part: str, path: Path) -> tuple[fl
     if stated.get("alpha_pattern"):
         raise UserError(f"{path} has an alpha_pattern, which is not supported.")
     return alpha, bool(stated.get("use_rslora"))
-
-
-def _updates(
-    origin: str, entry: Mapping[str, Tensor], fused: list[_Layer], stated: tuple[float | None, bool]
-) -> dict[_Layer, _Update]:
-    if not {"down", "up"} <= entry.keys() or min(entry["down"].ndim, entry["up"].ndim) < 2:
-        raise UserError(f"{origin} lacks one of its two matrices.")
-    down, up, rows = entry["down"].flatten(1), entry["up"].flatten(1), [layer.shape[0] for layer in fused]
-    found, wanted = (len(up), down.shape[1]), (sum(rows), math.prod(fused[0].shape[1:]))
-    magnitude, rank = entry.get("magnitude"), len(down)
-    if found != wanted or up.shape[1] != rank or (magnitude is not None and magnitude.numel() != len(up)):
-        raise UserError(f"{origin} is for a weight of shape {found}, and model.pretrained has {wanted}.")
-    alpha = float(entry["alpha"].flatten()[0]) if "alpha" in entry else stated[0]
-    scale = (alpha or rank) / (math.sqrt(rank) if stated[1] else rank)  # To kohya, an alpha of 0 is the rank.
-    magnitudes = [None] * len(rows) if magnitude is None else magnitude.flatten().split(rows)
-    parts = zip(fused, up.split(rows), magnitudes, strict=True)
-    return {layer: _Update(down, own, scale, size) for layer, own, size in parts}
-
-
-def _peft_weights(layer: _Layer, update: _Update, rank: int, scale: float) -> dict[str, Tensor]:
-    spare, ones = rank - len(update.down), [1] * (len(layer.shape) - 2)
-    down = functional.pad(update.down, (0, 0, 0, spare)).view(rank, *layer.shape[1:])
-    up = functional.pad(update.up * (update.scale / scale), (0, spare)).view(-1, rank, *ones)
-    halves = {"lora_A": down, "lora_B": up}
-    if update.magnitude is not None:
-        halves["lora_magnitude_vector"] = update.magnitude.view(1, -1, *ones) if ones else update.magnitude
-    return {f"{layer.name}.{half}.{ADAPTER}.weight": tensor for half, tensor in halves.items()}

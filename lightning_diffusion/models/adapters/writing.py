@@ -13,6 +13,7 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import atomic_folder
 from lightning_diffusion.files.tensors import save_tensors
 from lightning_diffusion.models.adapters.dora import adapted_norm
+from lightning_diffusion.models.adapters.lokr import lokr_layers
 from lightning_diffusion.models.adapters.lora import ADAPTER, Adapter, adapted_layers
 
 DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
@@ -107,9 +108,23 @@ def write_comfyui_dora(networks: Networks, naming: Naming, out: Path, options: E
     for part, network in networks.items():
         for name, layer in adapted_layers(network).items():
             weight, magnitude = layer.base_layer.weight, layer.lora_magnitude_vector[ADAPTER].weight.flatten()
-            scale = magnitude * weight.flatten(1).float().norm(dim=1) / adapted_norm(layer, ADAPTER)
+            scale = magnitude * weight.flatten(1).float().norm(dim=1).to(magnitude) / adapted_norm(layer, ADAPTER)
             tensors[f"{naming(part, name)}.dora_scale"] = scale.view(-1, *[1] * (weight.ndim - 1))
     options.save(out, tensors)
+
+
+def write_lokr(networks: Networks, naming: Naming, out: Path, options: ExportOptions) -> None:
+    """Writes a LoKr as LyCORIS does, with its scale folded into W₁ and an alpha that equals its rank.
+
+    Programs differ in whether they apply alpha/rank to a whole W₂, and agree when that is 1.
+    """
+    tensors = {}
+    for part, network in networks.items():
+        for name, layer in lokr_layers(network).items():
+            own = {**dict(layer.named_parameters(recurse=False)), "lokr_w1": layer.lokr_w1 * layer.scale}
+            own["alpha"] = torch.tensor(float(layer.rank))
+            tensors.update({f"{naming(part, name)}.{role}": tensor for role, tensor in own.items()})
+    options.save(out, tensors, {"ss_network_module": "lycoris.kohya", "ss_network_args": '{"algo": "lokr"}'})
 
 
 def write_peft_adapter(network: Any, out: Path) -> None:

@@ -3,6 +3,7 @@
 Their latents are handled as a grid of tokens, (B, width, rows, columns), each of which covers 16×16 pixels.
 """
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -16,17 +17,25 @@ from torch.nn import functional
 
 from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.models.contents import weights_hash
+from lightning_diffusion.models.contents import weight_files, weights_hash
 from lightning_diffusion.models.encoders.text import Condition, tokenizer_identity
 from lightning_diffusion.models.families.base import KEY, PretrainedFamily
-from lightning_diffusion.models.families.transformer_file import read_transformer
-from lightning_diffusion.models.lazy_weights import LazyWeights, folder_reader
-from lightning_diffusion.models.pretrained import load_pretrained, read_first
+from lightning_diffusion.models.families.text_encoder_file import (
+    TEXT_ENCODER_KEY,
+    read_text_encoder,
+    text_encoder_weights,
+)
+from lightning_diffusion.models.families.transformer_file import transformer_tensors
+from lightning_diffusion.models.lazy_weights import LazyWeights, folder_tensors
+from lightning_diffusion.models.pretrained import architecture_of, load_pretrained, read_first
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE, flow_miniature
 from lightning_diffusion.runtime.offloading import place_or_stream
 from lightning_diffusion.runtime.ragged import padded, unpadded
 
 TEXT_LIMIT = 512
+
+# What repacks add to a model's name, as in `z_image_turbo-Q8_0` and `krea2_turbo_int8_convrot`.
+_NUMBER_FORMAT = re.compile(r"([-_.](bf16|f16|fp\d+|int8|q\d|[01kmsl]|e4m3fn|e5m2|scaled|mixed|convrot))+$")
 
 
 class FlowTransformer(PretrainedFamily):
@@ -44,8 +53,12 @@ class FlowTransformer(PretrainedFamily):
     # The lists of blocks that adapters go into by default, and the others.
     main_blocks: ClassVar[tuple[str, ...]] = ("transformer_blocks",)
     other_blocks: ClassVar[tuple[str, ...]] = ()
-    # Pieces of the authors' layer names, which other trainers' LoRAs use, with diffusers'. Several are fused in order.
+    # Pieces of the authors' names, which single files and LoRAs use, with diffusers'. Several are fused in order.
     native_names: ClassVar[Mapping[str, Sequence[str]]] = {}
+    # The layers, by the authors' names, whose two halves of the output diffusers has in the other order.
+    swapped_halves: ClassVar[tuple[str, ...]] = ()
+    # Pieces of the names of layers that are small or sensitive, and so are never quantised.
+    unquantized: ClassVar[tuple[str, ...]] = ()
 
     side_multiple: ClassVar[int] = 16
     samples_posterior: ClassVar[bool] = False  # or else takes its mode
@@ -54,10 +67,11 @@ class FlowTransformer(PretrainedFamily):
     # The default steps and guidance scale, where 1 means no guidance.
     usual_sampling: ClassVar[tuple[int, float]]
     distilled_steps: ClassVar[int] = 8
-    # The whole names of the published distilled repositories and files, in lower case. Weights do not show it.
+    # The names of the published distilled repositories and files, in lower case. Weights do not show it.
     distilled_names: ClassVar[tuple[str, ...]] = ()
 
     distilled: bool | None = None  # if the user has said
+    own_text_encoder: str | None = None  # a file, a folder or a Hub id that replaces the pipeline's
 
     def __init__(self, name: str, source: str | None = None, file: Path | None = None) -> None:
         """Records where to load from. If `file` holds the transformer's weights, `source` has the other parts."""
@@ -88,17 +102,26 @@ class FlowTransformer(PretrainedFamily):
         return load_pretrained(self._class(), self.source, self.source_key, "transformer", dtype=dtype)
 
     def lazy_weights(self, dtype: torch.dtype) -> LazyWeights:
-        read = folder_reader(self.source, KEY, "transformer")
-        if self.file:
-            read = partial(read_transformer, self.file, self.transformer_class)
-        return LazyWeights(self._class(), self.network_config(), dtype, read, f"{KEY}={self.name}")
+        build, origin = partial(self._class().from_config, self.network_config()), f"{KEY}={self.name}"
+        if self.file is None:
+            lazy = LazyWeights(build, dtype, partial(folder_tensors, self.source, KEY, "transformer"), origin)
+        else:
+            lazy = LazyWeights(build, dtype, partial(transformer_tensors, self.file, self.transformer_class), origin)
+            lazy.check()
+        if self._text_encoder_file:  # A wrong file is refused before any picture is encoded.
+            self._text_encoder_weights(self._text_encoder_file, dtype).check()
+        return lazy
 
     def weight_hashes(self, parts: Collection[str]) -> dict[str, Callable[[], str]]:
-        if self.is_miniature:
-            return {}
-        own = partial(weights_hash, self.name, KEY) if self.file else partial(self.hash_of, "transformer")
-        others = {f"{self.source_key}/{part}": partial(self.hash_of, part, self.source_key) for part in parts}
-        return {f"{KEY}/transformer": own, **others}
+        hashes: dict[str, Callable[[], str]] = {}
+        if not self.is_miniature:
+            own = partial(weights_hash, str(self.file), KEY) if self.file else partial(self.hash_of, "transformer")
+            others = {f"{self.source_key}/{part}": partial(self.hash_of, part, self.source_key) for part in parts}
+            hashes = {f"{KEY}/transformer": own, **others}
+        if self.own_text_encoder:
+            hashes.pop(f"{self.source_key}/text_encoder", None)
+            hashes[f"{TEXT_ENCODER_KEY}/text_encoder"] = self._text_encoder_hash
+        return hashes
 
     def _class(self) -> Any:
         import diffusers
@@ -119,14 +142,29 @@ class FlowTransformer(PretrainedFamily):
         layers = (name for name, layer in network.named_modules() if isinstance(layer, nn.Linear))
         return [name for name in layers if name.startswith(inside) and "modulation" not in name]
 
+    def unquantized_layers(self, network: nn.Module) -> list[nn.Module]:
+        return [layer for name, layer in network.named_modules() if any(piece in name for piece in self.unquantized)]
+
     def native_name(self, layer: str) -> tuple[str, int]:
-        """Returns a layer's name in the authors' code, and its index among the layers that they fuse into one."""
+        """Returns the authors' name of a layer or tensor, and its index among those that they fuse into one."""
         name, place = f".{layer}.", 0
         for native, parts in self.native_names.items():
             for index, part in enumerate(parts):
                 if f".{part}." in name:
                     name, place = name.replace(f".{part}.", f".{native}."), place + index
         return name[1:-1], place
+
+    def native_state(self, network: nn.Module) -> dict[str, Tensor]:
+        """Returns the network's tensors as a single file has them."""
+        parts: dict[str, dict[int, Tensor]] = {}
+        for name, tensor in network.state_dict().items():
+            native, place = self.native_name(name)
+            if native.rpartition(".")[0] in self.swapped_halves:
+                tensor = tensor.roll(len(tensor) // 2, 0)
+            parts.setdefault(native, {})[place] = tensor
+        return {
+            name: torch.cat([own[n] for n in sorted(own)]) if len(own) > 1 else own[0] for name, own in parts.items()
+        }
 
     @staticmethod
     @abstractmethod
@@ -152,24 +190,49 @@ class FlowTransformer(PretrainedFamily):
         import transformers
 
         subfolder, name = self.tokenizer_part
-        return read_first(getattr(transformers, name).from_pretrained, self.source, self.source_key, [subfolder])[0]
+        load = getattr(transformers, name).from_pretrained
+        if name == "AutoTokenizer":  # It would look for a model's config.json here, and offline fail for lack of one.
+            load = partial(load, config=transformers.PreTrainedConfig())
+        return read_first(load, self.source, self.source_key, [subfolder])[0]
 
     def caption_limit(self) -> tuple[Any, int | None]:
         """Returns the tokenizer, and where the pipeline truncates a caption, to within its template's few tokens."""
         return self.tokenizer, text_limit(self.tokenizer)
 
     def text_encoder(self, dtype: Any) -> Any:
+        if file := self._text_encoder_file:
+            return read_text_encoder(self._text_encoder_weights(file, torch.bfloat16 if dtype == "auto" else dtype))
+        name, key, subfolder = self.source, self.source_key, "text_encoder"
+        if self.own_text_encoder:
+            name, key = self.own_text_encoder, TEXT_ENCODER_KEY
+            subfolder = read_first(weight_files, name, key, [None, subfolder])[1] or ""
+        return load_pretrained(self._text_encoder_class(), name, key, subfolder, dtype=dtype)
+
+    def _text_encoder_class(self) -> Any:
         import transformers
 
-        cls = getattr(transformers, self.text_encoder_class)
-        return load_pretrained(cls, self.source, self.source_key, "text_encoder", dtype=dtype)
+        return getattr(transformers, self.text_encoder_class)
+
+    @property
+    def _text_encoder_file(self) -> Path | None:
+        name = self.own_text_encoder
+        return Path(name) if name and Path(name).is_file() else None
+
+    def _text_encoder_weights(self, file: Path, dtype: torch.dtype) -> LazyWeights:
+        build = architecture_of(self._text_encoder_class(), self.source, self.source_key, "text_encoder")
+        return text_encoder_weights(file, build, dtype)
+
+    def _text_encoder_hash(self) -> str:
+        if self.own_text_encoder:
+            return weights_hash(self.own_text_encoder, TEXT_ENCODER_KEY, [None, "text_encoder"])
+        return self.hash_of("text_encoder", self.source_key)
 
     @cached_property
     def text_identity(self) -> str:
         """A hash of all that decides a caption's embedding, which does not depend on where the files are."""
         tokenizer, limit = self.caption_limit()
         rules = tokenizer_identity(tokenizer), tokenizer.chat_template, limit
-        return digest(self.key, self.hash_of("text_encoder", self.source_key), *rules)
+        return digest(self.key, self._text_encoder_hash(), *rules)
 
     @abstractmethod
     def encode_prompt(self, pipeline: Any, prompt: str, device: torch.device) -> Tensor: ...
@@ -216,7 +279,8 @@ class FlowTransformer(PretrainedFamily):
         """Whether the base is distilled to a few unguided steps, and how that is known."""
         if self.distilled is not None:
             return self.distilled, "model.distilled says so"
-        if (self.file.stem if self.file else Path(self.name).name).lower() in self.distilled_names:
+        name = Path(self.name).stem if Path(self.name).is_file() else Path(self.name).name
+        if _NUMBER_FORMAT.sub("", name.lower()) in self.distilled_names:
             return True, "it has the name of a published distilled model"
         if self.index.get("is_distilled") is not None:
             return bool(self.index["is_distilled"]), "its pipeline says so"

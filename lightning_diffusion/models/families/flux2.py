@@ -16,6 +16,8 @@ from lightning_diffusion.models.families.flow_transformer import (
     text_limit,
 )
 
+_MODULATIONS = ("double_stream_modulation_img", "double_stream_modulation_txt", "single_stream_modulation")
+
 
 class Flux2Klein(FlowTransformer):
     key = "flux2"
@@ -36,10 +38,23 @@ class Flux2Klein(FlowTransformer):
         "single_blocks": ["single_transformer_blocks"],
         **{"linear1": ["attn.to_qkv_mlp_proj"], "linear2": ["attn.to_out"]},
         **{"img_in": ["x_embedder"], "txt_in": ["context_embedder"], "final_layer.linear": ["proj_out"]},
+        "time_in.in_layer": ["time_guidance_embed.timestep_embedder.linear_1"],
+        "time_in.out_layer": ["time_guidance_embed.timestep_embedder.linear_2"],
+        **{f"{name}.lin": [f"{name}.linear"] for name in _MODULATIONS},
+        "final_layer.adaLN_modulation.1": ["norm_out.linear"],
+        "img_attn.norm.query_norm.scale": ["attn.norm_q.weight"],
+        "img_attn.norm.key_norm.scale": ["attn.norm_k.weight"],
+        "txt_attn.norm.query_norm.scale": ["attn.norm_added_q.weight"],
+        "txt_attn.norm.key_norm.scale": ["attn.norm_added_k.weight"],
     }
+    swapped_halves = ("final_layer.adaLN_modulation.1",)
     pads_text = True
     usual_sampling, distilled_steps = (50, 4.0), 4
     distilled_names = ("flux.2-klein-4b", "flux.2-klein-9b", "flux-2-klein-4b", "flux-2-klein-9b")
+
+    def native_name(self, layer: str) -> tuple[str, int]:
+        name, place = super().native_name(layer)
+        return name.replace("img_attn.", "") if name.startswith("single_blocks.") else name, place
 
     @staticmethod
     def velocity(network: Any, x: Tensor, time: Tensor, texts: Sequence[Tensor]) -> Tensor:

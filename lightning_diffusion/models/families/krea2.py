@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_diffusion.models.families.flow_transformer import (
@@ -35,10 +35,19 @@ class Krea2(FlowTransformer):
         **{"first": ["img_in"], "last": ["final_layer"], "tproj.1": ["time_mod_proj"]},
         **{"tmlp.0": ["time_embed.linear_1"], "tmlp.2": ["time_embed.linear_2"]},
         **{"txtmlp.1": ["txt_in.linear_1"], "txtmlp.3": ["txt_in.linear_2"]},
+        **{"txtmlp.0.scale": ["txt_in.norm.weight"], "last.norm.scale": ["last.norm.weight"]},
+        **{"last.modulation.lin": ["last.scale_shift_table"], "mod.lin": ["scale_shift_table"]},
+        **{f"attn.qknorm.{letter}norm.scale": [f"attn.norm_{letter}.weight"] for letter in "qk"},
+        **{"prenorm.scale": ["norm1.weight"], "postnorm.scale": ["norm2.weight"]},
     }
+    unquantized = ("text_fusion.",)
     samples_posterior, noise_fold = True, 2
     usual_sampling = (28, 5.5)
-    distilled_names = ("krea-2-turbo", "turbo", "krea2_turbo_bf16")
+    distilled_names = ("krea-2-turbo", "turbo", "krea2_turbo")
+
+    def native_state(self, network: nn.Module) -> dict[str, Tensor]:
+        state = super().native_state(network)
+        return {name: tensor.flatten() if name.endswith(".mod.lin") else tensor for name, tensor in state.items()}
 
     @staticmethod
     def velocity(network: Any, x: Tensor, time: Tensor, texts: Sequence[Tensor]) -> Tensor:

@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Literal
 
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.models.comfy_files import tensors_of
+from lightning_diffusion.models.contents import weight_files
 from lightning_diffusion.models.families.base import KEY
 from lightning_diffusion.models.families.flow_transformer import FlowTransformer
 from lightning_diffusion.models.families.flux2 import Flux2Klein
 from lightning_diffusion.models.families.krea2 import Krea2
 from lightning_diffusion.models.families.qwen_image import QwenImage21
-from lightning_diffusion.models.families.transformer_file import transformer_tensors
 from lightning_diffusion.models.families.z_image import ZImage
 from lightning_diffusion.models.pretrained import read_first
 from lightning_diffusion.models.tiny.flow_pipelines import pipeline_miniature
@@ -23,20 +24,21 @@ _KNOWN = "FLUX.2 klein, Z-Image, Krea 2 or Qwen-Image 2.1"
 
 
 def open_family(pretrained: str, family: str | None = None, base: str | None = None) -> FlowTransformer:
-    """Returns the model family of `pretrained`. If that is a single file, the pipeline `base` has the other parts."""
+    """Returns the model family of `pretrained`. If that is only a transformer, the pipeline `base` has the rest."""
     if family is not None and family not in list(FAMILIES):
         raise UserError(f"There is no model.family named {family!r}. Choose from: {', '.join(FAMILIES)}.")
     path = Path(pretrained)
-    file = path if path.is_file() else None
+    file = _transformer_file(path)
     if base and not file:
         raise UserError(
-            f"model.base_pipeline is for a transformer that is a single file, and {KEY}={pretrained} is not one."
+            f"model.base_pipeline is for a transformer without a pipeline, and {KEY}={pretrained} is not one."
         )
     if pretrained == MINIATURE:
         kind = FAMILIES[family or Flux2Klein.key]
     elif file:
         kind, usual = _in_file(file)
-        base = base or (str(path.parent) if path.with_name("model_index.json").is_file() else usual)
+        pipeline = file.parent.parent if file.parent.name == "transformer" else file.parent
+        base = base or (str(pipeline) if (pipeline / "model_index.json").is_file() else usual)
     else:
         kind = _in_pipeline(pretrained)
     if family not in (None, kind.key):
@@ -45,6 +47,18 @@ def open_family(pretrained: str, family: str | None = None, base: str | None = N
     if source == MINIATURE:
         source = pipeline_miniature(kind.key, kind.transformer_class, kind.pipeline_class)
     return kind(pretrained, source, file)
+
+
+def _transformer_file(path: Path) -> Path | None:
+    """Returns the file that `path` is, or the first in a transformer's folder that is no whole pipeline."""
+    if path.is_file():
+        return path
+    if path.suffix.lower() in (".safetensors", ".gguf") and not path.exists():
+        raise UserError(f"{KEY}={path} does not exist.")
+    has_config = any((path / inner / "config.json").is_file() for inner in ("transformer", ""))
+    if has_config and not (path / "model_index.json").is_file():
+        return read_first(weight_files, str(path), KEY, ["transformer", None])[0][0]
+    return None
 
 
 def _in_pipeline(name: str) -> type[FlowTransformer]:
@@ -59,7 +73,7 @@ def _in_pipeline(name: str) -> type[FlowTransformer]:
 
 def _in_file(path: Path) -> tuple[type[FlowTransformer], str]:
     """Returns the family of a single-file transformer, and the Hub id of the published pipeline of its size."""
-    tensors = transformer_tensors(path)
+    tensors = tensors_of(path, "denoiser")
     for kind in FAMILIES.values():
         if marked := [tensor for name, tensor in tensors.items() if name.startswith(kind.file_marks)]:
             is_4b = kind is Flux2Klein and marked[0].shape[-1] == _KLEIN_4B_WIDTH

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models import ldm_names
+from lightning_diffusion.models.adapters.reading import Alias
 from lightning_diffusion.models.contents import weights_hash
 from lightning_diffusion.models.encoders.autoencoder import LatentSpace
 from lightning_diffusion.models.encoders.text import Condition, TextEncoder, Tokenizers
 from lightning_diffusion.models.families.base import KEY, PretrainedFamily
 from lightning_diffusion.models.families.single_file import inpainting_model, is_edm, stated_schedule, unpack
 from lightning_diffusion.models.families.unet import ConditionalUNet
-from lightning_diffusion.models.lazy_weights import LazyWeights, folder_reader
+from lightning_diffusion.models.lazy_weights import LazyWeights, folder_tensors
 from lightning_diffusion.models.pretrained import MINIATURES, load_pretrained, load_tokenizer, locate, read_first
 
 _SCHEDULE = (
@@ -59,13 +60,13 @@ class StableDiffusion(ConditionalUNet, PretrainedFamily):
         return f"lora_{name.replace('.', '_')}"
 
     @classmethod
-    def aliases(cls, part: str, layer: str, unet: Any) -> list[tuple[str, int]]:
+    def aliases(cls, part: str, layer: str, unet: Any) -> list[Alias]:
         """Returns every name that LoRA files may give a layer. Trainers differ on which UNets get LDM names."""
         names = [f"{part}.{layer}", f"{part}.{cls.diffusers_name(part, layer)}"]
         names += [cls.kohya_name(part, layer, style) for style in (None, unet)]
         if part == "unet":
-            names += [layer, f"base_model.model.{layer}"]
-        return [(name, 0) for name in names]
+            names += [layer, f"base_model.model.{layer}", f"lycoris_{layer}"]
+        return list(map(Alias, names))
 
     def version(self, unet: Any) -> tuple[str, str]:
         """Returns the model's version as kohya's metadata and Stability AI's model specification name it."""
@@ -138,8 +139,8 @@ class StableDiffusion(ConditionalUNet, PretrainedFamily):
     def lazy_weights(self, dtype: torch.dtype) -> LazyWeights:
         from diffusers import UNet2DConditionModel
 
-        config, read = self._config(UNet2DConditionModel, "unet"), folder_reader(self.source, KEY, "unet")
-        return LazyWeights(UNet2DConditionModel, config, dtype, read, f"{KEY}={self.name}")
+        build = partial(UNet2DConditionModel.from_config, self._config(UNet2DConditionModel, "unet"))
+        return LazyWeights(build, dtype, partial(folder_tensors, self.source, KEY, "unet"), f"{KEY}={self.name}")
 
     def network(self, dtype: torch.dtype = torch.float32) -> Any:
         from diffusers import UNet2DConditionModel

@@ -10,6 +10,10 @@ from torch.nn import functional
 
 from lightning_diffusion.models.families.flow_transformer import FlowTransformer, text_limit
 
+# The outputs of its attention and feed-forward layers pass fp16's largest value. They are computed smaller by these
+# factors, which musubi-tuner and ComfyUI use too, and are scaled back in fp32.
+_ATTENTION_FACTOR, _FEED_FORWARD_FACTOR = 4, 32
+
 
 class ZImage(FlowTransformer):
     key = "zimage"
@@ -22,9 +26,21 @@ class ZImage(FlowTransformer):
     native_names: ClassVar = {
         "attention.qkv": [f"attention.to_{letter}" for letter in "qkv"],
         "attention.out": ["attention.to_out.0"],
+        **{f"attention.{letter}_norm": [f"attention.norm_{letter}"] for letter in "qk"},
+        **{name: [f"all_{name}.2-1"] for name in ("x_embedder", "final_layer")},
     }
+    unquantized = ("adaLN_modulation",)
     noise_fold, usual_sampling = 2, (50, 6.0)
-    distilled_names = ("z-image-turbo", "z_image_turbo_bf16")
+    distilled_names = ("z-image-turbo", "z_image_turbo")
+
+    def lazy_network(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
+        network, lazy = super().lazy_network(dtype)
+        blocks: list[Any] = self.blocks(network)
+        for block in blocks:
+            block.feed_forward.forward = _feed_forward.__get__(block.feed_forward)
+            if network.config.qk_norm:
+                block.attention.forward = _attention.__get__(block.attention)
+        return network, lazy
 
     @staticmethod
     def token_width(config: Any) -> int:
@@ -48,3 +64,26 @@ class ZImage(FlowTransformer):
     @staticmethod
     def training_shift(tokens: int) -> float:
         return math.log(2)
+
+
+def _runs_in_fp16(x: Tensor) -> bool:
+    kind = x.device.type
+    return (torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype) == torch.float16
+
+
+def _clamped(x: Tensor) -> Tensor:
+    return x.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
+
+
+def _feed_forward(layer: Any, x: Tensor) -> Tensor:
+    if not _runs_in_fp16(x):
+        return type(layer).forward(layer, x)
+    hidden = _clamped(functional.silu(layer.w1(x)) * (layer.w3(x) / _FEED_FORWARD_FACTOR))
+    return _clamped(layer.w2(hidden)).float() * _FEED_FORWARD_FACTOR
+
+
+def _attention(layer: Any, x: Tensor, **options: Any) -> Tensor:
+    """Runs an attention layer. Its queries and keys are normalised, so a smaller input only scales its output."""
+    if not _runs_in_fp16(x):
+        return type(layer).forward(layer, x, **options)
+    return _clamped(type(layer).forward(layer, x / _ATTENTION_FACTOR, **options)).float() * _ATTENTION_FACTOR

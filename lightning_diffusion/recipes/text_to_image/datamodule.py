@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, cast
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -18,7 +18,15 @@ from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.cache.tensor_store import encoded_cache
 from lightning_diffusion.config.build import Fraction, Side
 from lightning_diffusion.data.captioned.augmentation import Augmentation, SubsetTransform
-from lightning_diffusion.data.captioned.buckets import Bucketing, BucketOrder, BucketSpec, Interpolation, Size
+from lightning_diffusion.data.captioned.buckets import (
+    Bucketing,
+    BucketOrder,
+    BucketSpec,
+    Interpolation,
+    Size,
+    side_of_area,
+)
+from lightning_diffusion.data.captioned.captions import mentions, with_placeholder_filled
 from lightning_diffusion.data.captioned.encoding import (
     assign_caption_keys,
     assign_latent_keys,
@@ -30,8 +38,8 @@ from lightning_diffusion.data.captioned.encoding import (
 from lightning_diffusion.data.captioned.examples import CaptionedExamples, Encoding
 from lightning_diffusion.data.captioned.folder import SIDECARS
 from lightning_diffusion.data.captioned.items import Item, RecordCheck, SkipPolicy, hashes_of
-from lightning_diffusion.data.captioned.prompt_file import plain_prompts
-from lightning_diffusion.data.captioned.records import ReaderOptions
+from lightning_diffusion.data.captioned.prompt_file import as_prompt_lines, read_prompts, report_unused
+from lightning_diffusion.data.captioned.records import CaptionLines, ReaderOptions
 from lightning_diffusion.data.captioned.sidecars import what_was_sought
 from lightning_diffusion.data.captioned.source import CaptionedSource, updated
 from lightning_diffusion.data.captioned.square_crops import SquareCrops
@@ -65,6 +73,7 @@ class CaptionedData(DiffusionData):
         num_workers: The data loader's processes. Their number does not affect the results.
         resolution: The side of the square images in pixels, and about the area of buckets; by default the model's.
             With a list, each image is trained at each size, and validation and previews use the largest.
+        fixed_size: The width and height to which every image is cropped, in the place of squares or buckets.
         buckets: Turns on aspect ratio bucketing, as in kohya's scripts.
         bucket_step: The step of a bucket's sides; 64 by default, and less below 256 px.
         bucket_min: The shortest side of a bucket; by default half of the resolution.
@@ -73,13 +82,16 @@ class CaptionedData(DiffusionData):
         interpolation: The filter that resizes images.
         flip: Flips each image horizontally with probability ½.
         random_crop: Crops at a random place instead of the centre, so that latents cannot be cached.
+        trigger: A word that every caption gets: in the place of `[trigger]`, or else at its start unless it has it.
         caption_dropout: The fraction of captions replaced by the empty one, for classifier-free guidance.
         shuffle_tags: Shuffles a caption's comma-separated tags.
         keep_tokens: How many leading tags are neither shuffled nor dropped.
+        keep_tokens_separator: In a caption that has it, such as `|||`, the tags before it are kept instead.
         tag_dropout: The probability of dropping each tag.
         caption_column: A table's caption column; by default the first of `text`, `caption`, `captions` and `prompt`.
         image_column: The image column of Parquet files and Hugging Face datasets.
-        caption_lines: `all` makes each line of a caption file a separate caption, like kohya's wildcard mode.
+        caption_lines: Reads a caption file's `first` line, its `whole` text, or `all` lines as separate captions.
+            By default it is whole for flow transformers and under musubi-tuner's dataset files.
         default_caption: The caption of images without one, such as DreamBooth's instance prompt.
         encoding: The encoding of text files that are neither UTF-8 nor marked, such as `cp1252`.
         skip_unreadable: Lists unreadable images and trains without them.
@@ -100,6 +112,7 @@ class CaptionedData(DiffusionData):
     assumed = False  # Whether `plan` assumes images of every bucket, and reads none.
     # Whether the text encoder may run in every step. If not, a few variants of each augmented caption are cached.
     can_encode_live, caption_variants = True, 1
+    usual_caption_lines: CaptionLines | None = None
 
     def __init__(
         self,
@@ -108,6 +121,7 @@ class CaptionedData(DiffusionData):
         batch_size: PositiveInt = 32,
         num_workers: NonNegativeInt = 0,
         resolution: Side | Annotated[Sequence[Side], Field(min_length=1)] | None = None,
+        fixed_size: tuple[Side, Side] | None = None,
         buckets: bool = False,
         bucket_step: PositiveInt | None = None,
         bucket_min: PositiveInt | None = None,
@@ -116,13 +130,15 @@ class CaptionedData(DiffusionData):
         interpolation: Interpolation = "lanczos",
         flip: bool = False,
         random_crop: bool = False,
+        trigger: Annotated[str, Field(pattern=r"[^\s,]")] | None = None,
         caption_dropout: Fraction = 0.0,
         shuffle_tags: bool = False,
         keep_tokens: NonNegativeInt = 0,
+        keep_tokens_separator: str | None = None,
         tag_dropout: Fraction = 0.0,
         caption_column: str | None = None,
         image_column: str = "image",
-        caption_lines: Literal["first", "all"] = "first",
+        caption_lines: CaptionLines | None = None,
         default_caption: str | None = None,
         encoding: str | None = None,
         skip_unreadable: bool = False,
@@ -141,7 +157,10 @@ class CaptionedData(DiffusionData):
         self.val_size, self.val_max = val_size, val_max
         self.cache_latents, self.cache_text = cache_latents, cache_text
         reading = ReaderOptions(
-            caption_column=caption_column, image_column=image_column, caption_lines=caption_lines, encoding=encoding
+            caption_column=caption_column,
+            image_column=image_column,
+            caption_lines=caption_lines or self.usual_caption_lines,
+            encoding=encoding,
         )
         self.source = CaptionedSource(self.root, reading, masked_loss, mask_root, overrides)
         self.skip_unreadable = skip_unreadable
@@ -153,12 +172,18 @@ class CaptionedData(DiffusionData):
             shuffle_tags=shuffle_tags,
             keep_tokens=keep_tokens,
             tag_dropout=tag_dropout,
+            trigger=trigger and trigger.strip(),
+            keep_tokens_separator=keep_tokens_separator,
         )
-        self.bucketing = Bucketing(buckets, bucket_step, bucket_min, bucket_max, bucket_no_upscale, interpolation)
+        self.bucketing = Bucketing(
+            buckets, bucket_step, bucket_min, bucket_max, bucket_no_upscale, interpolation, fixed_size
+        )
         self.encoding = Encoding(encoded_cache())
         self.layout = ""
         self.batch_size, self.states_batch_size = self.source.batch_size() or batch_size, bool(self.source.batch_size())
-        sides = self.source.resolution() or resolution
+        sides = self.source.resolution() or resolution or (fixed_size and side_of_area(fixed_size))
+        if fixed_size and isinstance(resolution, Sequence):
+            raise UserError("data.fixed_size is the one size of every image, so data.resolution cannot be a list.")
         *smaller, largest = sorted(set(sides)) if isinstance(sides, Sequence) else [sides]
         self.smaller_resolutions = cast(list[int], smaller)
         self.resolution: int | None = largest
@@ -215,7 +240,7 @@ class CaptionedData(DiffusionData):
         if not found.train:
             raise UserError(f"data.root={self.root} has no training pictures.")
         advice = partial(what_was_sought, self.root) if self.root and found.layout == SIDECARS else str
-        check = RecordCheck(self.framing, self.tolerance, self.history, self.threads, advice)
+        check = RecordCheck(self.framing, self.tolerance, self.history, self.threads, advice, self.augmentation)
         return check.items(found.train, self.origin, "train"), check.items(found.val, self.origin, "val")
 
     def held_out(self, count: int, hashes: Callable[[], ExampleHashes]) -> tuple[Sequence[int], Sequence[int]]:
@@ -297,12 +322,21 @@ class CaptionedData(DiffusionData):
         return digest([(item.content, item.bucket, item.captions, item.mask_content) for item in held_out.items])
 
     def sample_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
-        if isinstance(file := configured.get("prompts"), str):
-            return {**configured, "prompts": plain_prompts(Path(file), "sample.prompts")}
-        if configured.get("prompts") or self.assumed:
-            return dict(configured)
-        captions = list(dict.fromkeys(item.captions[0] for item in self.training_items))
-        return {**configured, "prompts": captions[:_PREVIEW_PROMPTS]}
+        settings, prompts, trigger = dict(configured), configured.get("prompts"), self.augmentation.trigger
+        if len(sizes := {one.fixed_size for one in self.framings}) == 1 and (size := sizes.pop()):
+            settings.update(width=settings.get("width") or size[0], height=settings.get("height") or size[1])
+        if not prompts:
+            captions = () if self.assumed else dict.fromkeys(str(item.captions[0]) for item in self.training_items)
+            return {**settings, "prompts": list(captions)[:_PREVIEW_PROMPTS]} if captions else settings
+        lines = read_prompts(Path(prompts), "sample.prompts") if isinstance(prompts, str) else as_prompt_lines(prompts)
+        report_unused(lines)
+        if trigger:  # Beside prompts that have it, one without it shows what happens to the rest of the model.
+            lacking = not any(mentions(line.text, trigger) for line in lines)
+            texts = (
+                f"{trigger}, {line.text}" if lacking else with_placeholder_filled(line.text, trigger) for line in lines
+            )
+            lines = [line._replace(text=text) for line, text in zip(lines, texts, strict=True)]
+        return {**settings, "prompts": [line.entry for line in lines]}
 
     def reference(self, autoencoder: str | None) -> LabelledDataset:
         return LabelledDataset(self.layout, SquareCrops(self.items[0], self.framing.resolution))
@@ -323,7 +357,7 @@ class CaptionedData(DiffusionData):
         extremes = dict.fromkeys(pick(sizes, key=math.prod) for pick in (max, min))
         prior = {}
         if self.class_images and self.class_images.is_used:
-            square = self.batch_of((self.framing.resolution,) * 2, module)
+            square = self.batch_of(replace(self.framing, buckets=False).bucket((1, 1)), module)
             prior = {f"prior.{name}": tensor for name, tensor in square.items()}
         return [{**self.batch_of(size, module), **prior} for size in extremes]
 
@@ -378,7 +412,7 @@ class CaptionedData(DiffusionData):
         self.fill_cache(module, device)
         self.report_long_captions(text)
         self.encoding.tokenizers = cast(TextEncoder, text).tokenize if self.live_text(text) else None
-        module.prepare_sampling([module.sampling()], device)  # for the previews
+        module.prepare_sampling([module.sampling(), *(own for _, own in module.own_previews())], device)
         for encoder in frozen_networks(module):  # The model is about to move to the device.
             encoder.unload()
         if self.class_images:  # The metadata of a fine-tuned model's exports counts its examples and tags.
@@ -411,6 +445,11 @@ class CaptionedData(DiffusionData):
             key, side = ("bucket_step", framing.step) if framing.buckets else ("resolution", framing.resolution)
             if side % factor:
                 raise UserError(f"data.{key}={side} must be a multiple of {factor} for this autoencoder.")
+            if framing.fixed_size and any(side % factor for side in framing.fixed_size):
+                size = "×".join(map(str, framing.fixed_size))
+                raise UserError(
+                    f"The sides of the fixed size {size} must be multiples of {factor} for this autoencoder."
+                )
 
     def encode(
         self, items: Sequence[Item], autoencoder: Autoencoder | None, text: PromptEncoder | None, device: torch.device

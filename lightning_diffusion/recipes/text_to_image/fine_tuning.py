@@ -2,24 +2,26 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import nn
 
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.config.sections import Section
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.export.weights_file import is_foreign_safetensors
-from lightning_diffusion.models.adapters.lora import merge_adapters
+from lightning_diffusion.models.adapters.lora import Adapter, merge_adapters
 from lightning_diffusion.models.adapters.reading import ReadLora, lora_path
 from lightning_diffusion.models.adapters.writing import ExportOptions
 from lightning_diffusion.models.frozen_base import postponing_bases
 from lightning_diffusion.models.pretrained import MINIATURES
 from lightning_diffusion.training.defaults import RecipeDefaults
-from lightning_diffusion.training.exporting import Exporters, write_export
+from lightning_diffusion.training.exporting import Exporters, description_of, write_export
 from lightning_diffusion.training.importing import ForeignWeights, ImportedModel
 from lightning_diffusion.training.module import MemorySavings
 from lightning_diffusion.training.stored_models import check_pretrained_parts
@@ -28,6 +30,10 @@ from lightning_diffusion.training.weights import stored_state
 log = logging.getLogger(__name__)
 
 MEMORY_SAVINGS = MemorySavings(free={"half_precision_base": True}, bf16_weights=True)
+_USUAL_LOKR_FACTOR = 8
+
+LoKrFactor = PositiveInt | Literal[-1]
+Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
 class FineTuningDefaults(RecipeDefaults):
@@ -36,6 +42,18 @@ class FineTuningDefaults(RecipeDefaults):
 
     def toy_advice(self, module: Any) -> str | None:
         return "Add model.pretrained=<hub id, folder or file>." if module.hparams.pretrained in MINIATURES else None
+
+
+def adapter_of(settings: MutableMapping[str, Any]) -> Adapter | None:
+    """Returns the adapter that a module's `settings` describe, and writes the defaults that it takes into them."""
+    if settings["adapter"] != "lokr":
+        for key in filter(settings.get, ("lokr_factor", "lokr_shapes")):
+            raise UserError(f"model.{key} needs model.adapter=lokr.")
+    elif settings["dropout"]:
+        raise UserError("model.dropout is for a LoRA or a DoRA. Leave it out with model.adapter=lokr.")
+    elif not settings["lokr_shapes"]:
+        settings["lokr_factor"] = settings["lokr_factor"] or _USUAL_LOKR_FACTOR
+    return Adapter.of(settings)
 
 
 def warn_of_high_learning_rate(module: Any) -> None:
@@ -70,7 +88,9 @@ def foreign_weights(
     adapter, weights = lora.adapter, {}
     for part, own in lora.weights.items():
         weights.update({f"{'model' if part == denoiser_name else part}.{name}": t for name, t in own.items()})
-    sizes = {"adapter": "dora" if adapter.dora else "lora", "rank": adapter.rank, "alpha": adapter.alpha}
+    sizes: dict[str, Any] = {"adapter": adapter.kind, "rank": adapter.rank, "alpha": adapter.alpha}
+    if adapter.kind == "lokr":
+        sizes.update(lokr_factor=None, lokr_shapes=list(map(list, adapter.lokr_shapes)))
     return ForeignWeights(path, {**sizes, **layers}, weights, stated)
 
 
@@ -93,6 +113,15 @@ def export_options(module: Any, base_notes: Mapping[str, str]) -> ExportOptions:
     return ExportOptions(request.dtype, {**_training_notes(module), **base_notes} if request.metadata else {})
 
 
+def comfyui_options(module: Any, options: ExportOptions) -> ExportOptions:
+    """Adds the model's description to the metadata, so that `sample` and the other verbs open the adapter's file."""
+    if module.adapter.dora or not module.run.export.metadata:  # A DoRA's magnitudes cannot be read back from it.
+        return options
+    return replace(
+        options, notes={**options.notes, **description_of(module, layout="adapter", step=module.progress.step)}
+    )
+
+
 def _training_notes(module: Any) -> dict[str, str]:
     """Returns metadata under the names of kohya's scripts and of Stability AI's model specification."""
     name, side, learnt = module.hparams.pretrained, module.hparams.resolution, module.run.notes
@@ -105,13 +134,20 @@ def _training_notes(module: Any) -> dict[str, str]:
         notes["ss_sd_model_name"] = name
     if "examples" in learnt:
         notes["ss_num_train_images"] = str(learnt["examples"])
+    if module.run.export.captions and (trigger := module.run.config.data.get("trigger")):
+        notes["modelspec.trigger_phrase"] = trigger
     if "tags" in learnt and module.run.export.captions:
         notes["ss_tag_frequency"] = json.dumps({"dataset": learnt["tags"]})
     return notes
 
 
+def refuse_lokr(module: Any, format_name: str) -> None:
+    if module.adapter.kind == "lokr":
+        raise UserError(f"format={format_name} has no place for a LoKr. Use format=comfyui, or diffusers to merge it.")
+
+
 def with_own_format(module: Any, formats: Exporters) -> Exporters:
-    """Adds `format=safetensors` to the `formats` that other programs read."""
+    """Adds `format=safetensors` to the `formats` that other programs read. For an adapter, ComfyUI's is the default."""
     listed = " or ".join(f"format={name}" for name in formats)
 
     def write(out: Path) -> None:
@@ -120,7 +156,8 @@ def with_own_format(module: Any, formats: Exporters) -> Exporters:
         write_export(module, out, ExportOptions(module.run.export.dtype).cast(stored_state(module)))
         log.info("Only this program reads format=safetensors. Others read %s.", listed)
 
-    return {"safetensors": write, **formats}
+    default = {"comfyui": formats["comfyui"]} if module.adapter else {}
+    return {**default, "safetensors": write, **formats}
 
 
 def merge(module: Any, dtype: torch.dtype | None = None) -> None:

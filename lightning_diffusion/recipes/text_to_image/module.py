@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cache
 from textwrap import shorten
 from typing import Any, ClassVar, cast
 
@@ -12,6 +13,8 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from lightning_diffusion.data.captioned.captions import with_placeholder_filled
+from lightning_diffusion.data.captioned.prompt_file import as_prompt_lines
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.ddpm import DDPMSampling
 from lightning_diffusion.diffusion.guidance import Guide
@@ -20,16 +23,19 @@ from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.diffusion.samplers import SamplerOptions
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.images import make_grid, to_pixels
+from lightning_diffusion.models.adapters.dropout import RankDropout
 from lightning_diffusion.models.adapters.lora import Adapter
 from lightning_diffusion.models.encoders.latent_codec import LatentCodec
 from lightning_diffusion.models.encoders.text import Condition, PromptEncoder, TextEncoder, count_tokens
 from lightning_diffusion.models.families.base import ModelFamily
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.sampling.files import SampleRequest, finite, sample_notes
-from lightning_diffusion.sampling.images import preview_grid, write_images
+from lightning_diffusion.sampling.images import mixed_preview_grid, preview_grid, write_images
 from lightning_diffusion.training.module import DiffusionModule
 
 log = logging.getLogger(__name__)
+
+_say_once = cache(log.info)
 
 _VALIDATION_PREVIEWS, _PREVIEW_STEPS = 4, 16
 _NO_CONDITIONS = ("pixels", "moments", "latents", "tokens", "token_mask", "captions", "loss_mask", "prior.")
@@ -42,13 +48,14 @@ class Prompting(SamplerOptions):
     Args:
         prompt: The text to draw at every seed.
         prompts: Without a `prompt`, seed n gets entry n of this list, cyclically; by default some training captions.
+            For previews, an entry may be a mapping of its `prompt`, its `seed` and further options.
         negative_prompt: The text that guidance steers away from.
         width: The image's width in pixels; by default the training resolution.
         height: The image's height in pixels; by default the training resolution.
     """
 
     prompt: str | None = None
-    prompts: Sequence[str] = ()
+    prompts: Sequence[Any] = ()
     negative_prompt: str | None = None
     guidance: float = 7.5
     width: PositiveInt | None = None
@@ -74,7 +81,7 @@ class TextToImageModule(DiffusionModule):
     """Trains a denoiser on latents under text conditions. A recipe's constructor builds the parts below."""
 
     sampling_type: ClassVar[type[Any]] = TextSampling
-    sample_seeds, evaluation_seeds = "0-63", "0-499"
+    sample_seeds, evaluation_seeds = "0-3", "0-499"
     fp8_excluded = ("lora_", "time_emb_proj")
     always_autocast = True
     logged_terms = ("instance", "prior")
@@ -87,6 +94,7 @@ class TextToImageModule(DiffusionModule):
     text: PromptEncoder | None
     objective: Objective
     adapter: Adapter | None = None
+    rank_dropout: RankDropout | None = None
 
     channels: int  # the channels of the denoiser's input
     factor: int  # the downsampling factor from the image to what the denoiser sees
@@ -100,6 +108,8 @@ class TextToImageModule(DiffusionModule):
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
         """Returns the diffusion loss, plus that of any class images for prior preservation (Ruiz et al., 2023)."""
+        if self.rank_dropout and self.training:
+            self.rank_dropout.draw(self.run.config.seed, self.progress.step)
         instance = self.diffusion_loss(batch.tensors, batch.random)
         class_images = {
             name.removeprefix("prior."): t for name, t in batch.tensors.items() if name.startswith("prior.")
@@ -155,7 +165,22 @@ class TextToImageModule(DiffusionModule):
         for name, side in (("width", width), ("height", height)):
             if side % self.side_multiple or side > 8192:
                 raise UserError(f"{name}={side} must be a multiple of {self.side_multiple}, up to 8192.")
-        return replace(sampling, width=width, height=height)
+        trigger = self.run.config.data.get("trigger")
+        prompts = [with_placeholder_filled(one.text, trigger) for one in as_prompt_lines(sampling.prompts)]
+        prompt = sampling.prompt and with_placeholder_filled(sampling.prompt, trigger)
+        return replace(sampling, width=width, height=height, prompt=prompt, prompts=prompts)
+
+    def suitable_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Fits the options of a prompt file's line to this model, as kohya's scripts do, and says what it changes."""
+        suitable = dict(options)
+        if "mu" in suitable and not hasattr(self.sampling_type, "mu"):
+            del suitable["mu"]
+            _say_once("The prompts' flow shift does not apply to this model.")
+        for key in ("width", "height"):
+            if isinstance(side := suitable.get(key), int) and side % self.side_multiple:
+                suitable[key] = max(1, side // self.side_multiple) * self.side_multiple
+                _say_once(f"A prompt's {key} of {side} becomes {suitable[key]}, a multiple of {self.side_multiple}.")
+        return suitable
 
     def _size(self, sampling: Prompting) -> tuple[int, int]:
         return sampling.width or self.hparams.resolution, sampling.height or self.hparams.resolution
@@ -241,10 +266,27 @@ class TextToImageModule(DiffusionModule):
             return sampling
         return replace(sampling, steps=min(sampling.steps, _PREVIEW_STEPS))
 
+    def own_previews(self) -> list[tuple[int, Any]]:
+        """Returns the seed and the options of each preview prompt, if any of the prompts has options of its own."""
+        lines, previews = as_prompt_lines(self.run.config.sample.get("prompts") or ()), []
+        if not any(line.options or line.seed is not None for line in lines):
+            return []
+        for number, line in enumerate(lines):
+            try:
+                options = {"steps": self.preview_sampling().steps, **self.suitable_options(line.options)}
+                previews.append(
+                    (number if line.seed is None else line.seed, self.sampling(**options, prompt=line.text))
+                )
+            except UserError as error:
+                raise UserError(f"{line.place}: {error}") from error
+        return previews
+
     def preview(self, count: int, batch_size: int) -> Mapping[str, Tensor]:
         data, sampling = self.run.data, self.preview_sampling()
-        # Sharded ranks must all make the same number of passes.
-        grids = {"samples": preview_grid(self, sampling, count, batch_size if self.family.takes_batches else 1)}
+        if own := self.own_previews()[:count]:
+            grids = {"samples": mixed_preview_grid(self, own)}
+        else:  # Sharded ranks must all make the same number of passes.
+            grids = {"samples": preview_grid(self, sampling, count, batch_size if self.family.takes_batches else 1)}
 
         def draw(positions: Sequence[int]) -> Tensor:
             condition = self.condition(data.validation_batch(positions).to(self.device).tensors)
@@ -256,4 +298,6 @@ class TextToImageModule(DiffusionModule):
         return grids
 
     def rehearse_preview(self, count: int, largest: Batch) -> None:
-        self.decode(self.generate(range(count), replace(self.sampling(), steps=1)))
+        usual, own = self.sampling(), [sampling for _, sampling in self.own_previews()]
+        largest_own = max(own, key=lambda sampling: sampling.width * sampling.height, default=None)
+        self.decode(self.generate(range(1 if own else count), replace(largest_own or usual, steps=1)))

@@ -32,13 +32,14 @@ class ClassImages:
 
     def _transform(self, settings: Mapping[str, Any]) -> SubsetTransform:
         """Returns a transform that makes the images square, so that any of them can join a batch from any bucket."""
-        return self.data.transform_for(settings)._replace(framing=replace(self.data.framing, buckets=False))
+        augmentation = replace(self.data.transform_for(settings).augmentation, trigger=None)
+        return SubsetTransform(replace(self.data.framing, buckets=False), augmentation)
 
     def checked(self, records: list[Record], part: str) -> list[Item]:
         policy = replace(self.data.tolerance, default_caption=self.prompt)
-        return RecordCheck(self._transform({}).framing, policy, self.data.history).items(
-            records, self.data.origin, part
-        )
+        framing, augmentation = self._transform({})
+        check = RecordCheck(framing, policy, self.data.history, augmentation=augmentation)
+        return check.items(records, self.data.origin, part)
 
     @cached_property
     def given(self) -> list[Item]:

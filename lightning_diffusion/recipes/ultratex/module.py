@@ -140,7 +140,7 @@ class UltraTexModule(Stage):
             targets = [name for names in self.model.adapted_modules(indices).values() for name in names]
             lora.add_to(self.model, [f"transformer.{name}" for name in targets])
             self.frozen_base = FrozenBase(
-                self.model, list(self.blocks()), quantize, swap_blocks, lazy
+                self.model, list(self.blocks()), quantize, swap_blocks, lazy, family.unquantized_layers(network)
             ).load_unless_postponed()
 
     def _transformer(self, family: FlowTransformer) -> tuple[Any, LazyWeights | None]:

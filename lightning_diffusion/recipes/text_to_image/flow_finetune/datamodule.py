@@ -29,7 +29,7 @@ class FlowFinetuneData(CaptionedData):
         class_prompt: The caption of class images without one.
     """
 
-    can_encode_live = False
+    can_encode_live, usual_caption_lines = False, "whole"
     _one_at_a_time = False
 
     def __init__(

@@ -11,7 +11,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from lightning_diffusion.config.build import TimeShift
 from lightning_diffusion.config.sections import Section
 from lightning_diffusion.errors import UserError
-from lightning_diffusion.models.adapters.lora import Adapter, target_endings
+from lightning_diffusion.models.adapters.dropout import RankDropout
+from lightning_diffusion.models.adapters.lora import target_endings
+from lightning_diffusion.models.comfy_files import has_part, tensors_of
 from lightning_diffusion.models.encoders.latent_codec import TOKEN_SIDE, LatentCodec, TokenAutoencoder
 from lightning_diffusion.models.families.flow_text import FlowTextEncoder, flow_text_encoder
 from lightning_diffusion.models.families.flow_transformer import FlowTransformer
@@ -36,19 +38,36 @@ class _Defaults(fine_tuning.FineTuningDefaults):
         family = open_family(model.pretrained, model.get("family"), model.get("base_pipeline"))
         return ["lora", "flow", "krea2"] if family.key == "krea2" else ["lora", "flow"]
 
+    def for_files(self, model: Section) -> dict[str, Any]:
+        path, settings = Path(model.pretrained), dict[str, Any]()
+        if not path.is_file():
+            return settings
+        if model.adapter != "none" and any(one.is_quantized for one in tensors_of(path, "denoiser").values()):
+            settings["quantize"] = "int8"  # In bf16 it would take twice the memory that its user expects.
+        if not model.get("base_pipeline"):
+            if has_part(path, "text_encoder", "embed_tokens"):
+                settings["text_encoder"] = str(path)
+            if has_part(path, "vae", "encoder."):
+                settings["autoencoder"] = str(path)
+        return settings
+
 
 class FlowFinetuneModule(TextToImageModule):
     """Fine-tunes FLUX.2 klein, Z-Image, Krea 2 or Qwen-Image 2.1 under a rectified flow.
 
     Args:
-        pretrained: A Hub id, a diffusers folder, the transformer as one `.safetensors` file, or `miniature`.
+        pretrained: A Hub id, a diffusers folder, the transformer as a `.safetensors` or `.gguf` file, or `miniature`.
         family: `flux2`, `zimage`, `krea2` or `qwen21`. It chooses the miniature, and is detected from any other base.
-        base_pipeline: The Hub id or folder that has the other parts of a single file; by default the published one.
+        base_pipeline: A Hub id or folder with what a single file lacks; by default the published one.
         distilled: Whether the base samples in a few unguided steps; by default its pipeline or its name tells.
+        text_encoder: A file, folder or Hub id that replaces the pipeline's text encoder.
         autoencoder: A Hub id, folder or file that replaces the pipeline's VAE.
-        adapter: `lora` or `dora`; `none` trains every weight of the transformer.
+        adapter: `lora`, `dora` or `lokr`; `none` trains every weight of the transformer.
         rank: The adapter's rank. Its weight update is (alpha/rank)·B·A.
         alpha: The adapter's alpha; by default its rank.
+        lokr_factor: The largest side of a LoKr's first factor; 8 by default, and -1 makes the two factors alike.
+        lokr_shapes: The first factor's shape by the layers' name endings, as a LoKr in `init_from` sets it.
+        dropout: The probability with which each step leaves out each rank component of a LoRA.
         targets: The name endings of the layers to adapt; by default the main blocks' linear layers, except modulation.
         half_precision_base: Keeps the frozen base in bf16, and computes in 16 bits whatever `trainer.precision` says.
         quantize: Stores the frozen base as `int8`, which also multiplies in int8, `int8_weights`, `fp8` or `nf4`.
@@ -59,7 +78,7 @@ class FlowFinetuneModule(TextToImageModule):
     """
 
     sampling_type, defaults = FlowTextSampling, _Defaults()
-    architecture_keys = ("family", "adapter", "rank", "alpha", "targets")
+    architecture_keys = ("family", "adapter", "rank", "alpha", "lokr_factor", "lokr_shapes", "targets")
     free_keys = ("distilled", "half_precision_base", "quantize", "swap_blocks")
     derived_keys: ClassVar = {"pretrained": ("distilled",)}
     single_file_keys = ("base_pipeline",)
@@ -75,9 +94,10 @@ class FlowFinetuneModule(TextToImageModule):
         family: FamilyName | None = None,
         base_pipeline: str | None = None,
         distilled: bool | None = None,
+        text_encoder: str | None = None,
         autoencoder: str | None = None,
         resolution: PositiveInt | None = None,
-        adapter: Literal["none", "lora", "dora"] = "lora",
+        adapter: Literal["none", "lora", "dora", "lokr"] = "lora",
         rank: PositiveInt = 32,
         alpha: PositiveFloat | None = None,
         targets: Annotated[Sequence[str], Field(min_length=1)] | None = None,
@@ -87,12 +107,15 @@ class FlowFinetuneModule(TextToImageModule):
         mu: TimeShift | None = None,
         offset_noise: NonNegativeFloat = 0.0,
         prior_loss_weight: NonNegativeFloat = 1.0,
+        lokr_factor: fine_tuning.LoKrFactor | None = None,
+        lokr_shapes: Sequence[tuple[str, PositiveInt, PositiveInt]] | None = None,
+        dropout: fine_tuning.Dropout = 0.0,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
         refuse_without_adapter(self.hparams.adapter, quantize, swap_blocks)
-        self.family, self.adapter = open_family(pretrained, family, base_pipeline), Adapter.of(self.hparams)
-        self.family.distilled = distilled
+        self.family, self.adapter = open_family(pretrained, family, base_pipeline), fine_tuning.adapter_of(self.hparams)
+        self.family.distilled, self.family.own_text_encoder = distilled, text_encoder
         self.hparams.update(family=self.family.key, resolution=resolution or self.family.resolution)
         self.objective = ShiftedFlow(self.family, mu)
         self.half_base = half_precision_base and self.adapter is not None
@@ -108,10 +131,12 @@ class FlowFinetuneModule(TextToImageModule):
             usual = target_endings(self.model, self.family.usual_targets(self.model))
             self.hparams.update(targets=list(targets or usual))
             self.adapter.add_to(self.model, self.hparams.targets, "model.targets")
-            base = FrozenBase(self.model, list(self.blocks()), quantize, swap_blocks, lazy)
+            self.rank_dropout = RankDropout(self, dropout) if dropout else None
+            exact = self.family.unquantized_layers(self.model)
+            base = FrozenBase(self.model, list(self.blocks()), quantize, swap_blocks, lazy, exact)
             self.frozen_base = base.load_unless_postponed()
         elif targets:
-            raise UserError("model.targets places adapters, so it needs model.adapter=lora or dora.")
+            raise UserError("model.targets places adapters, so it needs one, such as model.adapter=lora.")
         elif lazy:
             lazy.fill()
 
@@ -150,6 +175,9 @@ class FlowFinetuneModule(TextToImageModule):
 
     def check_sampling(self) -> None:
         self.family.sampling_times(1, 2)  # It reads the scheduler.
+
+    def write_adapter(self, out: Path) -> None:
+        files.write_for_comfyui(self, out)
 
     def exporters(self) -> Exporters:
         return files.exporters(self)

@@ -41,7 +41,7 @@ class LatentUNetData(CaptionedData):
     def arrays(self) -> SuppliedArrays | None:
         if self.root is None or not find_array(self.root, "latents"):
             return None
-        refuse_frozen(self)
+        self._refuse_changes()
         if self.augmentation.flip or self.bucketing.buckets:
             raise UserError("data.flip and data.buckets need pictures, and data.root holds latents.")
         return SuppliedArrays(self.root)
@@ -55,7 +55,7 @@ class LatentUNetData(CaptionedData):
         marker = read_versioned(root / prepared.NAME, prepared.EncodedMarker)
         if marker is None:
             raise UserError(f"{root} is unfinished. Run `prepare` again to finish it.")
-        refuse_frozen(self)
+        self._refuse_changes()
         if self.resolution not in (None, marker.framing.resolution):
             raise UserError(
                 f"data.resolution={self.resolution}, but {root} was prepared at {marker.framing.resolution}."
@@ -68,6 +68,11 @@ class LatentUNetData(CaptionedData):
         self.encoding.store = PreparedStore(root / prepared.STORE, remedy="Running `prepare` again mends it.")
         self.encoding.empty_caption = marker.empty_caption
         return marker
+
+    def _refuse_changes(self) -> None:
+        refuse_frozen(self)
+        if self.augmentation.trigger or self.augmentation.keep_tokens_separator:
+            raise UserError("data.trigger and data.keep_tokens_separator change captions. Give them to `prepare`.")
 
     @cached_property
     def framing(self) -> BucketSpec:

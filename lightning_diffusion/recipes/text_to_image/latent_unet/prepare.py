@@ -85,8 +85,10 @@ def refuse_frozen(data: CaptionedData) -> None:
         raise UserError(
             "Encoded examples keep neither masks nor a TOML file's subsets. Train on the pictures themselves."
         )
-    if data.smaller_resolutions:
-        raise UserError("Encoded examples have one data.resolution. For several, train on the pictures themselves.")
+    if data.smaller_resolutions or data.bucketing.fixed_size:
+        raise UserError(
+            "Encoded examples take one data.resolution and no data.fixed_size. Train on the pictures themselves."
+        )
     if data.augmentation.random_crop or data.augmentation.rewrites_captions:
         raise UserError(
             "data.random_crop, data.shuffle_tags and data.tag_dropout cannot act on encoded examples. "

@@ -1,5 +1,6 @@
 """What `prepare` writes: a store of latents and embeddings, and `encoded.json`, which lists the examples."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -33,7 +34,8 @@ class EncodedItem(BaseModel):
 
     @classmethod
     def of(cls, item: Item, source: Path) -> "EncodedItem":
-        name = item.name.replace(f"{source}/", "")  # Prepared sets get shared, so the source's location stays out.
+        # Prepared sets get shared, so the source's location stays out.
+        name = item.name.replace(f"{source}{os.sep}", "").replace(os.sep, "/")
         return cls(**{key: getattr(replace(item, name=name), key) for key in cls.model_fields})
 
     def item(self) -> Item:

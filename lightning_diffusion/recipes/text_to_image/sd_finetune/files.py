@@ -13,9 +13,11 @@ from lightning_diffusion.models.adapters.lora import adaptable_layers, named_by
 from lightning_diffusion.models.adapters.reading import lora_path, read_lora
 from lightning_diffusion.models.adapters.writing import (
     ExportOptions,
+    Naming,
     write_comfyui_dora,
     write_diffusers_lora,
     write_kohya_lora,
+    write_lokr,
 )
 from lightning_diffusion.models.families import single_file
 from lightning_diffusion.models.families.ddpm_schedule import ddim_scheduler
@@ -92,7 +94,6 @@ def _base_notes(module: Any) -> dict[str, str]:
 
 def _write(module: Any, name: str, options: ExportOptions, out: Path) -> None:
     networks, family = fine_tuning.trained_networks(module), module.family
-    kohya_name = partial(family.kohya_name, xl_unet=module.model if family.xl else None)
     if name in ("diffusers", "single_file"):
         refuse_subclass(module, name)
     if name == "diffusers":
@@ -102,14 +103,29 @@ def _write(module: Any, name: str, options: ExportOptions, out: Path) -> None:
         notes = {key: note.removesuffix("/lora") for key, note in options.notes.items()}
         single_file.write(_merged_pipeline(module, options), out, notes)
     elif name == "diffusers_lora":
+        fine_tuning.refuse_lokr(module, name)
         write_diffusers_lora(networks, family.diffusers_name, out, options)
-    elif name == "comfyui" and module.adapter.dora:
-        module.frozen_base.load_whole()
-        write_comfyui_dora(networks, kohya_name, out, options)
+    elif name == "kohya" and module.adapter.kind != "lokr":
+        write_kohya_lora(networks, _kohya_naming(module), module.adapter, out, options)
     else:
-        write_kohya_lora(networks, kohya_name, module.adapter, out, options)
+        if module.adapter.dora:
+            module.frozen_base.load_whole()
+        write_for_comfyui(module, out)
     for advice in _advice(module, name):
         log.warning(advice)
+
+
+def _kohya_naming(module: Any) -> Naming:
+    return partial(module.family.kohya_name, xl_unet=module.model if module.family.xl else None)
+
+
+def write_for_comfyui(module: Any, out: Path) -> None:
+    networks, naming = fine_tuning.trained_networks(module), _kohya_naming(module)
+    options = fine_tuning.comfyui_options(module, fine_tuning.export_options(module, _base_notes(module)))
+    if module.adapter.kind == "lora":
+        write_kohya_lora(networks, naming, module.adapter, out, options)
+    else:
+        (write_comfyui_dora if module.adapter.dora else write_lokr)(networks, naming, out, options)
 
 
 def _advice(module: Any, name: str) -> Iterator[str]:

@@ -12,6 +12,7 @@ from torch import nn
 from lightning_diffusion.config.sections import Section
 from lightning_diffusion.diffusion.ddpm import Prediction
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.models.adapters.dropout import RankDropout
 from lightning_diffusion.models.adapters.lora import Adapter, adaptable_layers, named_by
 from lightning_diffusion.models.encoders.autoencoder import Autoencoder
 from lightning_diffusion.models.encoders.latent_codec import LatentCodec
@@ -50,9 +51,12 @@ class SDFinetuneModule(TextToImageModule):
         single_file_config: A diffusers folder with a single file's architecture, for use without the Hub.
         autoencoder: A Hub id, folder or file that replaces the pipeline's VAE.
         latent_scale_from: Whose scaling factor a replacement VAE's latents get: the `base`'s or the `autoencoder`'s.
-        adapter: `lora` or `dora`; `none` trains every weight of the UNet.
+        adapter: `lora`, `dora` or `lokr`; `none` trains every weight of the UNet.
         rank: The adapter's rank; 16 by default. Its weight update is (alpha/rank)·B·A.
         alpha: The adapter's alpha; by default its rank.
+        lokr_factor: The largest side of a LoKr's first factor; 8 by default, and -1 makes the two factors alike.
+        lokr_shapes: The first factor's shape by the layers' name endings, as a LoKr in `init_from` sets it.
+        dropout: The probability with which each step leaves out each rank component of a LoRA.
         targets: The name endings of the UNet's layers to adapt, or `kohya` for those that kohya's scripts adapt.
         train_text_encoder: Also trains the text encoders, in the same way as the UNet.
         text_targets: The same as `targets`, for the text encoders.
@@ -70,7 +74,16 @@ class SDFinetuneModule(TextToImageModule):
     """
 
     defaults = _Defaults()
-    architecture_keys = ("adapter", "rank", "alpha", "targets", "text_targets", "train_text_encoder")
+    architecture_keys = (
+        "adapter",
+        "rank",
+        "alpha",
+        "lokr_factor",
+        "lokr_shapes",
+        "targets",
+        "text_targets",
+        "train_text_encoder",
+    )
     free_keys = ("single_file_config", "half_precision_base", "quantize", "swap_blocks")
     single_file_keys = ("single_file_config",)
     takes_export_options, memory_savings = True, fine_tuning.MEMORY_SAVINGS
@@ -85,7 +98,7 @@ class SDFinetuneModule(TextToImageModule):
         single_file_config: str | None = None,
         autoencoder: str | None = None,
         resolution: PositiveInt | None = None,
-        adapter: Literal["none", "lora", "dora"] | None = None,
+        adapter: Literal["none", "lora", "dora", "lokr"] | None = None,
         rank: PositiveInt | None = None,
         alpha: PositiveFloat | None = None,
         targets: Targets = files.ATTENTION,
@@ -104,6 +117,9 @@ class SDFinetuneModule(TextToImageModule):
         text_encoder_lr: PositiveFloat | None = None,
         quantize: Quantization = "none",
         swap_blocks: NonNegativeInt = 0,
+        lokr_factor: fine_tuning.LoKrFactor | None = None,
+        lokr_shapes: Sequence[tuple[str, PositiveInt, PositiveInt]] | None = None,
+        dropout: fine_tuning.Dropout = 0.0,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -127,7 +143,7 @@ class SDFinetuneModule(TextToImageModule):
             },
         )
         text = PipelineText(self.family, max_tokens, clip_skip)
-        self.text, self.factor, self.adapter = text, factor, Adapter.of(self.hparams)
+        self.text, self.factor, self.adapter = text, factor, fine_tuning.adapter_of(self.hparams)
         self.objective = ddpm_objective(self.hparams.scheduler, min_snr_gamma)
         self.codec, self.side_multiple = self._codec(autoencoder), factor
         self.learning_rates = {"text_encoder": text_encoder_lr} if text_encoder_lr else {}
@@ -142,6 +158,7 @@ class SDFinetuneModule(TextToImageModule):
             network.train().requires_grad_(True)
         if self.adapter:
             self._adapt(self.adapter)
+            self.rank_dropout = RankDropout(self, dropout) if dropout else None
             self.frozen_base = FrozenBase(
                 self.model, self.family.attention_blocks(self.model), quantize, swap_blocks, lazy
             ).load_unless_postponed()
@@ -195,6 +212,9 @@ class SDFinetuneModule(TextToImageModule):
         if sampling.negative_prompt is None and self.family.zeros_for_empty_prompt:
             return {name: torch.zeros_like(tensor) for name, tensor in condition.items()}
         return condition
+
+    def write_adapter(self, out: Path) -> None:
+        files.write_for_comfyui(self, out)
 
     def exporters(self) -> Exporters:
         return files.exporters(self)
