@@ -10,7 +10,7 @@ GPU_PYTHON := $(AS_USER) $(if $(wildcard .venv/installed),$(BIN)/python,env PYTH
 GPU_NEEDS := $(if $(wildcard .venv/installed),,$(if $(wildcard .wheels/*.whl),.wheels/site))
 
 .PHONY: install demo test test-slow test-thorough test-simulated test-all test-quality install-slurm test-slurm test-gpu
-.PHONY: install-validator test-waiting soak gpu-wheels gpu-report docs lint bench
+.PHONY: install-validator test-waiting test-windows soak gpu-wheels gpu-report docs lint bench
 
 install: .venv/installed
 
@@ -31,7 +31,7 @@ demo: .venv/installed-core
 	@echo "Open samples/demo/grid.png: a column for each digit."
 
 test: install
-	$(PYTEST) -m "not (slow or thorough or quality or soak or slurm or gpu)"
+	$(PYTEST) -m "not (slow or thorough or quality or soak or slurm or gpu or windows)"
 
 test-slow: install
 	$(PYTEST) -m "slow and not (thorough or quality or soak or slurm or gpu or waiting)"
@@ -65,6 +65,17 @@ install-slurm:
 
 test-slurm: install install-slurm
 	$(BIN)/python -m pytest tests/cluster/test_slurm.py
+
+# Debian, as root, with micromamba. Windows' Python needs pipes, and not files, as its standard streams.
+.venv/windows/installed: pyproject.toml tests/windows/setup
+	tests/windows/setup .venv/windows ".[datasets,heic,optuna,osufusion,plots,quantize,ultratex]" \
+		pytest pytest-xdist schedulefree slider
+	touch $@
+
+TESTS ?= tests/windows
+test-windows: SHELL := bash -o pipefail
+test-windows: .venv/windows/installed
+	: | .venv/windows/python -m pytest $(TESTS) 2>&1 | cat
 
 test-gpu: $(GPU_NEEDS)
 	CI=true $(GPU_PYTHON) -m pytest -n auto --maxprocesses 8 tests/gpu

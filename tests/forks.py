@@ -6,11 +6,25 @@ import signal
 import sys
 import tempfile
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 
-_SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["tests.preloaded"])
+from lightning_diffusion.distributed.interrupts import kill_descendants
+
+WINDOWS = sys.platform == "win32"
+_SERVER = multiprocessing.get_context("spawn" if WINDOWS else "forkserver")
+if not WINDOWS:
+    _SERVER.set_forkserver_preload(["tests.preloaded"])
+
+
+def kill_group(leader):
+    if WINDOWS:
+        kill_descendants(leader.pid)
+    else:
+        with suppress(ProcessLookupError):
+            os.killpg(leader.pid, signal.SIGKILL)
+    leader.kill()
 
 
 class Fork:
@@ -38,7 +52,7 @@ class Fork:
 
     def communicate(self, timeout=600):
         self.wait(timeout)
-        return self._log.read_text(), None
+        return self._log.read_text("utf-8"), None
 
     def send_signal(self, number):
         os.kill(self.pid, number)
@@ -58,7 +72,8 @@ class Fork:
 
 
 def _run(function, arguments, environment, log, results):
-    os.setsid()
+    if not WINDOWS:
+        os.setsid()
     os.environ.clear()
     os.environ.update(environment)
     multiprocessing.set_start_method(None, force=True)  # Loader workers start as they do for a user.
@@ -66,7 +81,7 @@ def _run(function, arguments, environment, log, results):
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
     if threads := environment.get("OMP_NUM_THREADS"):
-        sys.modules["torch"].set_num_threads(int(threads))
+        import_module("torch").set_num_threads(int(threads))
     results.send(function(*arguments))
 
 
@@ -78,9 +93,7 @@ def forked(function, *arguments, **variables):
         try:
             yield child
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.kill()
+            kill_group(child)
             child.wait()
 
 

@@ -3,12 +3,11 @@
 import json
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -21,7 +20,7 @@ from lightning_diffusion.config.compose import compose
 from lightning_diffusion.config.verbs import OPEN_KEYS
 from lightning_diffusion.planning.weightless import without_weights
 from lightning_diffusion.recipes.text_to_image.latent_unet.prepared import is_encoded
-from tests.forks import first_to_end, forked
+from tests.forks import first_to_end, forked, kill_group
 
 TINY = [
     *("recipe=maskdit", "model.width=16", "model.depth=1", "model.heads=2"),
@@ -73,15 +72,14 @@ def process(*words, module="lightning_diffusion", **options):
         [sys.executable, "-m", module, *map(str, words)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        text=True,
+        encoding="utf-8",
         start_new_session=True,
         **options,
     ) as child:
         try:
             yield child
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
+            kill_group(child)
 
 
 def training(folder, *words, **options):

@@ -23,6 +23,7 @@ def test_shared_code_names_no_recipe():
         "checkpoint/migrate.py",
         "config/schema.py",
         "config/verbs.py",
+        "other_trainers/conversion.py",
     ]
 
 

@@ -1,4 +1,4 @@
-"""`import`: converts an upstream project's checkpoint, or another trainer's LoRA, to our checkpoint format."""
+"""`import`: converts an upstream project's checkpoint, or another trainer's LoRA or configuration, to our formats."""
 
 import logging
 from dataclasses import asdict
@@ -7,6 +7,7 @@ from lightning_diffusion.cache.locks import exclusive
 from lightning_diffusion.checkpoint.folder import LAST
 from lightning_diffusion.checkpoint.format import Checkpoint, header
 from lightning_diffusion.checkpoint.run_folder import RunFolder
+from lightning_diffusion.commands.import_job import import_job, is_configuration
 from lightning_diffusion.commands.protected_paths import refuse_onto_inputs
 from lightning_diffusion.commands.recipes import recipe_defaults
 from lightning_diffusion.config.arguments import key_kinds
@@ -30,7 +31,10 @@ def run(composed: Composed) -> None:
     request = ImportConfig.parse(composed)
     refuse_onto_inputs(request.out, "out", TrainConfig(model=request.model))
     with exclusive(request.out, wait=False):
-        _import(request)
+        if is_configuration(request.source):
+            import_job(request)
+        else:
+            _import(request)
 
 
 def _import(request: ImportConfig) -> None:

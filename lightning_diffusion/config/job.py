@@ -45,13 +45,12 @@ class Job:
     def read(cls, path: Path) -> "Job":
         if not path.is_file():
             raise UserError(f"The job file {path} does not exist.")
-        check_yaml_limits(path)
-        try:
-            content = yaml.load(decode_text(path.read_bytes(), path), get_yaml_loader())
-        except yaml.YAMLError as error:
-            raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-        if not isinstance(content, dict):
+        if not isinstance(content := read_yaml(path), dict):
             raise UserError(f"{path} must hold keys and values, as in `seed: 1`.")
+        if isinstance(content.get("config"), dict) and "process" in content["config"]:
+            raise UserError(
+                f"{path} is for ai-toolkit. `lightning-diffusion import source={path} out=job.yaml` converts it."
+            )
         job = cls(path, {})
         for entry in content.pop("defaults", None) or []:
             job._take_default(entry)
@@ -110,6 +109,14 @@ class Job:
         if "trainer.max_steps" in given and value_at(values, "trainer.max_steps") == -1:
             values["trainer"]["max_epochs"] = None  # The new length replaces the one in epochs.
         return sources, values
+
+
+def read_yaml(path: Path) -> Any:
+    check_yaml_limits(path)
+    try:
+        return yaml.load(decode_text(path.read_bytes(), path), get_yaml_loader())
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
 
 
 def _spelled(choice: Any) -> str:

@@ -185,8 +185,9 @@ class ExportConfig(ModelChoice):
 
 
 class ImportConfig(Settings):
-    """Convert an original project's checkpoint, or another trainer's LoRA.
+    """Convert an original project's checkpoint, or another trainer's LoRA or configuration.
 
+    lightning-diffusion import source=kohya.toml out=job.yaml
     lightning-diffusion import recipe=maskdit source=2000000.pt out=maskdit.ckpt
     lightning-diffusion import recipe=ultratex source=checkpoint-5000/dit_lora.safetensors out=lora.ckpt
     lightning-diffusion import recipe=sd_finetune source=a.safetensors model.pretrained=base.safetensors out=a.ckpt
@@ -195,11 +196,11 @@ class ImportConfig(Settings):
     recipe_name: str | None = None
     """The recipe that the weights are for."""
     source: Path
-    """The other program's file or folder."""
+    """The other program's weights, a training TOML of kohya's scripts or musubi-tuner, or an ai-toolkit YAML."""
     out: Path
-    """A `.ckpt` file, or a run folder that `train` can resume."""
+    """A `.ckpt` file, a run folder that `train` can resume, or for a configuration a `.yaml` job file."""
     overwrite: bool = False
-    """Replaces an earlier `.ckpt` file."""
+    """Replaces an earlier `.ckpt` file or converted job file."""
     model: Section = Section()
     """What the weights cannot tell, such as `model.heads` and `model.decoder_heads`, or a LoRA's `model.pretrained`."""
 

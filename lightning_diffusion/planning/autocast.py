@@ -26,10 +26,6 @@ def _in_float32(operator: Any, *args: Any, **kwargs: Any) -> Any:
 def _promoted(operator: Any, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(x, Tensor) and x.dtype == torch.float32 for x in args):
         return _in_float32(operator, *args, **kwargs)
-    return _untouched(operator, *args, **kwargs)
-
-
-def _untouched(operator: Any, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast("cpu", enabled=False):
         return operator(*args, **kwargs)
 
@@ -41,8 +37,6 @@ def cuda_autocast_rules() -> Iterator[None]:
         for operator in _IN_FLOAT32:
             library.impl(operator, partial(_in_float32, operator), "AutocastCPU")
         library.impl(aten.addcmul.default, partial(_promoted, aten.addcmul.default), "AutocastCPU")
-        for operator in (aten.cat.default, aten.stack.default):  # The CPU's rule refuses bf16 tensors under fp16.
-            library.impl(operator, partial(_untouched, operator), "AutocastCPU")
         yield
     finally:
         library._destroy()

@@ -100,6 +100,11 @@ def read_subsets(path: Path, encoding: str | None = None) -> list[Subset]:
     return [_subset(table, path) for table in tables]
 
 
+def stated_keys(path: Path) -> set[str]:
+    """Returns the keys that any table of a dataset file has."""
+    return {key for table in _merged_tables(_content(path, None), path) for key in table}
+
+
 def _is_idle(key: str, value: Any) -> bool:
     """Returns whether an unsupported key can be ignored because it has no effect at this value."""
     return key == "validation_seed" or (key in _IDLE and value == _IDLE[key])  # The seed's split is refused anyway.

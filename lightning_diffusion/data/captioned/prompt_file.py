@@ -61,10 +61,10 @@ def read_prompts(path: Path, key: str) -> list[PromptLine]:
     text = decode_text(path.read_bytes(), path)
     if path.suffix.lower() in (".toml", ".json"):
         entries = enumerate(_listed(text, path), 1)
-        prompts = [_prompt(entry, f"{path} prompt {number}") for number, entry in entries]
+        prompts = [parse_prompt(entry, f"{path} prompt {number}") for number, entry in entries]
     else:
         lines = enumerate(map(str.strip, text.split("\n")), 1)
-        prompts = [_prompt(line, f"{path} line {number}") for number, line in lines if line and line[0] != "#"]
+        prompts = [parse_prompt(line, f"{path} line {number}") for number, line in lines if line and line[0] != "#"]
     if not 0 < len(prompts) <= MAX_PROMPTS:
         raise UserError(f"{key}={path} has {len(prompts):,} prompts. Give between 1 and {MAX_PROMPTS:,}.")
     return prompts
@@ -88,7 +88,8 @@ def _listed(text: str, path: Path) -> list[Any]:
     return [{**shared, **subset} for subset in subsets]
 
 
-def _prompt(entry: Any, place: str) -> PromptLine:
+def parse_prompt(entry: Any, place: str) -> PromptLine:
+    """Reads a line of text with its options, or a table of kohya's keys."""
     if isinstance(entry, str):
         text, *rest = re.split(r"(?:^|\s)(--[A-Za-z]\w*)(?=\s|$)", " ".join(entry.split()))
         given = {name.lower(): value.strip() for name, value in zip(rest[::2], rest[1::2], strict=True)}

@@ -1,0 +1,1 @@
+"""Converting other trainers' configurations to job files."""
