@@ -85,7 +85,7 @@ class Conversion:
     def drop_idle(self, values: Mapping[str, Any]) -> None:
         """Removes the settings that have these values, at which they change nothing."""
         for key, idle in values.items():
-            if str(self.source.get(key)).lower() == str(idle).lower() or self.source.get(key) == idle:
+            if key in self.source and (self.source[key] == idle or str(self.source[key]).lower() == str(idle)):
                 del self.source[key]
 
     @property

@@ -11,7 +11,9 @@ import torch
 
 from lightning_diffusion.errors import UserError, first_line
 
-_INSTALL = "as pytorch.org/get-started/locally shows"
+_INSTALL = (
+    "This installs a torch that suits the driver: uv pip install --reinstall --torch-backend=auto torch torchvision"
+)
 _OR_THE_CPU = "To run on the CPU instead, which is far slower, add trainer.accelerator=cpu."
 
 
@@ -38,7 +40,7 @@ def _nvidia_gpu() -> str | None:
 
 def _unseen(name: str) -> str:
     if torch.version.cuda is None:
-        return f"This machine has an {name}, but this torch was built without CUDA. Install one with it, {_INSTALL}."
+        return f"This machine has an {name}, but this torch was built without CUDA.\n{_INSTALL}"
     cause = "it finds no device"
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -47,7 +49,7 @@ def _unseen(name: str) -> str:
         cause = first_line(error)
     return (
         f"This machine has an {name}, but torch cannot use it: {cause}\nThis torch needs a driver for CUDA "
-        f"{torch.version.cuda}. Update the driver, or install a torch for an earlier CUDA, {_INSTALL}."
+        f"{torch.version.cuda}. Update the driver, or replace torch.\n{_INSTALL}"
     )
 
 
@@ -59,5 +61,5 @@ def _lacking_kernels() -> str | None:
         return None
     return (
         f"The {torch.cuda.get_device_name(0)} is sm_{major}{minor}, and this torch's kernels start at sm_{min(built)}. "
-        f"Install a torch for an earlier CUDA, {_INSTALL}."
+        "Install a torch for CUDA 12.6: uv pip install --reinstall --torch-backend=cu126 torch torchvision"
     )

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import socket
 import threading
 import time
 from contextlib import suppress
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from filelock import FileLock, Timeout
+from huggingface_hub import get_hf_file_metadata
 from lightning import Callback
 
 from lightning_diffusion.cache.hashing import file_stamp
@@ -66,6 +68,12 @@ def wait_for_another_job():
         FileLock(f"{folder}/lock").acquire(timeout=4)
 
 
+def wait_for_a_download():
+    """A server that is slow to answer causes no I/O, as a whole download causes none that macOS reports."""
+    with socket.create_server(("127.0.0.1", 0)) as server, suppress(Exception):
+        get_hf_file_metadata(f"http://127.0.0.1:{server.getsockname()[1]}/a", token=False, timeout=4)
+
+
 def trouble(kind, hook="on_train_batch_start", **more):
     keys = {"_target_": f"{__name__}.Trouble", "kind": kind, "hook": hook, **more}
     return [f"+callbacks.trouble.{key}={value}" for key, value in keys.items()]
@@ -92,8 +100,8 @@ def test_a_long_phase_that_reports_its_progress_and_a_suspended_job_are_no_stall
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["stat_slowly", "wait_for_another_job"])
-def test_a_slow_file_system_and_another_jobs_lock_are_no_stall(tmp_path, kind):
+@pytest.mark.parametrize("kind", ["stat_slowly", "wait_for_another_job", "wait_for_a_download"])
+def test_a_slow_file_system_another_jobs_lock_and_a_download_are_no_stall(tmp_path, kind):
     with forked_training(tmp_path, "stall_timeout=2", *trouble(kind, "on_train_batch_end")) as child:
         assert "Finished" in finish(child)
 

@@ -54,7 +54,7 @@ def test_evaluate_writes_what_it_prints_and_repeats_itself(user, tmp_path, capsy
 
 @each(ALL)
 def test_an_export_holds_the_average_and_gives_the_same_sample(user, tmp_path):
-    export, saved = user.run("export", tmp_path / "model.safetensors"), checkpoint(user.finished)
+    export, saved = user.run("export", tmp_path / "model.safetensors", "format=safetensors"), checkpoint(user.finished)
     torch.testing.assert_close(load_file(export), {**saved["state_dict"], **saved["ema"]}, rtol=0, atol=0)
     theirs = undecoded(user, tmp_path / "theirs", "seeds=5", f"checkpoint={export}")
     np.testing.assert_array_equal(theirs[5], undecoded(user, tmp_path / "ours", "seeds=5")[5])

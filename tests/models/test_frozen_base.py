@@ -44,7 +44,10 @@ def test_a_compiled_layer_keeps_no_unpacked_weight(kind):
 @pytest.mark.parametrize(("kind", "bits"), [("int8", 8), ("fp8", 8), ("nf4", 4.25)])
 def test_the_weights_are_torchaos(kind, bits, monkeypatch):
     if kind == "nf4":
-        wanted = to_nf4(linear().weight).get_original_weight()
+        # torchao's levels, each times its block's exact largest value
+        blocks, levels = linear().weight.view(-1, 64, 1), to_nf4(linear().weight).nf4
+        largest = blocks.abs().amax(1, keepdim=True)
+        wanted = (levels[(blocks / largest - levels).abs().argmin(2)] * largest[:, 0]).view(96, 512)
     else:
         monkeypatch.setattr(packing, "_VALUES_AT_ONCE", 5000)
         config = Int8WeightOnlyConfig if kind == "int8" else Float8WeightOnlyConfig
@@ -207,3 +210,17 @@ def test_the_text_encoder_is_gone_before_the_transformer_is_read(
         command(*verb)
         prepared = recipe == "ultratex" and verb[0] == "train"  # Its assets come with their prompts encoded.
         assert len(encoders) == 1 - prepared and len(alive_at_reading) > 3 and not any(alive_at_reading)
+
+
+@pytest.mark.parametrize(("family", "piece"), [("zimage", "adaLN_modulation"), ("krea2", "text_fusion")])
+@pytest.mark.parametrize("swap_blocks", [0, 4])
+def test_sensitive_layers_are_not_quantised(family, piece, swap_blocks):
+    whole, packed = (
+        FlowFinetuneModule(family=family, **keys).model
+        for keys in ({}, {"quantize": "nf4", "swap_blocks": swap_blocks})
+    )
+    layers = {name: layer for name, layer in whole.named_modules() if type(layer) is nn.Linear and "lora" not in name}
+    changed = [
+        name for name, layer in layers.items() if not torch.equal(packed.get_submodule(name).weight, layer.weight)
+    ]
+    assert changed and any(piece in name for name in layers) and not any(piece in name for name in changed)

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_diffusion import MaskDiTData, load_model
 from lightning_diffusion.data.stream import BatchPlan
-from lightning_diffusion.planning.cards import CARDS, Card, listed_card
+from lightning_diffusion.planning.cards import CARDS, Card, find_card, listed_card
 from lightning_diffusion.runtime.hardware import peak_memory_mb, resident_bytes
 from tests.conformance.recipes import each_and_its_variants
 from tests.conftest import unavailable
@@ -218,3 +218,23 @@ def test_on_a_cpu_the_peak_is_the_growth_of_resident_memory(words, captioned, tm
     plan, growth = planned(tmp_path, *words)["peak_memory_gib"], in_a_fork(growth_of_a_run, *words)
     print(f"planned {plan:.2f} GiB, resident {growth:.2f} GiB")
     assert plan == pytest.approx(growth, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("name", "memory", "tflops"),
+    [("16gb", 16, 58), ("RTX 5070 Ti", 16, 88), ("5070", 12, 62), ("rtx4060ti", 8, 44), ("rtx4060ti-16GB", 16, 44)],
+)
+def test_cards_by_name_and_by_size(name, memory, tflops):
+    assert (find_card(name).memory_gib, round(find_card(name).half_tflops)) == (memory, tflops)
+
+
+def test_a_devices_edition_decides_its_card():
+    names = ("4070", "4070 Ti", "4070 Ti SUPER", "4070 SUPER", "4070 Laptop GPU")
+    cards = [listed_card(f"NVIDIA GeForce RTX {name}") for name in names]
+    assert [card and card.fp32_tflops for card in cards] == [29.1, 40.1, 44.1, 35.5, None]
+
+
+@pytest.mark.slow
+def test_z_image_is_planned_in_fp16(tmp_path):
+    plan = planned(tmp_path, "experiment=zimage_lora", "card=t4", "model.quantize=int8", "model.swap_blocks=4")
+    assert plan["fits"] and 5 < plan["peak_memory_gib"] < 13

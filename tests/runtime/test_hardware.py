@@ -1,9 +1,14 @@
+import os
 import subprocess
 import sys
 
 import pytest
+import torch
 
+from lightning_diffusion import UserError
 from lightning_diffusion.runtime.hardware import _room_in_cgroups
+from lightning_diffusion.runtime.unusable_gpu import refuse_unusable_gpu
+from tests.running import command, refusal, series, train
 
 LAUNCHER = """
 import subprocess, sys
@@ -32,3 +37,29 @@ def test_a_jobs_room_counts_all_of_its_processes_but_not_the_cache_of_files(tmp_
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(_room_in_cgroups(tmp_path)) == [12]
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or sys.platform == "win32", reason="it has a script for NVIDIA's driver")
+def test_a_gpu_that_torch_cannot_use_is_refused_unless_the_cpu_is_asked_for(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA GeForce RTX 4070 (UUID: GPU-1)'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for version, cause in ((None, "built without CUDA"), ("13.0", "needs a driver for CUDA 13.0")):
+        monkeypatch.setattr(torch.version, "cuda", version)
+        for message in (
+            refusal(train, tmp_path / "run", "trainer.accelerator=auto"),
+            refusal(command, "plan", "recipe=maskdit"),
+        ):
+            assert "RTX 4070" in message and cause in message and "trainer.accelerator=cpu" in message
+    assert series(train(tmp_path / "run", "trainer.max_steps=1"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert len(series(train(tmp_path / "run", "trainer.accelerator=auto", "trainer.max_steps=2"))) == 2
+
+
+def test_a_gpu_older_than_torchs_kernels_is_refused(monkeypatch):
+    answers = {"is_available": True, "device_count": 1, "get_device_capability": (6, 1), "get_device_name": "GTX 1080"}
+    for name, answer in {**answers, "get_arch_list": ["sm_75", "sm_120", "compute_120"]}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    with pytest.raises(UserError, match="GTX 1080 is sm_61, and this torch's kernels start at sm_75"):
+        refuse_unusable_gpu()

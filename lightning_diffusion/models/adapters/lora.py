@@ -4,6 +4,7 @@ from collections.abc import Collection, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pydantic import PositiveInt
 from torch import nn
 
 from lightning_diffusion.errors import UserError, suggestion
@@ -12,8 +13,8 @@ from lightning_diffusion.models.adapters.lokr import LoKrLayer, lokr_layers, sma
 
 ADAPTER = "default"
 
-# Name endings of layers, each with the rows and columns of their LoKr's first factor.
-LoKrShapes = Sequence[tuple[str, int, int]]
+# Name endings of layers, each with the rows and columns of their LoKr's first factor, and then of its second.
+LoKrShapes = Sequence[tuple[str, PositiveInt, PositiveInt, PositiveInt, PositiveInt]]
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,17 @@ class Adapter:
             self._add_lora(network, names)
 
     def _add_lokr(self, network: nn.Module, names: Sequence[str]) -> None:
-        given = {name: (rows, columns) for end, rows, columns in self.lokr_shapes for name in named_by(names, [end])}
+        # Two text encoders have layers of the same name and of different widths.
+        given = {
+            (name, rows * more_rows, columns * more_columns): (rows, columns)
+            for ending, rows, columns, more_rows, more_columns in self.lokr_shapes
+            for name in named_by(names, [ending])
+        }
         for name in names:
             layer: Any = network.get_submodule(name)
             outputs, inputs = layer.weight.shape[:2]
-            first = given.get(name) or (
-                smaller_factor(outputs, self.lokr_factor),
-                smaller_factor(inputs, self.lokr_factor),
-            )
-            if outputs % first[0] or inputs % first[1]:
-                raise UserError(f"model.lokr_shapes gives {name} the factor {first}, which does not divide its weight.")
+            usual = smaller_factor(outputs, self.lokr_factor), smaller_factor(inputs, self.lokr_factor)
+            first = given.get((name, outputs, inputs), usual)
             network.set_submodule(name, LoKrLayer(layer, first, self.rank, self.alpha))
 
     def _add_lora(self, network: nn.Module, names: list[str]) -> None:

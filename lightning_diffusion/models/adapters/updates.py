@@ -110,11 +110,9 @@ def as_lokr(updates: Mapping[Layer, KroneckerUpdate], networks: Networks) -> Con
     weights, alike = {}, defaultdict(list)
     for layer, (first, second) in updates.items():
         weights[layer] = {"lokr_w1": first, "lokr_w2": second.reshape(len(second), -1, *layer.shape[2:])}
-        alike[layer.part, len(first), first.shape[1]].append(layer.name)
+        alike[layer.part, (*first.shape, *weights[layer]["lokr_w2"].shape[:2])].append(layer.name)
     rank = max(max(own["lokr_w2"].shape[:2]) for own in weights.values())
-    shapes = {
-        (ending, rows, columns)
-        for (part, rows, columns), names in alike.items()
-        for ending in target_endings(networks[part], names)
+    shapes: set[Any] = {
+        (end, *sizes) for (part, sizes), names in alike.items() for end in target_endings(networks[part], names)
     }
     return Adapter(rank, float(rank), "lokr", lokr_shapes=sorted(shapes)), weights

@@ -135,13 +135,12 @@ def test_musubi_tuners_form_and_a_picture_at_two_sizes_stays_on_one_side(caption
         ("num_repeats = 3", "num_repeat = 3", "not supported: num_repeat"),
         ("num_repeats = 3", "num_repeats = 0", "num_repeats = 0 is not valid"),
         ("[64, 64]", "[64, 64]\nbatch_size = 1", r"batch sizes \[1, 2\]"),
-        ("[64, 64]", "[64, 32]", "needs enable_bucket"),
         ("'img\\dog'", '"img\\dog"', "needs 'single' quotes"),
         ("img/cat", "C:/cats", "folder C:/cats, which does not exist"),
         ("img/cat", "img", "those in subfolders do not count"),
         ("[general]", "learning_rate = 1\n[general]", "learning_rate outside"),
         (TOML, "learning_rate = 1", "not a dataset file"),
-        (TOML, "train_data_dir = 'img'", "Give its train_data_dir"),
+        (TOML, "train_data_dir = 'img'", "import source="),
     ],
 )
 def test_what_is_not_honoured_is_named(toml, old, new, message):

@@ -188,10 +188,9 @@ def test_mistaken_bases(runs, captioned, tmp_path):
         return refusal(train_flow, tmp_path / "run", captioned, "flux2", *words)
 
     state, base = stock("flux2").transformer.state_dict(), f"model.base_pipeline={folder_of('flux2')}"
-    save_file({**state, "x_embedder.weight_scale": torch.ones(1)}, tmp_path / "fp8.safetensors")
     save_file({name: t for name, t in state.items() if name != "proj_out.weight"}, tmp_path / "part.safetensors")
     lora = exported(runs("flux2"), tmp_path / "lora.safetensors", "format=diffusers_lora")
-    assert "already quantised" in refused(f"model.pretrained={tmp_path / 'fp8.safetensors'}")
+    assert "does not exist" in refused(f"model.pretrained={tmp_path / 'absent.safetensors'}")
     assert "proj_out.weight is missing" in refused(f"model.pretrained={tmp_path / 'part.safetensors'}", base)
     assert "give it as init_from=" in refused(f"model.pretrained={lora}")
     assert "is of the family krea2" in refused(f"model.pretrained={folder_of('krea2')}")

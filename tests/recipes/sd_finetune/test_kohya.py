@@ -142,7 +142,7 @@ def test_files_that_are_no_plain_lora_of_this_base(captioned, tmp_path):
     name, half = "lora_unet_mid_block_attentions_0_transformer_blocks_0_attn1_to_q", torch.zeros(2, 32)
     pair = {f"{name}.lora_down.weight": half, f"{name}.lora_up.weight": half.T.contiguous()}
     for tensors, message in (
-        ({f"{name}.hada_w1_a": half}, "LoHa and LoKr"),
+        ({f"{name}.hada_w1_a": half}, "is a LoHa"),
         ({**pair, f"{name}.dora_scale": torch.ones(32, 1)}, "DoRA in kohya's layout"),
         ({f"{name}.lora_down.weight": half}, "lacks one of its two"),
         (

@@ -12,7 +12,7 @@ from lightning_diffusion.config.build import TimeShift
 from lightning_diffusion.config.sections import Section
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.adapters.dropout import RankDropout
-from lightning_diffusion.models.adapters.lora import target_endings
+from lightning_diffusion.models.adapters.lora import LoKrShapes, target_endings
 from lightning_diffusion.models.comfy_files import has_part, tensors_of
 from lightning_diffusion.models.encoders.latent_codec import TOKEN_SIDE, LatentCodec, TokenAutoencoder
 from lightning_diffusion.models.families.flow_text import FlowTextEncoder, flow_text_encoder
@@ -66,7 +66,7 @@ class FlowFinetuneModule(TextToImageModule):
         rank: The adapter's rank. Its weight update is (alpha/rank)·B·A.
         alpha: The adapter's alpha; by default its rank.
         lokr_factor: The largest side of a LoKr's first factor; 8 by default, and -1 makes the two factors alike.
-        lokr_shapes: The first factor's shape by the layers' name endings, as a LoKr in `init_from` sets it.
+        lokr_shapes: The factors' shapes by the layers' name endings, as a LoKr in `init_from` sets it.
         dropout: The probability with which each step leaves out each rank component of a LoRA.
         targets: The name endings of the layers to adapt; by default the main blocks' linear layers, except modulation.
         half_precision_base: Keeps the frozen base in bf16, and computes in 16 bits whatever `trainer.precision` says.
@@ -108,7 +108,7 @@ class FlowFinetuneModule(TextToImageModule):
         offset_noise: NonNegativeFloat = 0.0,
         prior_loss_weight: NonNegativeFloat = 1.0,
         lokr_factor: fine_tuning.LoKrFactor | None = None,
-        lokr_shapes: Sequence[tuple[str, PositiveInt, PositiveInt]] | None = None,
+        lokr_shapes: LoKrShapes | None = None,
         dropout: fine_tuning.Dropout = 0.0,
     ) -> None:
         super().__init__()

@@ -13,7 +13,7 @@ from lightning_diffusion.config.sections import Section
 from lightning_diffusion.diffusion.ddpm import Prediction
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.adapters.dropout import RankDropout
-from lightning_diffusion.models.adapters.lora import Adapter, adaptable_layers, named_by
+from lightning_diffusion.models.adapters.lora import Adapter, LoKrShapes, adaptable_layers, named_by
 from lightning_diffusion.models.encoders.autoencoder import Autoencoder
 from lightning_diffusion.models.encoders.latent_codec import LatentCodec
 from lightning_diffusion.models.encoders.text import Condition
@@ -55,7 +55,7 @@ class SDFinetuneModule(TextToImageModule):
         rank: The adapter's rank; 16 by default. Its weight update is (alpha/rank)·B·A.
         alpha: The adapter's alpha; by default its rank.
         lokr_factor: The largest side of a LoKr's first factor; 8 by default, and -1 makes the two factors alike.
-        lokr_shapes: The first factor's shape by the layers' name endings, as a LoKr in `init_from` sets it.
+        lokr_shapes: The factors' shapes by the layers' name endings, as a LoKr in `init_from` sets it.
         dropout: The probability with which each step leaves out each rank component of a LoRA.
         targets: The name endings of the UNet's layers to adapt, or `kohya` for those that kohya's scripts adapt.
         train_text_encoder: Also trains the text encoders, in the same way as the UNet.
@@ -118,7 +118,7 @@ class SDFinetuneModule(TextToImageModule):
         quantize: Quantization = "none",
         swap_blocks: NonNegativeInt = 0,
         lokr_factor: fine_tuning.LoKrFactor | None = None,
-        lokr_shapes: Sequence[tuple[str, PositiveInt, PositiveInt]] | None = None,
+        lokr_shapes: LoKrShapes | None = None,
         dropout: fine_tuning.Dropout = 0.0,
     ) -> None:
         super().__init__()
