@@ -1,4 +1,4 @@
-"""A weight matrix as one run of bytes: as it is, or quantised by torchao.
+"""A weight matrix as one run of bytes: as it is, or quantised as torchao does it.
 
 torchao's own tensor classes keep a full-size weight for the backward pass, and neither FSDP nor `plan` can hold them.
 So only their values and scales are kept.
@@ -74,13 +74,10 @@ class Packing:
         return packed
 
     def _quantized(self, rows: Tensor) -> tuple[Tensor, ...]:
-        from torchao.quantization import Float8Tensor, Int8Tensor, PerRow, to_nf4
+        from torchao.quantization import Float8Tensor, Int8Tensor, PerRow
 
         if self.kind == "nf4":
-            nf4 = to_nf4(rows, self._block, math.gcd(rows.numel() // self._block, 256))
-            # Not torchao's own, which it rounds to 8 bits after it has divided by the exact ones.
-            scales = rows.view(-1, self._block).abs().amax(1)
-            return nf4.quantized_data, scales, torch.cartesian_prod(nf4.nf4, nf4.nf4)
+            return _as_nf4(rows.view(-1, self._block))
         if self.kind == "int8":
             scaled = Int8Tensor.from_hp(rows, PerRow())
         else:  # Without a floor, a row of zeros would be divided by zero.
@@ -99,6 +96,23 @@ class Packing:
         if rest:
             matrix = matrix.view(-1, self._block).mul_(rest[0][:, None])
         return matrix.view(self.rows, self.columns)
+
+
+def _as_nf4(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns NF4's bytes, each block's scale, and the two values of each byte. Only the levels are torchao's.
+
+    Its own rounding compares every weight with every level, which takes many minutes for a large model, and it keeps
+    the scales in 8 bits.
+    """
+    from torchao.quantization import to_nf4
+
+    levels = to_nf4(torch.linspace(-1, 1, 2 * _NF4_BLOCK, device=blocks.device), _NF4_BLOCK, 2).nf4
+    scales = blocks.abs().amax(1, keepdim=True)
+    normalized = (blocks / scales.clamp_min(torch.finfo(scales.dtype).tiny)).flatten()
+    codes = torch.zeros_like(normalized, dtype=torch.uint8)
+    for middle in ((levels[1:] + levels[:-1]) / 2).tolist():
+        codes += (normalized > middle).view(torch.uint8)
+    return codes[::2] * 16 + codes[1::2], scales, torch.cartesian_prod(levels, levels)
 
 
 def _aligned(size: int) -> int:

@@ -52,7 +52,7 @@ _OF_A_DATASET = {
     "mask_path": ("data.mask_root", "conditioning_data_dir", text),
 }
 _NEEDLESS = (
-    *("type", "device", "sqlite_db_path", "performance_log_every", "logging.*", "save.dtype", "save.save_format"),
+    *("device", "sqlite_db_path", "performance_log_every", "logging.*", "save.dtype", "save.save_format"),
     *("train.dtype", "train.noise_scheduler", "train.train_unet", "train.unload_text_encoder", "train.cache_*"),
     *("train.xformers", "train.sdp", "train.force_first_sample", "train.switch_boundary_every", "sample.fps"),
     *("model.low_vram", "model.quantize_te", "model.qtype_te", "model.layer_offloading_*", "model.compile"),
@@ -75,6 +75,8 @@ def convert_ai_toolkit(path: Path, content: Any, recipe: str | None, base: str |
         ) from error
     conversion = Conversion(path, source, remarks={"process": "only the first is converted"} if further else {})
     conversion.drop_idle(_IDLE)
+    if (kind := conversion.take("type", name, "sd_trainer")) not in ("sd_trainer", "ui_trainer", "diffusion_trainer"):
+        conversion.remarks["type"] = f"the job is plain fine-tuning, and not {kind}"
     _base(conversion, recipe, base)
     folder = PureWindowsPath(conversion.take("training_folder", text, "runs"))
     conversion.put("run_dir", (folder / conversion.take("name", text, "imported")).as_posix())
