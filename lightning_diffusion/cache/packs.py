@@ -146,6 +146,7 @@ class Packs:
                 if key not in merged and (keep is None or key in keep):
                     add(key, value)
                     merged.add(key)
+        self._disconnect()  # Windows deletes no file that is open.
         for name in names:
             self._replaced.add(name)
             with suppress(OSError):

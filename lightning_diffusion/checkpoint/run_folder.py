@@ -101,6 +101,7 @@ class RunFolder:
             self.config,
             self.metrics.path,
             self.previews,
+            self.adapters,
             self.averages,
             self.path / "tensorboard",
             self.held_out,
@@ -108,13 +109,13 @@ class RunFolder:
         found = [path for path in outputs if path.exists()]
         if found and not self._id.exists():
             raise UserError(f"{self.path} is not a run folder, and its {found[0].name} is in the way. Change run_dir.")
-        if not self.metrics.path.exists() or not self.metrics.path.stat().st_size:
+        if not (self.adapters.exists() or (self.metrics.path.exists() and self.metrics.path.stat().st_size)):
             return
         target = next(path for number in count(1) if not (path := self.path / f"attempt-{number}").exists())
         target.mkdir()
         for path in [*found, *filter(Path.exists, (self.best, self.substitutions.path))]:
             path.rename(target / path.name)
-        log.info("An earlier run in this folder left no checkpoint. Its logs are now in %s.", target)
+        log.info("An earlier run in this folder left no checkpoint. What it did leave is now in %s.", target)
 
 
 class ManifestFile:

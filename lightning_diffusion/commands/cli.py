@@ -104,10 +104,13 @@ def _run(verb: str, words: list[str], flags: Namespace, typed: list[str], stack:
         stack.enter_context(searching(job.path.parent))
     asks_for_sweep = any(word.startswith(("hydra/launcher=", "hydra.mode=MULTIRUN")) for word in words)
     sweeping = flags.multirun or asks_for_sweep or (verb == "train" and job is not None and job.is_sweep)
-    if verb == "evaluate" and not (flags.help or flags.cfg or flags.info):
-        words, has_several = _checkpoints_as_sweep(words, sweeping)
-        sweeping = sweeping or has_several
+    several = (
+        None if verb != "evaluate" or flags.help or flags.cfg or flags.info else _several_checkpoints(words, sweeping)
+    )
     overrides = _overrides(verb, words, job, sweeping and not flags.cfg)
+    if several:  # They make a sweep, in which the commas of the other words keep their usual meaning.
+        others = [word for word in overrides if not word.lstrip("+").startswith("checkpoint=")]
+        overrides, sweeping = [*to_overrides([several], OPEN_KEYS[verb], sweep=True), *others], True
     if flags.help:
         composed = compose(verb, overrides, allow_missing=True) if overrides else None
         if composed and composed.recipe:
@@ -124,14 +127,12 @@ def _run(verb: str, words: list[str], flags: Namespace, typed: list[str], stack:
         execute(verb, Composed(composed, composed.origin, typed))
 
 
-def _checkpoints_as_sweep(words: list[str], sweeping: bool) -> tuple[list[str], bool]:
-    """Spells a list or pattern of several checkpoints as a sweep over them. Returns whether there is one."""
-    for place, word in enumerate(words):
-        key, _, value = word.partition("=")
+def _several_checkpoints(words: Sequence[str], sweeping: bool) -> str | None:
+    """Returns the word for a sweep over the checkpoints, if a list or a pattern names several."""
+    for key, _, value in (word.partition("=") for word in words):
         if key == "checkpoint" and (not sweeping or "*" in value) and len(paths := checkpoints_named(value)) > 1:
-            listed = ",".join("'{}'".format(path.as_posix().replace("'", "\\'")) for path in paths)
-            return [*words[:place], f"checkpoint={listed}", *words[place + 1 :]], True
-    return words, False
+            return "checkpoint=" + ",".join("'{}'".format(path.as_posix().replace("'", "\\'")) for path in paths)
+    return None
 
 
 def _say_that_it_has_started() -> None:

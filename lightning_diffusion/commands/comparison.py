@@ -23,7 +23,7 @@ from lightning_diffusion.models.adapters.lora import set_strength
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.progress import progress_bar
 from lightning_diffusion.sampling.comparison_page import Column, Row, check_page_replaceable, write_comparison
-from lightning_diffusion.sampling.files import check_replaceable
+from lightning_diffusion.sampling.files import SampleRequest, check_replaceable, keep_other_prompts
 from lightning_diffusion.sampling.images import ImageGenerator
 from lightning_diffusion.sampling.npz_batches import names_a_batch
 from lightning_diffusion.training.defaults import ADAPTER_KEYS
@@ -144,6 +144,7 @@ def _draw(module: Any, requests: Sequence[_Request], out: Path, size: int | None
     for number, (_, sampling, seeds) in enumerate(requests, 1):
         folder = out / f"prompt-{number:02d}" if len(requests) > 1 else out
         files = {seed: folder / f"{seed:06d}.png" for seed in seeds}
+        keep_other_prompts(SampleRequest(folder, seeds), dict.fromkeys(seeds, getattr(sampling, "prompt", None)).get)
         check_replaceable(files.values())
         for batch, count in ranks.split_batches(seeds, size or module.sample_batch_size(sampling)):
             for seed, picture in zip(batch[:count], module.pictures(batch, sampling), strict=False):

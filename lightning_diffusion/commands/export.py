@@ -28,7 +28,10 @@ def run(composed: Composed) -> None:
         jobs = {request.out: paths[0]}
     else:
         paths, out = [find_checkpoint(path, "checkpoint") for path in paths], request.out
-        names = (out.with_stem(f"{out.stem}-{label}") if out.suffix else out / label for label in labels_of(paths))
+        ending = "" if request.format in ("diffusers", "peft") else ".safetensors"
+        names = (
+            out.with_stem(f"{out.stem}-{one}") if out.suffix else out / f"{one}{ending}" for one in labels_of(paths)
+        )
         jobs = dict(zip(names, paths, strict=True))
     for out in jobs:
         refuse_overwrite(out, request.overwrite)

@@ -36,13 +36,22 @@ def resolve(composed: Composed, without: Collection[str] = ()) -> TrainConfig:
     _refuse_stale_mentions(composed, values)
     config = TrainConfig.parse(values)
     lightning_arguments(config.trainer)
+    _refuse_conflicts(config)
+    return config
+
+
+def _refuse_conflicts(config: TrainConfig) -> None:
     if config.schedule.cycles > 1 and config.schedule.shape == "constant":
         raise UserError("schedule.cycles repeats a decay, so it needs schedule.shape=cosine or linear.")
     if config.trainer.strategy == "fsdp" and str(config.optimizer.class_path).endswith(("Prodigy", "Adafactor")):
         raise UserError("Prodigy and Adafactor need whole tensors, so they cannot go with trainer.strategy=fsdp.")
+    if str(config.optimizer.class_path).endswith("Prodigy") and config.model.get("text_encoder_lr") not in (
+        None,
+        config.optimizer.get("lr"),
+    ):
+        raise UserError("Prodigy finds one step size for all weights, so leave out model.text_encoder_lr.")
     if config.fsdp.cpu_offload and config.trainer.strategy != "fsdp":
         raise UserError("fsdp.cpu_offload=true needs trainer.strategy=fsdp.")
-    return config
 
 
 def check_keys(composed: Composed) -> None:

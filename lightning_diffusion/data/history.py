@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -94,7 +95,7 @@ class History:
         """
         if earlier := self._earlier.get(part):
             present = [json.dumps(describe(example)) for example in examples]
-            rows, unchanged = [[name.replace(_ROOT, self._prefix, 1), *rest] for name, *rest in earlier], set(present)
+            rows, unchanged = [[self._located(name), *rest] for name, *rest in earlier], set(present)
             lost = [(place, row) for place, row in enumerate(rows) if json.dumps(row) not in unchanged]
             if 0 < 2 * len(lost) <= len(earlier):  # If more than half differ, it is another dataset.
                 names, known = {row[0] for _, row in lost}, set(map(json.dumps, rows))
@@ -110,10 +111,19 @@ class History:
         self._parts[part] = examples, describe
         return examples
 
+    def _located(self, name: str) -> str:
+        """Returns the path of a manifest's entry. The run may have moved between Windows and another system."""
+        if not name.startswith(_ROOT):
+            return name
+        return self._prefix + name.removeprefix(_ROOT).replace("/", os.sep)
+
     def manifest(self) -> Manifest:
         """Returns a row for each example of each part, with paths made relative to the dataset's root."""
         return {
-            part: [[name.replace(self._prefix, _ROOT, 1), *rest] for name, *rest in map(describe, examples)]
+            part: [
+                [name.replace(self._prefix, _ROOT, 1).replace(os.sep, "/"), *rest]
+                for name, *rest in map(describe, examples)
+            ]
             for part, (examples, describe) in self._parts.items()
         }
 

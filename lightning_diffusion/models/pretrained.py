@@ -39,6 +39,8 @@ def read_first(
     read: Callable[..., Any], name: str, key: str, subfolders: Sequence[str | None]
 ) -> tuple[Any, str | None]:
     """Returns the result of `read` for the first readable one of `subfolders` (None: the root), and that subfolder."""
+    if name.lower().endswith((".safetensors", ".gguf")) and not Path(name).exists():
+        raise UserError(f"{key}={name} does not exist.")
     source, failures = locate(name), []
     is_cached = restore_folders(Path(source))
     for subfolder in [*subfolders] * (2 if is_cached else 1):  # The cache may be deleted while it is being read.

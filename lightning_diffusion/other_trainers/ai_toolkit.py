@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from lightning_diffusion.config.compose import flatten
 from lightning_diffusion.data.captioned.prompt_file import parse_prompt
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.files.decoding import IMAGE_SUFFIXES
+from lightning_diffusion.files.folders import names_under, with_suffix_in
 from lightning_diffusion.other_trainers.conversion import (
     FLOW,
     SD,
@@ -52,7 +54,15 @@ _OF_A_DATASET = {
     "mask_path": ("data.mask_root", "conditioning_data_dir", text),
 }
 _NEEDLESS = (
-    *("device", "sqlite_db_path", "performance_log_every", "logging.*", "save.dtype", "save.save_format"),
+    *(
+        "training_folder",
+        "device",
+        "sqlite_db_path",
+        "performance_log_every",
+        "logging.*",
+        "save.dtype",
+        "save.save_format",
+    ),
     *("train.dtype", "train.noise_scheduler", "train.train_unet", "train.unload_text_encoder", "train.cache_*"),
     *("train.xformers", "train.sdp", "train.force_first_sample", "train.switch_boundary_every", "sample.fps"),
     *("model.low_vram", "model.quantize_te", "model.qtype_te", "model.layer_offloading_*", "model.compile"),
@@ -78,8 +88,8 @@ def convert_ai_toolkit(path: Path, content: Any, recipe: str | None, base: str |
     if (kind := conversion.take("type", name, "sd_trainer")) not in ("sd_trainer", "ui_trainer", "diffusion_trainer"):
         conversion.remarks["type"] = f"the job is plain fine-tuning, and not {kind}"
     _base(conversion, recipe, base)
-    folder = PureWindowsPath(conversion.take("training_folder", text, "runs"))
-    conversion.put("run_dir", (folder / conversion.take("name", text, "imported")).as_posix())
+    # Not in its `training_folder`, where ai-toolkit keeps its own run of this name.
+    conversion.put("run_dir", f"runs/{conversion.take('name', text, 'imported')}")
     _datasets(conversion)
     _adapter(conversion)
     conversion.carry(_GENERAL)
@@ -128,17 +138,21 @@ def _datasets(conversion: Conversion) -> None:
         for key, (theirs, kind) in {**kinds, "num_repeats": ("num_repeats", whole), "is_reg": ("is_reg", flag)}.items():
             if value := conversion.take(f"{start}{key}", kind):
                 subset[theirs] = value
+        if (ending := conversion.take(f"{start}caption_ext", name, "txt").lstrip(".")) not in ("txt", "caption"):
+            subset["caption_extension"] = ending
         subsets.append(subset)
         resolutions.append(conversion.take(f"{start}resolution", _resolutions, [512]))
-        idle = ["caption_ext", "cache_*", "buckets", "shrink_video_to_frames", "do_i2v", "fps", "num_workers"]
+        idle = ["cache_*", "buckets", "shrink_video_to_frames", "do_i2v", "fps", "num_workers"]
         conversion.ignore(
             f"{start}{key}" for key in [*idle, *([] if "conditioning_data_dir" in subset else ["mask_min_value"])]
         )
-    if len(subsets) == 1:
+    if len(subsets) == 1 and "caption_extension" not in subsets[0]:
         conversion.put("data.root", subsets[0]["image_dir"])
         for ours, theirs, _ in _OF_A_DATASET.values():
             conversion.put(ours, subsets[0].get(theirs))
-    else:  # JSON's strings, numbers and booleans are TOML's too.
+    else:
+        subsets = [{**one, "image_dir": folder} for one in subsets for folder in _folders(conversion, one["image_dir"])]
+        # JSON's strings, numbers and booleans are TOML's too.
         tables = (
             "".join(f"{key} = {json.dumps(v, ensure_ascii=False)}\n" for key, v in one.items()) for one in subsets
         )
@@ -148,6 +162,15 @@ def _datasets(conversion: Conversion) -> None:
     for index, own in enumerate(resolutions):
         if own != resolutions[0]:
             conversion.remarks[f"datasets[{index}].resolution"] = "every dataset gets the first one's"
+
+
+def _folders(conversion: Conversion, root: str) -> list[str]:
+    """Returns each folder with images under `root`. ai-toolkit reads subfolders, and a dataset file does not."""
+    if not Path(root).is_dir():
+        conversion.remarks["datasets"] = "its folders are not here, so images in their subfolders are not listed"
+        return [root]
+    folders = {Path(image).parent for image in with_suffix_in(names_under(Path(root)), IMAGE_SUFFIXES)}
+    return sorted(folder.as_posix() for folder in folders if folder.name != "_controls") or [root]
 
 
 def _resolutions(value: Any) -> list[int]:
@@ -192,7 +215,7 @@ def _optimization(conversion: Conversion) -> None:
     has_rates = carry_optimizer(
         conversion, "train.optimizer", take("train.optimizer", name, "adamw"), rate, arguments, start[:-1]
     )
-    if has_rates and conversion.job.get("model.train_text_encoder"):
+    if has_rates and conversion.job.get("model.train_text_encoder") and conversion.job["optimizer"] != "prodigy":
         conversion.carry({"train.text_encoder_lr": ("model.text_encoder_lr", number)})
     warmup = take("train.lr_scheduler_params.num_warmup_steps", whole, 0)
     carry_schedule(conversion, "train.lr_scheduler", take("train.lr_scheduler", name, "constant"), warmup, None)
@@ -217,6 +240,8 @@ def _previews(conversion: Conversion) -> None:
     entries, prompts = take("sample.samples", list) or take("sample.prompts", list, []), []
     for index, entry in enumerate(entries):
         line = parse_prompt(_under_kohyas_names(entry), f"{conversion.path} prompt {index + 1}")
+        if "data.trigger" not in conversion.job:  # ai-toolkit then puts nothing in its place.
+            line = line._replace(text=line.text.replace("[trigger]", "").strip())
         if line.seed is None and seed is not None and seed >= 0:
             line = line._replace(seed=seed + index * walks)
         conversion.remarks.update({f"sample.prompts: {option}": "" for option in line.unused})

@@ -67,13 +67,20 @@ _OF_SD = {
     "max_token_length": ("model.max_tokens", lambda value: whole(value) > 77 and whole(value)),
 }
 _NEEDLESS = (
-    *("cache_*", "vae_batch_size", "vae_chunk_size", "skip_cache_check", "caption_extension", "caption_extention"),
+    *("cache_*", "vae_batch_size", "vae_chunk_size", "skip_cache_check"),
     *("xformers", "sdpa", "mem_eff_attn", "flash_attn", "flash3", "sage_attn", "split_attn", "attn_mode", "dynamo_*"),
     *("mixed_precision", "full_bf16", "full_fp16", "no_half_vae", "lowram", "highvram", "compile*", "cuda_*"),
     *("max_data_loader_n_workers", "persistent_data_loader_workers", "num_cpu_threads_per_process", "ddp_*"),
     *("save_model_as", "save_precision", "save_state*", "save_last_n_epochs_state", "save_last_n_steps_state"),
     *("logging_dir", "log_*", "console_log_*", "v2", "sdxl", "sample_at_first", "fp8_scaled", "fp8_llm", "fp8_vl"),
-    *("fp8_text_encoder", "disable_mmap*", "use_pinned_memory_for_block_swap", "dim_from_weights", "config_file"),
+    *(
+        "fp8_text_encoder",
+        "disable_mmap*",
+        "use_pinned_memory_for_block_swap",
+        "dim_from_weights",
+        "config_file",
+        "epoch",
+    ),
 )
 _IDLE = {
     **{"loss_type": "l2", "prior_loss_weight": 1, "lr_scheduler_power": 1, "weighting_scheme": "none"},
@@ -156,16 +163,14 @@ def _data(conversion: Conversion) -> None:
     if dataset := conversion.take("dataset_config"):
         conversion.put("data.root", dataset)
         conversion.ignore(["train_data_dir", "reg_data_dir", "in_json"])
-        # In those scripts the dataset file wins, and here the job would.
-        stated = (
-            stated_keys(Path(dataset)) if Path(dataset).is_file() else {"resolution", "batch_size", "enable_bucket"}
-        )
-        conversion.ignore(key.replace("batch_size", "train_batch_size") for key in stated)
+        _leave_to_dataset_file(conversion, Path(dataset))
     elif folder := conversion.take("train_data_dir"):
         conversion.put("data.root", folder)
     else:
         conversion.put("required", ["data.root"])
         conversion.remarks["train_data_dir"] = "it is absent, so give data.root"
+    if conversion.take("caption_extension", name, "txt").lstrip(".") not in ("txt", "caption"):
+        conversion.remarks["caption_extension"] = "only .txt and .caption are read, unless a dataset file names another"
     buckets = conversion.take("enable_bucket", flag, None if dataset else False)
     if sides := conversion.take("resolution", _sides):
         if sides[0] != sides[-1] and not buckets:
@@ -178,6 +183,17 @@ def _data(conversion: Conversion) -> None:
     if not dataset:
         conversion.source.setdefault("train_batch_size", 1)
     conversion.carry(_OF_THE_DATASET)
+
+
+def _leave_to_dataset_file(conversion: Conversion, path: Path) -> None:
+    """Keeps out of the job what the dataset file states. In those scripts that file wins, and here the job would."""
+    subsets = stated_keys(path) if path.is_file() else [{"resolution", "batch_size", "enable_bucket"}]
+    for key in set.union(*subsets):
+        option = "train_batch_size" if key == "batch_size" else key
+        if all(key in subset for subset in subsets):
+            conversion.ignore([option])
+        elif conversion.source.pop(option, None):
+            conversion.remarks[option] = f"some subsets of {path.name} set it, so add it to that file's [general]"
 
 
 def _sides(value: Any) -> list[int]:
@@ -247,6 +263,8 @@ def _optimization(conversion: Conversion) -> None:
     if kind == "adafactor":
         arguments.setdefault("relative_step", True)
     general = take("learning_rate", number)
+    if conversion.source.get("unet_lr") == 0:
+        conversion.remarks["unet_lr"] = "the UNet is always trained, so it gets the general learning rate"
     if carry_optimizer(
         conversion, "optimizer_type", kind, take("unet_lr", number) or general, arguments, "optimizer_args"
     ):
@@ -256,6 +274,7 @@ def _optimization(conversion: Conversion) -> None:
             conversion.put("model.text_encoder_lr", take("text_encoder_lr", number) or None)
     epochs, steps = take("max_train_epochs", whole), take("max_train_steps", whole)
     conversion.put("trainer.max_epochs" if epochs else "trainer.max_steps", epochs or steps or 1600)
+    steps = None if epochs else steps
     warmup, schedule = take("lr_warmup_steps", number, 0), take("lr_scheduler", name, "constant")
     if 0 < warmup < 1 and not steps:
         conversion.remarks["lr_warmup_steps"] = "it is a share of a length that is not known; set schedule.warmup_steps"

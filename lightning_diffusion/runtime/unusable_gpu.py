@@ -11,9 +11,7 @@ import torch
 
 from lightning_diffusion.errors import UserError, first_line
 
-_INSTALL = (
-    "This installs a torch that suits the driver: uv pip install --reinstall --torch-backend=auto torch torchvision"
-)
+_INSTALL = "This installs one that suits it: uv pip install --reinstall --torch-backend=auto torch torchvision"
 _OR_THE_CPU = "To run on the CPU instead, which is far slower, add trainer.accelerator=cpu."
 
 
@@ -54,12 +52,19 @@ def _unseen(name: str) -> str:
 
 
 def _lacking_kernels() -> str | None:
-    built = [int(match[1]) for name in torch.cuda.get_arch_list() if (match := re.match(r"sm_(\d+)", name))]
-    capabilities = [torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())]
-    major, minor = max(capabilities)
-    if not built or 10 * major + minor >= min(built):
+    """Says so if no GPU has kernels: those of its own generation, or older ones that the driver can compile."""
+    kernels = [
+        (kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    ]
+    gpus = [
+        10 * major + minor for major, minor in map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    ]
+    if not kernels or any(
+        built <= gpu and (kind == "compute" or built // 10 == gpu // 10) for kind, built in kernels for gpu in gpus
+    ):
         return None
+    backend = "cu126" if gpus[0] < min(built for _, built in kernels) else "auto"
     return (
-        f"The {torch.cuda.get_device_name(0)} is sm_{major}{minor}, and this torch's kernels start at sm_{min(built)}. "
-        "Install a torch for CUDA 12.6: uv pip install --reinstall --torch-backend=cu126 torch torchvision"
+        f"The {torch.cuda.get_device_name(0)} is sm_{gpus[0]}, for which this torch has no kernels.\n"
+        f"{_INSTALL.replace('auto', backend)}"
     )

@@ -23,6 +23,8 @@ def description_of(module: Any, settings: Mapping[str, Any] | None = None, **fur
     """Returns the metadata from which the verbs can build the model again."""
     config = module.run.config_of(module).with_section("model", settings or {}).plain()
     published = publishable(config, module.exported_data_keys, module.run.export.captions)
+    if "layout" in further and not module.run.export.captions:  # This is the file that people share.
+        published["sample"].pop("negative_prompt", None)
     return description(published, module.run.contents, **further)
 
 

@@ -110,6 +110,17 @@ def test_a_prompt_draws_four_pictures_and_keeps_the_last_prompts(captioned, tiny
     assert found == sorted([*names, *(f"earlier/sks dog_ red_/{name}" for name in names)])
     command("evaluate", f"images={out}", f"reference={captioned}", *tiny_dinov2, f"out={tmp_path / 'a.json'}")
     assert json.loads((tmp_path / "a.json").read_text())["count"] == 4
+    for prompt in ("a dog", "a cat"):
+        command("sample", f"checkpoint={run}", "lora_scale=0,1", f"prompt={prompt}", f"out={tmp_path / 'compared'}")
+    assert len(list(tmp_path.glob("compared/strength-*/earlier/a dog/000000.png"))) == 2
+    twice, scores = f"checkpoint={run},{next(run.glob('loras/*'))}", tmp_path / "b.json"
+    command(
+        "evaluate", twice, "prompt=a dog, red", "seeds=0,1", f"reference={captioned}", *tiny_dinov2, f"out={scores}"
+    )
+    assert [row["sampling"]["prompt"] for row in json.loads(scores.read_text())] == ["a dog, red"] * 2
+    assert "Type the word" in refusal(
+        command, "sample", f"checkpoint={next(run.glob('loras/*'))}", "prompt=[trigger]", f"out={out}"
+    )
 
 
 def test_saving_and_previews_by_epoch(captioned, tmp_path):
@@ -137,6 +148,8 @@ def test_cosine_restarts_are_transformers(tmp_path):
 def test_an_optimizer_gets_its_learning_rate_and_resumes_exactly(name, rate, tmp_path):
     assert configuration("experiment=sdxl_lora", f"optimizer={name}")["optimizer"]["lr"] == rate
     assert configuration("experiment=sdxl_lora", f"optimizer={name}", "optimizer.lr=0.5")["optimizer"]["lr"] == 0.5
+    both = ["experiment=sdxl_lora", "optimizer=prodigy", "model.text_encoder_lr=0.5", "data.root=pics"]
+    assert "one step size" in refusal(command, "train", *both)
     keys = [f"optimizer={name}", "schedule.shape=constant"]
     whole = train(tmp_path / "whole", *keys)
     train(tmp_path / "parts", *keys, "trainer.max_steps=3")

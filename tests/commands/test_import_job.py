@@ -51,7 +51,7 @@ config:
       network: {type: lokr, linear: 16, lokr_factor: 4}
       datasets:
         - {folder_path: pics, resolution: [32, 64], caption_dropout_rate: 0.05, num_repeats: 2}
-        - {folder_path: 'class "x"', resolution: [32, 64], is_reg: true, control_path: other}
+        - {folder_path: "class 'x'", resolution: [32, 64], is_reg: true, control_path: other}
       train: {batch_size: 2, steps: 2, optimizer: adamw, lr: 2e-4, ema_config: {use_ema: true, ema_decay: 0.9}}
       model: {name_or_path: miniature, arch: "flux2_klein_4b", quantize: true}
       sample:
@@ -108,15 +108,21 @@ def test_musubi_tuners_file_leaves_the_dataset_file_in_charge(convert, tmp_path)
         "int8",
     ]
     assert [key for key in job if key.startswith("data.")] == ["data.root"]
+    with (tmp_path / "data.toml").open("a") as file:
+        file.write("\n[[datasets]]\nimage_directory = 'pics'")
+    convert("a.toml", "\n".join([*lines, "caption_extension = '.tags'"]))
+    assert all(
+        f"#   {key}: " in (tmp_path / "job.yaml").read_text() for key in ("train_batch_size", "caption_extension")
+    )
 
 
 @pytest.mark.slow
 def test_an_ai_toolkit_file_with_two_datasets_trains(convert, tmp_path, capsys):
-    shutil.copytree("pics", 'class "x"')
+    shutil.copytree("pics", "class 'x'/inner")
     convert("a.yaml", AI_TOOLKIT)
     assert "carried over:\n  datasets[1].control_path\nThese" in capsys.readouterr().err
     command("train", "job.yaml")
-    saved = checkpoint(tmp_path / "output" / "dog")
+    saved = checkpoint(tmp_path / "runs" / "dog")
     config = saved["config"]
     assert "12 class pictures" in saved["identity"]["data.root"]
     assert (config["optimizer"]["lr"], config["callbacks"]["ema"]["decay"], config["model"]["quantize"]) == (

@@ -1,5 +1,7 @@
 """The adapter files that fine-tuning writes, and those of other trainers that it reads."""
 
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -128,7 +130,13 @@ def test_what_comes_with_a_lora_is_left_out_only_if_its_weights_stay_right(tmp_p
     ("recipe", "adapter"), [("flow_finetune", "lora"), ("flow_finetune", "dora"), ("sd_finetune", "lora")]
 )
 def test_each_save_writes_the_default_export(recipe, adapter, captioned, tmp_path):
-    keys = [f"model.adapter={adapter}", "data.resolution=32", "save_every=2", "keep_checkpoints=1"]
+    keys = [
+        f"model.adapter={adapter}",
+        "data.resolution=32",
+        "save_every=2",
+        "keep_checkpoints=1",
+        "sample.negative_prompt=digit 7",
+    ]
     run = train_text(recipe, tmp_path / "my dog", captioned, *keys)
     first, last = sorted((run / "loras").iterdir())
     assert (first.name, last.name) == ("my dog-00000002.safetensors", "my dog-00000004.safetensors")
@@ -139,6 +147,10 @@ def test_each_save_writes_the_default_export(recipe, adapter, captioned, tmp_pat
     last.unlink()  # as if the run had been killed between the two files
     train_text(recipe, run, captioned, *keys)
     torch.testing.assert_close(load_file(last), load_file(tmp_path / "usual.safetensors"), rtol=0, atol=0)
+    earlier = last.read_bytes()
+    shutil.rmtree(run / "checkpoints")
+    train_text(recipe, run, captioned, *keys, "seed=1")
+    assert (run / "attempt-1" / "loras" / last.name).read_bytes() == earlier != last.read_bytes()
 
 
 @pytest.mark.slow

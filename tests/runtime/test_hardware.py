@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -57,9 +58,10 @@ def test_a_gpu_that_torch_cannot_use_is_refused_unless_the_cpu_is_asked_for(tmp_
     assert len(series(train(tmp_path / "run", "trainer.accelerator=auto", "trainer.max_steps=2"))) == 2
 
 
-def test_a_gpu_older_than_torchs_kernels_is_refused(monkeypatch):
-    answers = {"is_available": True, "device_count": 1, "get_device_capability": (6, 1), "get_device_name": "GTX 1080"}
-    for name, answer in {**answers, "get_arch_list": ["sm_75", "sm_120", "compute_120"]}.items():
+@pytest.mark.parametrize(("capability", "backend"), [((6, 1), "cu126"), ((12, 0), "auto"), ((8, 9), None)])
+def test_a_gpu_older_or_newer_than_torchs_kernels_is_refused(capability, backend, monkeypatch):
+    answers = {"is_available": True, "device_count": 1, "get_device_capability": capability, "get_device_name": "GPU"}
+    for name, answer in {**answers, "get_arch_list": ["sm_75", "sm_86", "sm_90"]}.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    with pytest.raises(UserError, match="GTX 1080 is sm_61, and this torch's kernels start at sm_75"):
+    with pytest.raises(UserError, match=f"(?s)no kernels.*backend={backend}") if backend else nullcontext():
         refuse_unusable_gpu()

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -22,6 +23,8 @@ from lightning_diffusion.data.twins import ExampleHashes, perceptual_hash
 from lightning_diffusion.errors import UserError
 
 log = logging.getLogger(__name__)
+
+_MAY_HOLD_CAPTIONS = re.compile(r"(?i)\.(tags?|cap\w*|te?xt|prompt|wd14|jsonl|csv)$|captions?\.json$")
 
 
 @dataclass(slots=True)
@@ -83,6 +86,7 @@ class RecordCheck:
     threads: int | None = None
     advice: Callable[[], str] = str  # returns advice on missing captions
     augmentation: Augmentation = field(default_factory=Augmentation)  # of the records that belong to no subset
+    unread: Callable[[], list[str]] = list  # returns the files beside the images that were not read
 
     def items(self, records: Sequence[Record], origin: object, part: str) -> list[Item]:
         """Turns records into items. Decodes each new or changed image once, and reports all problems together."""
@@ -93,7 +97,7 @@ class RecordCheck:
         )
         default = () if self.tolerance.default_caption is None else (self.tolerance.default_caption,)
         usual_bucket, own_bucket = cache(self.framing.bucket), cache(BucketSpec.bucket)
-        items, unreadable, uncaptioned = [], [], []
+        items, unreadable, uncaptioned, bare = [], [], [], []
         for record in records:
             picture, own = record.picture, record.transform
             (stamp, finding), mask = next(results), next(results)[1] if record.mask else b""
@@ -103,7 +107,9 @@ class RecordCheck:
             size, content, perceptual = _parsed(finding)
             if mask and (misfit := _misfit(record, size, _parsed(mask)[0])):
                 unreadable.append(misfit)
-            elif captions := (own.augmentation if own else self.augmentation).prepared(record.captions or default):
+            elif captions := self._captions(record, default):
+                if not (record.captions or default):
+                    bare.append(picture.name)
                 bucket = own_bucket(own.framing, size) if own else usual_bucket(size)
                 item = Item(
                     picture.name, content, size, bucket, captions, record.repeats, picture, stamp, perceptual, own
@@ -114,8 +120,22 @@ class RecordCheck:
             else:
                 uncaptioned.append(picture.name)
         self._report(unreadable, uncaptioned, bool(items))
+        if bare and (unread := [name for name in self.unread() if _MAY_HOLD_CAPTIONS.search(name)]):
+            raise UserError(
+                f"{len(bare):,} images have no caption, and these files were not read: {fault_list(unread)}. A caption "
+                'is sought in a.txt or a.caption. To train on the trigger alone, add "data.default_caption=[trigger]".'
+            )
+        if bare:
+            log.info("%s images have no caption, and get the trigger word alone.", f"{len(bare):,}")
         items.sort(key=attrgetter("content", "captions", "repeats", "extras"))
         return self.history.complete(part, items, _row, partial(_restored, records))
+
+    def _captions(self, record: Record, default: tuple[str, ...]) -> tuple[str, ...]:
+        if not (record.captions or default) and self.tolerance.skip_uncaptioned:
+            return ()
+        return (record.transform.augmentation if record.transform else self.augmentation).prepared(
+            record.captions or default
+        )
 
     def _report(self, unreadable: Sequence[str], uncaptioned: Sequence[str], any_left: bool) -> None:
         tolerance, errors = self.tolerance, []

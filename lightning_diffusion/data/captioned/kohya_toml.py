@@ -100,9 +100,9 @@ def read_subsets(path: Path, encoding: str | None = None) -> list[Subset]:
     return [_subset(table, path) for table in tables]
 
 
-def stated_keys(path: Path) -> set[str]:
-    """Returns the keys that any table of a dataset file has."""
-    return {key for table in _merged_tables(_content(path, None), path) for key in table}
+def stated_keys(path: Path) -> list[set[str]]:
+    """Returns the keys that a dataset file gives each of its subsets."""
+    return list(map(set, _merged_tables(_content(path, None), path)))
 
 
 def _is_idle(key: str, value: Any) -> bool:

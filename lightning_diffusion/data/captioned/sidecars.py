@@ -113,17 +113,21 @@ def _matched_ignoring_case(
     ]
 
 
-def what_was_sought(root: Path) -> str:
-    """Returns advice for images without captions: where captions are sought, and unread files that may hold them."""
+def unread_files(root: Path) -> list[str]:
+    """Returns the files that are named like an image or like a table of captions, and that are not read."""
     names = list(names_under(root))
     pictures = set(with_suffix_in(names, IMAGE_SUFFIXES))
     stems, known = set(map(without_suffix, pictures)), pictures.union(with_suffix_in(names, [*ENDINGS, ".npz"]))
-    unread = [
+    return [
         name
         for name in names
         if name not in known and (without_suffix(name) in stems or re.search("(?i)meta|caption", file_name(name)))
     ]
+
+
+def what_was_sought(root: Path) -> str:
+    """Returns advice for images without captions: where captions are sought, and unread files that may hold them."""
     advice = "The caption of a.png is sought in a.txt or a.caption, or in a metadata.jsonl, .csv or .parquet. "
-    if unread:
+    if unread := unread_files(root):
         advice += f"These files were not read: {fault_list(unread)}. "
     return advice

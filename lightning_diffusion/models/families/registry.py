@@ -53,8 +53,6 @@ def _transformer_file(path: Path) -> Path | None:
     """Returns the file that `path` is, or the first in a transformer's folder that is no whole pipeline."""
     if path.is_file():
         return path
-    if path.suffix.lower() in (".safetensors", ".gguf") and not path.exists():
-        raise UserError(f"{KEY}={path} does not exist.")
     has_config = any((path / inner / "config.json").is_file() for inner in ("transformer", ""))
     if has_config and not (path / "model_index.json").is_file():
         return read_first(weight_files, str(path), KEY, ["transformer", None])[0][0]

@@ -40,7 +40,7 @@ from lightning_diffusion.data.captioned.folder import SIDECARS
 from lightning_diffusion.data.captioned.items import Item, RecordCheck, SkipPolicy, hashes_of
 from lightning_diffusion.data.captioned.prompt_file import as_prompt_lines, read_prompts, report_unused
 from lightning_diffusion.data.captioned.records import CaptionLines, ReaderOptions
-from lightning_diffusion.data.captioned.sidecars import what_was_sought
+from lightning_diffusion.data.captioned.sidecars import unread_files, what_was_sought
 from lightning_diffusion.data.captioned.source import CaptionedSource, updated
 from lightning_diffusion.data.captioned.square_crops import SquareCrops
 from lightning_diffusion.data.history import History
@@ -239,8 +239,9 @@ class CaptionedData(DiffusionData):
         self.layout = found.layout
         if not found.train:
             raise UserError(f"data.root={self.root} has no training pictures.")
-        advice = partial(what_was_sought, self.root) if self.root and found.layout == SIDECARS else str
-        check = RecordCheck(self.framing, self.tolerance, self.history, self.threads, advice, self.augmentation)
+        check = RecordCheck(self.framing, self.tolerance, self.history, self.threads, augmentation=self.augmentation)
+        if self.root and found.layout == SIDECARS:
+            check = replace(check, advice=partial(what_was_sought, self.root), unread=partial(unread_files, self.root))
         return check.items(found.train, self.origin, "train"), check.items(found.val, self.origin, "val")
 
     def held_out(self, count: int, hashes: Callable[[], ExampleHashes]) -> tuple[Sequence[int], Sequence[int]]:

@@ -236,6 +236,8 @@ class TextToImageModule(DiffusionModule):
             return
         worded = [one for one in samplings if not getattr(one, "embeddings", None)]
         for text in filter(None, dict.fromkeys(text for sampling in worded for text in sampling.texts)):
+            if "[trigger]" in text and not self.run.config.data:
+                raise UserError("This file does not hold its trigger word. Type the word in the place of [trigger].")
             tokenizer, limit = self.text.token_limit()
             if limit and count_tokens(tokenizer, text) > limit:
                 log.warning("This prompt is cut at %s tokens: %s", limit, shorten(text, 80))

@@ -94,3 +94,14 @@ def test_a_portrait_size_without_buckets_is_every_images_and_the_previews(tmp_pa
         assert data.sample_settings({}).items() >= {"width": 32, "height": 64}.items()
     with pytest.raises(UserError, match="32×64 must be multiples of 64"):
         FlowFinetuneData(root, fixed_size=(32, 64), resolution=64).check_buckets(64)
+
+
+def test_the_trigger_does_not_hide_unread_captions_or_overrule_skipping(tmp_path):
+    root = pictures(tmp_path / "own", "a dog", None)
+    assert captions_of(SDFinetuneData(root, trigger="ohwx", skip_uncaptioned=True)) == [("ohwx, a dog",)]
+    (root / "1.xmp").touch()
+    assert captions_of(SDFinetuneData(root, trigger="ohwx"))[1] == ("ohwx",)
+    (root / "1.tags").write_text("red")
+    with pytest.raises(UserError, match=r"not read: .*1\.tags"):
+        captions_of(SDFinetuneData(root, trigger="ohwx"))
+    assert captions_of(SDFinetuneData(root, trigger="ohwx", default_caption="[trigger]"))[1] == ("ohwx",)

@@ -201,7 +201,11 @@ def test_the_forms_in_which_bases_circulate_give_the_pipelines_loss(captioned, t
         assert losses(name, f"model.pretrained={path}", f"model.base_pipeline={folder_of('zimage')}") == wanted
     file = saved({**whole, **stray}, without_weights("zimage", tmp_path / "all") / "in_one.safetensors")
     assert losses("all", f"model.pretrained={file}") == wanted
-    assert checkpoint(tmp_path / "all" / "run")["config"]["model"]["text_encoder"] == str(file)
+    moved = file.parent.rename(tmp_path / "moved") / file.name
+    (tmp_path / "all").mkdir()
+    (moved.parent / "run").rename(tmp_path / "all" / "run")
+    assert len(losses("all", f"model.pretrained={moved}", "trainer.max_steps=2")) == 2
+    assert checkpoint(tmp_path / "all" / "run")["config"]["model"]["text_encoder"] == "bundled"
 
 
 def test_a_wrong_file_is_refused_before_anything_is_encoded(captioned, tmp_path, monkeypatch):
@@ -223,6 +227,7 @@ def test_a_wrong_file_is_refused_before_anything_is_encoded(captioned, tmp_path,
             "c-00002-of-00002.safetensors is not",
         ),
         ([f"model.pretrained={cut}"], "cut short"),
+        ([good, "model.text_encoder=typo.safetensors"], "typo.safetensors does not exist"),
         ([f"model.pretrained={tmp_path / 'text.gguf'}"], "not a GGUF file"),
         ([good, f"model.text_encoder={saved(vae, tmp_path / 'd.safetensors')}"], "embed_tokens.weight is missing"),
         ([good, f"model.autoencoder={saved(text, tmp_path / 'e.safetensors')}"], "is not an autoencoder like"),

@@ -30,6 +30,8 @@ from lightning_diffusion.training.importing import ForeignWeights, ImportedModel
 
 log = logging.getLogger(__name__)
 
+_BUNDLED = "bundled"  # stands for model.pretrained, wherever that file moves
+
 
 class _Defaults(fine_tuning.FineTuningDefaults):
     def for_full_size(self, model: Section) -> list[str]:
@@ -46,9 +48,9 @@ class _Defaults(fine_tuning.FineTuningDefaults):
             settings["quantize"] = "int8"  # In bf16 it would take twice the memory that its user expects.
         if not model.get("base_pipeline"):
             if has_part(path, "text_encoder", "embed_tokens"):
-                settings["text_encoder"] = str(path)
+                settings["text_encoder"] = _BUNDLED
             if has_part(path, "vae", "encoder."):
-                settings["autoencoder"] = str(path)
+                settings["autoencoder"] = _BUNDLED
         return settings
 
 
@@ -60,8 +62,8 @@ class FlowFinetuneModule(TextToImageModule):
         family: `flux2`, `zimage`, `krea2` or `qwen21`. It chooses the miniature, and is detected from any other base.
         base_pipeline: A Hub id or folder with what a single file lacks; by default the published one.
         distilled: Whether the base samples in a few unguided steps; by default its pipeline or its name tells.
-        text_encoder: A file, folder or Hub id that replaces the pipeline's text encoder.
-        autoencoder: A Hub id, folder or file that replaces the pipeline's VAE.
+        text_encoder: A file, folder or Hub id that replaces the pipeline's; `bundled` is an all-in-one file's own.
+        autoencoder: The same for the VAE.
         adapter: `lora`, `dora` or `lokr`; `none` trains every weight of the transformer.
         rank: The adapter's rank. Its weight update is (alpha/rank)·B·A.
         alpha: The adapter's alpha; by default its rank.
@@ -115,6 +117,7 @@ class FlowFinetuneModule(TextToImageModule):
         self.save_hyperparameters(logger=False)
         refuse_without_adapter(self.hparams.adapter, quantize, swap_blocks)
         self.family, self.adapter = open_family(pretrained, family, base_pipeline), fine_tuning.adapter_of(self.hparams)
+        text_encoder, autoencoder = (pretrained if name == _BUNDLED else name for name in (text_encoder, autoencoder))
         self.family.distilled, self.family.own_text_encoder = distilled, text_encoder
         self.hparams.update(family=self.family.key, resolution=resolution or self.family.resolution)
         self.objective = ShiftedFlow(self.family, mu)
