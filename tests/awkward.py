@@ -66,3 +66,21 @@ def small_sets(root):
     start = "[[datasets]]\nresolution = 16\n[[datasets.subsets]]\n"
     (root / "plain.toml").write_text(f"{start}image_dir = 'twenty'\nnum_repeats = 2\nflip_aug = true")
     (root / "alpha.toml").write_text(f"{start}image_dir = 'faded'\nclass_tokens = 'dog'\nalpha_mask = true")
+
+
+def texture(seed, size, detail=6):
+    """A smooth random picture, with `detail` blobs along each side."""
+    coarse = np.random.default_rng(seed).integers(30, 226, (detail, detail, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+def editing_pairs(root, count=12):
+    """The folders `before` and `after`. An instruction says whether the result is inverted."""
+    for folder in ("before", "after"):
+        (root / folder).mkdir(parents=True)
+    for number in range(count):
+        source = texture(100 + number, (48, 48), detail=3)
+        source.save(root / "before" / f"{number}.png")
+        source.point(lambda value: 255 - value if number % 2 else value // 2).save(root / "after" / f"{number}.png")  # noqa: B023
+        (root / "after" / f"{number}.txt").write_text("white" if number % 2 else "black")
+    return root

@@ -1,7 +1,7 @@
 # @package _global_
 # It has only what differs from the classes' own defaults. `train recipe=flow_finetune --help` lists every key.
 recipe: flow_finetune
-path_keys: [base_pipeline, mask_root, pretrained, prior_root, text_encoder]
+path_keys: [base_pipeline, mask_root, pretrained, prior_root, reference_root, text_encoder]
 text_keys: [trigger, keep_tokens_separator, default_caption, caption_column, image_column, class_prompt]
 eval_every: 500
 save_every: 500

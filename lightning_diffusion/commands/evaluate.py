@@ -2,10 +2,11 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -144,23 +145,20 @@ def _model(checkpoint: Path, request: EvaluateConfig, runtime: InferenceDevice) 
     for key, path in (("out", request.out), ("save_statistics", request.save_statistics)):
         if path:
             refuse_inside_data(path, key, module.run.config)
-    seeds = parse_seeds(module.evaluation_seeds if request.seeds is None else request.seeds)
     sampling = sampling_options(module, request.options, "evaluate")
-    module.prepare_sampling([sampling], runtime.device)
+    measure = _own_scores(module, request, sampling, runtime.device)
+    usual_seeds = "0" if measure and isinstance(module, ImageGenerator) else module.evaluation_seeds
+    named_seeds = usual_seeds if request.seeds is None else request.seeds
+    seeds = parse_seeds(named_seeds)
     runtime.place(module)
     details = {"checkpoint": str(checkpoint), "step": module.progress.step, "sampling": asdict(sampling)}
     details |= module.run.choices
-    details |= {
-        "seeds": str(module.evaluation_seeds if request.seeds is None else request.seeds),
-        "sampling_precision": runtime.precision.precision,
-    }
-    if not isinstance(module, ImageGenerator):
+    details |= {"seeds": str(named_seeds), "sampling_precision": runtime.precision.precision}
+    if measure:
         if request.save_statistics or request.data.resolution:
-            raise UserError("save_statistics and data.resolution apply only to recipes that make pictures.")
-        if request.data.skip_unreadable:
-            module.run.config = module.run.config.with_section("data", {"skip_unreadable": True})
-        reference = str(request.reference or "the held-out data")
-        return {**module.measure(request.reference, sampling, seeds), **details, "reference": reference}
+            raise UserError("save_statistics and data.resolution apply only to a Fréchet distance between pictures.")
+        return {**measure(seeds), **details, "reference": str(request.reference or "the held-out data")}
+    assert isinstance(module, ImageGenerator)
     module.run.config = module.run.config.with_section("sample", request.options)  # They may change the images' size.
     side = module.picture_side()
     if request.data.resolution not in (None, side):
@@ -174,6 +172,18 @@ def _model(checkpoint: Path, request: EvaluateConfig, runtime: InferenceDevice) 
         module.sample_batch_size(sampling),
     )
     return _scores(subject, request, runtime)
+
+
+def _own_scores(
+    module: DiffusionModule, request: EvaluateConfig, sampling: Any, device: torch.device
+) -> Callable[[Sequence[int]], dict[str, Any]] | None:
+    """Prepares sampling. Returns the function of the seeds that scores the model, unless a Fréchet distance does."""
+    if request.data.skip_unreadable:
+        module.run.config = module.run.config.with_section("data", {"skip_unreadable": True})
+    if hasattr(module, "own_scores") and (own := cast(Any, module).own_scores(request.reference, sampling, device)):
+        return own
+    module.prepare_sampling([sampling], device)
+    return None if isinstance(module, ImageGenerator) else partial(module.measure, request.reference, sampling)
 
 
 def _training_data(module: DiffusionModule, side: int, skip_unreadable: bool) -> LabelledDataset:

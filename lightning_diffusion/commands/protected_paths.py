@@ -14,8 +14,9 @@ from lightning_diffusion.files.atomic import refuse_inside
 def _paths_in(config: TrainConfig, section: str) -> Iterator[tuple[str, Path]]:
     keys = key_kinds().paths | set(config.path_keys)
     for key, value in getattr(config, section).items():
-        if key in keys and isinstance(value, str | Path):
-            yield f"{section}.{key}", Path(value)
+        for entry in value if isinstance(value, list) else [value]:
+            if key in keys and isinstance(entry, str | Path):
+                yield f"{section}.{key}", Path(entry)
 
 
 def refuse_inside_data(path: Path, key: str, config: TrainConfig) -> None:
@@ -27,7 +28,10 @@ def refuse_inside_data(path: Path, key: str, config: TrainConfig) -> None:
         with suppress(UserError):  # A finished run's dataset file may be gone.
             subsets = read_subsets(Path(data.root), data.get("encoding"))
     for subset in subsets:
-        refuse_inside(path, key, subset.folder, "the dataset file's image_dir")
+        if not subset.listing or subset.folder != subset.listing.parent:  # A list of images may lie anywhere.
+            refuse_inside(path, key, subset.folder, "the dataset file's image_dir")
+        if subset.reference_folder:
+            refuse_inside(path, key, subset.reference_folder, "the dataset file's control_directory")
         if subset.mask_folder:
             refuse_inside(path, key, subset.mask_folder, "the dataset file's conditioning_data_dir")
 

@@ -104,6 +104,8 @@ def _make_paths_absolute(values: Config) -> None:
             # What is not on the disk may be the id of something on the Hub.
             if isinstance(section[key], str) and (section is values or Path(section[key]).exists()):
                 section[key] = str(Path(section[key]).absolute())
+            elif isinstance(section[key], list) and key != "prompts":
+                section[key] = [str(Path(str(entry)).expanduser().absolute()) for entry in section[key]]
 
 
 def _add_suitable_defaults(values: Config, origin: Origin) -> None:

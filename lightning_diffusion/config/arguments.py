@@ -37,6 +37,8 @@ def key_kinds() -> KeyKinds:
     return kinds
 
 
+_PATH_LISTS = ("reference", "reference_root")  # the keys that take a path, or a list of them
+
 _OVERRIDE = re.compile(r"(?P<prefix>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)(?:=(?P<value>.*))?", re.DOTALL)
 
 _ENTRY = re.compile(
@@ -60,10 +62,13 @@ def to_overrides(words: Iterable[str], open_keys: Sequence[str] = (), *, sweep: 
             raise UserError(f"Cannot read {word!r}. Arguments look like key=value; quote a value that has spaces.")
         prefix, key, value = match.group("prefix", "key", "value")
         if prefix != "~":
-            is_list = key.endswith("prompts") and value.startswith("[") and value.endswith("]")  # or else a file
+            is_list = value.startswith("[") and value.endswith("]")
             is_text = any(key.rpartition(".")[2] in keys for keys in kinds)
-            if is_list:
+            if is_list and key.endswith("prompts"):  # Any other value names a file of them.
                 value = f"[{_protect_entries(value[1:-1])}]"
+            elif is_list and key.endswith(_PATH_LISTS) and not os.path.lexists(value):
+                paths = (_entry_text(entry) for entry in _ENTRY.finditer(value[1:-1]))
+                value = f"[{','.join(_protect(key, path, kinds) for path in paths)}]"
             elif is_text and sweep and "," in value:
                 value = _protect_entries(value)
             elif is_text:
@@ -79,10 +84,13 @@ def _protect_entries(entries: str) -> str:
     """Keeps `${...}` as text in each of some comma-separated values, which may be in Hydra's quotes."""
 
     def protected(entry: re.Match[str]) -> str:
-        text = entry["quoted"].replace(f"\\{entry['quote']}", entry["quote"]) if entry["quote"] else entry[0].strip()
-        return as_text(text) if "${" in text else entry[0]
+        return as_text(text) if "${" in (text := _entry_text(entry)) else entry[0]
 
     return _ENTRY.sub(protected, entries)
+
+
+def _entry_text(entry: re.Match[str]) -> str:
+    return entry["quoted"].replace(f"\\{entry['quote']}", entry["quote"]) if entry["quote"] else entry[0].strip()
 
 
 def as_typed(word: str) -> str:

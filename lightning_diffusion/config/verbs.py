@@ -101,7 +101,7 @@ class SampleConfig(SamplingKeys):
     mesh: Annotated[Any, SAMPLING] = None
     """For UltraTex, the mesh to paint."""
     reference: Annotated[Any, SAMPLING] = None
-    """For UltraTex, an image of how the mesh should look."""
+    """The image to edit, or several as in `[a.png,b.png]`; for UltraTex, an image of how the mesh should look."""
     audio: Annotated[Any, SAMPLING] = None
     """For OsuFusion, the song."""
 

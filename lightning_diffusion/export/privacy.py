@@ -23,10 +23,19 @@ def publishable(config: Mapping[str, Any], data_keys: Collection[str], captions:
     """Returns the part of a run's configuration that an export holds. `captions` keeps its preview prompts."""
     texts = {"prompts", *key_kinds().free_text, *(config.get("free_text_keys") or ())} - {"negative_prompt"}
     sample = {key: value for key, value in (config.get("sample") or {}).items() if captions or key not in texts}
+    if "prompts" in sample:  # A prompt's references are local files.
+        lines = sample["prompts"]
+        sample["prompts"] = [_without(line, "reference") if isinstance(line, Mapping) else line for line in lines]
+    if isinstance(sample.get("reference"), list):
+        del sample["reference"]
     kept = {**{key: config[key] for key in ("recipe", "model") if key in config}, "sample": sample}
     if data := {key: value for key, value in config.get("data", {}).items() if key in data_keys}:
         kept["data"] = data
     return map_leaves(_token_if_local, kept)
+
+
+def _without(values: Mapping[str, Any], left_out: str) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key != left_out}
 
 
 def _token_if_local(value: Any, name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,19 @@ def make_grid(pixels: Tensor) -> Tensor:
     zoom = max(1, 48 // max(pixels.shape[-2:]))
     pixels = pixels.cpu().repeat_interleave(zoom, 2).repeat_interleave(zoom, 3)
     return utils.make_grid(pixels, nrow=math.ceil(math.sqrt(len(pixels))), padding=2 * zoom, pad_value=64)
+
+
+def make_table(rows: Sequence[Sequence[Tensor]]) -> Tensor:
+    """Tiles rows of (C, H, W) images of any sizes. The rows end in the same column, and each image keeps its size."""
+    from torchvision import utils
+
+    height, width = (max(image.shape[axis] for row in rows for image in row) for axis in (1, 2))
+    columns = max(map(len, rows))
+    cells = torch.full((len(rows), columns, 3, height, width), 64, dtype=torch.uint8)
+    for own, row in zip(cells, rows, strict=True):
+        for cell, image in zip(own[columns - len(row) :], row, strict=True):
+            cell[:, : image.shape[1], : image.shape[2]] = image
+    return utils.make_grid(cells.flatten(0, 1), nrow=columns, padding=4, pad_value=64)
 
 
 def save_png(pixels: Tensor, path: Path, notes: Mapping[str, str] | None = None) -> None:

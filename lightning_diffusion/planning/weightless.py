@@ -3,7 +3,7 @@
 import inspect
 import json
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -19,7 +19,7 @@ from lightning_diffusion.models.families.flow_text import FlowTextEncoder
 from lightning_diffusion.models.pretrained import locate
 from lightning_diffusion.models.tiny.stable_diffusion import miniature_tokenizer
 from lightning_diffusion.models.weight_source import Architectures, weights_from
-from lightning_diffusion.runtime.ragged import TEXT
+from lightning_diffusion.runtime.ragged import SLOTS, TEXT
 
 ASSUMED_BASE = "<assumed>"  # stands for a trained base that the user has not named
 
@@ -69,8 +69,12 @@ class _LongestText(FlowTextEncoder):
     def storage_key(self, text: str) -> str:
         return digest("placeholder", self.width)
 
-    def encode(self, text: str, device: torch.device) -> Condition:
-        return {TEXT: torch.ones(1, *self.shape, dtype=torch.bfloat16)}
+    def encode(self, text: str, device: torch.device, references: Sequence[Any] = ()) -> Condition:
+        embedding = {TEXT: torch.ones(1, *self.shape, dtype=torch.bfloat16)}
+        return {**embedding, SLOTS: torch.tensor([range(1, len(references) + 1)])} if references else embedding
+
+    def _stored_beside(self, text: str, references: Sequence[Any], device: torch.device) -> Condition:
+        return {name: tensor[0] for name, tensor in self.encode(text, device, references).items()}
 
     def stored(self, text: str, device: torch.device) -> Tensor:
         return self.encode(text, device)[TEXT][0]

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 ON_HOST = "@host"  # A batch leaves tensors whose names have this suffix on the host.
 TEXT, LENGTHS = "text", f"lengths{ON_HOST}"
+SLOTS = f"slots{ON_HOST}"  # for each reference image, how many of the text's tokens come before it
 
 
 def padded(texts: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -20,3 +21,8 @@ def padded(texts: Sequence[Tensor]) -> dict[str, Tensor]:
 
 def unpadded(tensors: Mapping[str, Tensor]) -> list[Tensor]:
     return [text[:length] for text, length in zip(tensors[TEXT], tensors[LENGTHS].tolist(), strict=True)]
+
+
+def reference_name(number: int) -> str:
+    """Returns the name of a reference image's latents in a condition. In a batch it begins those of its tensors."""
+    return f"reference{number}"

@@ -39,9 +39,15 @@ class SampleRequest:
 
 def sample_notes(sampling: Any, choices: Mapping[str, Any]) -> dict[str, str]:
     """Returns the sampling settings as file metadata. Paths are cut to their last part, since samples get shared."""
-    options = {key: value.name if isinstance(value, Path) else value for key, value in vars(sampling).items()}
+    options = {key: _without_folders(value) for key, value in vars(sampling).items()}
     used = {key: value for key, value in options.items() if key not in ("prompt", "prompts") and value is not None}
     return {"settings": json.dumps({**used, **choices}, default=str)}
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_without_folders, value))
+    return value.name if isinstance(value, Path) else value
 
 
 def finite(samples: Tensor) -> Tensor:

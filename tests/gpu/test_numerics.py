@@ -1,6 +1,7 @@
 """CUDA gives what the CPU gives."""
 
 import gc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -161,7 +162,7 @@ def test_a_text_encoder_without_room_on_the_card_is_streamed_through_it(family, 
         monkeypatch.setattr("lightning_diffusion.runtime.offloading._WORKING_BYTES", working)
         gc.collect()
         before = torch.cuda.memory_allocated()
-        encode = opened.prompt_encoder(card)
+        encode = partial(opened.encode_prompt, opened.text_pipeline(card), device=card)
         with torch.no_grad():
             rows.append(encode("the digit seven").cpu())
         peaks.append(torch.cuda.memory_allocated() - before)

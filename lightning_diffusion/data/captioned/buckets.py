@@ -3,19 +3,19 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 from PIL import Image
 
+from lightning_diffusion.data.captioned.references import ReferenceSizing, Size
 from lightning_diffusion.data.stream import EpochOrder
 from lightning_diffusion.diffusion.randomness import shuffled
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.images import to_array
 
-Size = tuple[int, int]  # width, height
 Interpolation = Literal["lanczos", "bicubic", "bilinear"]
 
 
@@ -31,6 +31,7 @@ class BucketSpec:
     no_upscale: bool = False
     interpolation: Interpolation = "lanczos"
     fixed_size: Size | None = None  # of every image if there are no buckets, in the place of a square
+    references: ReferenceSizing = field(default_factory=ReferenceSizing)
 
     @cached_property
     def sizes(self) -> list[Size]:
@@ -71,9 +72,14 @@ class BucketSpec:
         left, top = (min(r - b, int((r - b + 1) * position)) for r, b in zip(resized, bucket, strict=True))
         return resized, left, top
 
-    def frame(self, image: Image.Image, bucket: Size, mirrored: bool = False, position: float = 0.5) -> np.ndarray:
-        """Returns the image as uint8 (3, height, width): mirrored if asked, scaled to cover the bucket, and cropped."""
-        resized, left, top = self.place(image.size, bucket, position)
+    def frame(
+        self, image: Image.Image, bucket: Size, mirrored: bool = False, position: float = 0.5, like: Size | None = None
+    ) -> np.ndarray:
+        """Returns the image as uint8 (3, height, width): mirrored if asked, scaled to cover the bucket, and cropped.
+
+        With `like`, it keeps the same part as an image of that size would.
+        """
+        resized, left, top = self.place(like or image.size, bucket, position)
         if mirrored:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         # Resampling only the kept box avoids enlarging all of a long, thin image.

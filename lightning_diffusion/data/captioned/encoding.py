@@ -10,8 +10,9 @@ from lightning_diffusion.cache.hashing import digest, joined_digest, part_digest
 from lightning_diffusion.cache.tensor_store import TensorStore
 from lightning_diffusion.data.cached_map import cached_map_or_raise
 from lightning_diffusion.data.captioned.augmentation import SubsetTransform
-from lightning_diffusion.data.captioned.buckets import BucketSpec, Size
+from lightning_diffusion.data.captioned.buckets import BucketSpec
 from lightning_diffusion.data.captioned.items import Item
+from lightning_diffusion.data.captioned.references import Size
 from lightning_diffusion.models.encoders.autoencoder import Autoencoder
 from lightning_diffusion.models.encoders.text import PromptEncoder, TextEncoder, count_tokens, tokenizer_identity
 
@@ -56,18 +57,19 @@ def encode_pictures(
     )
 
 
+def captions_of(item: Item, usual: SubsetTransform, variants: int) -> Sequence[str]:
+    """Returns the texts that are encoded for an item: its captions, or `variants` rewrites of each."""
+    augmentation = (item.transform or usual).augmentation
+    if not augmentation.rewrites_captions:
+        return item.captions
+    return [text for caption in item.captions for text in augmentation.variants(caption, variants, item.content)]
+
+
 def assign_caption_keys(
     items: Sequence[Item], encoder: PromptEncoder, usual: SubsetTransform, variants: int, dataset: str
 ) -> dict[str, str]:
     """Sets each item's `embeddings` to its cache keys. Returns the key of each text, the empty one included."""
-
-    def captions_of(item: Item) -> Sequence[str]:
-        augmentation = (item.transform or usual).augmentation
-        if not augmentation.rewrites_captions:
-            return item.captions
-        return [text for caption in item.captions for text in augmentation.variants(caption, variants, item.content)]
-
-    captions = list(map(captions_of, items))
+    captions = [captions_of(item, usual, variants) for item in items]
     texts = list(dict.fromkeys(["", *(caption for own in captions for caption in own)]))
     if isinstance(encoder, TextEncoder):  # Its keys need the tokens.
         scope = digest("keys", dataset, encoder.embedding_identity, encoder.tokenize.identity)

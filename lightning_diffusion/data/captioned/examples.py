@@ -17,7 +17,7 @@ from lightning_diffusion.data.stream import Examples
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.encoders.text import Tokenizers
-from lightning_diffusion.runtime.ragged import TEXT, padded
+from lightning_diffusion.runtime.ragged import TEXT, padded, reference_name
 
 MAX_EXAMPLES = 100_000_000  # in an epoch
 
@@ -59,27 +59,27 @@ class CaptionedExamples(Examples):
         return self.items[index].name
 
     def substitutes(self, index: int) -> Sequence[int]:
-        """Returns the examples in the same bucket. A lone one fills its whole batch, so any other can replace it."""
-        bucket = self.items[index].bucket
-        alike = [other for other, item in enumerate(self.items) if item.bucket == bucket]
+        """Returns the examples of the same shapes. A lone one fills its whole batch, so any other can replace it."""
+        shapes = self.items[index].shapes(self.usual.framing)
+        alike = [other for other, item in enumerate(self.items) if item.shapes(self.usual.framing) == shapes]
         return alike if len(alike) > 1 else [(index + 1) % len(self.items)]
 
     def load(self, indices: Sequence[int], random: ExampleRandom) -> Mapping[str, Tensor]:
         items = [self.items[index] for index in indices]
-        tensors = {**self._pictures(items, random), **self._captions(items, random)}
+        draws = zip(items, random.uniform("flip").tolist(), strict=True)
+        flips = [(item.transform or self.usual).augmentation.flip and draw < 0.5 for item, draw in draws]
+        tensors = {**self._pictures(items, flips, random), **self._captions(items, flips, random)}
         if self.prior is not None:
             chosen = (random.uniform("prior") * len(self.prior.indices)).long().tolist()
             prior = self.prior.load([self.prior.indices[place] for place in chosen], random.branch("prior"))
             tensors.update({f"prior.{name}": tensor for name, tensor in prior.items()})
         return tensors
 
-    def _pictures(self, items: Sequence[Item], random: ExampleRandom) -> dict[str, Tensor]:
+    def _pictures(self, items: Sequence[Item], flips: Sequence[bool], random: ExampleRandom) -> dict[str, Tensor]:
         rows: list[dict[str, Any]] = []
-        for item, flip, crop in zip(
-            items, random.uniform("flip").tolist(), random.uniform("crop").tolist(), strict=True
-        ):
+        for item, mirrored, crop in zip(items, flips, random.uniform("crop").tolist(), strict=True):
             framing, augmentation = item.transform or self.usual
-            mirrored, position = augmentation.flip and flip < 0.5, crop if augmentation.random_crop else 0.5
+            position = crop if augmentation.random_crop else 0.5
             if item.latents:
                 row = self.encoding.store.read(item.latents[mirrored])
             else:
@@ -87,28 +87,39 @@ class CaptionedExamples(Examples):
             if self.has_masks:
                 mask = item.mask.open("values").resize(item.size) if item.mask else Image.new("L", item.size, "white")
                 row["loss_mask"] = torch.from_numpy(framing.frame(mask, item.bucket, mirrored, position))
+            for number in range(len(item.references)):
+                row.update(self._reference(item, number, mirrored, position))
             _, left, top = framing.place(item.size, item.bucket, position)
             # SDXL's size conditioning: the original size, the crop's corner and the target size, heights first.
             rows.append({**row, "sizes": torch.tensor([*item.size[::-1], top, left, *item.bucket[::-1]])})
         return _stacked(rows)
 
-    def _captions(self, items: Sequence[Item], random: ExampleRandom) -> dict[str, Tensor]:
+    def _reference(self, item: Item, number: int, mirrored: bool, position: float) -> dict[str, Tensor]:
+        if item.reference_latents:
+            own = self.encoding.store.read(item.reference_latents[mirrored][number])
+        else:
+            own = {"pixels": torch.from_numpy(item.reference_pixels(number, self.usual.framing, mirrored, position))}
+        return {f"{reference_name(number)}.{name}": tensor for name, tensor in own.items()}
+
+    def _captions(self, items: Sequence[Item], flips: Sequence[bool], random: ExampleRandom) -> dict[str, Tensor]:
         tokenize, chosen = self.encoding.tokenizers, []
         draws = zip(random.uniform("caption dropout"), random.uniform("caption").tolist(), random.keys, strict=True)
-        for item, (dropout, pick, key) in zip(items, draws, strict=True):
-            augmentation, choices = (
-                (item.transform or self.usual).augmentation,
-                item.captions if tokenize else item.embeddings,
-            )
+        for item, mirrored, (dropout, pick, key) in zip(items, flips, draws, strict=True):
+            augmentation = (item.transform or self.usual).augmentation
+            if tokenize:
+                empty, *choices = "", *item.captions
+            elif item.seen_embeddings:
+                empty, *choices = item.seen_embeddings[mirrored]
+            else:
+                empty, *choices = self.encoding.empty_caption, *item.embeddings
             choice = choices[int(pick * len(choices))]
             if dropout < augmentation.caption_dropout:
-                chosen.append("" if tokenize else self.encoding.empty_caption)
+                chosen.append(empty)
             else:
                 chosen.append(augmentation.rewrite(choice, ExampleRandom(key[None])) if tokenize else choice)
         return tokenize(chosen) if tokenize else _stacked([self.encoding.store.read(key) for key in chosen])
 
 
 def _stacked(rows: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    if TEXT in rows[0]:
-        return padded([row[TEXT] for row in rows])
-    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+    stacks = {name: torch.stack([row[name] for row in rows]) for name in rows[0] if name != TEXT}
+    return {**padded([row[TEXT] for row in rows]), **stacks} if TEXT in rows[0] else stacks

@@ -15,7 +15,6 @@ from lightning_diffusion.data.captioned.listings import read_listing
 from lightning_diffusion.data.captioned.records import Found, ReaderOptions, Record, as_captions
 from lightning_diffusion.data.captioned.sidecars import ENDINGS, with_sidecars
 from lightning_diffusion.data.labelled.image_folder import images_among, report_unused
-from lightning_diffusion.data.pictures import PictureFile
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.folders import (
     names_under,
@@ -47,11 +46,13 @@ def read_folder(root: Path, names: Sequence[str], reading: ReaderOptions) -> Fou
     for first, second in pairwise(tables):
         if first.parent == second.parent:
             raise UserError(f"{first.parent} has both {first.name} and {second.name}. Keep one.")
-    pictures = images_among(names)
-    by_name = {name: Record(PictureFile(name), ()) for name in pictures}
-    by_name.update(metadata.read_metadata(tables, pictures, reading))
-    splits = ([by_name[name] for name in _within(folder, list(by_name))] if folder else [] for folder in (train, val))
-    return Found(tables[0].name.lower(), *splits)
+    records = metadata.read_metadata(tables, images_among(names), reading)
+    return Found(tables[0].name.lower(), _records_in(train, records), _records_in(val, records) if val else [])
+
+
+def _records_in(folder: Path, records: Sequence[Record]) -> list[Record]:
+    prefix = prefix_of(folder)
+    return [record for record in records if record.picture.name.startswith(prefix)]
 
 
 def _within(folder: Path, names: Sequence[str]) -> list[str]:

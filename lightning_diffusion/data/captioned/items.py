@@ -9,14 +9,16 @@ from functools import cache, partial
 from operator import attrgetter
 from typing import Any, cast
 
+import numpy as np
 from PIL import Image
 
 from lightning_diffusion.cache.fault_lists import fault_list
 from lightning_diffusion.cache.hashing import digest
-from lightning_diffusion.data.cached_map import cached_map
+from lightning_diffusion.data.cached_map import Finding, cached_map
 from lightning_diffusion.data.captioned.augmentation import Augmentation, SubsetTransform
-from lightning_diffusion.data.captioned.buckets import BucketSpec, Size
+from lightning_diffusion.data.captioned.buckets import BucketSpec
 from lightning_diffusion.data.captioned.records import Record
+from lightning_diffusion.data.captioned.references import FreeFrame, Reference, Size
 from lightning_diffusion.data.history import History
 from lightning_diffusion.data.pictures import LostPicture, Picture, as_checked, content_of
 from lightning_diffusion.data.twins import ExampleHashes, perceptual_hash
@@ -46,16 +48,43 @@ class Item:
     # Keys in the store: the image's moments (then its mirror image's), and each caption's embedding.
     latents: tuple[str, ...] = ()
     embeddings: tuple[str, ...] = ()
+    references: tuple[Reference, ...] = ()
+    # Keys again, as it is and then mirrored: the references' moments, and for a text encoder that sees the references,
+    # the embedding of the empty caption and then of each caption.
+    reference_latents: tuple[tuple[str, ...], ...] = ()
+    seen_embeddings: tuple[tuple[str, ...], ...] = ()
 
     @property
     def extras(self) -> tuple[object, ...]:
-        """The mask hash and subset settings, if any, which distinguish examples with the same image and captions."""
-        if not (self.mask_content or self.transform):
+        """Any mask, subset settings and references, which distinguish examples with the same image and captions."""
+        if not (self.mask_content or self.transform or self.references):
             return ()
-        return tuple(filter(None, (self.mask_content, self.transform and _spelled(self.transform))))
+        references = (reference.content for reference in self.references)
+        return tuple(filter(None, (self.mask_content, self.transform and _spelled(self.transform), *references)))
 
     def image(self) -> Image.Image:
         return as_checked(cast(Picture, self.picture), self.stamp, self.content)
+
+    def free_frames(self, usual: BucketSpec) -> list[FreeFrame | None]:
+        """Returns each reference's own geometry, or None if it is aligned with the image."""
+        framing = self.transform.framing if self.transform else usual
+        sizing, side = framing.references, framing.resolution
+        sizes = (reference.size for reference in self.references)
+        return [None if sizing.is_aligned(size, self.size) else sizing.free_frame(size, side) for size in sizes]
+
+    def shapes(self, usual: BucketSpec) -> tuple[Size, ...]:
+        """Returns the sizes at which the image and its references are trained. A batch's examples share them."""
+        if not self.references:
+            return (self.bucket,)
+        return self.bucket, *(frame.size if frame else self.bucket for frame in self.free_frames(usual))
+
+    def reference_pixels(
+        self, number: int, usual: BucketSpec, mirrored: bool = False, position: float = 0.5
+    ) -> np.ndarray:
+        image, framing = self.references[number].image(), self.transform.framing if self.transform else usual
+        if frame := self.free_frames(usual)[number]:
+            return frame.pixels(image, mirrored)
+        return framing.frame(image, self.bucket, mirrored, position, like=self.size)
 
 
 @cache
@@ -67,6 +96,8 @@ def _spelled(transform: SubsetTransform | None) -> str:
     changes = ("flip", "random_crop", "caption_dropout", "shuffle_tags", "keep_tokens", "tag_dropout")
     sizes += ("fixed_size",) if transform.framing.fixed_size else ()
     framing = ", ".join(f"{name}={getattr(transform.framing, name)!r}" for name in sizes)
+    if (sizing := transform.framing.references).reference_resolution or sizing.reference_sizing != "auto":
+        framing += f", references={sizing.reference_sizing} {sizing.reference_resolution}"
     augmentation = ", ".join(f"{name}={getattr(transform.augmentation, name)!r}" for name in changes)
     return f"Treatment(framing=Framing({framing}), augmentation=Augmentation({augmentation}))"
 
@@ -90,7 +121,7 @@ class RecordCheck:
 
     def items(self, records: Sequence[Record], origin: object, part: str) -> list[Item]:
         """Turns records into items. Decodes each new or changed image once, and reports all problems together."""
-        pictures = [picture for record in records for picture in (record.picture, record.mask) if picture]
+        pictures = [one for record in records for one in (record.picture, record.mask, *record.references) if one]
         scope = digest("captioned", origin, part)
         results = zip(
             *cached_map(scope, pictures, attrgetter("stamp"), _inspect, "Checking images", self.threads), strict=True
@@ -101,8 +132,10 @@ class RecordCheck:
         for record in records:
             picture, own = record.picture, record.transform
             (stamp, finding), mask = next(results), next(results)[1] if record.mask else b""
-            if isinstance(finding, str) or isinstance(mask, str):
-                unreadable += [problem for problem in (finding, mask) if isinstance(problem, str)]
+            references = [(reference, *next(results)) for reference in record.references]
+            findings = finding, mask, *(found for _, _, found in references)
+            if problems := [problem for problem in findings if isinstance(problem, str)]:
+                unreadable += problems
                 continue
             size, content, perceptual = _parsed(finding)
             if mask and (misfit := _misfit(record, size, _parsed(mask)[0])):
@@ -116,6 +149,8 @@ class RecordCheck:
                 )
                 if mask:
                     item.mask, item.mask_content = record.mask, _parsed(mask)[1]
+                if references:
+                    item.references = tuple(Reference(one, *_parsed(found), mark) for one, mark, found in references)
                 items.append(item)
             else:
                 uncaptioned.append(picture.name)
@@ -158,7 +193,9 @@ class RecordCheck:
 
 
 def hashes_of(items: Sequence[Item]) -> ExampleHashes:
-    return ExampleHashes.of([item.content for item in items], [item.perceptual for item in items])
+    """Returns the hashes that decide the split. An edit goes by its first reference, which other edits may share."""
+    images = [item.references[0] if item.references else item for item in items]
+    return ExampleHashes.of([image.content for image in images], [image.perceptual for image in images])
 
 
 def _inspect(picture: Picture) -> bytes:
@@ -166,8 +203,8 @@ def _inspect(picture: Picture) -> bytes:
     return f"{image.width} {image.height} {content_of(image)} {perceptual_hash(image)}".encode()
 
 
-def _parsed(finding: bytes) -> tuple[Size, str, str]:
-    width, height, content, perceptual = finding.decode().split()
+def _parsed(finding: Finding) -> tuple[Size, str, str]:
+    width, height, content, perceptual = cast(bytes, finding).decode().split()
     return (int(width), int(height)), content, perceptual
 
 
@@ -180,13 +217,15 @@ def _misfit(record: Record, size: Size, mask: Size) -> str | None:
 
 def _row(item: Item) -> tuple[object, ...]:
     facts = item.content, item.size, item.bucket, item.captions, item.repeats
-    return item.name, *facts, item.mask_content, item.transform and digest(_spelled(item.transform))
+    references = ((reference.size, reference.content) for reference in item.references)
+    return item.name, *facts, item.mask_content, item.transform and digest(_spelled(item.transform)), *references
 
 
 def _restored(records: Sequence[Record], name: str, *row: Any) -> Item:
-    content, size, bucket, captions, repeats, mask_content, transform = row
+    content, size, bucket, captions, repeats, mask_content, transform, *references = row
     item = Item(name, content, tuple(size), tuple(bucket), tuple(captions), repeats, LostPicture(name))
     item.mask, item.mask_content = LostPicture(name) if mask_content else None, mask_content
+    item.references = tuple(Reference(LostPicture(name), tuple(size), content) for size, content in references)
     if transform:
         item.transform = next((r.transform for r in records if digest(_spelled(r.transform)) == transform), None)
     return item

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from lightning_diffusion.config.build import Fraction, Side
 from lightning_diffusion.data.captioned.buckets import side_of_area
@@ -26,6 +26,9 @@ _IDLE: Mapping[str, Any] = {
     "caption_separator": ",",
     "resize_interpolation": "lanczos",
 }
+# musubi-tuner has spelled these keys in several ways.
+_CONTROL_RESOLUTION = ("control_resolution", "qwen_image_edit_control_resolution")
+_NO_RESIZE_CONTROL = ("no_resize_control", "flux_kontext_no_resize_control", "qwen_image_edit_no_resize_control")
 _OWN_CACHES = ("cache_directory", "cache_info")
 
 
@@ -63,9 +66,16 @@ class _SubsetKeys(_Keys):
     is_reg: bool = False
     conditioning_data_dir: str | None = None
     alpha_mask: bool = False
+    control_directory: str | None = None
+    control_resolution: tuple[Side, Side] | None = Field(None, validation_alias=AliasChoices(*_CONTROL_RESOLUTION))
+    no_resize_control: bool = Field(False, validation_alias=AliasChoices(*_NO_RESIZE_CONTROL))
 
 
-_KNOWN = {field.alias or name for name, field in _SubsetKeys.model_fields.items()}
+_KNOWN = {
+    *(field.alias or name for name, field in _SubsetKeys.model_fields.items()),
+    *_CONTROL_RESOLUTION,
+    *_NO_RESIZE_CONTROL,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +91,7 @@ class Subset:
     is_prior: bool
     mask_folder: Path | None
     alpha_mask: bool
+    reference_folder: Path | None
     settings: Mapping[str, Any]  # `data.*` keys
 
 
@@ -158,6 +169,10 @@ def _subset(table: Mapping[str, Any], path: Path) -> Subset:
         settings["resolution"] = side_of_area(sides)
         if sides[0] != sides[-1] and not keys.buckets:
             settings["fixed_size"] = sides
+    if keys.control_resolution:
+        settings["reference_resolution"] = side_of_area(keys.control_resolution)
+    if keys.no_resize_control:
+        settings["reference_sizing"] = "original"
     return Subset(
         folder=folder,
         listing=listing_file,
@@ -170,6 +185,7 @@ def _subset(table: Mapping[str, Any], path: Path) -> Subset:
         is_prior=keys.is_reg,
         mask_folder=_located(keys.conditioning_data_dir, path, "folder") if keys.conditioning_data_dir else None,
         alpha_mask=keys.alpha_mask,
+        reference_folder=_located(keys.control_directory, path, "folder") if keys.control_directory else None,
         settings=settings,
     )
 

@@ -1,4 +1,4 @@
-"""`metadata.jsonl`, `.csv` and `.parquet`: a `file_name` and a caption on each row."""
+"""`metadata.jsonl`, `.csv` and `.parquet`: a `file_name`, a caption and any references on each row."""
 
 import csv
 import io
@@ -10,15 +10,10 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from lightning_diffusion.data.captioned.records import (
-    ReaderOptions,
-    Record,
-    as_captions,
-    column_name,
-    find_column,
-)
+from lightning_diffusion.data.captioned.columns import RESULT_COLUMNS, column_name, find_columns
+from lightning_diffusion.data.captioned.records import ReaderOptions, Record, as_captions
 from lightning_diffusion.data.pictures import PictureFile
 from lightning_diffusion.errors import UserError, first_line, missing_extra
 from lightning_diffusion.files.folders import prefix_of
@@ -29,41 +24,58 @@ SUFFIXES = (".jsonl", ".csv", ".parquet")
 MAX_BYTES = 2**32
 _OUTSIDE = re.compile(r"/|\.\.(/|$)|[A-Za-z]:/")
 
-# Where the row is, its file name, and its caption or captions.
-Row = tuple[str, Any, Any]
+
+class Row(NamedTuple):
+    place: str
+    name: Any  # of the image's file
+    caption: Any  # or a list of captions
+    references: Sequence[Any] = ()  # file names, of which any may be blank
 
 
-def read_metadata(tables: Sequence[Path], pictures: Sequence[str], reading: ReaderOptions) -> dict[str, Record]:
-    """Returns the tables' records by image path. A table's rows for the same image pool their captions.
+def reference_names(row: Row) -> list[str]:
+    cells = [name for cell in row.references for name in (cell if isinstance(cell, list) else [cell]) if name]
+    if not all(isinstance(name, str) and "\0" not in name for name in cells):
+        raise UserError(f"{row.place}: a reference must be the name of a file.")
+    return [name.strip() for name in cells if name.strip()]
 
-    `pictures` are the image files on disk.
+
+def read_metadata(tables: Sequence[Path], pictures: Sequence[str], reading: ReaderOptions) -> list[Record]:
+    """Returns a record for each image of the tables, and one without a caption for each other of `pictures`.
+
+    `pictures` are the image files on disk. A table's rows for the same image and references pool their captions.
     """
     alike: dict[str, list[str]] = defaultdict(list)
     for picture in pictures:
         alike[_folded(picture)].append(picture)
-    return {name: record for table in tables for name, record in _records(table, alike, reading).items()}
+    listed = {key: record for table in tables for key, record in _records(table, alike, reading).items()}
+    named = {name for key in listed for name in key}
+    return [*listed.values(), *(Record(PictureFile(name), ()) for name in pictures if name not in named)]
 
 
-def _records(path: Path, alike: Mapping[str, Sequence[str]], reading: ReaderOptions) -> dict[str, Record]:
+def _records(path: Path, alike: Mapping[str, Sequence[str]], reading: ReaderOptions) -> dict[tuple[str, ...], Record]:
     readers: dict[str, Callable[[Path, ReaderOptions], Iterator[Row]]] = {
         ".jsonl": json_rows,
         ".csv": _csv_rows,
         ".parquet": _parquet_rows,
     }
-    records: dict[str, Record] = {}
+    records: dict[tuple[str, ...], Record] = {}
     prefix = prefix_of(path.parent)
-    for place, name, value in readers[path.suffix.lower()](path, reading):
-        if not isinstance(name, str) or not name.strip():
-            raise UserError(f"{place} has no file_name.")
+
+    def located(name: str, place: str) -> str:
         relative = posixpath.normpath(name.strip().replace("\\", "/"))
         if _OUTSIDE.match(relative) or "\0" in relative:
             raise UserError(f"{place}: {name} lies outside the folder. Give paths relative to the metadata file.")
         picture = prefix + relative.replace("/", os.sep)
         # Windows and macOS would find the file in another letter case or Unicode form.
-        if len(matches := alike.get(_folded(picture), [])) == 1:
-            picture = matches[0]
-        record = records.setdefault(picture, Record(PictureFile(picture), ()))
-        record.captions += as_captions(value, place)
+        return matches[0] if len(matches := alike.get(_folded(picture), [])) == 1 else picture
+
+    for row in readers[path.suffix.lower()](path, reading):
+        if not isinstance(row.name, str) or not row.name.strip():
+            raise UserError(f"{row.place} has no file_name.")
+        names = tuple(located(name, row.place) for name in (row.name, *reference_names(row)))
+        picture, *references = map(PictureFile, names)
+        record = records.setdefault(names, Record(picture, (), references=tuple(references)))
+        record.captions += as_captions(row.caption, row.place)
     return records
 
 
@@ -91,16 +103,16 @@ def json_rows(path: Path, reading: ReaderOptions, file_columns: Sequence[str] = 
     if not rows:
         raise UserError(f"{path} is empty.")
     columns = {column_name(key): key for _, _, row in rows for key in row}.values()
-    file_key = column_name(find_column(columns, file_columns, path))
-    caption_key = column_name(reading.caption_key(columns, path))
-    return ((place, row.get(file_key), row.get(caption_key)) for place, row, _ in rows)
+    found = find_columns(columns, file_columns, reading, path)
+    image, caption, *references = map(column_name, (found.image, found.caption, *found.references))
+    return (Row(place, row.get(image), row.get(caption), list(map(row.get, references))) for place, row, _ in rows)
 
 
 def _csv_rows(path: Path, reading: ReaderOptions) -> Iterator[Row]:
     lines = io.StringIO(reading.decode(read_bytes(path, MAX_BYTES), path)).readlines()
-    start, separator, header = _find_header(lines, path)
-    file_at = header.index(find_column(header, ["file_name"], path))
-    caption_at = header.index(reading.caption_key(header, path))
+    start, separator, header = _find_header(lines, reading, path)
+    found = find_columns(header, ["file_name"], reading, path)
+    file_at, caption_at, *references_at = map(header.index, (found.image, found.caption, *found.references))
     reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
@@ -109,13 +121,14 @@ def _csv_rows(path: Path, reading: ReaderOptions) -> Iterator[Row]:
                 raise UserError(f"{place} has more cells than the header. Put quotes around text with {separator!r}.")
             if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells[: len(header)]] != header:
                 cells += [""] * len(header)
-                yield place, cells[file_at], cells[caption_at]
+                yield Row(place, cells[file_at], cells[caption_at], [cells[at] for at in references_at])
     except csv.Error as error:
         raise UserError(f"{path} line {start + 1 + reader.line_num} has a stray or unclosed quote: {error}.") from error
 
 
-def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]:
-    """Returns the line index, separator and cells of the first row with a `file_name` cell. Titles may precede it."""
+def _find_header(lines: Sequence[str], reading: ReaderOptions, path: Path) -> tuple[int, str, list[str]]:
+    """Returns the line index, separator and cells of the first row that names the images. Titles may precede it."""
+    images = set(map(column_name, ("file_name", reading.image_column, *RESULT_COLUMNS)))
     for number, line in enumerate(lines[:50]):
         for separator in ",;\t|":
             cells = [
@@ -123,7 +136,7 @@ def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]
             ]
             while cells and not cells[-1]:
                 cells.pop()
-            if len(cells) > 1 and "filename" in map(column_name, cells):
+            if len(cells) > 1 and images.intersection(map(column_name, cells)):
                 return number, separator, cells
     raise UserError(f"{path} has no header row with file_name and a caption column, such as `file_name,text`.")
 
@@ -137,7 +150,8 @@ def _parquet_rows(path: Path, reading: ReaderOptions) -> Iterator[Row]:
         table = parquet.read_table(path)
     except (ArrowException, OSError) as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}") from error
-    keys = find_column(table.column_names, ["file_name"], path), reading.caption_key(table.column_names, path)
-    for number, (name, value) in enumerate(zip(*(table[key].to_pylist() for key in keys), strict=True), 1):
-        if name or value:
-            yield f"{path} row {number}", name, value
+    found = find_columns(table.column_names, ["file_name"], reading, path)
+    columns = (table[key].to_pylist() for key in (found.image, found.caption, *found.references))
+    for number, (name, caption, *references) in enumerate(zip(*columns, strict=True), 1):
+        if name or caption:
+            yield Row(f"{path} row {number}", name, caption, references)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -24,6 +25,8 @@ _KEYS = {
     **dict.fromkeys(("--d", "seed"), "seed"),
     **dict.fromkeys(("--fs", "flow_shift", "discrete_flow_shift"), "mu"),
 }
+# The options that name a reference image, in musubi-tuner's files and ai-toolkit's. They may be repeated.
+_REFERENCES = re.compile(r"--ci|control_image_path|(--)?ctrl_img(_[1-9])?")
 _FRAME_COUNTS = ("--f", "frame_count")
 
 
@@ -61,10 +64,10 @@ def read_prompts(path: Path, key: str) -> list[PromptLine]:
     text = decode_text(path.read_bytes(), path)
     if path.suffix.lower() in (".toml", ".json"):
         entries = enumerate(_listed(text, path), 1)
-        prompts = [parse_prompt(entry, f"{path} prompt {number}") for number, entry in entries]
+        prompts = [parse_prompt(entry, f"{path} prompt {number}", path.parent) for number, entry in entries]
     else:
         lines = enumerate(map(str.strip, text.split("\n")), 1)
-        prompts = [parse_prompt(line, f"{path} line {number}") for number, line in lines if line and line[0] != "#"]
+        prompts = [parse_prompt(one, f"{path} line {n}", path.parent) for n, one in lines if one and one[0] != "#"]
     if not 0 < len(prompts) <= MAX_PROMPTS:
         raise UserError(f"{key}={path} has {len(prompts):,} prompts. Give between 1 and {MAX_PROMPTS:,}.")
     return prompts
@@ -88,22 +91,31 @@ def _listed(text: str, path: Path) -> list[Any]:
     return [{**shared, **subset} for subset in subsets]
 
 
-def parse_prompt(entry: Any, place: str) -> PromptLine:
-    """Reads a line of text with its options, or a table of kohya's keys."""
+def parse_prompt(entry: Any, place: str, folder: Path = Path()) -> PromptLine:
+    """Reads a line of text with its options, or a table of kohya's keys. References may be relative to `folder`."""
     if isinstance(entry, str):
         text, *rest = re.split(r"(?:^|\s)(--[A-Za-z]\w*)(?=\s|$)", " ".join(entry.split()))
-        given = {name.lower(): value.strip() for name, value in zip(rest[::2], rest[1::2], strict=True)}
+        pairs = [(name.lower(), value.strip()) for name, value in zip(rest[::2], rest[1::2], strict=True)]
     elif isinstance(entry, dict) and isinstance(entry.get("prompt"), str):
-        text, given = entry["prompt"], {name: value for name, value in entry.items() if name != "prompt"}
+        text, pairs = entry["prompt"], [(name, value) for name, value in entry.items() if name != "prompt"]
     else:
         raise UserError(f"{place} is neither text nor a table with a `prompt`.")
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: value for name, value in pairs if value is not None and not _REFERENCES.fullmatch(name)}
     options = {_KEYS[name]: _value(name, str(value), place) for name, value in given.items() if name in _KEYS}
+    named = (value for name, value in pairs if value and _REFERENCES.fullmatch(name))
+    if references := [str(one) for value in named for one in (value if isinstance(value, list) else [value])]:
+        options["reference"] = [_located(name, folder) for name in references]
     seed = options.pop("seed", -1)  # A negative one asks for any.
     unused = [
         name for name, value in given.items() if name not in _KEYS and (name not in _FRAME_COUNTS or str(value) != "1")
     ]
     return PromptLine(text.strip(), options, seed if seed >= 0 else None, place, unused)
+
+
+def _located(name: str, folder: Path) -> str:
+    """Finds a file relative to `folder` or else, as musubi-tuner does, to the working directory."""
+    given = Path(name.strip('"').replace("\\", "/"))
+    return next((str(path.absolute()) for path in (folder / given, given) if os.path.lexists(path)), name)
 
 
 def _value(name: str, text: str, place: str) -> Any:

@@ -1,9 +1,8 @@
 """The records that every captioned layout yields: an image's location and its captions."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, Literal
 
 from lightning_diffusion.data.captioned.augmentation import SubsetTransform
@@ -11,8 +10,6 @@ from lightning_diffusion.data.history import History
 from lightning_diffusion.data.pictures import Picture
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.text import decode_text
-
-CAPTION_COLUMNS = ("text", "caption", "captions", "prompt")
 
 CaptionLines = Literal["first", "all", "whole"]
 
@@ -23,16 +20,13 @@ class ReaderOptions:
 
     caption_column: str | None = None
     image_column: str = "image"
+    reference_columns: Sequence[str] | None = ()  # None detects them
     caption_lines: CaptionLines | None = None  # None leaves it to the layout, and else means the first line
     encoding: str | None = None
     history: History = field(default_factory=History, repr=False)
 
     def decode(self, data: bytes, name: object) -> str:
         return decode_text(data, name, self.encoding, remedy=", or name it, as in data.encoding=cp1252")
-
-    def caption_key(self, columns: Iterable[str], origin: object) -> str:
-        wanted = [self.caption_column] if self.caption_column else CAPTION_COLUMNS
-        return find_column(columns, wanted, origin, "data.caption_column")
 
     def lines(self, text: str) -> tuple[str, ...]:
         """Returns the captions in a caption file: its first non-blank line, each of its lines, or its whole text."""
@@ -41,23 +35,6 @@ class ReaderOptions:
             return (whole,) if whole else ()
         captions = tuple([_tidied(line) for line in text.split("\n") if line.strip()])
         return captions if self.caption_lines == "all" else captions[:1]
-
-
-@lru_cache(maxsize=1024)
-def column_name(name: str) -> str:
-    """Normalises a column's name, so that `File Name` and `file_name` match."""
-    return "".join(character for character in name.casefold() if character.isalnum())
-
-
-def find_column(columns: Iterable[str], wanted: Iterable[str], origin: object, key: str | None = None) -> str:
-    columns, wanted = list(columns), list(wanted)
-    for name in wanted:
-        if found := [column for column in columns if column_name(column) == column_name(name)]:
-            if len(found) > 1:
-                raise UserError(f"{origin} has {len(found)} columns named {name}. Keep one.")
-            return found[0]
-    remedy = f" Name one as {key}." if key else ""
-    raise UserError(f"{origin} has no column {' or '.join(wanted)}. It has: {', '.join(columns)}.{remedy}")
 
 
 def as_captions(value: Any, origin: object) -> tuple[str, ...]:
@@ -80,6 +57,7 @@ class Record:
     repeats: int = 1
     mask: Picture | None = None
     transform: SubsetTransform | None = None  # None means the dataset's default
+    references: tuple[Picture, ...] = ()
 
 
 @dataclass

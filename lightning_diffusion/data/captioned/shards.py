@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from lightning_diffusion.cache.hashing import Arrays, cached, digest, file_stamp
+from lightning_diffusion.data.captioned.columns import caption_column
 from lightning_diffusion.data.captioned.records import ReaderOptions, Record, as_captions
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.archives import tar_members
@@ -78,7 +79,7 @@ def _captions(texts: dict[str, str], reading: ReaderOptions, origin: str) -> tup
     except (ValueError, TypeError) as error:
         raise UserError(f"{origin} is not a JSON object.") from error
     try:
-        key = reading.caption_key(fields, origin)
+        key = caption_column(fields, reading, origin)
     except UserError:
         return ()  # It is listed with the other missing captions.
     return as_captions(fields[key], origin)

@@ -1,4 +1,4 @@
-"""Reading `data.root`, which is a dataset in one of the layouts or a kohya TOML file, together with any masks."""
+"""Reading `data.root`, which is a dataset in one of the layouts or a kohya TOML file, with any masks and references."""
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,6 +11,7 @@ from lightning_diffusion.data.captioned.folder import read_subset
 from lightning_diffusion.data.captioned.kohya_toml import Subset, is_toml, read_subsets
 from lightning_diffusion.data.captioned.layouts import find_records
 from lightning_diffusion.data.captioned.masks import AlphaMaskedFile, Channel, MaskFile, report_masks, with_masks
+from lightning_diffusion.data.captioned.pairing import with_references
 from lightning_diffusion.data.captioned.records import Found, ReaderOptions, Record
 from lightning_diffusion.data.pictures import PictureFile, is_mask
 from lightning_diffusion.errors import UserError
@@ -41,6 +42,8 @@ class CaptionedSource:
             replace(subset, settings={key: value for key, value in subset.settings.items() if key not in overrides})
             for subset in subsets
         ]
+        self.reference_roots: Sequence[Path] = ()
+        self.skip_unpaired = False
         self._wants_masks = masked or mask_root is not None
         self.is_masked = self._wants_masks or any(subset.mask_folder or subset.alpha_mask for subset in self.subsets)
 
@@ -64,6 +67,11 @@ class CaptionedSource:
             found.train, found.val = (
                 self._masked(split, self.root, self.mask_root) for split in (found.train, found.val)
             )
+            if self.reference_roots:  # Both splits at once, or each would find the other's references spare.
+                held_out = {record.picture.name for record in found.val}
+                paired = self._paired([*found.train, *found.val], self.root or Path(), self.reference_roots)
+                found.train = [record for record in paired if record.picture.name not in held_out]
+                found.val = [record for record in paired if record.picture.name in held_out]
         if self.is_masked and found.train:
             report_masks([*found.train, *found.val], self.root)
         return found
@@ -79,6 +87,10 @@ class CaptionedSource:
 
     def _of_subset(self, subset: Subset) -> list[Record]:
         records = read_subset(subset, self.reading)
+        if subset.reference_folder:
+            records = self._paired(records, subset.folder, [subset.reference_folder])
+        elif self.reference_roots and not subset.is_prior:
+            records = self._paired(records, subset.folder, self.reference_roots)
         if subset.mask_folder:
             records = self._masked(records, subset.folder, subset.mask_folder, "red")
         else:
@@ -89,6 +101,9 @@ class CaptionedSource:
             replace(record, picture=AlphaMaskedFile(record.picture.name), mask=MaskFile(record.picture.name, "alpha"))
             for record in records
         ]
+
+    def _paired(self, records: Sequence[Record], root: Path, folders: Sequence[Path]) -> list[Record]:
+        return with_references(records, root, folders, self.skip_unpaired)
 
     def _masked(
         self, records: Sequence[Record], root: Path | None, folder: Path | None, channel: Channel = "brightest"

@@ -10,7 +10,8 @@ from typing import Any
 from PIL import Image
 
 from lightning_diffusion.cache.hashing import digest, file_stamp
-from lightning_diffusion.data.captioned.records import Found, ReaderOptions, Record, as_captions, find_column
+from lightning_diffusion.data.captioned.columns import find_columns
+from lightning_diffusion.data.captioned.records import Found, ReaderOptions, Record, as_captions
 from lightning_diffusion.errors import UserError, first_line, missing_extra
 from lightning_diffusion.files.cache_location import private_cache
 from lightning_diffusion.files.decoding import Decoding, open_image
@@ -84,12 +85,22 @@ def read_dataset(root: Path, reading: ReaderOptions) -> Found:
 
 
 def _records(table: Any, origin: str, folder: Path, reading: ReaderOptions) -> list[Record]:
+    columns = find_columns(table.column_names, [reading.image_column], reading, origin)
+    captions, pictures = table.data.column(columns.caption).to_pylist(), _pictures(table, columns.image, origin, folder)
+    records = [Record(one, as_captions(value, one.name)) for one, value in zip(pictures, captions, strict=True)]
+    for column in columns.references:
+        references = _pictures(table, column, f"{origin}, column {column}", folder)
+        for record, reference, is_blank in zip(
+            records, references, table.data.column(column).is_null().to_pylist(), strict=True
+        ):
+            record.references += () if is_blank else (reference,)
+    return records
+
+
+def _pictures(table: Any, column: str, origin: str, folder: Path) -> list[PictureInTable]:
     library = _library(origin)
-    image = find_column(table.column_names, [reading.image_column], origin, "data.image_column")
-    captions = table.data.column(reading.caption_key(table.column_names, origin)).to_pylist()
-    stamp = digest(file_stamp(Path(entry["filename"]) for entry in table.cache_files), table._fingerprint, image)
-    pictures = table.select_columns([image])
-    if isinstance(pictures.features[image], library.Image):
-        pictures = pictures.cast_column(image, library.Image(decode=False))
-    rows = (PictureInTable(pictures, origin, stamp, folder, row) for row in range(len(table)))
-    return [Record(picture, as_captions(value, picture.name)) for picture, value in zip(rows, captions, strict=True)]
+    stamp = digest(file_stamp(Path(entry["filename"]) for entry in table.cache_files), table._fingerprint, column)
+    pictures = table.select_columns([column])
+    if isinstance(pictures.features[column], library.Image):
+        pictures = pictures.cast_column(column, library.Image(decode=False))
+    return [PictureInTable(pictures, origin, stamp, folder, row) for row in range(len(table))]

@@ -52,10 +52,13 @@ class LatentCodec(nn.Module):
             moments = batch["moments"]
         else:
             moments = cast(Autoencoder, self.autoencoder).encode(batch["pixels"])
-        mean = moments.chunk(2, dim=-3)[0]
         if not self.samples_posterior:
-            return self.normalize(mean)
-        return self.normalize(sample_moments(moments, random.normal("posterior", *mean.shape[1:])))
+            return self.mode_of(moments)
+        shape = moments.chunk(2, dim=-3)[0].shape[1:]
+        return self.normalize(sample_moments(moments, random.normal("posterior", *shape)))
+
+    def mode_of(self, moments: Tensor) -> Tensor:
+        return self.normalize(moments.chunk(2, dim=-3)[0])
 
     def mask_for(self, latents: Tensor, mask: Tensor) -> Tensor:
         """Shrinks a mask of pixels to `latents`. Within a token, each of the folded latents keeps its own weight."""

@@ -1,19 +1,21 @@
 """A pipeline's language model, which is too large to stay loaded. Whatever it has encoded comes from the cache."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.cache.tensor_store import encoded_cache
+from lightning_diffusion.files.images import to_image
 from lightning_diffusion.models.encoders.text import Condition, PromptEncoder, count_tokens
 from lightning_diffusion.models.families.flow_transformer import TEXT_LIMIT, FlowTransformer
 from lightning_diffusion.models.frozen import without_autocast
 from lightning_diffusion.models.weight_source import weight_source
-from lightning_diffusion.runtime.ragged import LENGTHS, TEXT, padded
+from lightning_diffusion.runtime.ragged import LENGTHS, SLOTS, TEXT, padded
 
 _TEMPLATE_TOKENS = 8  # about as many as a pipeline keeps around a caption
 
@@ -22,15 +24,15 @@ class FlowTextEncoder(PromptEncoder):
     def __init__(self, family: FlowTransformer, width: int) -> None:
         self.family, self.width = family, width
         self.cache = encoded_cache()
-        self._encoder: Callable[[str], Tensor] | None = None
+        self._pipeline: Any = None
 
     @property
     def is_loaded(self) -> bool:
-        return self._encoder is not None
+        return self._pipeline is not None
 
     def unload(self) -> None:
         if self.is_loaded:
-            self._encoder = None
+            self._pipeline = None
             gc.collect()  # A pipeline has reference cycles.
 
     def storage_key(self, text: str) -> str:
@@ -59,12 +61,31 @@ class FlowTextEncoder(PromptEncoder):
         """The shape of the longest embedding."""
         return self.longest, self.width
 
-    def encode(self, text: str, device: torch.device) -> Condition:
+    def encode(self, text: str, device: torch.device, references: Sequence[np.ndarray] = ()) -> Condition:
+        """Returns the embedding of `text` as a batch of one. `references` are for a family that sees them."""
         with torch.no_grad(), without_autocast(device), torch.random.fork_rng(devices=[]):
-            self._encoder = self._encoder or self.family.prompt_encoder(device)
-            encoded = self._encoder(text)[None].cpu()
+            self._pipeline = self._pipeline or self.family.text_pipeline(device)
+            if references:
+                parts = self.family.encode_instruction(self._pipeline, text, list(map(to_image, references)), device)
+            else:
+                parts = {TEXT: self.family.encode_prompt(self._pipeline, text, device)}
         # On a GPU the encoder may give 16 bits, which storing 32 would only pad.
-        return {TEXT: encoded.to(self.stored_dtype) if encoded.itemsize > self.stored_dtype.itemsize else encoded}
+        if parts[TEXT].itemsize > self.stored_dtype.itemsize:
+            parts[TEXT] = parts[TEXT].to(self.stored_dtype)
+        return {name: tensor[None].cpu() for name, tensor in parts.items()}
+
+    def embed_beside(self, texts: Sequence[str], references: Sequence[np.ndarray], device: torch.device) -> Condition:
+        """Returns the embeddings of prompts for an edit of `references`, which are uint8 (3, height, width)."""
+        if not (references and self.family.sees_references):
+            return self.embed(texts, device)
+        entries = [self._stored_beside(text, references, device) for text in texts]
+        batch = padded([entry[TEXT] for entry in entries])
+        return {**batch, TEXT: batch[TEXT].to(device), SLOTS: torch.stack([entry[SLOTS] for entry in entries])}
+
+    def _stored_beside(self, text: str, references: Sequence[np.ndarray], device: torch.device) -> Condition:
+        key = digest(self.storage_key(text), *((pixels.shape, digest(pixels)) for pixels in references))
+        self.cache.ensure({key: text}, lambda text: {k: v[0] for k, v in self.encode(text, device, references).items()})
+        return self.cache.read(key)
 
     def embed(self, texts: Sequence[str], device: torch.device) -> Condition:
         batch = padded([self.stored(text, device) for text in texts])

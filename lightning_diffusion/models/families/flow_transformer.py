@@ -7,15 +7,19 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_diffusion.cache.hashing import digest
+from lightning_diffusion.data.captioned.references import ReferenceSizing
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.contents import weight_files, weights_hash
 from lightning_diffusion.models.encoders.text import Condition, tokenizer_identity
@@ -30,7 +34,7 @@ from lightning_diffusion.models.lazy_weights import LazyWeights, folder_tensors
 from lightning_diffusion.models.pretrained import architecture_of, load_pretrained, read_first
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE, flow_miniature
 from lightning_diffusion.runtime.offloading import place_or_stream
-from lightning_diffusion.runtime.ragged import padded, unpadded
+from lightning_diffusion.runtime.ragged import LENGTHS, TEXT, padded, reference_name, unpadded
 
 TEXT_LIMIT = 512
 
@@ -42,6 +46,7 @@ class FlowTransformer(PretrainedFamily):
     denoiser_name = "transformer"
 
     key: ClassVar[str]  # how configuration names the family
+    title: ClassVar[str]  # how messages name it
     transformer_class: ClassVar[str]
     pipeline_class: ClassVar[str]
     text_encoder_class: ClassVar[str]
@@ -59,6 +64,11 @@ class FlowTransformer(PretrainedFamily):
     swapped_halves: ClassVar[tuple[str, ...]] = ()
     # Pieces of the names of layers that are small or sensitive, and so are never quantised.
     unquantized: ClassVar[tuple[str, ...]] = ()
+
+    edits: ClassVar[bool] = False  # whether it takes reference images
+    sees_references: ClassVar[bool] = False  # whether its text encoder is shown them too
+    stretches_references: ClassVar[bool] = False  # or else its pipeline only shrinks and crops them
+    sizing_reference: ClassVar[int] = 0  # the reference whose size its pipeline gives the result
 
     side_multiple: ClassVar[int] = 16
     samples_posterior: ClassVar[bool] = False  # or else takes its mode
@@ -175,7 +185,20 @@ class FlowTransformer(PretrainedFamily):
         return self.velocity(network, x, time, [text.float() for text in unpadded(condition)]).float()
 
     def batch_conditions(self, conditions: Sequence[Condition], device: torch.device) -> Condition:
-        return padded([text for condition in conditions for text in unpadded(condition)])
+        others = (name for name in conditions[0] if name not in (TEXT, LENGTHS))
+        texts = padded([text for condition in conditions for text in unpadded(condition)])
+        return {**texts, **{name: torch.cat([condition[name] for condition in conditions]) for name in others}}
+
+    def reference_sizing(self, keys: ReferenceSizing) -> ReferenceSizing:
+        """Completes the user's keys with the pipeline's rule."""
+        return replace(keys, multiple=self.side_multiple, stretches=self.stretches_references)
+
+    @property
+    def editing_refusal(self) -> str | None:
+        """The reason why this model cannot take reference images, if it cannot."""
+        if self.edits:
+            return None
+        return f"{self.title} cannot take reference images. FLUX.2 klein and Qwen-Image 2.1 can."
 
     def initial_noise(self, seed: int, channels: int, rows: int, columns: int) -> Tensor:
         fold = self.noise_fold
@@ -237,10 +260,16 @@ class FlowTransformer(PretrainedFamily):
     @abstractmethod
     def encode_prompt(self, pipeline: Any, prompt: str, device: torch.device) -> Tensor: ...
 
-    def prompt_encoder(self, device: torch.device) -> Callable[[str], Tensor]:
-        """Returns a function that encodes a prompt to (tokens, width) through the diffusers pipeline."""
-        network = place_or_stream(self.text_encoder("auto" if device.type == "cuda" else torch.float32), device)
-        return partial(self.encode_prompt, self.pipeline(network), device=device)
+    def encode_instruction(
+        self, pipeline: Any, prompt: str, references: Sequence[Image.Image], device: torch.device
+    ) -> Condition:
+        """Returns the embedding of a prompt beside its references, if the family `sees_references`."""
+        raise NotImplementedError
+
+    def text_pipeline(self, device: torch.device) -> Any:
+        """Returns the diffusers pipeline with nothing but its text encoder, for `encode_prompt`."""
+        dtype = "auto" if device.type == "cuda" else torch.float32
+        return self.pipeline(place_or_stream(self.text_encoder(dtype), device))
 
     @staticmethod
     @abstractmethod
@@ -322,6 +351,11 @@ def linear_shift(tokens: int, top: float, top_tokens: int) -> float:
 
 def text_limit(tokenizer: Any) -> int:
     return min(TEXT_LIMIT, tokenizer.model_max_length)
+
+
+def references_of(condition: Condition) -> list[Tensor]:
+    """Returns the token grids of a condition's reference images, in order."""
+    return [condition[name] for name in takewhile(condition.__contains__, map(reference_name, count()))]
 
 
 def as_sequence(x: Tensor) -> Tensor:

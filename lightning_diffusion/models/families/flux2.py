@@ -1,26 +1,31 @@
 """FLUX.2 Klein."""
 
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_diffusion.models.encoders.text import Condition
 from lightning_diffusion.models.families.flow_transformer import (
     FlowTransformer,
     as_grid,
     as_sequence,
     linear_shift,
+    references_of,
     rows_and_columns,
     text_limit,
 )
+from lightning_diffusion.runtime.ragged import unpadded
 
 _MODULATIONS = ("double_stream_modulation_img", "double_stream_modulation_txt", "single_stream_modulation")
 
 
 class Flux2Klein(FlowTransformer):
-    key = "flux2"
+    key, title = "flux2", "FLUX.2 klein"
     transformer_class, pipeline_class = "Flux2Transformer2DModel", "Flux2KleinPipeline"
     text_encoder_class = "Qwen3ForCausalLM"
     published = "black-forest-labs/FLUX.2-klein-base-9B"
@@ -48,7 +53,7 @@ class Flux2Klein(FlowTransformer):
         "txt_attn.norm.key_norm.scale": ["attn.norm_added_k.weight"],
     }
     swapped_halves = ("final_layer.adaLN_modulation.1",)
-    pads_text = True
+    edits, pads_text = True, True
     usual_sampling, distilled_steps = (50, 4.0), 4
     distilled_names = ("flux.2-klein-4b", "flux.2-klein-9b", "flux-2-klein-4b", "flux-2-klein-9b")
 
@@ -57,12 +62,29 @@ class Flux2Klein(FlowTransformer):
         return name.replace("img_attn.", "") if name.startswith("single_blocks.") else name, place
 
     @staticmethod
-    def velocity(network: Any, x: Tensor, time: Tensor, texts: Sequence[Tensor]) -> Tensor:
-        """Predicts the velocity. The texts are padded to one length, and the padding is attended to."""
-        positions = torch.arange(len(texts[0]), device=x.device).float()[:, None]
-        image_ids, text_ids = functional.pad(rows_and_columns(x), (1, 1)), functional.pad(positions, (3, 0))
-        output = network(as_sequence(x), torch.stack(list(texts)), time, image_ids, text_ids, return_dict=False)
-        return as_grid(output[0], x)
+    def velocity(
+        network: Any, x: Tensor, time: Tensor, texts: Sequence[Tensor], references: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """Predicts the velocity. The texts are padded to one length, and the padding is attended to.
+
+        The references' tokens follow the image's, and only their first position id tells them apart.
+        """
+        images, positions = [x, *references], torch.arange(len(texts[0]), device=x.device).float()[:, None]
+        ids = [functional.pad(rows_and_columns(one), (1, 0), value=10 * number) for number, one in enumerate(images)]
+        image_ids, text_ids = functional.pad(torch.cat(ids), (0, 1)), functional.pad(positions, (3, 0))
+        tokens = torch.cat(list(map(as_sequence, images)), 1) if references else as_sequence(x)
+        output = network(tokens, torch.stack(list(texts)), time, image_ids, text_ids, return_dict=False)
+        return as_grid(output[0][:, : len(ids[0])], x)
+
+    def denoise(self, network: Any, x: Tensor, time: Tensor, condition: Condition) -> Tensor:
+        texts = [text.float() for text in unpadded(condition)]
+        return self.velocity(network, x, time, texts, references_of(condition)).float()
+
+    @property
+    def editing_refusal(self) -> str | None:
+        if re.search(r"(?i)\db[-_]kv(?![a-z])", Path(self.name).name):
+            return f"{self.name} is klein's KV variant, which attends to references in another way. Use the base model."
+        return None
 
     def encode_prompt(self, pipeline: Any, prompt: str, device: torch.device) -> Tensor:
         return pipeline.encode_prompt(prompt, device, max_sequence_length=text_limit(pipeline.tokenizer))[0][0]

@@ -21,7 +21,7 @@ TURBO_SHIFT = 1.15
 
 
 class Krea2(FlowTransformer):
-    key = "krea2"
+    key, title = "krea2", "Krea 2"
     transformer_class, pipeline_class = "Krea2Transformer2DModel", "Krea2Pipeline"
     text_encoder_class = "Qwen3VLModel"
     published = "krea/Krea-2-Raw"

@@ -16,7 +16,7 @@ _ATTENTION_FACTOR, _FEED_FORWARD_FACTOR = 4, 32
 
 
 class ZImage(FlowTransformer):
-    key = "zimage"
+    key, title = "zimage", "Z-Image"
     transformer_class, pipeline_class = "ZImageTransformer2DModel", "ZImagePipeline"
     text_encoder_class = "Qwen3Model"
     published = "Tongyi-MAI/Z-Image"

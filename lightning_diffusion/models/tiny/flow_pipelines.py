@@ -57,7 +57,7 @@ _SCHEDULERS: dict[str, dict[str, Any]] = {
 def pipeline_miniature(family: str, transformer_class: str, pipeline_class: str) -> str:
     """Returns the folder of a family's miniature pipeline, which is made on first use."""
     write = partial(_write, family, transformer_class, pipeline_class)
-    return str(shared_folder(cache_folder() / "miniature-1" / f"{family}-pipeline", write))
+    return str(shared_folder(cache_folder() / "miniature-2" / f"{family}-pipeline", write))
 
 
 @torch.no_grad()
@@ -70,6 +70,8 @@ def _write(family: str, transformer_class: str, pipeline_class: str, folder: Pat
     _add_up_words(text["text_encoder"])
     if family == "zimage":
         text["text_encoder"] = text["text_encoder"].model
+    if family == "qwen21":
+        _let_see(text["text_encoder"].config, text["processor"])
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(**_SCHEDULERS[family])
     pipeline = getattr(diffusers, pipeline_class)
     save_on_any_rank(pipeline(transformer=transformer, vae=_autoencoder(family), scheduler=scheduler, **text), folder)
@@ -95,6 +97,15 @@ def _add_up_words(encoder: Any) -> None:
             weight.copy_(torch.eye(TEXT_WIDTH) * {"q": 0, "v": 1, "o": 4}[first[1]])
         elif name.endswith(("o_proj.weight", "down_proj.weight")):
             weight.mul_(0.02)
+
+
+def _let_see(config: Any, processor: Any) -> None:
+    """Lets the text encoder take images of any size, by telling it the tokenizer's markers and the vision patch."""
+    ids = processor.tokenizer.convert_tokens_to_ids
+    config.image_token_id, config.video_token_id = ids(["<|image_pad|>", "<|video_pad|>"])
+    config.vision_start_token_id, config.vision_end_token_id = ids(["<|vision_start|>", "<|vision_end|>"])
+    limits = {"shortest_edge": 32 * 32, "longest_edge": 2**24}
+    processor.image_processor = type(processor.image_processor)(patch_size=16, size=limits)
 
 
 def _autoencoder(family: str) -> Any:

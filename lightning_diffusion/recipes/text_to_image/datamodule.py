@@ -23,7 +23,6 @@ from lightning_diffusion.data.captioned.buckets import (
     BucketOrder,
     BucketSpec,
     Interpolation,
-    Size,
     side_of_area,
 )
 from lightning_diffusion.data.captioned.captions import mentions, with_placeholder_filled
@@ -40,6 +39,7 @@ from lightning_diffusion.data.captioned.folder import SIDECARS
 from lightning_diffusion.data.captioned.items import Item, RecordCheck, SkipPolicy, hashes_of
 from lightning_diffusion.data.captioned.prompt_file import as_prompt_lines, read_prompts, report_unused
 from lightning_diffusion.data.captioned.records import CaptionLines, ReaderOptions
+from lightning_diffusion.data.captioned.references import ReferenceSizing, Size
 from lightning_diffusion.data.captioned.sidecars import unread_files, what_was_sought
 from lightning_diffusion.data.captioned.source import CaptionedSource, updated
 from lightning_diffusion.data.captioned.square_crops import SquareCrops
@@ -55,6 +55,7 @@ from lightning_diffusion.models.encoders.autoencoder import Autoencoder
 from lightning_diffusion.models.encoders.text import PromptEncoder, TextEncoder
 from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
 from lightning_diffusion.recipes.text_to_image.prior_preservation import ClassImages
+from lightning_diffusion.runtime.ragged import SLOTS, reference_name
 from lightning_diffusion.training.datamodule import DiffusionData, shaped
 from lightning_diffusion.training.weights import frozen_networks
 
@@ -89,7 +90,7 @@ class CaptionedData(DiffusionData):
         keep_tokens_separator: In a caption that has it, such as `|||`, the tags before it are kept instead.
         tag_dropout: The probability of dropping each tag.
         caption_column: A table's caption column; by default the first of `text`, `caption`, `captions` and `prompt`.
-        image_column: The image column of Parquet files and Hugging Face datasets.
+        image_column: A table's image column; by default `image`, or `file_name` in a metadata file.
         caption_lines: Reads a caption file's `first` line, its `whole` text, or `all` lines as separate captions.
             By default it is whole for flow transformers and under musubi-tuner's dataset files.
         default_caption: The caption of images without one, such as DreamBooth's instance prompt.
@@ -113,6 +114,8 @@ class CaptionedData(DiffusionData):
     # Whether the text encoder may run in every step. If not, a few variants of each augmented caption are cached.
     can_encode_live, caption_variants = True, 1
     usual_caption_lines: CaptionLines | None = None
+    reference_sizing = ReferenceSizing()
+    editing_refusal: str | None = "Only FLUX.2 klein and Qwen-Image 2.1 can take reference images."
 
     def __init__(
         self,
@@ -211,7 +214,8 @@ class CaptionedData(DiffusionData):
 
     def framing_for(self, settings: Mapping[str, Any]) -> BucketSpec:
         """Returns the bucket specification, with a subset's `settings` replacing the data module's."""
-        return updated(self.bucketing, settings).framing(settings.get("resolution") or self.resolution or 16)
+        framing = updated(self.bucketing, settings).framing(settings.get("resolution") or self.resolution or 16)
+        return replace(framing, references=updated(self.reference_sizing, settings))
 
     def transform_for(self, settings: Mapping[str, Any]) -> SubsetTransform:
         return SubsetTransform(self.framing_for(settings), updated(self.augmentation, settings))
@@ -239,6 +243,9 @@ class CaptionedData(DiffusionData):
         self.layout = found.layout
         if not found.train:
             raise UserError(f"data.root={self.root} has no training pictures.")
+        if self.editing_refusal and any(record.references for record in found.train):
+            remedy = "" if self.source.subsets else " data.reference_column=[] reads a table without them."
+            raise UserError(f"{self.root} has references. {self.editing_refusal}{remedy}")
         check = RecordCheck(self.framing, self.tolerance, self.history, self.threads, augmentation=self.augmentation)
         if self.root and found.layout == SIDECARS:
             check = replace(check, advice=partial(what_was_sought, self.root), unread=partial(unread_files, self.root))
@@ -281,10 +288,10 @@ class CaptionedData(DiffusionData):
         return cast(CaptionedExamples, self.splits[0]).items
 
     def order(self, global_batch: int, start: int) -> Order:
-        buckets: dict[Size, list[int]] = defaultdict(list)
+        buckets: dict[tuple[Size, ...], list[int]] = defaultdict(list)
         items = self.training_items
         for index in self.splits[0].indices:
-            buckets[items[index].bucket].append(index)
+            buckets[items[index].shapes(self.framing)].append(index)
         return BucketOrder([buckets[size] for size in sorted(buckets)], self.seed, global_batch, start)
 
     @property
@@ -320,7 +327,8 @@ class CaptionedData(DiffusionData):
     def validation_fingerprint(self) -> str:
         if not isinstance(held_out := self.splits[1], CaptionedExamples):
             return super().validation_fingerprint()
-        return digest([(item.content, item.bucket, item.captions, item.mask_content) for item in held_out.items])
+        facts = ((one, (reference.content for reference in one.references)) for one in held_out.items)
+        return digest([(one.content, one.bucket, one.captions, one.mask_content, *others) for one, others in facts])
 
     def sample_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
         settings, prompts, trigger = dict(configured), configured.get("prompts"), self.augmentation.trigger
@@ -351,22 +359,25 @@ class CaptionedData(DiffusionData):
 
     def extreme_batches(self, module: TextToImageModule) -> list[Mapping[str, Tensor]]:
         self.check_buckets(module.side_multiple)
-        if self.assumed:
-            sizes = [size for one in self.framings for size in (one.sizes if one.buckets else [one.bucket((1, 1))])]
-        else:
-            sizes = [item.bucket for item in self.training_items]
-        extremes = dict.fromkeys(pick(sizes, key=math.prod) for pick in (max, min))
+        shapes = self.trained_shapes()
+        extremes = dict.fromkeys(pick(shapes, key=lambda sizes: sum(map(math.prod, sizes))) for pick in (max, min))
         prior = {}
         if self.class_images and self.class_images.is_used:
             square = self.batch_of(replace(self.framing, buckets=False).bucket((1, 1)), module)
             prior = {f"prior.{name}": tensor for name, tensor in square.items()}
-        return [{**self.batch_of(size, module), **prior} for size in extremes]
+        return [{**self.batch_of(size, module, references), **prior} for size, *references in extremes]
+
+    def trained_shapes(self) -> list[tuple[Size, ...]]:
+        """Returns the sizes of each example's image and references, or if the data is assumed, of each bucket."""
+        if self.assumed:
+            return [(size,) for one in self.framings for size in (one.sizes if one.buckets else [one.bucket((1, 1))])]
+        return [item.shapes(self.framing) for item in self.training_items]
 
     def cache_bytes(self, module: TextToImageModule) -> int:
         text, usual, size = cast(PromptEncoder, module.text), SubsetTransform(self.framing, self.augmentation), 0
         items = [(item, (item.transform or usual).augmentation) for item in self.all_items()]
         if not self.live_pictures:
-            buckets = (item.bucket for item, augmentation in items for _ in range(1 + augmentation.flip))
+            buckets = (size for item, one in items for size in item.shapes(self.framing) * (1 + one.flip))
             size += latent_bytes(buckets, *module.latent_geometry)
         if not self.live_text(text):
             text.stored_dtype = module.text_dtype(module.trainer.precision)
@@ -375,16 +386,21 @@ class CaptionedData(DiffusionData):
             size += caption_bytes(sorted(fixed), text) + self.caption_variants * caption_bytes(rewritten, text)
         return size
 
-    def batch_of(self, size: Size, module: TextToImageModule) -> dict[str, Tensor]:
+    def batch_of(self, size: Size, module: TextToImageModule, references: Sequence[Size] = ()) -> dict[str, Tensor]:
         """Returns placeholder tensors with the shapes of a batch from one bucket."""
-        (width, height), count = size, self.batch_size
+        count, (channels, factor) = self.batch_size, module.latent_geometry
         tensors = {"sizes": shaped(count, 6, dtype=torch.int64), **self.text_of(module)}
         if self.source.is_masked:
-            tensors["loss_mask"] = shaped(count, 1, height, width, dtype=torch.uint8)
-        if self.live_pictures:
-            return {**tensors, "pixels": shaped(count, 3, height, width, dtype=torch.uint8)}
-        channels, factor = module.latent_geometry
-        return {**tensors, "moments": shaped(count, 2 * channels, height // factor, width // factor)}
+            tensors["loss_mask"] = shaped(count, 1, size[1], size[0], dtype=torch.uint8)
+        prefixes = ["", *(f"{reference_name(number)}." for number in range(len(references)))]
+        for prefix, (width, height) in zip(prefixes, [size, *references], strict=True):
+            if self.live_pictures:
+                tensors[f"{prefix}pixels"] = shaped(count, 3, height, width, dtype=torch.uint8)
+            else:
+                tensors[f"{prefix}moments"] = shaped(count, 2 * channels, height // factor, width // factor)
+        if references:
+            tensors[SLOTS] = torch.tensor([range(1, len(references) + 1)] * count)
+        return tensors
 
     def text_of(self, module: TextToImageModule) -> dict[str, Tensor]:
         """Returns tensors with the shapes of a batch's tokens or text embeddings."""

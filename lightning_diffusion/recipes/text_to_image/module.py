@@ -173,9 +173,10 @@ class TextToImageModule(DiffusionModule):
     def suitable_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Fits the options of a prompt file's line to this model, as kohya's scripts do, and says what it changes."""
         suitable = dict(options)
-        if "mu" in suitable and not hasattr(self.sampling_type, "mu"):
-            del suitable["mu"]
-            _say_once("The prompts' flow shift does not apply to this model.")
+        for key, what in (("mu", "flow shift"), ("reference", "control image")):
+            if key in suitable and not hasattr(self.sampling_type, key):
+                del suitable[key]
+                _say_once(f"The prompts' {what} does not apply to this model.")
         for key in ("width", "height"):
             if isinstance(side := suitable.get(key), int) and side % self.side_multiple:
                 suitable[key] = max(1, side // self.side_multiple) * self.side_multiple
@@ -283,12 +284,14 @@ class TextToImageModule(DiffusionModule):
                 raise UserError(f"{line.place}: {error}") from error
         return previews
 
-    def preview(self, count: int, batch_size: int) -> Mapping[str, Tensor]:
-        data, sampling = self.run.data, self.preview_sampling()
+    def prompted_previews(self, count: int, batch_size: int) -> dict[str, Tensor]:
         if own := self.own_previews()[:count]:
-            grids = {"samples": mixed_preview_grid(self, own)}
-        else:  # Sharded ranks must all make the same number of passes.
-            grids = {"samples": preview_grid(self, sampling, count, batch_size if self.family.takes_batches else 1)}
+            return {"samples": mixed_preview_grid(self, own)}
+        size = batch_size if self.family.takes_batches else 1  # Sharded ranks must all make the same number of passes.
+        return {"samples": preview_grid(self, self.preview_sampling(), count, size)}
+
+    def preview(self, count: int, batch_size: int) -> Mapping[str, Tensor]:
+        data, sampling, grids = self.run.data, self.preview_sampling(), self.prompted_previews(count, batch_size)
 
         def draw(positions: Sequence[int]) -> Tensor:
             condition = self.condition(data.validation_batch(positions).to(self.device).tensors)

@@ -1,30 +1,40 @@
 """Builds the parts of a flow transformer for `TextToImageModule`, which has the loss."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
+import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
 
-from lightning_diffusion.config.build import TimeShift
+from lightning_diffusion.config.build import TimeShift, checked
 from lightning_diffusion.config.sections import Section
+from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.adapters.dropout import RankDropout
 from lightning_diffusion.models.adapters.lora import LoKrShapes, target_endings
 from lightning_diffusion.models.comfy_files import has_part, tensors_of
+from lightning_diffusion.models.encoders.autoencoder import Autoencoder
 from lightning_diffusion.models.encoders.latent_codec import TOKEN_SIDE, LatentCodec, TokenAutoencoder
+from lightning_diffusion.models.encoders.text import Condition
 from lightning_diffusion.models.families.flow_text import FlowTextEncoder, flow_text_encoder
-from lightning_diffusion.models.families.flow_transformer import FlowTransformer
+from lightning_diffusion.models.families.flow_transformer import FlowTransformer, references_of
 from lightning_diffusion.models.families.registry import FamilyName, open_family
 from lightning_diffusion.models.frozen_base import FrozenBase, refuse_without_adapter
 from lightning_diffusion.models.packing import Quantization
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
 from lightning_diffusion.recipes.text_to_image import fine_tuning
-from lightning_diffusion.recipes.text_to_image.flow_finetune import files
-from lightning_diffusion.recipes.text_to_image.flow_finetune.objective import FlowTextSampling, ShiftedFlow
+from lightning_diffusion.recipes.text_to_image.flow_finetune import editing, files
+from lightning_diffusion.recipes.text_to_image.flow_finetune.objective import ShiftedFlow
+from lightning_diffusion.recipes.text_to_image.flow_finetune.sampling import FlowTextSampling, PreparedEdit
 from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
+from lightning_diffusion.runtime.ragged import reference_name
 from lightning_diffusion.training.exporting import Exporters
 from lightning_diffusion.training.importing import ForeignWeights, ImportedModel
 
@@ -163,8 +173,47 @@ class FlowFinetuneModule(TextToImageModule):
     def on_fit_start(self) -> None:
         fine_tuning.warn_of_high_learning_rate(self)
 
+    def condition(self, tensors: Mapping[str, Any]) -> Condition:
+        condition = super().condition(tensors)
+        for name in map(reference_name, count()):
+            if f"{name}.pixels" in condition:
+                condition[name] = self._reference_latents(condition.pop(f"{name}.pixels"))
+            elif f"{name}.moments" in condition:
+                condition[name] = self.codec.mode_of(condition.pop(f"{name}.moments"))
+            else:
+                break
+        return condition
+
+    def _reference_latents(self, pixels: Tensor) -> Tensor:
+        return self.codec.mode_of(cast(Autoencoder, self.codec.autoencoder).encode(pixels.to(self.device)))
+
+    # Sampling.
+
     def sampling(self, **options: Any) -> FlowTextSampling:
-        return super().sampling(**{**self.family.sampling_defaults(), **self.run.config.sample, **options})
+        options = {**self.family.sampling_defaults(), **self.run.config.sample, **options}
+        if options.get("reference"):
+            given = FlowTextSampling(**checked(FlowTextSampling, options))
+            sized = given.sized_by_reference(self.family, self.hparams.resolution)
+            options.update(width=sized.width, height=sized.height)
+        return super().sampling(**options)
+
+    def cond(self, seeds: Sequence[int], sampling: Any) -> Condition:
+        return self._beside_references([sampling.prompt_for(seed) for seed in seeds], sampling)
+
+    def uncond(self, sampling: Any) -> Condition:
+        """Returns the negative prompt's embedding with the references, which guidance keeps in both branches."""
+        return self._beside_references([sampling.negative_prompt or ""], sampling)
+
+    def _beside_references(self, prompts: Sequence[str], sampling: FlowTextSampling) -> Condition:
+        references = sampling.reference_pixels(self.family, self.hparams.resolution)
+        condition = self.text.embed_beside(prompts, references, self.device)
+        for number, pixels in enumerate(references):
+            latents = self._reference_latents(torch.from_numpy(pixels)[None])
+            condition[reference_name(number)] = latents.expand(len(prompts), -1, -1, -1)
+        return condition
+
+    def sample_batch_size(self, sampling: Any) -> int:
+        return max(1, super().sample_batch_size(sampling) // (1 + len(sampling.reference_files)))
 
     def prepare_sampling(self, samplings: Sequence[FlowTextSampling], device: torch.device) -> None:
         super().prepare_sampling(samplings, device)
@@ -172,9 +221,43 @@ class FlowFinetuneModule(TextToImageModule):
             is_distilled, reason = self.family.distillation
             state, other = ("distilled", "false") if is_distilled else ("not distilled", "true")
             log.info("The base is taken as %s, since %s. model.distilled=%s changes that.", state, reason, other)
-        for text in {text for sampling in samplings for text in sampling.texts}:
-            self.text.stored(text, device)
+        if self.run.data is None:
+            for sampling in samplings:
+                sampling.require_edit()
+        elif self.run.data.edits:
+            samplings = [*samplings, *(edit.sampling for edit in editing.preview_edits(self.run.data, samplings[0]))]
+        self.encode_prompts(samplings, device)
+
+    def encode_prompts(self, samplings: Iterable[FlowTextSampling], device: torch.device) -> None:
+        """Caches the embeddings that `samplings` need, so that the text encoder can leave before the network comes."""
+        for sampling in samplings:
+            references = sampling.reference_pixels(self.family, self.hparams.resolution)
+            for text in dict.fromkeys(sampling.texts):
+                self.text.embed_beside([text], references, device)
         self.text.unload()
+
+    def preview(self, count: int, batch_size: int) -> Mapping[str, Any]:
+        if not self.run.data.edits:
+            return super().preview(count, batch_size)
+        sample = self.run.config.sample
+        prompted = self.prompted_previews(count, batch_size) if sample.get("prompts") or sample.get("reference") else {}
+        return {**prompted, **editing.previews(self, count)}
+
+    def rehearse_preview(self, count: int, largest: Batch) -> None:
+        super().rehearse_preview(count, largest)
+        if references := references_of(self.condition(largest.tensors)):
+            pixels = [
+                np.zeros((3, one.shape[2] * self.factor, one.shape[3] * self.factor), np.uint8) for one in references
+            ]
+            self.decode(self.generate([0], PreparedEdit.of(replace(self.sampling(), steps=1), pixels)))
+
+    def own_scores(self, reference: Path | None, sampling: Any, device: torch.device) -> Callable[..., Any] | None:
+        """Returns the function of the seeds that scores an editing model, in the place of a Fréchet distance."""
+        if not sampling.reference_sizing:
+            return None
+        edits = list(editing.scored_edits(self, reference, sampling))
+        self.encode_prompts((edit.sampling for edit in edits), device)
+        return partial(editing.score, self, edits)
 
     def check_sampling(self) -> None:
         self.family.sampling_times(1, 2)  # It reads the scheduler.

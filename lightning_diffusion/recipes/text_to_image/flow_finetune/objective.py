@@ -1,28 +1,14 @@
 """The rectified flow of a pretrained transformer, whose time shift follows the size of each batch's images."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from lightning_diffusion.config.build import TimeShift
 from lightning_diffusion.diffusion.flow import Flow, flow_times
 from lightning_diffusion.diffusion.guidance import GuidableNetwork
 from lightning_diffusion.diffusion.objective import Noised
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.models.families.flow_transformer import FlowTransformer
-from lightning_diffusion.recipes.text_to_image.module import Prompting
-
-
-@dataclass(frozen=True, kw_only=True)
-class FlowTextSampling(Prompting):
-    """A flow transformer's sampling options. The family decides the defaults of `steps` and `guidance`.
-
-    Args:
-        mu: The shift of the sampling times towards the noise; by default the times are the pipeline's own.
-    """
-
-    mu: TimeShift | None = None
 
 
 class ShiftedFlow(Flow):
