@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.awkward import editing_pairs
 from tests.running import train
 
 pytest_plugins = ["tests.conformance.user", "tests.recipes.osufusion.fixtures", "tests.recipes.ultratex.fixtures"]
@@ -192,3 +193,8 @@ def bases(tmp_path_factory):
         return root / name
 
     return base
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    return editing_pairs(tmp_path_factory.mktemp("pairs"))

@@ -1,12 +1,13 @@
 # @package _global_
-# An editing LoRA for Qwen-Image 2.1, at half a megapixel. The references pass through the transformer too.
+# An editing LoRA for Qwen-Image 2.1, at half a megapixel, since the references pass through the transformer too.
 defaults:
-  - flux2_klein_edit
+  - qwen21_lora
 
 run_dir: runs/qwen21_edit
 
-model:
-  pretrained: Qwen/Qwen-Image-2.1
+assumed:
+  data:
+    references: 1
 
 data:
   resolution: 704

@@ -1,8 +1,8 @@
 # @package _global_
 # It has only what differs from the classes' own defaults. `train recipe=flow_finetune --help` lists every key.
 recipe: flow_finetune
-path_keys: [base_pipeline, mask_root, pretrained, prior_root, reference_root, text_encoder]
-text_keys: [trigger, keep_tokens_separator, default_caption, caption_column, image_column, class_prompt]
+path_keys: [base_pipeline, mask_root, pretrained, prior_root, reference_root, text_encoder, training_adapter]
+text_keys: [trigger, keep_tokens_separator, default_caption, caption_column, image_column, class_prompt, class_word]
 eval_every: 500
 save_every: 500
 condition_dropout: 0.1

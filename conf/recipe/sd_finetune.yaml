@@ -2,7 +2,7 @@
 # It has only what differs from the classes' own defaults. `train recipe=sd_finetune --help` lists every key.
 recipe: sd_finetune
 path_keys: [mask_root, pretrained, prior_root, single_file_config]
-text_keys: [trigger, keep_tokens_separator, default_caption, caption_column, image_column, class_prompt]
+text_keys: [trigger, keep_tokens_separator, default_caption, caption_column, image_column, class_prompt, class_word]
 eval_every: 500
 save_every: 500
 condition_dropout: 0.1

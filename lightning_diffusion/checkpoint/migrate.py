@@ -62,6 +62,7 @@ def upgrade_config(config: dict[str, Any], schema: int, path: object) -> None:
         raise newer_format(f"The configuration in {path}", schema, SCHEMA)
     if "base_pipeline" in config["model"]:  # Without this key, an all-in-one file's own text encoder was not used.
         config["model"].setdefault("text_encoder", None)
+        config["model"].setdefault("training_adapter", "none")  # And a distilled base was trained as any other.
     if schema == SCHEMA:
         return
     model, data, sample = config["model"], config.get("data", {}), config.get("sample") or {}

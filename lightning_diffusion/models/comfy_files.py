@@ -15,7 +15,7 @@ from lightning_diffusion.models.int8 import hadamard, rotate
 Part = Literal["denoiser", "text_encoder", "vae"]
 
 _PREFIXES: Mapping[Part, tuple[str, ...]] = {
-    "denoiser": ("model.diffusion_model.", "diffusion_model."),
+    "denoiser": ("model.diffusion_model.", "diffusion_model.", "net."),
     "text_encoder": ("text_encoders.",),
     "vae": ("vae.", "first_stage_model."),
 }

@@ -53,6 +53,25 @@ def read_first(
     raise UserError(hub_failure(name, failures[0], remedy)) from failures[0]
 
 
+def read_index(name: str, key: str) -> dict[str, Any]:
+    """Returns the index of a diffusers pipeline, which may be a modular one."""
+    from diffusers import DiffusionPipeline, ModularPipeline
+
+    def read(source: str) -> Any:
+        try:
+            return DiffusionPipeline.load_config(source)
+        except OSError:
+            with suppress(OSError):
+                return ModularPipeline.load_config(source)
+            raise
+
+    return dict(read_first(read, name, key, [None])[0])
+
+
+def has_index(folder: Path) -> bool:
+    return (folder / "model_index.json").is_file() or (folder / "modular_model_index.json").is_file()
+
+
 def load_pretrained(cls: Any, name: str, key: str, subfolder: str | None = None, **loading: Any) -> Any:
     """Loads a model, and refuses one with missing weights. Falls back to the fp16 files if there are no others."""
     return weight_source().network(

@@ -28,6 +28,7 @@ from lightning_diffusion.other_trainers.optimizers import carry_optimizer, carry
 _RECIPES = {
     **dict.fromkeys(("sd1", "sd15", "sd2", "sdxl"), SD),
     **dict.fromkeys(("flux2_klein_4b", "flux2_klein_9b", "zimage", "krea2", "qwen_image_2", "qwen_image_21"), FLOW),
+    "anima": FLOW,
 }
 _FLAGGED_BASES = {"is_flux": "flux", "is_v3": "sd3", "is_lumina2": "lumina2", "is_pixart": "pixart", "is_xl": "sdxl"}
 _GENERAL = {
@@ -95,8 +96,11 @@ def convert_ai_toolkit(path: Path, content: Any, recipe: str | None, base: str |
     conversion.carry(_GENERAL)
     _optimization(conversion)
     _previews(conversion)
-    for switch, keys in (("save.push_to_hub", "save.hf_*"), ("train.diff_output_preservation", "train.diff_output_*")):
-        conversion.ignore([] if conversion.source.get(switch) else [keys])
+    if conversion.take("train.diff_output_preservation", flag):
+        conversion.carry({"train.diff_output_preservation_class": ("data.class_word", text)})
+        weight = conversion.take("train.diff_output_preservation_multiplier", number, 1.0)
+        conversion.put("model.preservation_weight", weight)
+    conversion.ignore(["train.diff_output_*", *([] if conversion.source.get("save.push_to_hub") else ["save.hf_*"])])
     conversion.ignore(_NEEDLESS)
     return conversion
 
@@ -118,8 +122,19 @@ def _base(conversion: Conversion, recipe: str | None, base: str | None) -> None:
         conversion.carry({"train.min_snr_gamma": ("model.min_snr_gamma", number)})
         conversion.carry({"model.is_v_pred": ("model.prediction_type", lambda value: flag(value) and "v_prediction")})
         conversion.carry({"train.train_text_encoder": ("model.train_text_encoder", flag)})
-    elif conversion.source.get("train.timestep_type") in ("sigmoid", "shift"):
-        conversion.put("model.mu", 0.0 if conversion.take("train.timestep_type") == "sigmoid" else None)
+        return
+    if not base:
+        conversion.carry({"model.assistant_lora_path": ("model.training_adapter", text)})
+    if conversion.source.get("train.timestep_type") in ("sigmoid", "shift", "linear"):
+        kind = conversion.take("train.timestep_type")
+        conversion.put("model.mu", None if kind == "shift" else 0.0)
+        conversion.put("model.time_distribution", "uniform" if kind == "linear" else None)
+
+
+def _reference_folders(conversion: Conversion, start: str) -> list[str]:
+    named = conversion.take(f"{start}control_path", anything) or []
+    numbered = (conversion.take(f"{start}control_path_{number}") for number in (1, 2, 3))
+    return [text(folder) for folder in (*(named if isinstance(named, list) else [named]), *numbered) if folder]
 
 
 def _datasets(conversion: Conversion) -> None:
@@ -140,6 +155,13 @@ def _datasets(conversion: Conversion) -> None:
                 subset[theirs] = value
         if (ending := conversion.take(f"{start}caption_ext", name, "txt").lstrip(".")) not in ("txt", "caption"):
             subset["caption_extension"] = ending
+        if conversion.job["recipe"] == FLOW and (references := _reference_folders(conversion, start)):
+            if len(datasets) == 1:
+                conversion.put("data.reference_root", references if len(references) > 1 else references[0])
+            elif len(references) == 1:
+                subset["control_directory"] = references[0]
+            else:
+                raise UserError(f"{conversion.path} has several datasets, so each can have only one control_path.")
         subsets.append(subset)
         resolutions.append(conversion.take(f"{start}resolution", _resolutions, [512]))
         idle = ["cache_*", "buckets", "shrink_video_to_frames", "do_i2v", "fps", "num_workers"]

@@ -28,12 +28,11 @@ from lightning_diffusion.other_trainers.conversion import (
 )
 from lightning_diffusion.other_trainers.optimizers import carry_optimizer, carry_schedule
 
-_FLOW_MODULES = ("lora_zimage", "lora_flux_2", "lora_krea2")
+_FLOW_MODULES = ("lora_zimage", "lora_flux_2", "lora_krea2", "lora_anima")
 _GENERAL_MODULES = ("", "lora", "lokr", "loha", "kohya", "dylora", "lora_fa", "oft", "locon_kohya")
 _OTHER_BASES = {
     "t5xxl": "FLUX.1 or SD 3",
     "gemma2": "Lumina",
-    "qwen3": "Anima",
     "text_encoder1": "a video model",
     "t5": "Wan",
 }
@@ -118,7 +117,7 @@ def convert_kohya(path: Path, content: Mapping[str, Any], recipe: str | None, ba
 
 
 def _base(conversion: Conversion, module: str, recipe: str | None, base: str | None) -> None:
-    is_flow = "dit" in conversion.source or module not in _GENERAL_MODULES
+    is_flow = bool({"dit", "qwen3"} & conversion.source.keys()) or module not in _GENERAL_MODULES
     other = next((family for key, family in _OTHER_BASES.items() if conversion.source.get(key)), None)
     if module not in (*_FLOW_MODULES, *_GENERAL_MODULES):
         other = f"the model of networks.{module}"
@@ -132,6 +131,7 @@ def _base(conversion: Conversion, module: str, recipe: str | None, base: str | N
     conversion.job.update({"recipe": recipe or (FLOW if is_flow or other else SD), "model.pretrained": base or own})
     if not base:
         conversion.carry({"vae": ("model.autoencoder", text), "text_encoder": ("model.text_encoder", text)})
+        conversion.carry({"qwen3": ("model.text_encoder", text)})
     if conversion.job["recipe"] == SD:
         conversion.carry(_OF_SD)
         skip = conversion.take("clip_skip", whole)
@@ -153,10 +153,21 @@ def _is_sdxl(conversion: Conversion) -> bool:
 
 def _training_times(conversion: Conversion) -> None:
     kind, shift = conversion.take("timestep_sampling", name), conversion.take("discrete_flow_shift", number)
-    if kind == "sigmoid" or (kind == "shift" and (shift or 0) > 0):
-        conversion.put("model.mu", 0.0 if kind == "sigmoid" else round(math.log(shift), 4))
+    if kind in ("sigmoid", "uniform") or (kind == "shift" and (shift or 0) > 0):
+        conversion.put("model.mu", round(math.log(shift), 4) if kind == "shift" else 0.0)
     elif kind and not kind.endswith("_shift"):  # Those follow the image's size, as ours do.
         conversion.remarks["timestep_sampling"] = "the job has the family's usual logit-normal times"
+    if kind == "uniform":
+        conversion.put("model.time_distribution", "uniform")
+    else:
+        conversion.carry({"sigmoid_scale": ("model.time_deviation", number)})
+    ends = [conversion.take("min_timestep", number, 0) / 1000, conversion.take("max_timestep", number, 1000) / 1000]
+    conversion.put("model.time_range", None if ends == [0, 1] else ends)
+    weights = conversion.source.get("base_weights")
+    weights = weights[0] if isinstance(weights, list) and len(weights) == 1 else weights
+    if isinstance(weights, str) and conversion.source.get("base_weights_multiplier") in (None, 1, [1]):
+        conversion.put("model.training_adapter", weights)  # Those scripts merge it into the base.
+        conversion.ignore(["base_weights*"])
 
 
 def _data(conversion: Conversion) -> None:

@@ -68,16 +68,27 @@ Qwen/Qwen-Image-2.1:
   transformer: {class: QwenImage21Transformer2DModel}
   scheduler: &flow {class: FlowMatchEulerDiscreteScheduler}
 
-krea/Krea-2-Raw:
+krea/Krea-2-Raw: &krea
   .: {pipeline: Krea2Pipeline}
   vae: {class: AutoencoderKLQwenImage}
   transformer: {class: Krea2Transformer2DModel}
   scheduler: *flow
 
-Tongyi-MAI/Z-Image:
+krea/Krea-2-Turbo: *krea
+
+Tongyi-MAI/Z-Image: &zimage
   .: {pipeline: ZImagePipeline}
   vae: {<<: *vae, latent_channels: 16, use_quant_conv: false, use_post_quant_conv: false}
   transformer: {class: ZImageTransformer2DModel}
+  scheduler: *flow
+
+Tongyi-MAI/Z-Image-Turbo: *zimage
+
+circlestone-labs/Anima-Base-v1.0-Diffusers:
+  .: {pipeline: AnimaModularPipeline}
+  vae: {class: AutoencoderKLQwenImage}
+  transformer: {class: CosmosTransformer3DModel, num_attention_heads: 16, rope_scale: [1.0, 4.0, 4.0], extra_pos_embed_type: null}
+  text_conditioner: {class: AnimaTextConditioner}
   scheduler: *flow
 
 black-forest-labs/FLUX.2-klein-base-9B: &klein

@@ -21,11 +21,14 @@ def write_export(module: Any, out: Path, weights: Mapping[str, Tensor], **settin
 
 def description_of(module: Any, settings: Mapping[str, Any] | None = None, **further: Any) -> dict[str, str]:
     """Returns the metadata from which the verbs can build the model again."""
-    config = module.run.config_of(module).with_section("model", settings or {}).plain()
+    settings = {**dict.fromkeys(module.unexported_keys), **(settings or {})}
+    config = module.run.config_of(module).with_section("model", settings).plain()
+    unexported = tuple(f"model.{key}/" for key in module.unexported_keys)
+    contents = {name: content for name, content in module.run.contents.items() if not name.startswith(unexported)}
     published = publishable(config, module.exported_data_keys, module.run.export.captions)
     if "layout" in further and not module.run.export.captions:  # This is the file that people share.
         published["sample"].pop("negative_prompt", None)
-    return description(published, module.run.contents, **further)
+    return description(published, contents, **further)
 
 
 def refuse_subclass(module: Any, format_name: str) -> None:

@@ -65,6 +65,8 @@ class DiffusionModule(LightningModule, ABC):
     single_file_keys: ClassVar[tuple[str, ...]] = ()
     # Prefixes of weights that only help to train the others. `init_from` does without them, or leaves them behind.
     training_only: ClassVar[tuple[str, ...]] = ()
+    # Arguments that name what only training reads, and that an export therefore leaves out.
+    unexported_keys: ClassVar[tuple[str, ...]] = ()
     # The `data.*` keys that sampling or scoring needs, and that an export therefore keeps.
     exported_data_keys: ClassVar[tuple[str, ...]] = ()
     # Linear layers of the blocks stay out of fp8 if their name contains one of these.

@@ -10,8 +10,11 @@ from lightning_diffusion.training.weights import trainable_parameters
 
 # Millions of parameters, as published. The latent UNet's, Fashion-MNIST's and the decoder's are our own counts.
 MILLIONS = {
+    "anima_lora": 1960,
+    "flux2_klein_edit": 3880,
     "flux2_klein_lora": 3880,
     "krea2_lora": 12800,
+    "krea2_turbo_lora": 12800,
     "latent_unet_original": 223,
     "maskdit_fashion": 2,
     "maskdit_fashion_dit": 2,
@@ -26,6 +29,7 @@ MILLIONS = {
     "maskdit_imagenet512_finetune": 730,
     "osufusion_dora": 1280,
     "osufusion_original": 1280,
+    "qwen21_edit": 7120,
     "qwen21_lora": 7120,
     "sd15_lora": 860,
     "sd21_original": 866,
@@ -35,6 +39,7 @@ MILLIONS = {
     "ultratex_krea2": 12900,
     "ultratex_qwen21": 7000,
     "zimage_lora": 6150,
+    "zimage_turbo_lora": 6150,
 }
 
 

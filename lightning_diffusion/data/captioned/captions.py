@@ -25,8 +25,16 @@ def tags_of(text: str) -> list[str]:
 
 def mentions(text: str, trigger: str) -> bool:
     """Returns whether the trigger, or its placeholder, is in `text` other than as a part of a longer word."""
-    word = rf"(?<![A-Za-z0-9]){re.escape(trigger)}(?![A-Za-z0-9])"
-    return bool(_PLACEHOLDER.search(text) or re.search(word, text))
+    return bool(_PLACEHOLDER.search(text) or re.search(_as_word(trigger), text))
+
+
+def _as_word(text: str) -> str:
+    return rf"(?<![A-Za-z0-9]){re.escape(text)}(?![A-Za-z0-9])"
+
+
+def without_trigger(text: str, trigger: str | None, class_word: str | None) -> str:
+    """Returns the caption with the class word for its trigger, as output preservation needs it; or else no caption."""
+    return re.sub(_as_word(trigger), lambda _: class_word, text) if trigger and class_word else ""
 
 
 def with_placeholder_filled(text: str, trigger: str | None) -> str:

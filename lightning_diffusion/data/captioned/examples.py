@@ -1,6 +1,6 @@
 """Building batches from items: choosing each caption and crop, and reading cached tensors or image files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from lightning_diffusion.models.encoders.text import Tokenizers
 from lightning_diffusion.runtime.ragged import TEXT, padded, reference_name
 
 MAX_EXAMPLES = 100_000_000  # in an epoch
+PRESERVED = "preserved."  # begins the names of the tensors of the captions without their trigger
 
 
 @dataclass
@@ -29,6 +30,8 @@ class Encoding:
     store: TensorStore
     empty_caption: str = ""  # its key in the store
     tokenizers: Tokenizers | None = None  # set when captions are encoded during training
+    # For output preservation: a caption, or its key, to that of the caption without its trigger.
+    preserved: Callable[[str], str] | None = None
 
 
 class CaptionedExamples(Examples):
@@ -54,6 +57,7 @@ class CaptionedExamples(Examples):
         self.indices = np.repeat(np.arange(len(items)), repeats).tolist()
         # Class images for prior preservation; one joins each example.
         self.prior: CaptionedExamples | None = None
+        self.preserves = False  # whether batches also have their captions without the trigger
 
     def name(self, index: int) -> str:
         return self.items[index].name
@@ -117,7 +121,16 @@ class CaptionedExamples(Examples):
                 chosen.append(empty)
             else:
                 chosen.append(augmentation.rewrite(choice, ExampleRandom(key[None])) if tokenize else choice)
-        return tokenize(chosen) if tokenize else _stacked([self.encoding.store.read(key) for key in chosen])
+        tensors = self._encoded(chosen)
+        if self.preserves and self.encoding.preserved:
+            plain = self._encoded(list(map(self.encoding.preserved, chosen)))
+            tensors.update({PRESERVED + name: tensor for name, tensor in plain.items()})
+        return tensors
+
+    def _encoded(self, captions: list[str]) -> dict[str, Tensor]:
+        """Returns the tokens of captions, or if they are keys, the stored embeddings."""
+        tokenize = self.encoding.tokenizers
+        return tokenize(captions) if tokenize else _stacked([self.encoding.store.read(key) for key in captions])
 
 
 def _stacked(rows: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

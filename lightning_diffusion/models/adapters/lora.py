@@ -1,6 +1,7 @@
 """LoRA and DoRA through peft, and LoKr. They are added in place so that a network keeps its class and its names."""
 
-from collections.abc import Collection, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -153,6 +154,16 @@ def set_strength(network: nn.Module, strength: float) -> None:
             layer.lora_variant[ADAPTER].strength = strength
         else:
             layer.set_scale(ADAPTER, strength)
+
+
+@contextmanager
+def without_adapters(network: nn.Module) -> Iterator[None]:
+    """Makes a network that is being trained compute as its base does, within the block."""
+    set_strength(network, 0.0)
+    try:
+        yield
+    finally:
+        set_strength(network, 1.0)
 
 
 def merge_adapters(network: nn.Module) -> None:

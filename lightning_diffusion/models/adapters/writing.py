@@ -79,6 +79,16 @@ def write_diffusers_lora(networks: Networks, naming: Naming, out: Path, options:
     options.save(path, tensors, {"lora_adapter_metadata": json.dumps(metadata)})
 
 
+def write_plain_lora(networks: Networks, naming: Naming, out: Path, options: ExportOptions) -> None:
+    """Writes peft's pairs of matrices under any names, without diffusers' description of them."""
+    tensors = {}
+    for part, network in networks.items():
+        for name, layer in adapted_layers(network).items():
+            key = naming(part, name)
+            tensors[f"{key}.lora_A.weight"], tensors[f"{key}.lora_B.weight"] = scaled_pair(layer)
+    options.save(out, tensors)
+
+
 def kohya_lora(networks: Networks, naming: Naming) -> dict[str, Tensor]:
     tensors = {}
     for part, network in networks.items():

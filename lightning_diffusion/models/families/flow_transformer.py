@@ -31,7 +31,7 @@ from lightning_diffusion.models.families.text_encoder_file import (
 )
 from lightning_diffusion.models.families.transformer_file import transformer_tensors
 from lightning_diffusion.models.lazy_weights import LazyWeights, folder_tensors
-from lightning_diffusion.models.pretrained import architecture_of, load_pretrained, read_first
+from lightning_diffusion.models.pretrained import architecture_of, load_pretrained, read_first, read_index
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE, flow_miniature
 from lightning_diffusion.runtime.offloading import place_or_stream
 from lightning_diffusion.runtime.ragged import LENGTHS, TEXT, padded, reference_name, unpadded
@@ -60,6 +60,7 @@ class FlowTransformer(PretrainedFamily):
     other_blocks: ClassVar[tuple[str, ...]] = ()
     # Pieces of the authors' names, which single files and LoRAs use, with diffusers'. Several are fused in order.
     native_names: ClassVar[Mapping[str, Sequence[str]]] = {}
+    native_in_comfyui: ClassVar[bool] = False  # whether ComfyUI knows a LoRA's layers only by the authors' names
     # The layers, by the authors' names, whose two halves of the output diffusers has in the other order.
     swapped_halves: ClassVar[tuple[str, ...]] = ()
     # Pieces of the names of layers that are small or sensitive, and so are never quantised.
@@ -79,6 +80,9 @@ class FlowTransformer(PretrainedFamily):
     distilled_steps: ClassVar[int] = 8
     # The names of the published distilled repositories and files, in lower case. Weights do not show it.
     distilled_names: ClassVar[tuple[str, ...]] = ()
+
+    # A published LoRA under which the distilled model can be trained, as a Hub id and a file name.
+    published_training_adapter: ClassVar[str | None] = None
 
     distilled: bool | None = None  # if the user has said
     own_text_encoder: str | None = None  # a file, a folder or a Hub id that replaces the pipeline's
@@ -130,7 +134,7 @@ class FlowTransformer(PretrainedFamily):
             hashes = {f"{KEY}/transformer": own, **others}
         if self.own_text_encoder:
             hashes.pop(f"{self.source_key}/text_encoder", None)
-            hashes[f"{TEXT_ENCODER_KEY}/text_encoder"] = self._text_encoder_hash
+            hashes[f"{TEXT_ENCODER_KEY}/text_encoder"] = self.text_encoder_hash
         return hashes
 
     def _class(self) -> Any:
@@ -210,9 +214,11 @@ class FlowTransformer(PretrainedFamily):
     @cached_property
     def tokenizer(self) -> Any:
         """The tokenizer or processor, in the form that the diffusers pipeline takes."""
+        return self.read_tokenizer(*self.tokenizer_part)
+
+    def read_tokenizer(self, subfolder: str, name: str) -> Any:
         import transformers
 
-        subfolder, name = self.tokenizer_part
         load = getattr(transformers, name).from_pretrained
         if name == "AutoTokenizer":  # It would look for a model's config.json here, and offline fail for lack of one.
             load = partial(load, config=transformers.PreTrainedConfig())
@@ -245,7 +251,7 @@ class FlowTransformer(PretrainedFamily):
         build = architecture_of(self._text_encoder_class(), self.source, self.source_key, "text_encoder")
         return text_encoder_weights(file, build, dtype)
 
-    def _text_encoder_hash(self) -> str:
+    def text_encoder_hash(self) -> str:
         if self.own_text_encoder:
             return weights_hash(self.own_text_encoder, TEXT_ENCODER_KEY, [None, "text_encoder"])
         return self.hash_of("text_encoder", self.source_key)
@@ -255,7 +261,7 @@ class FlowTransformer(PretrainedFamily):
         """A hash of all that decides a caption's embedding, which does not depend on where the files are."""
         tokenizer, limit = self.caption_limit()
         rules = tokenizer_identity(tokenizer), tokenizer.chat_template, limit
-        return digest(self.key, self._text_encoder_hash(), *rules)
+        return digest(self.key, self.text_encoder_hash(), *rules)
 
     @abstractmethod
     def encode_prompt(self, pipeline: Any, prompt: str, device: torch.device) -> Tensor: ...
@@ -323,9 +329,7 @@ class FlowTransformer(PretrainedFamily):
 
     @cached_property
     def index(self) -> dict[str, Any]:
-        from diffusers import DiffusionPipeline
-
-        return dict(read_first(DiffusionPipeline.load_config, self.source, self.source_key, [None])[0])
+        return read_index(self.source, self.source_key)
 
     @cached_property
     def scheduler(self) -> Any:
@@ -371,3 +375,8 @@ def rows_and_columns(x: Tensor) -> Tensor:
     """Returns each token's row and column as (tokens, 2), in float32 since bf16 cannot count past 256."""
     cells = torch.arange(x.shape[2] * x.shape[3], device=x.device)
     return torch.stack([cells // x.shape[3], cells % x.shape[3]], 1).float()
+
+
+def runs_in_fp16(x: Tensor) -> bool:
+    kind = x.device.type
+    return (torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype) == torch.float16

@@ -44,6 +44,7 @@ class Krea2(FlowTransformer):
     samples_posterior, noise_fold = True, 2
     usual_sampling = (28, 5.5)
     distilled_names = ("krea-2-turbo", "turbo", "krea2_turbo")
+    published_training_adapter = "ostris/krea2_turbo_training_adapter/krea2_turbo_training_adapter_v1.safetensors"
 
     def native_state(self, network: nn.Module) -> dict[str, Tensor]:
         state = super().native_state(network)

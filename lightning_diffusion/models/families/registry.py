@@ -6,21 +6,24 @@ from typing import Literal
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.comfy_files import tensors_of
 from lightning_diffusion.models.contents import weight_files
+from lightning_diffusion.models.families.anima import Anima
 from lightning_diffusion.models.families.base import KEY
 from lightning_diffusion.models.families.flow_transformer import FlowTransformer
 from lightning_diffusion.models.families.flux2 import Flux2Klein
 from lightning_diffusion.models.families.krea2 import Krea2
 from lightning_diffusion.models.families.qwen_image import QwenImage21
 from lightning_diffusion.models.families.z_image import ZImage
-from lightning_diffusion.models.pretrained import read_first
+from lightning_diffusion.models.pretrained import has_index, read_first, read_index
 from lightning_diffusion.models.tiny.flow_pipelines import pipeline_miniature
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
 
-FamilyName = Literal["flux2", "zimage", "krea2", "qwen21"]
-FAMILIES: dict[str, type[FlowTransformer]] = {kind.key: kind for kind in (Flux2Klein, ZImage, Krea2, QwenImage21)}
+FamilyName = Literal["flux2", "zimage", "krea2", "qwen21", "anima"]
+FAMILIES: dict[str, type[FlowTransformer]] = {
+    kind.key: kind for kind in (Flux2Klein, ZImage, Krea2, QwenImage21, Anima)
+}
 
 _KLEIN_4B, _KLEIN_4B_WIDTH = "black-forest-labs/FLUX.2-klein-base-4B", 3072
-_KNOWN = "FLUX.2 klein, Z-Image, Krea 2 or Qwen-Image 2.1"
+_KNOWN = "FLUX.2 klein, Z-Image, Krea 2, Qwen-Image 2.1 or Anima"
 
 
 def open_family(pretrained: str, family: str | None = None, base: str | None = None) -> FlowTransformer:
@@ -38,7 +41,7 @@ def open_family(pretrained: str, family: str | None = None, base: str | None = N
     elif file:
         kind, usual = _in_file(file)
         pipeline = file.parent.parent if file.parent.name == "transformer" else file.parent
-        base = base or (str(pipeline) if (pipeline / "model_index.json").is_file() else usual)
+        base = base or (str(pipeline) if has_index(pipeline) else usual)
     else:
         kind = _in_pipeline(pretrained)
     if family not in (None, kind.key):
@@ -54,15 +57,13 @@ def _transformer_file(path: Path) -> Path | None:
     if path.is_file():
         return path
     has_config = any((path / inner / "config.json").is_file() for inner in ("transformer", ""))
-    if has_config and not (path / "model_index.json").is_file():
+    if has_config and not has_index(path):
         return read_first(weight_files, str(path), KEY, ["transformer", None])[0][0]
     return None
 
 
 def _in_pipeline(name: str) -> type[FlowTransformer]:
-    from diffusers import DiffusionPipeline
-
-    index = read_first(DiffusionPipeline.load_config, name, KEY, [None])[0]
+    index = read_index(name, KEY)
     for kind in FAMILIES.values():
         if index.get("_class_name") == kind.pipeline_class:
             return kind

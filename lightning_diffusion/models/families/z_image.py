@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_diffusion.models.families.flow_transformer import FlowTransformer, text_limit
+from lightning_diffusion.models.families.flow_transformer import FlowTransformer, runs_in_fp16, text_limit
 
 # The outputs of its attention and feed-forward layers pass fp16's largest value. They are computed smaller by these
 # factors, which musubi-tuner and ComfyUI use too, and are scaled back in fp32.
@@ -32,6 +32,7 @@ class ZImage(FlowTransformer):
     unquantized = ("adaLN_modulation",)
     noise_fold, usual_sampling = 2, (50, 6.0)
     distilled_names = ("z-image-turbo", "z_image_turbo")
+    published_training_adapter = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
 
     def lazy_network(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
         network, lazy = super().lazy_network(dtype)
@@ -66,17 +67,12 @@ class ZImage(FlowTransformer):
         return math.log(2)
 
 
-def _runs_in_fp16(x: Tensor) -> bool:
-    kind = x.device.type
-    return (torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype) == torch.float16
-
-
 def _clamped(x: Tensor) -> Tensor:
     return x.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
 
 
 def _feed_forward(layer: Any, x: Tensor) -> Tensor:
-    if not _runs_in_fp16(x):
+    if not runs_in_fp16(x):
         return type(layer).forward(layer, x)
     hidden = _clamped(functional.silu(layer.w1(x)) * (layer.w3(x) / _FEED_FORWARD_FACTOR))
     return _clamped(layer.w2(hidden)).float() * _FEED_FORWARD_FACTOR
@@ -84,6 +80,6 @@ def _feed_forward(layer: Any, x: Tensor) -> Tensor:
 
 def _attention(layer: Any, x: Tensor, **options: Any) -> Tensor:
     """Runs an attention layer. Its queries and keys are normalised, so a smaller input only scales its output."""
-    if not _runs_in_fp16(x):
+    if not runs_in_fp16(x):
         return type(layer).forward(layer, x, **options)
     return _clamped(type(layer).forward(layer, x / _ATTENTION_FACTOR, **options)).float() * _ATTENTION_FACTOR

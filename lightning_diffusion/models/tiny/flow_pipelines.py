@@ -5,6 +5,7 @@ Checkpoints refer to their weights without holding them, so these must never cha
 
 import math
 import re
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,12 @@ from lightning_diffusion.cache.folders import shared_folder
 from lightning_diffusion.files.cache_location import cache_folder
 from lightning_diffusion.models.tiny.flow_transformers import TEXT_WIDTH, WORDS, text_parts
 from lightning_diffusion.models.tiny.weights import averaging_autoencoder, averaging_video_autoencoder, filled
-from lightning_diffusion.models.writing import save_on_any_rank
+from lightning_diffusion.models.writing import ModularParts, save_on_any_rank
 
 _MORE_WORDS = "zero one two three four five six seven eight nine the digit a handwritten sks dog cat photo of ,"
 _FILLERS = ("<unk>", "<pad>", "system", "user", "assistant", "the", "digit", "a", "handwritten", "of")
-_TIME_INPUTS = ("timestep_embedder.linear_1", "time_embed.linear_1", "t_embedder.mlp.0")
-_QUIET = ("to_out", "to_out.0", "to_add_out", "linear_out", "ff.down", "img_mlp.out", "norm_out.linear")
+_TIME_INPUTS = ("timestep_embedder.linear_1", "time_embed.linear_1", "t_embedder.mlp.0", "t_embedder.linear_1")
+_QUIET = ("to_out", "to_out.0", "to_add_out", "linear_out", "ff.down", "img_mlp.out", "norm_out.linear", "ff.net.2")
 _ROPE = (8, 12, 12)
 _HEADS = {"attention_head_dim": 32, "num_attention_heads": 2}
 _TRANSFORMERS: dict[str, dict[str, Any]] = {
@@ -44,11 +45,16 @@ _TRANSFORMERS: dict[str, dict[str, Any]] = {
         **{**_HEADS, "in_channels": 4, "out_channels": 4, "num_layers": 4, "mlp_ratio": 2},
         **{"context_in_dim": TEXT_WIDTH, "axes_dims_rope": _ROPE},
     },
+    "anima": {
+        **{**_HEADS, "in_channels": 4, "out_channels": 4, "num_layers": 4, "mlp_ratio": 2.0, "adaln_lora_dim": 16},
+        **{"text_embed_dim": TEXT_WIDTH, "rope_scale": (1.0, 4.0, 4.0), "extra_pos_embed_type": None},
+    },
 }
 _DYNAMIC = {"use_dynamic_shifting": True}
 _SCHEDULERS: dict[str, dict[str, Any]] = {
     "flux2": _DYNAMIC,
     "zimage": {"shift": 3.0},
+    "anima": {"shift": 3.0},
     "krea2": {**_DYNAMIC, "max_image_seq_len": 6400},
     "qwen21": {**_DYNAMIC, "max_shift": 0.9, "max_image_seq_len": 8192, "shift_terminal": 0.02},
 }
@@ -66,14 +72,19 @@ def _write(family: str, transformer_class: str, pipeline_class: str, folder: Pat
 
     transformer = filled(getattr(diffusers, transformer_class)(**_TRANSFORMERS[family]), f"{family} pipeline")
     _damp_init(transformer)
-    text = text_parts("flux2" if family == "zimage" else family, f"{WORDS} {_MORE_WORDS}")
+    text = text_parts("flux2" if family in ("zimage", "anima") else family, f"{WORDS} {_MORE_WORDS}")
     _add_up_words(text["text_encoder"])
-    if family == "zimage":
+    if family in ("zimage", "anima"):
         text["text_encoder"] = text["text_encoder"].model
     if family == "qwen21":
         _let_see(text["text_encoder"].config, text["processor"])
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(**_SCHEDULERS[family])
     pipeline = getattr(diffusers, pipeline_class)
+    if family == "anima":
+        widths = dict.fromkeys(("source_dim", "target_dim", "model_dim", "min_sequence_length"), TEXT_WIDTH)
+        sizes = {"num_layers": 1, "num_attention_heads": 1, "target_vocab_size": len(text["tokenizer"])}
+        text["text_conditioner"] = filled(diffusers.AnimaTextConditioner(**widths, **sizes), "conditioner")
+        text["t5_tokenizer"], pipeline = _ending_each_text(text["tokenizer"]), partial(ModularParts, pipeline_class)
     save_on_any_rank(pipeline(transformer=transformer, vae=_autoencoder(family), scheduler=scheduler, **text), folder)
 
 
@@ -99,6 +110,16 @@ def _add_up_words(encoder: Any) -> None:
             weight.mul_(0.02)
 
 
+def _ending_each_text(tokenizer: Any) -> Any:
+    """Returns a copy of the tokenizer that adds an end token, as T5's does."""
+    from tokenizers.processors import TemplateProcessing
+
+    copy, end = deepcopy(tokenizer), "<|im_end|>"
+    ending = TemplateProcessing(f"$A {end}", special_tokens=[(end, copy.convert_tokens_to_ids(end))])
+    copy.backend_tokenizer.post_processor = ending
+    return copy
+
+
 def _let_see(config: Any, processor: Any) -> None:
     """Lets the text encoder take images of any size, by telling it the tokenizer's markers and the vision patch."""
     ids = processor.tokenizer.convert_tokens_to_ids
@@ -112,9 +133,9 @@ def _autoencoder(family: str) -> Any:
     """Returns a tiny autoencoder of the family's class, with a mean and deviation for each channel if it has those."""
     import diffusers
 
-    if family in ("krea2", "qwen21"):
+    if family in ("krea2", "qwen21", "anima"):
         statistics = {"latents_mean": [-0.4, -0.3, -0.5, -0.2], "latents_std": [0.7, 0.8, 0.6, 0.9]}
-        if family == "krea2":
+        if family != "qwen21":
             return averaging_video_autoencoder(diffusers.AutoencoderKLQwenImage, 3, 3, **statistics)
         plain = {"is_residual": False, "decoder_base_dim": None}
         return averaging_video_autoencoder(diffusers.AutoencoderKLQwenImage21, 4, 4, **plain, **statistics)

@@ -34,7 +34,7 @@ from lightning_diffusion.data.captioned.encoding import (
     encode_pictures,
     latent_bytes,
 )
-from lightning_diffusion.data.captioned.examples import CaptionedExamples, Encoding
+from lightning_diffusion.data.captioned.examples import PRESERVED, CaptionedExamples, Encoding
 from lightning_diffusion.data.captioned.folder import SIDECARS
 from lightning_diffusion.data.captioned.items import Item, RecordCheck, SkipPolicy, hashes_of
 from lightning_diffusion.data.captioned.prompt_file import as_prompt_lines, read_prompts, report_unused
@@ -54,6 +54,7 @@ from lightning_diffusion.files.text import check_encoding
 from lightning_diffusion.models.encoders.autoencoder import Autoencoder
 from lightning_diffusion.models.encoders.text import PromptEncoder, TextEncoder
 from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
+from lightning_diffusion.recipes.text_to_image.output_preservation import preserved_captions, preserves
 from lightning_diffusion.recipes.text_to_image.prior_preservation import ClassImages
 from lightning_diffusion.runtime.ragged import SLOTS, reference_name
 from lightning_diffusion.training.datamodule import DiffusionData, shaped
@@ -109,6 +110,7 @@ class CaptionedData(DiffusionData):
     free_keys = (*DiffusionData.free_keys, "skip_uncaptioned", "mask_root", "overrides", "prior_root")
 
     class_images: ClassImages | None = None  # in the fine-tuning recipes
+    class_word: str | None = None  # likewise
     threads: int | None = None  # How many threads check the images; by default one for each core.
     assumed = False  # Whether `plan` assumes images of every bucket, and reads none.
     # Whether the text encoder may run in every step. If not, a few variants of each augmented caption are cached.
@@ -362,9 +364,11 @@ class CaptionedData(DiffusionData):
         shapes = self.trained_shapes()
         extremes = dict.fromkeys(pick(shapes, key=lambda sizes: sum(map(math.prod, sizes))) for pick in (max, min))
         prior = {}
+        if preserves(module, self.class_word):
+            prior = {PRESERVED + name: tensor for name, tensor in self.text_of(module).items()}
         if self.class_images and self.class_images.is_used:
             square = self.batch_of(replace(self.framing, buckets=False).bucket((1, 1)), module)
-            prior = {f"prior.{name}": tensor for name, tensor in square.items()}
+            prior |= {f"prior.{name}": tensor for name, tensor in square.items()}
         return [{**self.batch_of(size, module, references), **prior} for size, *references in extremes]
 
     def trained_shapes(self) -> list[tuple[Size, ...]]:
@@ -426,6 +430,7 @@ class CaptionedData(DiffusionData):
             self._add_class_images(self.class_images, module, device)
         self.check_buckets(module.side_multiple)
         text.stored_dtype = module.text_dtype(self.precision.precision)
+        cast(CaptionedExamples, self.splits[0]).preserves = preserves(module, self.class_word)
         self.fill_cache(module, device)
         self.report_long_captions(text)
         self.encoding.tokenizers = cast(TextEncoder, text).tokenize if self.live_text(text) else None
@@ -451,6 +456,8 @@ class CaptionedData(DiffusionData):
         text = cast(PromptEncoder, module.text)
         encoders = None if self.live_pictures else module.codec.autoencoder, None if self.live_text(text) else text
         self.encode(self.all_items(), *encoders, device)
+        if cast(CaptionedExamples, self.splits[0]).preserves:
+            self.encoding.preserved = preserved_captions(self, encoders[1], device)
 
     def report_long_captions(self, text: PromptEncoder) -> None:
         tokenizer, limit = text.token_limit()

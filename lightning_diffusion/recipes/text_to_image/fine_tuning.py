@@ -38,7 +38,8 @@ Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 class FineTuningDefaults(RecipeDefaults):
     def for_method(self, model: Section, data: Section) -> list[str]:
-        return ["whole_model"] if model.pretrained not in MINIATURES and model.adapter == "none" else []
+        names = ["whole_model"] if model.pretrained not in MINIATURES and model.adapter == "none" else []
+        return [*names, "preservation"] if data.get("class_word") else names
 
     def toy_advice(self, module: Any) -> str | None:
         return "Add model.pretrained=<hub id, folder or file>." if module.hparams.pretrained in MINIATURES else None

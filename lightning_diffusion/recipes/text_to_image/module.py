@@ -14,6 +14,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from lightning_diffusion.data.captioned.captions import with_placeholder_filled
+from lightning_diffusion.data.captioned.examples import PRESERVED
 from lightning_diffusion.data.captioned.prompt_file import as_prompt_lines
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.ddpm import DDPMSampling
@@ -24,7 +25,7 @@ from lightning_diffusion.diffusion.samplers import SamplerOptions
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.images import make_grid, to_pixels
 from lightning_diffusion.models.adapters.dropout import RankDropout
-from lightning_diffusion.models.adapters.lora import Adapter
+from lightning_diffusion.models.adapters.lora import Adapter, without_adapters
 from lightning_diffusion.models.encoders.latent_codec import LatentCodec
 from lightning_diffusion.models.encoders.text import Condition, PromptEncoder, TextEncoder, count_tokens
 from lightning_diffusion.models.families.base import ModelFamily
@@ -38,7 +39,7 @@ log = logging.getLogger(__name__)
 _say_once = cache(log.info)
 
 _VALIDATION_PREVIEWS, _PREVIEW_STEPS = 4, 16
-_NO_CONDITIONS = ("pixels", "moments", "latents", "tokens", "token_mask", "captions", "loss_mask", "prior.")
+_NO_CONDITIONS = ("pixels", "moments", "latents", "tokens", "token_mask", "captions", "loss_mask", "prior.", PRESERVED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +85,7 @@ class TextToImageModule(DiffusionModule):
     sample_seeds, evaluation_seeds = "0-3", "0-499"
     fp8_excluded = ("lora_", "time_emb_proj")
     always_autocast = True
-    logged_terms = ("instance", "prior")
+    logged_terms = ("instance", "prior", "preservation")
     batch_names = ("pixels", "captions")
     fixed_shapes = False  # Buckets differ in shape.
 
@@ -107,20 +108,23 @@ class TextToImageModule(DiffusionModule):
     # Training.
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
-        """Returns the diffusion loss, plus that of any class images for prior preservation (Ruiz et al., 2023)."""
+        """Returns the diffusion loss, plus those of output preservation and of any class images."""
         if self.rank_dropout and self.training:
             self.rank_dropout.draw(self.run.config.seed, self.progress.step)
-        instance = self.diffusion_loss(batch.tensors, batch.random)
-        class_images = {
-            name.removeprefix("prior."): t for name, t in batch.tensors.items() if name.startswith("prior.")
-        }
-        if not class_images:
-            return {"loss": instance}
-        prior = self.diffusion_loss(class_images, batch.random.branch("prior"))
-        return {"loss": instance + self.hparams.prior_loss_weight * prior, "instance": instance, "prior": prior}
+        terms = self.diffusion_losses(batch.tensors, batch.random)
+        if class_images := _under("prior.", batch.tensors):
+            terms["prior"] = self.diffusion_losses(class_images, batch.random.branch("prior"))["instance"]
+        loss = terms["instance"]
+        for name, weight in (("prior", "prior_loss_weight"), ("preservation", "preservation_weight")):
+            if name in terms:
+                loss = loss + self.hparams[weight] * terms[name]
+        return {"loss": loss, **terms} if len(terms) > 1 else {"loss": loss}
 
-    def diffusion_loss(self, tensors: Mapping[str, Tensor], random: ExampleRandom) -> Tensor:
-        """Returns each example's squared error under `objective`, which is a DDPM or a rectified flow."""
+    def diffusion_losses(self, tensors: Mapping[str, Tensor], random: ExampleRandom) -> dict[str, Tensor]:
+        """Returns each example's squared error under `objective`, which is a DDPM or a rectified flow.
+
+        If the batch has the captions without their trigger, the adapter's effect under those is a second term.
+        """
         clean = tensors["latents"].float() if "latents" in tensors else self.codec.latents_of(tensors, random)
         noise = random.normal("noise", *clean.shape[1:])
         if self.hparams.offset_noise:
@@ -129,7 +133,22 @@ class TextToImageModule(DiffusionModule):
         if "sizes" not in condition:
             condition["sizes"] = self._sizes(len(clean), clean.shape[3] * self.factor, clean.shape[2] * self.factor)
         mask = self.codec.mask_for(clean, tensors["loss_mask"] / 255) if "loss_mask" in tensors else None
-        return self.objective.loss(lambda x, time: self(x, time, condition), clean, random, noise, mask)
+        terms = {}
+
+        def network(x: Tensor, time: Tensor) -> Tensor:
+            if plain := _under(PRESERVED, tensors):
+                terms["preservation"] = self._adapters_effect(x, time, {**condition, **self.condition(plain)})
+            return self(x, time, condition)
+
+        terms["instance"] = self.objective.loss(network, clean, random, noise, mask)
+        return terms
+
+    def _adapters_effect(self, x: Tensor, time: Tensor, condition: Condition) -> Tensor:
+        """Returns each example's mean squared difference between the predictions with and without the adapter."""
+        with torch.no_grad(), without_adapters(self.model):
+            base = self(x, time, condition)
+        torch.clear_autocast_cache()  # It would hand out the weights as they were cast without gradients.
+        return (self(x, time, condition) - base).square().flatten(1).mean(1)
 
     def forward(self, x: Tensor, timesteps: Tensor, condition: Condition) -> Tensor:
         needs_autocast = self.half_base and not torch.is_autocast_enabled(x.device.type)
@@ -189,9 +208,10 @@ class TextToImageModule(DiffusionModule):
     def generate(self, seeds: Sequence[int], sampling: Prompting) -> Tensor:
         """Returns one sample per seed, in the scale that the model trains on."""
         with torch.no_grad():
-            return self._generate(seeds, self.cond(seeds, sampling), sampling)
+            return self.generate_under(seeds, self.cond(seeds, sampling), sampling)
 
-    def _generate(self, seeds: Sequence[int], cond: Condition, sampling: Prompting) -> Tensor:
+    def generate_under(self, seeds: Sequence[int], cond: Condition, sampling: Prompting) -> Tensor:
+        """Returns one sample per seed under the given conditions, in the place of those of `sampling`'s prompts."""
         width, height = self._size(sampling)
         shape = self.channels, height // self.factor, width // self.factor
         noise = torch.stack([self.family.initial_noise(seed, *shape) for seed in seeds])
@@ -295,7 +315,7 @@ class TextToImageModule(DiffusionModule):
 
         def draw(positions: Sequence[int]) -> Tensor:
             condition = self.condition(data.validation_batch(positions).to(self.device).tensors)
-            return self.decode(self._generate(positions, condition, replace(sampling, prompt=None)))
+            return self.decode(self.generate_under(positions, condition, replace(sampling, prompt=None)))
 
         if (held_out := data.splits[1]) is not None:
             positions = range(min(_VALIDATION_PREVIEWS, math.ceil(count / 4), len(held_out.indices)))
@@ -306,3 +326,7 @@ class TextToImageModule(DiffusionModule):
         usual, own = self.sampling(), [sampling for _, sampling in self.own_previews()]
         largest_own = max(own, key=lambda sampling: sampling.width * sampling.height, default=None)
         self.decode(self.generate(range(1 if own else count), replace(largest_own or usual, steps=1)))
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

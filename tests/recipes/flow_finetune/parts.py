@@ -1,7 +1,7 @@
 """Each family's stock pipeline, called as its documentation does."""
 
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import AnimaModularPipeline, DiffusionPipeline
 
 from lightning_diffusion.models.families.registry import FAMILIES, open_family
 from tests.running import train_text
@@ -15,7 +15,11 @@ def folder_of(family):
 
 
 def stock(family, folder=None):
-    pipeline = DiffusionPipeline.from_pretrained(folder or folder_of(family))
+    if family == "anima":
+        pipeline = AnimaModularPipeline.from_pretrained(str(folder or folder_of(family)))
+        pipeline.load_components()
+    else:
+        pipeline = DiffusionPipeline.from_pretrained(folder or folder_of(family))
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -27,7 +31,10 @@ def draw(pipeline, family, prompt="the digit seven , red", steps=4, guidance=3.0
         "zimage": {"guidance_scale": guidance - 1, "max_sequence_length": 16},
         "krea2": {"guidance_scale": guidance - 1, "max_sequence_length": 16},
         "qwen21": {"true_cfg_scale": guidance, "negative_prompt": ""},
+        "anima": {"max_sequence_length": 16},
     }[family]
+    if family == "anima":
+        pipeline.update_components(guider=pipeline.guider.new(guidance_scale=guidance))
     sizes = {"width": WIDTH, "height": HEIGHT, "num_inference_steps": steps, "output_type": "pt"}
     images = pipeline(prompt=prompt, generator=torch.Generator().manual_seed(seed), **sizes, **options).images
     return images[0, :3].permute(1, 2, 0)

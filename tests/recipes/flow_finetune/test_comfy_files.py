@@ -91,6 +91,7 @@ def test_a_fine_tuned_transformer_is_one_file_that_diffusers_converts_back(famil
     run = train_flow(tmp_path / "run", captioned, family, "model.adapter=none", "trainer.max_steps=1")
     command("export", f"checkpoint={run}", "format=single_file", f"out={(out := tmp_path / 'tuned.safetensors')}")
     tensors, mark = load_file(out), {"flux2": "img_attn.qkv", "zimage": "qkv", "krea2": "attn.wq", "qwen21": "gate_up"}
+    mark["anima"] = "net.llm_adapter."
     assert any(mark[family] in name for name in tensors)
     convert = SINGLE_FILE_LOADABLE_CLASSES[FAMILIES[family].transformer_class]["checkpoint_mapping_fn"]
     torch.testing.assert_close(convert(tensors), load_model(run).model.state_dict(), rtol=0, atol=0)

@@ -46,10 +46,12 @@ def exported(run, out, *words):
         *((family, "lora", format) for family in NAMES for format in ("diffusers_lora", "diffusers")),
         *(("flux2", "dora", format) for format in ("diffusers_lora", "diffusers")),
         ("zimage", "none", "diffusers"),
+        ("anima", "lora", "comfyui"),
     ],
 )
 def test_stock_diffusers_draws_our_picture(runs, tmp_path, family, adapter, format):
-    out, pipeline = exported(run := runs(family, adapter), tmp_path / "out", f"format={format}"), stock(family)
+    out = tmp_path / ("out.safetensors" if format == "comfyui" else "out")
+    out, pipeline = exported(run := runs(family, adapter), out, f"format={format}"), stock(family)
     wanted = ours(load_model(run))
     assert (draw(pipeline, family) - wanted).abs().max() > 0.03  # Training has changed it.
     if format == "diffusers":
@@ -62,7 +64,10 @@ def test_stock_diffusers_draws_our_picture(runs, tmp_path, family, adapter, form
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layers"),
-    [("flux2_klein_lora", 5 * 12 + 20 * 2), ("zimage_lora", 30 * 7), ("krea2_lora", 28 * 8), ("qwen21_lora", 32 * 7)],
+    [
+        *(("flux2_klein_lora", 5 * 12 + 20 * 2), ("zimage_lora", 30 * 7), ("krea2_lora", 28 * 8)),
+        *(("qwen21_lora", 32 * 7), ("anima_lora", 28 * 10)),
+    ],
 )
 def test_names_and_shapes_hold_at_full_size(name, layers):
     with without_weights():
@@ -92,7 +97,7 @@ def test_diffusers_converts_our_native_names_back(family):
     module = FlowFinetuneModule(family=family)
     state = {name: layer.base_layer.weight for name, layer in adapted_layers(module.model).items()}
     native = {f"{name}.weight": tensor for name, tensor in native_state(family, state).items()}
-    assert len(native) < len(state) or family == "krea2"
+    assert len(native) < len(state) or family in ("krea2", "anima")
     assert not any(re.search(r"to_q\b|gate_layer" if family != "qwen21" else "gate_layer", name) for name in native)
     back = SINGLE_FILE_LOADABLE_CLASSES[type(module.model).__name__]["checkpoint_mapping_fn"](checkpoint=native)
     torch.testing.assert_close(back, {f"{name}.weight": tensor for name, tensor in state.items()}, atol=0, rtol=0)

@@ -19,6 +19,7 @@ SHIFTS = {
     "zimage": math.log(2),
     "krea2": 0.5 + 0.65 * (24 - 256) / 6144,
     "qwen21": 0.5 + 0.4 * (24 - 256) / 7936,
+    "anima": 0.0,
 }
 
 
@@ -48,7 +49,9 @@ def stock_latents(pipeline, family, x, posterior_noise):
         return (vae.encode(x).latent_dist.mode() - vae.config.shift_factor) * vae.config.scaling_factor
     x = torch.cat([x, torch.ones_like(x[:, :1])], 1) if family == "qwen21" else x
     posterior = vae.encode(x[:, :, None]).latent_dist
-    drawn = posterior.mean[:, :, 0] + posterior.std[:, :, 0] * posterior_noise(*posterior.mean[0, :, 0].shape)
+    drawn = posterior.mean[:, :, 0]
+    if family != "anima":
+        drawn = drawn + posterior.std[:, :, 0] * posterior_noise(*drawn[0].shape)
     mean, deviation = (torch.tensor(vae.config[key]).view(-1, 1, 1) for key in ("latents_mean", "latents_std"))
     return (drawn - mean) / deviation
 
@@ -59,6 +62,12 @@ def stock_error(pipeline, family, caption, noised, time, target):
     if family == "zimage":
         text = pipeline.encode_prompt(caption, cpu, False, max_sequence_length=16)[0]
         return (-network([noised[0, :, None]], 1 - time, text).sample[0][:, 0] - target[0]).square().mean()
+    if family == "anima":
+        calls, unpadded = [], torch.zeros(1, 1, 16 * ROWS, 16 * COLUMNS)
+        with network.register_forward_pre_hook(lambda _, __, given: calls.append(given), with_kwargs=True):
+            draw(pipeline, family, caption, steps=1, guidance=1.0)
+        output = network(noised[:, :, None], time, calls[0]["encoder_hidden_states"], padding_mask=unpadded).sample
+        return (output[:, :, 0] - target).square().mean()
     if family == "flux2":
         text, ids = pipeline.encode_prompt(caption, cpu, max_sequence_length=16)
         pack, rest = pipeline._pack_latents, {"txt_ids": ids, "img_ids": pipeline._prepare_latent_ids(noised)}

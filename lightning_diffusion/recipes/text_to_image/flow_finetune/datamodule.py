@@ -24,6 +24,7 @@ from lightning_diffusion.models.encoders.text import PromptEncoder
 from lightning_diffusion.models.families.flow_transformer import FlowTransformer
 from lightning_diffusion.models.families.registry import open_family
 from lightning_diffusion.recipes.text_to_image.datamodule import CaptionedData
+from lightning_diffusion.recipes.text_to_image.flow_finetune.training_adapter import refuse_plain_distilled
 from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
 from lightning_diffusion.recipes.text_to_image.prior_preservation import ClassImages
 
@@ -37,6 +38,7 @@ class FlowFinetuneData(CaptionedData):
         caption_variants: How many versions are encoded of each caption whose tags are shuffled or dropped.
         prior_root: A folder of class images for prior preservation.
         class_prompt: The caption of class images without one.
+        class_word: The word that replaces the trigger in output preservation, which it turns on.
         reference_root: For editing, a folder or a list of folders with each image's references, under its name.
         reference_column: A table's column or columns of references; by default those of well-known editing datasets.
         reference_sizing: `aligned` gives a reference its image's resize and crop, `free` keeps its own shape, and
@@ -56,6 +58,7 @@ class FlowFinetuneData(CaptionedData):
         caption_variants: PositiveInt = 4,
         prior_root: Path | None = None,
         class_prompt: str | None = None,
+        class_word: str | None = None,
         reference_root: Path | Sequence[Path] | None = None,
         reference_column: str | Sequence[str] | None = None,
         reference_sizing: Sizing = "auto",
@@ -65,7 +68,7 @@ class FlowFinetuneData(CaptionedData):
     ) -> None:
         super().__init__(root, **checked(CaptionedData, options, "data."))
         self.caption_variants, self.class_images = caption_variants, ClassImages(self, prior_root, class_prompt)
-        self.bucketing = replace(self.bucketing, least_step=32)
+        self.bucketing, self.class_word = replace(self.bucketing, least_step=32), class_word
         if self.cache_text is False:
             raise UserError("data.cache_text=false would keep a language model on the card. Leave it out.")
         if class_prompt and not self.class_images.has_files:
@@ -82,6 +85,8 @@ class FlowFinetuneData(CaptionedData):
         family = open_family(configured["pretrained"], configured.get("family"), configured.get("base_pipeline"))
         if family.is_miniature and self.root is None:
             log.info("Using a miniature of %s. Add model.pretrained=<hub id, folder or file>.", family.pipeline_class)
+        family.distilled = configured.get("distilled")
+        refuse_plain_distilled(family, configured.get("training_adapter"))
         self.resolution = self.resolution or family.resolution
         self.suit(family)
         return {**configured, "resolution": self.resolution}

@@ -10,13 +10,15 @@ from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.export.pipeline_folder import pipeline_folder
 from lightning_diffusion.models.adapters.lokr import lokr_layers
 from lightning_diffusion.models.adapters.lora import adapted_layers
-from lightning_diffusion.models.adapters.reading import Alias, lora_path, read_lora
+from lightning_diffusion.models.adapters.reading import Alias, ReadLora, lora_path, read_lora
 from lightning_diffusion.models.adapters.writing import (
     ExportOptions,
     write_comfyui_dora,
     write_diffusers_lora,
     write_lokr,
+    write_plain_lora,
 )
+from lightning_diffusion.models.families.flow_transformer import FlowTransformer
 from lightning_diffusion.models.families.registry import open_family
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
 from lightning_diffusion.models.weight_source import architectures_only
@@ -29,10 +31,7 @@ log = logging.getLogger(__name__)
 _PREFIXES = ("transformer.", "diffusion_model.", "lora_unet_", "lora_transformer_", "lycoris_", "base_model.model.", "")
 
 
-def read_foreign_lora(path: Path, settings: Mapping[str, Any]) -> ForeignWeights:
-    """Reads a LoRA for the base that `settings` name."""
-    family = open_family(settings.get("pretrained", MINIATURE), settings.get("family"), settings.get("base_pipeline"))
-
+def read_flow_lora(path: Path, family: FlowTransformer) -> ReadLora:
     def aliases(part: str, layer: str) -> Iterator[Alias]:
         native, place = family.native_name(layer)
         for prefix in _PREFIXES:
@@ -41,7 +40,13 @@ def read_foreign_lora(path: Path, settings: Mapping[str, Any]) -> ForeignWeights
 
     with architectures_only():
         network = family.network()
-    lora = read_lora(path := lora_path(path), {"transformer": network}, aliases)
+    return read_lora(path, {"transformer": network}, aliases)
+
+
+def read_foreign_lora(path: Path, settings: Mapping[str, Any]) -> ForeignWeights:
+    """Reads a LoRA for the base that `settings` name."""
+    family = open_family(settings.get("pretrained", MINIATURE), settings.get("family"), settings.get("base_pipeline"))
+    lora = read_flow_lora(path := lora_path(path), family)
     return fine_tuning.foreign_weights(path, lora, {"targets": lora.targets["transformer"]}, {}, "transformer")
 
 
@@ -59,11 +64,17 @@ def _options(module: Any) -> ExportOptions:
 
 def write_for_comfyui(module: Any, out: Path) -> None:
     networks, options = fine_tuning.trained_networks(module), fine_tuning.comfyui_options(module, _options(module))
-    if module.adapter.kind == "lora":
-        write_diffusers_lora(networks, lambda part, layer: layer, out, options)
+    family = module.family
+
+    def name(part: str, layer: str) -> str:
+        return f"diffusion_model.{family.native_name(layer)[0]}" if family.native_in_comfyui else f"{part}.{layer}"
+
+    if module.adapter.kind != "lora":
+        (write_comfyui_dora if module.adapter.dora else write_lokr)(networks, name, out, options)
+    elif family.native_in_comfyui:
+        write_plain_lora(networks, name, out, options)
     else:
-        write = write_comfyui_dora if module.adapter.dora else write_lokr
-        write(networks, lambda part, layer: f"{part}.{layer}", out, options)
+        write_diffusers_lora(networks, lambda part, layer: layer, out, options)
 
 
 def _export_for_comfyui(module: Any, out: Path) -> None:
@@ -76,7 +87,9 @@ def _export_for_comfyui(module: Any, out: Path) -> None:
 def _write_for_diffusers(module: Any, out: Path) -> None:
     fine_tuning.refuse_lokr(module, "diffusers_lora")
     write_diffusers_lora(fine_tuning.trained_networks(module), lambda part, layer: layer, out, _options(module))
-    if module.adapter.dora:
+    if module.family.native_in_comfyui:
+        log.warning("ComfyUI does not know diffusers' names for this model. For ComfyUI, use format=comfyui.")
+    elif module.adapter.dora:
         log.warning("ComfyUI would skip this DoRA's magnitudes. For ComfyUI, use format=comfyui.")
     _warn_of_outer_layers(module)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -13,7 +14,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from lightning_diffusion.config.build import TimeShift, checked
+from lightning_diffusion.config.build import Fraction, TimeShift, checked
 from lightning_diffusion.config.sections import Section
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.errors import UserError
@@ -31,8 +32,9 @@ from lightning_diffusion.models.packing import Quantization
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
 from lightning_diffusion.recipes.text_to_image import fine_tuning
 from lightning_diffusion.recipes.text_to_image.flow_finetune import editing, files
-from lightning_diffusion.recipes.text_to_image.flow_finetune.objective import ShiftedFlow
+from lightning_diffusion.recipes.text_to_image.flow_finetune.objective import ShiftedFlow, TimeDistribution
 from lightning_diffusion.recipes.text_to_image.flow_finetune.sampling import FlowTextSampling, PreparedEdit
+from lightning_diffusion.recipes.text_to_image.flow_finetune.training_adapter import KEY, WITHOUT, TrainingAdapter
 from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
 from lightning_diffusion.runtime.ragged import reference_name
 from lightning_diffusion.training.exporting import Exporters
@@ -65,11 +67,11 @@ class _Defaults(fine_tuning.FineTuningDefaults):
 
 
 class FlowFinetuneModule(TextToImageModule):
-    """Fine-tunes FLUX.2 klein, Z-Image, Krea 2 or Qwen-Image 2.1 under a rectified flow.
+    """Fine-tunes FLUX.2 klein, Z-Image, Krea 2, Qwen-Image 2.1 or Anima under a rectified flow.
 
     Args:
         pretrained: A Hub id, a diffusers folder, the transformer as a `.safetensors` or `.gguf` file, or `miniature`.
-        family: `flux2`, `zimage`, `krea2` or `qwen21`. It chooses the miniature, and is detected from any other base.
+        family: `flux2`, `zimage`, `krea2`, `qwen21` or `anima`. It chooses the miniature, and is otherwise detected.
         base_pipeline: A Hub id or folder with what a single file lacks; by default the published one.
         distilled: Whether the base samples in a few unguided steps; by default its pipeline or its name tells.
         text_encoder: A file, folder or Hub id that replaces the pipeline's; `bundled` is an all-in-one file's own.
@@ -85,6 +87,12 @@ class FlowFinetuneModule(TextToImageModule):
         quantize: Stores the frozen base as `int8`, which also multiplies in int8, `int8_weights`, `fp8` or `nf4`.
         swap_blocks: How many blocks of the frozen base stay in host memory between their uses.
         mu: The shift of the training times towards the noise; by default the family's, for each image's size.
+        time_distribution: How the training times are drawn before their shift: `logit_normal` or `uniform`.
+        time_deviation: The standard deviation of the logit, for `logit_normal`.
+        time_range: The interval to which the shifted times are scaled, within 0 (clean) and 1 (pure noise).
+        training_adapter: A frozen LoRA that acts only in training: a file, or `<Hub id>/<file>`. A distilled base
+            needs one, or else `none`.
+        preservation_weight: The weight of output preservation, which keeps the base's predictions without the trigger.
         offset_noise: The strength of offset noise; 0.1 is usual.
         prior_loss_weight: The weight of the class images' loss in prior preservation.
     """
@@ -93,7 +101,7 @@ class FlowFinetuneModule(TextToImageModule):
     architecture_keys = ("family", "adapter", "rank", "alpha", "lokr_factor", "lokr_shapes", "targets")
     free_keys = ("distilled", "half_precision_base", "quantize", "swap_blocks")
     derived_keys: ClassVar = {"pretrained": ("distilled",)}
-    single_file_keys = ("base_pipeline",)
+    single_file_keys, unexported_keys = ("base_pipeline",), ("training_adapter",)
     takes_export_options, memory_savings = True, fine_tuning.MEMORY_SAVINGS
 
     family: FlowTransformer
@@ -122,6 +130,11 @@ class FlowFinetuneModule(TextToImageModule):
         lokr_factor: fine_tuning.LoKrFactor | None = None,
         lokr_shapes: LoKrShapes | None = None,
         dropout: fine_tuning.Dropout = 0.0,
+        time_distribution: TimeDistribution = "logit_normal",
+        time_deviation: PositiveFloat = 1.0,
+        time_range: tuple[Fraction, Fraction] = (0.0, 1.0),
+        training_adapter: str | None = None,
+        preservation_weight: NonNegativeFloat = 0.0,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -130,7 +143,10 @@ class FlowFinetuneModule(TextToImageModule):
         text_encoder, autoencoder = (pretrained if name == _BUNDLED else name for name in (text_encoder, autoencoder))
         self.family.distilled, self.family.own_text_encoder = distilled, text_encoder
         self.hparams.update(family=self.family.key, resolution=resolution or self.family.resolution)
-        self.objective = ShiftedFlow(self.family, mu)
+        self.objective = ShiftedFlow(self.family, mu, time_distribution, time_deviation, time_range)
+        self.hparams.update(time_range=list(time_range))
+        has_training_adapter = training_adapter and training_adapter != WITHOUT
+        self.training_adapter = TrainingAdapter(str(training_adapter), self.family) if has_training_adapter else None
         self.half_base = half_precision_base and self.adapter is not None
         self.factor, self.side_multiple = TOKEN_SIDE, self.family.side_multiple
 
@@ -168,7 +184,15 @@ class FlowFinetuneModule(TextToImageModule):
         return torch.float32 if precision == "32-true" and not self.half_base else torch.bfloat16
 
     def pretrained_parts(self) -> dict[str, Callable[[], str]]:
-        return fine_tuning.pipeline_hashes(self)
+        hashes = fine_tuning.pipeline_hashes(self)
+        if self.training_adapter and self.run.data is not None:
+            hashes[f"{KEY}/LoRA"] = self.training_adapter.checked_hash
+        return hashes
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if self.training_adapter:
+            self.training_adapter.attach(self.model, torch.bfloat16 if self.half_base else torch.float32)
 
     def on_fit_start(self) -> None:
         fine_tuning.warn_of_high_learning_rate(self)
@@ -196,6 +220,10 @@ class FlowFinetuneModule(TextToImageModule):
             sized = given.sized_by_reference(self.family, self.hparams.resolution)
             options.update(width=sized.width, height=sized.height)
         return super().sampling(**options)
+
+    def generate_under(self, seeds: Sequence[int], cond: Condition, sampling: Any) -> Tensor:
+        with self.training_adapter.turned_off() if self.training_adapter else nullcontext():
+            return super().generate_under(seeds, cond, sampling)
 
     def cond(self, seeds: Sequence[int], sampling: Any) -> Condition:
         return self._beside_references([sampling.prompt_for(seed) for seed in seeds], sampling)

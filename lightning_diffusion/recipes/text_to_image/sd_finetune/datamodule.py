@@ -36,6 +36,7 @@ class SDFinetuneData(CaptionedData):
         prior_root: A folder of class images for prior preservation.
         class_prompt: The prompt from which class images are drawn, and the caption of given ones without their own.
         prior_count: How many class images there should be, if there is a `class_prompt`.
+        class_word: The word that replaces the trigger in output preservation, which it turns on.
     """
 
     class_images: ClassImages
@@ -47,10 +48,12 @@ class SDFinetuneData(CaptionedData):
         prior_root: Path | None = None,
         class_prompt: str | None = None,
         prior_count: PositiveInt = 100,
+        class_word: str | None = None,
         **options: Any,
     ) -> None:
         super().__init__(root, **checked(CaptionedData, options, "data."))
         self.class_images, self.prior_count = ClassImages(self, prior_root, class_prompt), prior_count
+        self.class_word = class_word
 
     def model_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
         base = StableDiffusion.of(configured)

@@ -71,6 +71,7 @@ class SDFinetuneModule(TextToImageModule):
         min_snr_gamma: The γ of Min-SNR loss weighting; 5 is usual.
         offset_noise: The strength of offset noise; 0.1 is usual.
         prior_loss_weight: The weight of the class images' loss in prior preservation.
+        preservation_weight: The weight of output preservation, which keeps the base's predictions without the trigger.
     """
 
     defaults = _Defaults()
@@ -120,6 +121,7 @@ class SDFinetuneModule(TextToImageModule):
         lokr_factor: fine_tuning.LoKrFactor | None = None,
         lokr_shapes: LoKrShapes | None = None,
         dropout: fine_tuning.Dropout = 0.0,
+        preservation_weight: NonNegativeFloat = 0.0,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
