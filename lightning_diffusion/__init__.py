@@ -8,6 +8,8 @@ __version__ = "0.1.0"
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
     "Batch": "data.stream",
+    "DDPMFinetuneData": "recipes.ddpm_finetune",
+    "DDPMFinetuneModule": "recipes.ddpm_finetune",
     "DiffusionData": "training.datamodule",
     "DiffusionModule": "training.module",
     "EMA": "callbacks.ema",
@@ -37,6 +39,8 @@ _HOMES = {
 __all__ = [
     "EMA",
     "Batch",
+    "DDPMFinetuneData",
+    "DDPMFinetuneModule",
     "DiffusionData",
     "DiffusionModule",
     "ExampleRandom",

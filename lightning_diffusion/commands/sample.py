@@ -29,8 +29,8 @@ def run(composed: Composed) -> None:
     if config.out.exists() and not (config.out.is_dir() or names_a_batch(config.out)):
         raise UserError(f"out={config.out} is a file. Give a folder.")
     with inference(config.trainer) as runtime:
-        if axes.is_comparison:
-            compare(axes, config, seeds or [0], runtime)
+        if axes.is_comparison or config.scores is True:
+            compare(axes, config, seeds, runtime)
             return
         module = load_chosen(axes.checkpoints[0], config)
         refuse_inside_data(config.out, "out", module.run.config)

@@ -20,6 +20,7 @@ from lightning_diffusion.callbacks.progress_bar import ProgressBar
 from lightning_diffusion.callbacks.reporter import Reporter
 from lightning_diffusion.callbacks.stall_watch import StallWatch
 from lightning_diffusion.callbacks.substitution_log import SubstitutionLog
+from lightning_diffusion.checkpoint.folder import numbered_checkpoints
 from lightning_diffusion.checkpoint.format import read_checkpoint
 from lightning_diffusion.checkpoint.run_folder import RunFolder
 from lightning_diffusion.commands.building import (
@@ -29,9 +30,11 @@ from lightning_diffusion.commands.building import (
     configured_callbacks,
     with_batch_for,
 )
+from lightning_diffusion.commands.comparison_scores import can_be_scored
 from lightning_diffusion.commands.inheritance import initialized, resumed
 from lightning_diffusion.commands.resolve import resolve
 from lightning_diffusion.commands.resuming import agreed_checkpoint, borrow_split, completed_as_begun, stored_run
+from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.config.compose import Composed, flatten, missing_key
 from lightning_diffusion.config.origin import Origin
 from lightning_diffusion.config.record import as_record
@@ -43,6 +46,7 @@ from lightning_diffusion.errors import UserError, first_line, suggestion
 from lightning_diffusion.files.atomic import locked
 from lightning_diffusion.runtime import ranks
 from lightning_diffusion.runtime.hardware import allow_tf32, without_full_collections
+from lightning_diffusion.sampling.images import ImageGenerator
 from lightning_diffusion.training.acceleration import chosen_compiler
 from lightning_diffusion.training.datamodule import DiffusionData
 from lightning_diffusion.training.importing import ForeignWeights
@@ -140,6 +144,13 @@ def _train(config: TrainConfig, origin: Origin) -> dict[str, Any] | None:
     if trainer.should_stop and module.progress.step != trainer.max_steps and getattr(config.trainer, "max_time", None):
         log.info("trainer.max_time counts every launch of a run. Raise it to train on.")
     log.info("Finished at step %s. The run is in %s", f"{module.progress.step:,}", folder.path)
+    if (
+        isinstance(module, ImageGenerator)
+        and can_be_scored(module)
+        and len(numbered_checkpoints(folder.checkpoints)) > 1
+    ):
+        words = as_argument("checkpoint", folder.checkpoints / "step-*"), as_argument("out", folder.path / "comparison")
+        log.info("To compare its checkpoints and find the best: lightning-diffusion sample %s %s", *words)
     return _result(folder.metrics.latest(), config.monitor) if trainer.is_global_zero else None
 
 

@@ -80,6 +80,10 @@ class SampleConfig(SamplingKeys):
     """`7`, `0-63` or `1,5,10-12`, for one sample each; by default 0-3 for a prompt, 0-63 for classes, or else 0."""
     lora_scale: Any = None
     """The adapter's strength; several, as in `0.5,1`, make a comparison."""
+    scores: Literal["auto"] | bool = "auto"
+    """Scores a comparison's rows and recommends one; `auto` does so for several checkpoints of a fine-tuning run."""
+    dinov2_model: str = "facebook/dinov2-small"
+    """The Hub id or folder of the DINOv2 in whose features a comparison is scored."""
     decode: bool = True
     """With false, writes `.npy` arrays in the scale that the model trains on."""
     subdirs: bool = False
@@ -164,6 +168,7 @@ class ExportConfig(ModelChoice):
       latent_unet    diffusers
       sd_finetune    comfyui, diffusers, diffusers_lora, kohya, single_file
       flow_finetune  comfyui, diffusers, diffusers_lora, single_file
+      ddpm_finetune  diffusers
       ultratex       diffusers_lora, original
       osufusion      merged, peft
     """
@@ -189,6 +194,7 @@ class ImportConfig(Settings):
 
     lightning-diffusion import source=kohya.toml out=job.yaml
     lightning-diffusion import recipe=maskdit source=2000000.pt out=maskdit.ckpt
+    lightning-diffusion import recipe=ddpm_finetune source=google/ddpm-cifar10-32 out=cifar10.ckpt
     lightning-diffusion import recipe=ultratex source=checkpoint-5000/dit_lora.safetensors out=lora.ckpt
     lightning-diffusion import recipe=sd_finetune source=a.safetensors model.pretrained=base.safetensors out=a.ckpt
     """

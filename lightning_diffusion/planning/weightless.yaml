@@ -9,6 +9,17 @@ stabilityai/sd-vae-ft-mse:
     down_block_types: [DownEncoderBlock2D, DownEncoderBlock2D, DownEncoderBlock2D, DownEncoderBlock2D]
     up_block_types: [UpDecoderBlock2D, UpDecoderBlock2D, UpDecoderBlock2D, UpDecoderBlock2D]
 
+google/ddpm-cifar10-32:
+  .: {pipeline: DDPMPipeline}
+  unet:
+    class: UNet2DModel
+    sample_size: 32
+    attention_head_dim: null
+    block_out_channels: [128, 256, 256, 256]
+    down_block_types: [DownBlock2D, AttnDownBlock2D, DownBlock2D, DownBlock2D]
+    up_block_types: [UpBlock2D, UpBlock2D, AttnUpBlock2D, UpBlock2D]
+  scheduler: {class: DDPMScheduler}
+
 google/flan-t5-base:
   .: {class: T5Config, d_model: 768, d_ff: 2048, num_heads: 12, num_layers: 12, feed_forward_proj: gated-gelu, tokens: 512}
 

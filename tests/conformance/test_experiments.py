@@ -11,6 +11,7 @@ from lightning_diffusion.training.weights import trainable_parameters
 # Millions of parameters, as published. The latent UNet's, Fashion-MNIST's and the decoder's are our own counts.
 MILLIONS = {
     "anima_lora": 1960,
+    "ddpm_cifar10_lora": 35.7,
     "flux2_klein_edit": 3880,
     "flux2_klein_lora": 3880,
     "krea2_lora": 12800,

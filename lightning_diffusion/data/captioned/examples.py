@@ -62,6 +62,9 @@ class CaptionedExamples(Examples):
     def name(self, index: int) -> str:
         return self.items[index].name
 
+    def image(self, index: int) -> Image.Image:
+        return self.items[index].image()
+
     def substitutes(self, index: int) -> Sequence[int]:
         """Returns the examples of the same shapes. A lone one fills its whole batch, so any other can replace it."""
         shapes = self.items[index].shapes(self.usual.framing)

@@ -7,7 +7,6 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, partial
 from itertools import count, takewhile
 from pathlib import Path
@@ -19,7 +18,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_diffusion.cache.hashing import digest
-from lightning_diffusion.data.captioned.references import ReferenceSizing
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.contents import weight_files, weights_hash
 from lightning_diffusion.models.encoders.text import Condition, tokenizer_identity
@@ -192,10 +190,6 @@ class FlowTransformer(PretrainedFamily):
         others = (name for name in conditions[0] if name not in (TEXT, LENGTHS))
         texts = padded([text for condition in conditions for text in unpadded(condition)])
         return {**texts, **{name: torch.cat([condition[name] for condition in conditions]) for name in others}}
-
-    def reference_sizing(self, keys: ReferenceSizing) -> ReferenceSizing:
-        """Completes the user's keys with the pipeline's rule."""
-        return replace(keys, multiple=self.side_multiple, stretches=self.stretches_references)
 
     @property
     def editing_refusal(self) -> str | None:

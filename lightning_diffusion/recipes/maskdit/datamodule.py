@@ -4,43 +4,34 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.config.build import Side
-from lightning_diffusion.data.labelled.image_files import ImageFiles
+from lightning_diffusion.data.labelled.examples import LabelledExamples
 from lightning_diffusion.data.labelled.layouts import open_dataset
 from lightning_diffusion.data.labelled.source import ArraySource, LabelledDataset, Source
-from lightning_diffusion.data.splitting import report_leaks
 from lightning_diffusion.data.stream import Examples
-from lightning_diffusion.diffusion.randomness import ExampleRandom, shuffled, splitmix64
+from lightning_diffusion.diffusion.randomness import ExampleRandom, splitmix64
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.models.encoders.autoencoder import LatentSpace
 from lightning_diffusion.recipes.maskdit.prepare import encode_dataset, open_source, pictures_of
-from lightning_diffusion.training.datamodule import DiffusionData
+from lightning_diffusion.training.labelled_data import LabelledData
 
 
-class LabelledExamples(Examples):
-    def __init__(self, source: Source, indices: Any, flip: bool = False, pictures: Source | None = None) -> None:
-        self.source, self.indices, self.flip, self.pictures = source, indices, flip, pictures
+class WithPictures(LabelledExamples):
+    """Latents that also bring the images from which they were prepared."""
+
+    def __init__(self, examples: LabelledExamples, pictures: Source) -> None:
+        super().__init__(examples.source, examples.indices, examples.flip)
+        self.pictures = pictures
 
     def load(self, indices: Sequence[int], random: ExampleRandom) -> Mapping[str, Tensor]:
-        records = torch.from_numpy(self.source.read_many(indices))
-        if self.flip:
-            records = torch.where(random.uniform("flip", 1, 1, 1) < 0.5, records.flip(-1), records)
-        kind = "pixels" if records.dtype == torch.uint8 else "moments"
-        tensors = {kind: records, "labels": torch.from_numpy(self.source.labels[indices])}
-        if self.pictures is not None:
-            tensors["pixels"] = torch.from_numpy(pictures_of(self.pictures, indices))
-        return tensors
-
-    def name(self, index: int) -> str:
-        return self.source.name(index)
+        return {**super().load(indices, random), "pixels": torch.from_numpy(pictures_of(self.pictures, indices))}
 
 
 class ClassGroups(LabelledExamples):
@@ -66,7 +57,7 @@ class ClassGroups(LabelledExamples):
         return {**groups, "labels": groups["labels"][:, 0]}
 
 
-class MaskDiTData(DiffusionData):
+class MaskDiTData(LabelledData):
     """Reads labelled images or latents in any of the layouts of docs/data.md.
 
     Args:
@@ -84,7 +75,7 @@ class MaskDiTData(DiffusionData):
         group_size: For `model.few_steps`, the images of one class that make one example of a batch.
     """
 
-    free_keys = (*DiffusionData.free_keys, "pictures")
+    free_keys = (*LabelledData.free_keys, "pictures")
     prepare_dataset = staticmethod(encode_dataset)  # type: ignore[assignment]
 
     def __init__(
@@ -132,27 +123,14 @@ class MaskDiTData(DiffusionData):
         self.dataset = LabelledDataset("assumed", source, source, names, LatentSpace() if latents else None)
 
     def open(self) -> tuple[Examples, Examples | None]:
-        train, val = self._split()
+        if self.flip and self.dataset.latent_space:
+            raise UserError("data.flip cannot mirror latents. Give data.flip=true to `prepare` instead.")
+        train, val = self.labelled_splits()
+        if self.pictures:
+            train = WithPictures(train, open_source(self.pictures, self.root, self.skip_unreadable))
         if self.group_size is None:
             return train, val
         return ClassGroups(train, self.group_size), val and ClassGroups(val, self.group_size)
-
-    def _split(self) -> tuple[LabelledExamples, LabelledExamples | None]:
-        source, val = self.dataset.train, self.dataset.val
-        if self.flip and self.dataset.latent_space:
-            raise UserError("data.flip cannot mirror latents. Give data.flip=true to `prepare` instead.")
-        pictures = open_source(self.pictures, self.root, self.skip_unreadable) if self.pictures else None
-        if val is not None:
-            chosen = shuffled(0, "validation", len(val))[: self.val_max].numpy()
-            if isinstance(source, ImageFiles):
-                report_leaks(source.hashes(), val.hashes(), chosen.tolist(), val.name)
-            return LabelledExamples(source, range(len(source)), self.flip, pictures), LabelledExamples(val, chosen)
-        originals = len(source) // 2 if source.mirrored else len(source)
-        train, held = self.hold_out(originals, source.hashes, self.val_size, self.val_max)
-        if source.mirrored:  # A held-out image's mirror image must not be trained on.
-            train = np.concatenate([train, train + originals])
-        validation = LabelledExamples(source, held) if len(held) else None
-        return LabelledExamples(source, train, self.flip, pictures), validation
 
     def summary(self) -> str:
         dataset, (train, val) = self.dataset, self.splits
@@ -169,17 +147,7 @@ class MaskDiTData(DiffusionData):
         return f"Using {self.root} ({dataset.layout}): {found}."
 
     def fingerprint(self) -> str:
-        indices = np.asarray(self.splits[0].indices, np.int64)
-        kind = "examples and their pictures" if self.pictures else "examples"
-        return f"{len(indices):,} {kind} with fingerprint {digest(self.dataset.train.fingerprint, indices)[:12]}"
-
-    def validation_fingerprint(self) -> str:
-        held_out = cast(LabelledExamples | None, self.splits[1])
-        if held_out is None:
-            return ""
-        source, indices = held_out.source, held_out.indices
-        contents = self.history.split_record["contents"] or source.fingerprint
-        return digest(contents, source.labels[indices], source.shape)
+        return super().fingerprint().replace("examples", "examples and their pictures" if self.pictures else "examples")
 
     def _input_shape(self) -> tuple[int, int]:
         channels, _, side = self.dataset.train.shape

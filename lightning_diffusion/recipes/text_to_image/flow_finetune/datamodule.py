@@ -24,6 +24,7 @@ from lightning_diffusion.models.encoders.text import PromptEncoder
 from lightning_diffusion.models.families.flow_transformer import FlowTransformer
 from lightning_diffusion.models.families.registry import open_family
 from lightning_diffusion.recipes.text_to_image.datamodule import CaptionedData
+from lightning_diffusion.recipes.text_to_image.flow_finetune.sampling import family_sizing
 from lightning_diffusion.recipes.text_to_image.flow_finetune.training_adapter import refuse_plain_distilled
 from lightning_diffusion.recipes.text_to_image.module import TextToImageModule
 from lightning_diffusion.recipes.text_to_image.prior_preservation import ClassImages
@@ -97,7 +98,7 @@ class FlowFinetuneData(CaptionedData):
         self._one_at_a_time = not family.takes_batches
         if self.editing_refusal and (self.source.reference_roots or self._assumed_references):
             raise UserError(self.editing_refusal)
-        sizing = family.reference_sizing(self.reference_sizing)
+        sizing = family_sizing(family, self.reference_sizing)
         if sizing != self.reference_sizing:
             self.reference_sizing = sizing
             self.reset(self.history)

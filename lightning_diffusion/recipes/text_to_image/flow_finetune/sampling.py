@@ -15,6 +15,11 @@ from lightning_diffusion.models.families.flow_transformer import FlowTransformer
 from lightning_diffusion.recipes.text_to_image.module import Prompting
 
 
+def family_sizing(family: FlowTransformer, keys: ReferenceSizing) -> ReferenceSizing:
+    """Completes the user's keys with the rule of the family's pipeline."""
+    return replace(keys, multiple=family.side_multiple, stretches=family.stretches_references)
+
+
 @dataclass(frozen=True, kw_only=True)
 class FlowTextSampling(Prompting):
     """A flow transformer's sampling options. The family decides the defaults of `steps` and `guidance`.
@@ -43,7 +48,7 @@ class FlowTextSampling(Prompting):
             raise UserError('Say what to do with the reference, as in "prompt=make it night".')
 
     def _sizing(self, family: FlowTransformer) -> ReferenceSizing:
-        return family.reference_sizing(ReferenceSizing(self.reference_sizing or "auto", self.reference_resolution))
+        return family_sizing(family, ReferenceSizing(self.reference_sizing or "auto", self.reference_resolution))
 
     def sized_by_reference(self, family: FlowTransformer, resolution: int) -> "FlowTextSampling":
         """Checks the references, and fills in an unset width or height from the one that the pipeline goes by."""

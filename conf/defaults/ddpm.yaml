@@ -1,0 +1,29 @@
+# @package _global_
+# For a real unconditional DDPM.
+keep_checkpoints: null  # A LoRA's are small, and `sample` compares them.
+save_every: 100
+eval_every: 100
+
+model:
+  adapter: lora
+
+data:
+  batch_size: 8
+
+optimizer:
+  lr: 5.0e-4
+
+schedule:
+  shape: constant
+  warmup_steps: 10
+
+trainer:
+  max_steps: 600
+
+callbacks:
+  ema: null
+  previews:
+    at_start: true
+
+sample:
+  steps: 25
