@@ -28,6 +28,7 @@ from lightning_diffusion.recipes.text_to_image.datamodule import CaptionedData
 from lightning_diffusion.training.optimization import optimizer_factory
 from lightning_diffusion.training.trainer import lightning_arguments
 from lightning_diffusion.training.weights import stored_state
+from tests.awkward import editing_pairs
 from tests.running import MINIATURE_ENCODERS, TINY, assert_same_run, command, finish, on_two_ranks, process, series
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -43,6 +44,7 @@ SMALLER = {
     "train latent_unet": "model.widths=[32,32] model.depth=1 sample.steps=2",
     "train sd_finetune": "model.pretrained=miniature data.prior_count=2 sample.steps=2",
     "train flow_finetune": "model.pretrained=miniature data.resolution=32 sample.steps=2",
+    "train ddpm_finetune": "model.pretrained=miniature sample.steps=2",
     "train ultratex": "model.pretrained=miniature data.resolution=32",
     "train osufusion": "data.frames=256 sample.steps=3",
     "prepare maskdit": "model.autoencoder=autoencoder data.resolution=16",
@@ -59,6 +61,7 @@ SMALLER = {
     "run_dir=runs/continued": "trainer.max_steps=4",
     "callbacks.fid.every=1000": "callbacks.fid.features=dinov2 callbacks.fid.dinov2_model=dinov2 "
     "callbacks.fid.dinov2_size=28 callbacks.fid.seeds=0-3",
+    "sample None": "dinov2_model=dinov2",
     "evaluate": "features=dinov2 dinov2_model=dinov2 dinov2_size=28",
 }
 
@@ -132,6 +135,7 @@ def provide(request, tmp_path, monkeypatch):
         **{name: copy(name) for name in ("captioned", "meshes")},
         **{name: copy("songs") for name in ("Songs", "Favourites")},
         **{make.__name__: make for make in (photos, dog, arrays)},
+        "pairs/after": lambda path: editing_pairs(path.parent),
         "autoencoder": copy("tiny_autoencoder"),
         "dinov2": copy("tiny_teacher"),
         "resnet": copy("resnet"),

@@ -11,14 +11,14 @@ data:
   batch_size: 8
 
 optimizer:
-  lr: 5.0e-4
+  lr: 1.0e-3
 
 schedule:
   shape: constant
   warmup_steps: 10
 
 trainer:
-  max_steps: 600
+  max_steps: 400
 
 callbacks:
   ema: null

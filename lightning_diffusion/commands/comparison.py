@@ -259,7 +259,7 @@ def _count(rows: int, requests: Sequence[_Request]) -> int:
 
 
 def _draw(module: Any, requests: Sequence[_Request], out: Path, size: int | None, bar: Any) -> Iterator[Path]:
-    for number, (_, sampling, seeds) in enumerate(requests, 1):
+    for number, (_, sampling, seeds, _) in enumerate(requests, 1):
         folder = out / f"prompt-{number:02d}" if len(requests) > 1 else out
         files = {seed: folder / f"{seed:06d}.png" for seed in seeds}
         keep_other_prompts(SampleRequest(folder, seeds), dict.fromkeys(seeds, getattr(sampling, "prompt", None)).get)

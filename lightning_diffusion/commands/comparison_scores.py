@@ -13,7 +13,8 @@ from torch import Tensor
 
 from lightning_diffusion.commands.inference import InferenceDevice
 from lightning_diffusion.data.stream import BatchPlan
-from lightning_diffusion.diffusion.randomness import example_keys
+from lightning_diffusion.diffusion.objective import Objective
+from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.decoding import open_image
 from lightning_diffusion.files.images import centre_crop, to_array
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 MAX_IMAGES = 2000  # Beyond that a model hardly copies, and `evaluate` tells more.
 _DINOV2_SIZE, _FEATURE_BATCH = 224, 16
-_LOSS_PASSES, _DRAWS = 640, (2, 32)  # in all, and the fewest and most noise levels for each image
+_LOSS_PASSES, _DRAWS = 320, (2, 16)  # in all, and the fewest and most noise levels for each image
 
 
 def can_be_scored(module: Any) -> bool:
@@ -98,20 +99,28 @@ class Judge:
         )
 
     def _losses(self, module: Any) -> list[float]:
-        """Returns each training image's mean loss. Every image gets the same noise levels."""
+        """Returns each training image's loss at high noise, as a multiple of the median image's.
+
+        At low noise the loss mostly measures how much fine detail an image has. At high noise the model must guess the
+        image from its caption and from what the others have taught it.
+        """
         draws = min(max(_LOSS_PASSES // len(self.indices), _DRAWS[0]), _DRAWS[1])
-        keys, losses = example_keys(0, "ranking", torch.arange(draws)).tolist(), []
-        size = min(self.data.batch_size, draws)
+        keys, rows = _noisy_keys(module.objective, draws), []
         with progress_bar("Ranking the images", len(self.indices)) as bar:
             for index in self.indices:
-                total = 0.0
-                for start in range(0, draws, size):
-                    own = keys[start : start + size]
-                    terms = module.loss(self.data.splits[0].batch(BatchPlan([index] * len(own), own)).to(module.device))
-                    total += float(terms.get("instance", terms["loss"]).sum())
-                losses.append(total / draws)
+                plans = (BatchPlan([index] * len(part), part.tolist()) for part in keys.split(self.data.batch_size))
+                terms = (module.loss(self.data.splits[0].batch(plan).to(module.device)) for plan in plans)
+                rows.append(torch.cat([own.get("instance", own["loss"]) for own in terms]).cpu())
                 bar.update()
-        return losses
+        losses = torch.stack(rows)
+        return (losses / losses.median(0).values.clamp_min(1e-12)).mean(1).tolist()
+
+
+def _noisy_keys(objective: Objective, count: int) -> Tensor:
+    """Returns fixed random keys under which `objective` draws from the noisiest quarter of its levels."""
+    keys = example_keys(0, "ranking", torch.arange(4 * count))
+    noise = torch.ones(len(keys), 1, 64, 64)
+    return keys[objective.noised(0 * noise, noise, ExampleRandom(keys)).input[:, 0, 0, 0].topk(count).indices]
 
 
 def _distinct(examples: Any) -> list[int]:

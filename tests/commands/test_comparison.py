@@ -45,6 +45,7 @@ def test_every_combination_is_drawn_as_it_would_be_alone(run, tmp_path, monkeypa
         f"# note\r\n\r\n{NASTY}\r\nred --n blue --w 48 --d 10 --s 3\r\n", "utf-16"
     )
     words = ["sample", "checkpoint=checkpoints/*.ckpt", "lora_scale=0,0.5", f"prompts={prompts}", "seeds=1-2"]
+    words.append("scores=false")
     command(*words, f"out={(out := tmp_path / 'out')}")
     assert len(list(out.rglob("0*.png"))) == 16
 
@@ -123,8 +124,7 @@ def test_a_list_of_prompts_still_gives_one_to_each_seed_and_a_file_serves_previe
 @pytest.mark.parametrize(
     ("text", "words", "message"),
     [
-        ("red --fs 3 --f 1 --g 2", "", "line 1: remove --fs, --g."),
-        ("red\nblue --w 40", "", "line 2: width=40 must be a multiple of 16"),
+        ("red\nblue --w wide", "", "line 2: --w needs a whole number"),
         ("# nothing", "", "has 0 prompts"),
         ("red", "prompt=blue", "either prompt="),
         ("red", "lora_scale=a,b", "lora_scale=a,b is not valid"),

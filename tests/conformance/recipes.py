@@ -27,7 +27,7 @@ class Recipe:
     from_the_hub: str | None = None  # a key that can name a hub id
     extra: tuple[str, ...] = ()  # the modules of the extra that has the recipe's name
     learnable: str = ""  # if the usual data is noise
-    guidable: str = ""  # to give guidance two conditions that differ
+    guidable: str | None = ""  # to give guidance two conditions that differ; None without any condition
     fp8: str = ""  # to have layers that fp8 can take
     replacing: dict[str, str] = field(default_factory=dict)  # a variant's own `train`
 
@@ -111,6 +111,20 @@ RECIPES = {
         indivisible="data.resolution=40",
         from_the_hub="train model.pretrained",
         learnable="optimizer.lr=1e-2",
+    ),
+    "ddpm_finetune": Recipe(
+        train="data.root={photos} data.flip=true data.val_size=3 sample.steps=2",
+        variants={"lora": _LORA},
+        sample="",
+        evaluate=_PICTURE_SCORES,
+        score="fd_dinov2",
+        sizes=("data.resolution", "model.rank"),
+        too_large={"train": "model.adapter=lora model.rank=100000000"},
+        lone="data.val_size=11",
+        indivisible="data.resolution=15",
+        from_the_hub="train model.pretrained",
+        learnable="data.root=null",
+        guidable=None,
     ),
     "ultratex": Recipe(
         train="data.root={assets} data.val_size=2 data.resolution=32 model.keep_ratio=0.7 sample.steps=2 "

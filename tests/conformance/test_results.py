@@ -28,7 +28,7 @@ def test_a_seed_is_the_same_at_any_batch_size(user, tmp_path):
 
 
 @pytest.mark.slow
-@each(ALL)
+@each(name for name, recipe in ALL.items() if recipe.guidable is not None)
 def test_every_solver_and_a_guidance_interval(user, tmp_path):
     def sample(*words):
         return undecoded(user, tmp_path, "seeds=1", "steps=4", "guidance=9", *user.recipe.guidable.split(), *words)[1]

@@ -53,6 +53,7 @@ SMALL_CARDS = {
     "zimage_lora": ("rtx3060", 12),
     "krea2_lora": ("rtx4090", 24),
     "qwen21_lora": ("rtx3060", 12),
+    "anima_lora": ("8gb", 8),
 }
 
 
