@@ -3,6 +3,7 @@
 Pretrained networks get random weights, and `substitutes` writes a few files of the published data's shapes.
 """
 
+import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -53,6 +54,8 @@ def substitutes(experiment: str, folder: Path, coverage: float = 1.0) -> list[st
     root.mkdir(parents=True)
     if config["recipe"] == "maskdit":
         words = _labelled(root, **config["assumed"]["data"])
+    elif config["recipe"] == "ddpm_finetune":
+        words = _labelled(root, (3, 32, 32), 10)
     elif config["recipe"] == "osufusion":
         words = _songs(root, config)
     elif config["recipe"] == "ultratex":
@@ -79,6 +82,8 @@ def _captioned(root: Path, config: Mapping[str, Any]) -> list[str]:
         Image.new("RGB", (64, 64), (index, 128, 255)).save(root / f"{index}.png")
         (root / f"{index}.txt").write_text(f"digit {index}")
     assumed = config["assumed"]["data"]
+    if "references" in assumed:
+        return [f"data.reference_root={shutil.copytree(root, root.with_name('references'))}"]
     return [f"{'data' if key == 'resolution' else 'model'}.{key}={value}" for key, value in assumed.items()]
 
 

@@ -1,5 +1,6 @@
 """What the suite must know about each recipe. In any text here, `{name}` stands for the fixture of that name."""
 
+import re
 from dataclasses import dataclass, field
 
 import pytest
@@ -194,8 +195,11 @@ def each_with(attribute):
 def experiments(without=()):
     """The experiments. Those that differ little from another are left to `make test-thorough`."""
     alike = ("maskdit_fashion", "maskdit_imagenet512", "sd15", "sd21", "osufusion_original", "ultratex_krea2")
+    alike += ("qwen21_edit",)
     return [
-        pytest.param(name, marks=[pytest.mark.thorough] if name.startswith(alike) or "finetune" in name else [])
+        pytest.param(
+            name, marks=[pytest.mark.thorough] if name.startswith(alike) or re.search("finetune|turbo", name) else []
+        )
         for name in choices("experiment")
         if name not in without
     ]

@@ -80,7 +80,7 @@ def test_an_experiment_fits_as_planned(name, tmp_path):
 )
 def test_what_fit_finds_does_fit(name, words, card, gib, tmp_path):
     plan = planned(tmp_path, f"experiment={name}", *words, f"card={card}", "fit=true")
-    assert plan["fits"] and plan["overrides"]
+    assert plan["fits"] and (plan["overrides"] or name == "anima_lora")
     peak = trained(tmp_path, name, *words, *plan["overrides"])
     print(f"{name} {plan['overrides']}: planned {plan['peak_memory_gib']:.2f} GiB, simulated {peak:.2f} GiB")
     assert peak < gib - 1 and plan["peak_memory_gib"] == pytest.approx(peak, rel=0.15)

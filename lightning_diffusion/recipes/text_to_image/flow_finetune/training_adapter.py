@@ -81,7 +81,7 @@ class TrainingAdapter:
         network = self.family.network()
         shapes = {name: network.get_submodule(name).weight.shape for name in self.family.usual_targets(network)}
         return {
-            name: (torch.empty(_ASSUMED_RANK, inputs), torch.empty(outputs, _ASSUMED_RANK))
+            name: (torch.zeros(_ASSUMED_RANK, inputs), torch.zeros(outputs, _ASSUMED_RANK))
             for name, (outputs, inputs) in shapes.items()
         }
 
