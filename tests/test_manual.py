@@ -1,5 +1,6 @@
 """The manual's commands, as written and in order, with further words that make them small."""
 
+import json
 import re
 import shlex
 import shutil
@@ -29,7 +30,17 @@ from lightning_diffusion.training.optimization import optimizer_factory
 from lightning_diffusion.training.trainer import lightning_arguments
 from lightning_diffusion.training.weights import stored_state
 from tests.awkward import editing_pairs
-from tests.running import MINIATURE_ENCODERS, TINY, assert_same_run, command, finish, on_two_ranks, process, series
+from tests.running import (
+    MINIATURE_ENCODERS,
+    TINY,
+    assert_same_run,
+    command,
+    finish,
+    on_two_ranks,
+    process,
+    refusal,
+    series,
+)
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -75,13 +86,14 @@ def commands_of(page):
 
 def shrunk(words):
     verb, keys = words[0], dict(word.split("=", 1) for word in words if "=" in word)
+    if verb == "compare":
+        return words
     if verb == "plan":  # tests/simulated plans at full size.
         return [*words, *PLANNED.split()]
     if "--cfg" in words or "--config-dir" in words:
         return words + SHORT.split()
-    recipe = (
-        compose(verb, to_overrides(words[1:], OPEN_KEYS[verb]))["recipe"] if verb == "train" else keys.get("recipe")
-    )
+    named = [word for word in words if word.startswith(("recipe=", "experiment="))]
+    recipe = compose(verb, named)["recipe"] if verb == "train" and named else keys.get("recipe")
     without_transformer = {
         "experiment=maskdit_fashion_fast",
         "experiment=maskdit_fashion_few_step",
@@ -230,8 +242,9 @@ def test_the_commands_run(page, provide):
 def sixth_recipe(provide, tmp_path, monkeypatch):
     blocks = re.findall(r"(?s)```(?:python|yaml)\n(.*?)```", PAGES["extending"])
     files = {re.search(r"(?m)^# (\S+)$", block)[1]: block for block in blocks}
-    for example in ("flatflow", "distilled"):
-        assert sum(text.count("\n") for name, text in files.items() if example in name) < 100
+    for example, lines in (("flatflow", 100), ("distilled", 40), ("meanflow", 40)):
+        assert sum(text.count("\n") for name, text in files.items() if example in name) < lines
+    assert not any("lightning_diffusion." in text for text in files.values())  # They use only public names.
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
@@ -286,3 +299,67 @@ def test_a_sixth_recipe_shards_and_sweeps(sixth_recipe):
         finish(child)
     first, second = (series(path.parent) for path in sorted(Path("sweep").glob("*/metrics.jsonl")))
     assert series(Path("two")) == pytest.approx(first, rel=1e-4) != second
+
+
+FLOW = ["train", *TINY, "model.width=32", "model.objective=flow", "model.mask_ratio=0", "callbacks.ema=null"]
+MEANFLOW = ["model._target_=meanflow.MeanFlow", "init_from=flow", "run_dir=mean", "sample.steps=1"]
+
+
+@pytest.mark.slow
+def test_meanflow_from_a_flow_run_makes_its_one_step_samples_better(sixth_recipe, capsys):
+    words = [*FLOW, "model.label_init=1", "data.batch_size=64", "log_every=0", "trainer.max_steps=300"]
+    command(*words, "run_dir=flow", "optimizer.lr=1e-2")
+    command(*words, *MEANFLOW, "optimizer.lr=3e-3", "activation_checkpointing=true", "model.equal_share=0.5")
+    assert "These parts are new, and keep their initial weights: gap." in capsys.readouterr().err
+    flow, mean = load_model("flow"), load_model("mean")
+    wanted = flow.generate(range(100), flow.sampling(steps=16))
+    one_step = (flow.sampling(steps=1, solver="euler"), mean.sampling(steps=1))
+    errors = [
+        torch.dist(module.generate(range(100), own), wanted) for module, own in zip((flow, mean), one_step, strict=True)
+    ]
+    assert errors[1] < 0.8 * errors[0]
+
+
+@pytest.mark.slow
+def test_meanflow_on_latents_is_the_same_with_checkpointing_and_under_fsdp(sixth_recipe, tiny_autoencoder):
+    command(
+        "prepare",
+        "recipe=maskdit",
+        "source=photos",
+        "out=latents",
+        f"model.autoencoder={tiny_autoencoder}",
+        "data.resolution=16",
+    )
+    words = [*FLOW, "data.root=latents", "optimizer.eps=1e-4", "eval_every=6"]
+    command(*words, "run_dir=flow")
+    command(*words, *MEANFLOW)
+    sharded = ["trainer.devices=2", "trainer.strategy=fsdp", "data.batch_size=4", "activation_checkpointing=true"]
+    on_two_ranks(*words, *MEANFLOW, *sharded, "run_dir=two")
+    assert series(Path("two"), "train/error") == pytest.approx(series(Path("mean"), "train/error"), rel=1e-3)
+
+
+@pytest.mark.slow
+def test_options_that_meanflow_leaves_idle_are_refused(sixth_recipe):
+    words = [*FLOW, "model._target_=meanflow.MeanFlow", "run_dir=mean", "eval_every=6"]
+    assert "model.mask_ratio=0" in refusal(command, *words, "model.mask_ratio=0.5")
+    assert "guidance=2" in refusal(command, *words, "sample.guidance=2")
+    command(*words)
+    for option in ("guidance=2.0", "solver=euler", "mu=1.0"):
+        assert f"leaves {option} without effect" in refusal(command, "sample", "checkpoint=mean", option)
+
+
+@pytest.mark.slow
+def test_parts_by_configuration_do_what_they_say(sixth_recipe, tiny_dinov2):
+    parts = ["model.objective={_target_:parts.Spherical}", "model.conditioning={_target_:parts.Brightness}"]
+    learning = ["trainer.max_steps=200", "data.batch_size=32", "optimizer.lr=1e-2", "log_every=0", "callbacks.ema=null"]
+    command("train", *TINY, *parts, *learning, "model.width=32", "run_dir=run", "sample.steps=8")
+    assert "mask_ratio" in refusal(command, "train", *TINY, *parts, "model.mask_ratio=0.5", "run_dir=masked")
+
+    def mean_pixel(wanted, *words):
+        conditioning = f"model.conditioning={{_target_:parts.Brightness,wanted:{wanted}}}"
+        scoring = ["metrics={pixel:{_target_:parts.MeanPixel}}", *tiny_dinov2, "max_reference=8", "out=score.json"]
+        command("evaluate", "checkpoint=run", conditioning, "seeds=0-15", *scoring, *words)
+        return json.loads(Path("score.json").read_text())["pixel"] / 127.5 - 1
+
+    assert mean_pixel(-0.25) - mean_pixel(-0.5) > 0.1
+    assert mean_pixel(-0.5, "solver={_target_:parts.Clipped,limit:0}") == pytest.approx(0, abs=0.01)

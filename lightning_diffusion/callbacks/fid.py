@@ -20,7 +20,8 @@ from lightning_diffusion.sampling.images import ImageGenerator
 class FID(Evaluation):
     """Logs `val/fid` and `val/kid`, or with DINOv2 features `val/fd_dinov2` and `val/kd_dinov2`.
 
-    It also takes `evaluate`'s keys `features`, `inception_weights`, `dinov2_model`, `dinov2_size` and `max_reference`.
+    It also takes `evaluate`'s keys `features`, `inception_weights`, `dinov2_model`, `dinov2_size`, `max_reference`
+    and `metrics`.
 
     Args:
         every: The steps between scores; 0 turns them off, and null follows `eval_every`.
@@ -53,7 +54,7 @@ class FID(Evaluation):
         self.scorer = Scorer(self.scoring, reference, module.picture_side(), module.device, self.batch_size)
 
     def names(self) -> Sequence[str]:
-        return [f"val/{name}" for name in self.scorer.extractor.score_names]
+        return [f"val/{name}" for name in (*self.scorer.extractor.score_names, *self.scorer.metrics)]
 
     def evaluate(self, previews: Path) -> dict[str, float]:
         def draw(seeds: Sequence[int]) -> Tensor:

@@ -37,6 +37,7 @@ class Reporter(StepCallback):
         # Each is called on every rank with what has just been written.
         self.listeners: list[Callable[[Mapping[str, float]], None]] = []
         self._line: dict[str, float] | None = None  # the log line being collected, during evaluations
+        self._began = time.monotonic()  # as if the earlier launches had led up to this one without a pause
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for evaluation in callbacks_of(trainer, Evaluation):
@@ -54,6 +55,7 @@ class Reporter(StepCallback):
         self._first_step, losses = self.step, self.module.stepping.losses
         if self.trainer.is_global_zero:
             self.folder.metrics.rewind(self.step)
+        self._began = time.monotonic() - (self.folder.metrics.last.get("perf/elapsed_seconds") or 0)
         if self.step == 0:
             self._report(False, [evaluation for evaluation in self.evaluations if evaluation.at_start])
         last = ranks.gather(self.folder.metrics.last)[0]
@@ -160,7 +162,8 @@ class Reporter(StepCallback):
     def _write(self, values: dict[str, float]) -> None:
         self._show(values)
         if self.trainer.is_global_zero and values:
-            self.folder.metrics.write({"step": self.step, **values})
+            clock = {"perf/elapsed_seconds": time.monotonic() - self._began, "perf/unix_time": time.time()}
+            self.folder.metrics.write({"step": self.step, **values, **{k: round(v, 3) for k, v in clock.items()}})
             for logger in self.trainer.loggers:
                 logger.log_metrics(values, self.step)
         for listener in self.listeners:

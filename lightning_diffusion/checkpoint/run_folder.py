@@ -38,6 +38,7 @@ class RunFolder:
         self.averages = path / FOLDER
         self.metrics = MetricsFile(path / "metrics.jsonl")
         self.substitutions = MetricsFile(path / "substitutions.jsonl")
+        self.launches = path / "launches"
         self.held_out = path / "held_out.txt"
         self.stall_report = path / "stall.txt"
         self.manifest = ManifestFile(path / "examples.jsonl.gz")
@@ -113,7 +114,7 @@ class RunFolder:
             return
         target = next(path for number in count(1) if not (path := self.path / f"attempt-{number}").exists())
         target.mkdir()
-        for path in [*found, *filter(Path.exists, (self.best, self.substitutions.path))]:
+        for path in [*found, *filter(Path.exists, (self.best, self.launches, self.substitutions.path))]:
             path.rename(target / path.name)
         log.info("An earlier run in this folder left no checkpoint. What it did leave is now in %s.", target)
 

@@ -1,5 +1,7 @@
 """The command line: pick the verb, compose its configuration, run it, and report mistakes briefly."""
 
+import os
+import re
 import sys
 import time
 from argparse import ArgumentError, ArgumentParser, Namespace
@@ -15,7 +17,7 @@ from lightning_diffusion.commands.console import configure_console, quieten_hub_
 from lightning_diffusion.commands.execute import LostRankError, execute, explained
 from lightning_diffusion.commands.help import overview, verb_help
 from lightning_diffusion.commands.job_files import find_job, is_job_file
-from lightning_diffusion.config.arguments import to_overrides
+from lightning_diffusion.config.arguments import as_text, to_overrides
 from lightning_diffusion.config.compose import Composed, compose, to_yaml
 from lightning_diffusion.config.job import Job
 from lightning_diffusion.config.record import as_record
@@ -111,6 +113,9 @@ def _run(verb: str, words: list[str], flags: Namespace, typed: list[str], stack:
     if several:  # They make a sweep, in which the commas of the other words keep their usual meaning.
         others = [word for word in overrides if not word.lstrip("+").startswith("checkpoint=")]
         overrides, sweeping = [*to_overrides([several], OPEN_KEYS[verb], sweep=True), *others], True
+        folder = Path(next(word for word in words if word.startswith("checkpoint=")).partition("=")[2])
+        if _runs_of_sweep(folder) and not any(word.startswith("out=") for word in words):
+            overrides += to_overrides([f"out={folder / 'scores.json'}"], OPEN_KEYS[verb])  # `compare` looks there.
     if flags.help:
         composed = compose(verb, overrides, allow_missing=True) if overrides else None
         if composed and composed.recipe:
@@ -128,11 +133,24 @@ def _run(verb: str, words: list[str], flags: Namespace, typed: list[str], stack:
 
 
 def _several_checkpoints(words: Sequence[str], sweeping: bool) -> str | None:
-    """Returns the word for a sweep over the checkpoints, if a list or a pattern names several."""
+    """Returns the word for a sweep over the checkpoints, if a list, a pattern or a sweep's folder names several."""
     for key, _, value in (word.partition("=") for word in words):
-        if key == "checkpoint" and (not sweeping or "*" in value) and len(paths := checkpoints_named(value)) > 1:
+        if key != "checkpoint":
+            continue
+        paths = _runs_of_sweep(Path(value))
+        if not paths and (not sweeping or "*" in value):
+            paths = checkpoints_named(value)
+        if len(paths) > 1:
             return "checkpoint=" + ",".join("'{}'".format(path.as_posix().replace("'", "\\'")) for path in paths)
     return None
+
+
+def _runs_of_sweep(folder: Path) -> list[Path]:
+    """Returns the runs in a sweep's folder that have saved a checkpoint."""
+    from lightning_diffusion.reports.runs import is_run
+
+    inner = sorted(folder.iterdir()) if os.path.isdir(folder) and not is_run(folder) else []  # noqa: PTH112
+    return [run for run in inner if is_run(run) and any(run.glob("checkpoints/*.ckpt"))]
 
 
 def _say_that_it_has_started() -> None:
@@ -141,6 +159,10 @@ def _say_that_it_has_started() -> None:
 
 
 def _overrides(verb: str, words: list[str], job: Job | None, sweep: bool) -> list[str]:
+    if verb == "compare":  # A sweep's folders have `=` in their names, so only its own keys count as keys.
+        keys = [word for word in words if re.match(r"(out|scores)=", word) or _is_mistyped_key(word)]
+        runs = [as_text(word.removeprefix("runs=")) for word in words if word not in keys]
+        return [*to_overrides(keys), *([f"runs=[{','.join(runs)}]"] if runs else [])]
     if verb not in TRAINING_VERBS:
         # Here `recipe` is a plain value, which Hydra would take for the config group.
         words = [f"recipe_name={word[7:]}" if word.startswith("recipe=") else word for word in words]
@@ -149,6 +171,10 @@ def _overrides(verb: str, words: list[str], job: Job | None, sweep: bool) -> lis
     words = [word.lstrip("+") if word.lstrip("+").startswith(("experiment=", "recipe=")) else word for word in words]
     overrides = to_overrides([word for word in words if not is_job_file(word)], OPEN_KEYS[verb], sweep=sweep)
     return job.overrides(overrides) if job else overrides
+
+
+def _is_mistyped_key(word: str) -> bool:
+    return bool(re.match(r"(?!runs=)[\w.]+=[^*]*$", word)) and not os.path.lexists(word)
 
 
 def _sweep(verb: str, overrides: list[str]) -> None:

@@ -33,7 +33,7 @@ _LOSS_PASSES, _DRAWS = 320, (2, 16)  # in all, and the fewest and most noise lev
 
 def can_be_scored(module: Any) -> bool:
     """Returns whether the module draws pictures from a pretrained base, which the scores compare it with."""
-    return "pretrained" in module.hparams and "adapter" in module.hparams
+    return "pretrained" in module.hparams and "adapter" in module.hparams and module.hparams.get("from_scratch") is None
 
 
 class Judge:

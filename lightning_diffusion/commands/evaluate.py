@@ -27,6 +27,7 @@ from lightning_diffusion.distributed.placement import is_first_process
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import write_text
 from lightning_diffusion.files.folders import names_under
+from lightning_diffusion.metrics.protocols import protocol_of
 from lightning_diffusion.metrics.scorer import RECONSTRUCTIONS, Draw, Scorer
 from lightning_diffusion.metrics.statistics import Statistics
 from lightning_diffusion.sampling.images import ImageGenerator
@@ -99,7 +100,12 @@ def _scores(subject: Subject, request: EvaluateConfig, runtime: InferenceDevice)
     reference = str(request.reference or "the training data")
     if scorer.reference_kind == RECONSTRUCTIONS:
         reference += ", as the autoencoder reconstructs it"
-    about = {"reference": reference, "reference_kind": scorer.reference_kind, "reference_hash": scorer.reference_hash}
+    about: dict[str, Any] = {
+        "reference": reference,
+        "reference_kind": scorer.reference_kind,
+        "reference_hash": scorer.reference_hash,
+    }
+    about["protocol"] = protocol_of(scorer, len(subject.items))
     return {**scores, **counts, "features": scorer.extractor.identity, **subject.details, **about}
 
 
@@ -155,8 +161,11 @@ def _model(checkpoint: Path, request: EvaluateConfig, runtime: InferenceDevice) 
     details |= module.run.choices
     details |= {"seeds": str(named_seeds), "sampling_precision": runtime.precision.precision}
     if measure:
-        if request.save_statistics or request.data.resolution:
-            raise UserError("save_statistics and data.resolution apply only to a Fréchet distance between pictures.")
+        if request.save_statistics or request.data.resolution or request.metrics:
+            raise UserError(
+                "save_statistics, metrics and data.resolution apply only to a Fréchet distance between pictures."
+            )
+        details["protocol"] = {"name": None, "followed": False, "departures": ["this project's own score"]}
         return {**measure(seeds), **details, "reference": str(request.reference or "the held-out data")}
     assert isinstance(module, ImageGenerator)
     module.run.config = module.run.config.with_section("sample", request.options)  # They may change the images' size.

@@ -25,7 +25,7 @@ _SAVING_MEMORY = {
         ("sample", "evaluate"),
         "Lower batch_size, or make the samples smaller with the keys that `sample --help` lists.",
     ),
-    "cache": "Close other programs, and try again.",
+    **dict.fromkeys(("cache", "compare"), "Close other programs, and try again."),
     "prepare": "Lower data.num_workers, or where the recipe takes them, data.batch_size or data.resolution.",
     **dict.fromkeys(("export", "import"), "This verb holds the whole model on the host, so it needs a larger machine."),
 }
@@ -40,7 +40,8 @@ def execute(verb: str, config: Composed, *, fresh_process: bool = False) -> Any:
             return launch(verb, config.as_json(), placement)
     with explained(verb):
         with _loading_libraries():  # Late, because torch and Lightning take seconds to load.
-            configure_console()
+            if verb != "compare":  # It needs neither of them.
+                configure_console()
             command = import_module(f"lightning_diffusion.commands.{'import_' if verb == 'import' else verb}")
         return command.run(config)
 

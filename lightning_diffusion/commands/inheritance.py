@@ -53,7 +53,8 @@ def resumed(current: TrainConfig, origin: Origin, checkpoint: Checkpoint, path: 
         own += [f"model.{key}" for key in keys] if is_changed(f"model.{source}") else []
     for group in ("callbacks", "logger"):
         own += [f"{group}.{name}" for name, part in (stored.get(group) or {}).items() if untrusted_modules(part)]
-    own += [key for key in ("optimizer", "model.network") if untrusted_modules(value_at(stored, key))]
+    nested = "optimizer", "model.network", "model.objective", "model.conditioning", "sample.solver"
+    own += [key for key in nested if untrusted_modules(value_at(stored, key))]
     own += [key for key, source in origin.references.items() if source == "run_dir"]
     if config["experiment"]:
         own.append("experiment")

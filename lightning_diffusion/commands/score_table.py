@@ -1,9 +1,7 @@
 """`evaluate -m`: a score for each combination of settings, gathered in one table and one plot."""
 
-import html
 import json
 import math
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,10 +20,10 @@ from lightning_diffusion.config.compose import Composed, compose, explain, flatt
 from lightning_diffusion.distributed.placement import is_first_process
 from lightning_diffusion.errors import UserError, require_extra
 from lightning_diffusion.files.atomic import atomic_file, write_text
-
-_DEFAULT_OUT = "scores.json"
-# Numbers in a result that are not scores.
-_DETAILS = ("count", "reference_count", "resolution", "step", "ema_length")
+from lightning_diffusion.reports.evaluations import SWEEP_SCORES, scores_in
+from lightning_diffusion.reports.figures import Line, draw_panels
+from lightning_diffusion.reports.groups import Score
+from lightning_diffusion.reports.tables import Table
 
 Row = dict[str, Any]
 
@@ -36,7 +34,7 @@ def score_table(overrides: Sequence[str]) -> None:
     if refused := {"out", "save_statistics"} & set(swept):
         raise UserError(f"{min(refused)} cannot be swept or contain a comma: a sweep writes it once.")
     configs = [compose("evaluate", job) for job in jobs]
-    out = Path(configs[0].out or _DEFAULT_OUT)
+    out = Path(configs[0].out or SWEEP_SCORES)
     _check_replaceable(out)
     rows: list[Row] = []
     with _fixed_checkpoints(configs) as fixed:
@@ -58,6 +56,8 @@ def score_table(overrides: Sequence[str]) -> None:
     if rows:
         print(_table(rows), end="")
         print(f"Wrote {out}, with the table as .md and the plot as .png.", file=sys.stderr)
+        if "checkpoint" in swept:
+            print("`lightning-diffusion compare` takes it beside the runs, and averages over seeds.", file=sys.stderr)
 
 
 @contextmanager
@@ -113,49 +113,29 @@ def _spelled(settings: dict[str, Any]) -> str:
     return " ".join(f"{key}={value}" for key, value in settings.items())
 
 
-def _score_names(rows: Sequence[Row]) -> list[str]:
-    names = (name for row in rows for name, value in row.items() if isinstance(value, float))
-    return [name for name in dict.fromkeys(names) if name not in _DETAILS and not name.endswith("_std")]
-
-
-def _as_cell(value: Any) -> str:
-    """Escapes a value, so that it is not read as Markdown or HTML."""
-    return html.escape(re.sub(r"([\\`*\[\]|$])", r"\\\1", " ".join(str(value).split())), quote=False)
+def _names(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in scores_in(row)))
 
 
 def _table(rows: Sequence[Row]) -> str:
-    """Returns a Markdown table of each job's settings and scores."""
-    names = _score_names(rows)
-    lines = [[*rows[0]["settings"], *names]]
-    for row in rows:
-        settings = [_as_cell(value) for value in row["settings"].values()]
-        lines.append([*settings, *(f"{row[name]:.4g}" if name in row else "" for name in names)])
-    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+    names = _names(rows)
+    scores = ([Score(row[name], None) if row.get(name) is not None else None for name in names] for row in rows)
+    settings = (list(row["settings"].values()) for row in rows)
+    return Table(list(rows[0]["settings"]), names, list(zip(settings, scores, strict=True))).markdown()
 
 
 def _plot(rows: Sequence[Row], path: Path) -> None:
-    """Plots each score in a panel against the first swept key, with a line for each combination of the others."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    names, (key, *others) = _score_names(rows), rows[0]["settings"]
+    """Plots each score against the first swept key, with a line for each combination of the others."""
+    key, *others = sorted(rows[0]["settings"], key="checkpoint".__eq__)
     numeric = all(isinstance(row["settings"][key], int | float) for row in rows)
     lines = defaultdict(list)
     for row in sorted(rows, key=lambda row: row["settings"][key]) if numeric else rows:
         lines[_spelled({other: row["settings"][other] for other in others})].append(row)
-    down = -(-len(names) // 3)
-    across = -(-len(names) // down)
-    with matplotlib.rc_context({"text.parse_math": False}):  # A `$` in a prompt is no formula.
-        figure = Figure(figsize=(3.6 * across, 2.8 * down), layout="constrained")
-        for number, name in enumerate(names, 1):
-            axes = figure.add_subplot(down, across, number, xlabel=key, ylabel=name)
-            for label, line in lines.items():
-                along = [row["settings"][key] if numeric else str(row["settings"][key]) for row in line]
-                axes.plot(along, [row.get(name, math.nan) for row in line], "o-", label=label)
-            axes.grid(alpha=0.3)
-        if others:
-            figure.axes[0].legend(fontsize=8)
-        with atomic_file(path) as file:
-            figure.savefig(file, format="png", dpi=130)
+
+    def line(own: Sequence[Row], name: str) -> Line:
+        along = [row["settings"][key] if numeric else str(row["settings"][key]) for row in own]
+        return Line(along, [row.get(name, math.nan) for row in own])
+
+    panels = {name: {label: line(own, name) for label, own in lines.items()} for name in _names(rows)}
+    with atomic_file(path) as file:
+        file.write(draw_panels(panels, key)["png"])

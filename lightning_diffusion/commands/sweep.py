@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 import shutil
 import sys
 import uuid
@@ -19,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightning_diffusion.commands.console import configure_console
 from lightning_diffusion.commands.execute import execute
+from lightning_diffusion.commands.sweep_folders import job_folder
 from lightning_diffusion.config.arguments import as_text, as_typed
 from lightning_diffusion.config.compose import compose, explain, from_hydra
 from lightning_diffusion.config.search_path import CONF
@@ -26,6 +26,7 @@ from lightning_diffusion.distributed.placement import is_first_process
 from lightning_diffusion.distributed.slurm import gpus_to_request
 from lightning_diffusion.errors import UserError, first_line, require_extra
 from lightning_diffusion.files.atomic import write_text
+from lightning_diffusion.reports.tables import as_text_table
 
 _QUIET_HYDRA = (
     "hydra/job_logging=none",
@@ -114,8 +115,7 @@ def _run_job(config: DictConfig, fixed: Collection[str], folder: Path, outcomes:
     current = HydraConfig.get()
     words = [word.lstrip("+") for word in current.overrides.task]
     settings = [as_typed(word) for word in words if word.lstrip("~").partition("=")[0] not in fixed]
-    name = re.sub(r"[^\w.,=+-]+", "_", ",".join(settings))[:100]
-    run_dir = folder / f"{current.job.num}-{name}" if settings else folder
+    run_dir = job_folder(folder, settings, list(map(as_typed, words))) if settings else folder
     if "hydra.sweep.subdir" in fixed:
         run_dir = folder / str(current.sweep.subdir)
     config.run_dir = as_text(str(run_dir))
@@ -135,6 +135,8 @@ def _run_job(config: DictConfig, fixed: Collection[str], folder: Path, outcomes:
         print(f"\nJob {current.job.num}: {outcome['settings'] or run_dir}", file=sys.stderr)
     try:
         composed = from_hydra("train", config, list(current.overrides.task), current.runtime.choices.get("experiment"))
+        alone = (as_typed(word) for word in words if not word.startswith("run_dir="))
+        composed.words = [*alone, f"run_dir={run_dir}"]
         # submitit has already given the job processes of its own.
         result = execute("train", composed, fresh_process="SUBMITIT_FOLDER" not in os.environ)
         outcome.update(result, status="done")
@@ -163,8 +165,7 @@ def _summarize(outcomes: Path, folder: Path) -> list[dict[str, Any]]:
         ]
         status = f"failed: {entry['error']}" if "error" in entry else entry["status"]
         rows.append([str(entry["job"]), entry["settings"], *cells, status])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print("", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), sep="\n")
+    print("", as_text_table(rows), sep="\n", end="")
     write_text(folder / "sweep.json", json.dumps(jobs, indent=2) + "\n")
     shutil.rmtree(outcomes, ignore_errors=True)
     return jobs

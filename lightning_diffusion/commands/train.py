@@ -1,7 +1,7 @@
 """`train`: check everything, then start or resume the run."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +22,7 @@ from lightning_diffusion.callbacks.stall_watch import StallWatch
 from lightning_diffusion.callbacks.substitution_log import SubstitutionLog
 from lightning_diffusion.checkpoint.folder import numbered_checkpoints
 from lightning_diffusion.checkpoint.format import read_checkpoint
+from lightning_diffusion.checkpoint.launches import record_launch
 from lightning_diffusion.checkpoint.run_folder import RunFolder
 from lightning_diffusion.commands.building import (
     build_data,
@@ -40,6 +41,7 @@ from lightning_diffusion.config.origin import Origin
 from lightning_diffusion.config.record import as_record
 from lightning_diffusion.config.schema import TrainConfig
 from lightning_diffusion.config.signatures import defaults_of
+from lightning_diffusion.config.trust import modules_named_in
 from lightning_diffusion.distributed.signals import TIME_LIMIT_SIGNALS, handling
 from lightning_diffusion.distributed.watchdog import Watchdog
 from lightning_diffusion.errors import UserError, first_line, suggestion
@@ -73,14 +75,14 @@ def run(composed: Composed) -> dict[str, Any] | None:
         if flatten(config.plain()).get(key) is None:
             raise missing_key(key)
     if not config.trainer.fast_dev_run:
-        return _train(config, origin)
+        return _train(config, origin, composed.words)
     log.info("trainer.fast_dev_run uses a temporary folder, and leaves %s as it is.", config.run_dir)
     with TemporaryDirectory() as scratch:
         changes = {"run_dir": Path(scratch), "keep_best": 0, "trainer": for_dev_run(config.trainer)}
-        return _train(config.model_copy(update=changes), origin)
+        return _train(config.model_copy(update=changes), origin, composed.words)
 
 
-def _train(config: TrainConfig, origin: Origin) -> dict[str, Any] | None:
+def _train(config: TrainConfig, origin: Origin, words: Sequence[str]) -> dict[str, Any] | None:
     folder = RunFolder(config.run_dir)
     preemption, watch = Preemption(config.requeue), StallWatch(folder, config.stall_timeout or 0, config.requeue)
     trainer = build_trainer(config, [watch, *_callbacks(config, folder), preemption])
@@ -127,6 +129,7 @@ def _train(config: TrainConfig, origin: Origin) -> dict[str, Any] | None:
                 if folder.resume_point() != checkpoint:
                     raise UserError(f"Another process has just written to {folder.path}. Run the command again.")
             _begin(folder, start, checkpoint, step, trainer, module)
+            record_launch(folder.launches, words, modules_named_in(config.plain()), step, trainer.world_size)
         trainer.loggers = trainer.loggers or [DummyLogger()]  # Some callbacks refuse to run without one.
 
         _announce(trainer, module, global_batch)

@@ -115,12 +115,14 @@ class Scoring(Settings):
     """`inception` (FID, sFID and others) or `dinov2`; `auto` is Inception if its weights can be had."""
     inception_weights: Path | None = None
     """A local copy of `weights-inception-2015-12-05-6726825d.pth`."""
-    dinov2_model: str = "facebook/dinov2-small"
-    """The Hub id or folder of DINOv2."""
+    dinov2_model: str = "facebook/dinov2-large"
+    """The Hub id or folder of DINOv2; by default the ViT-L/14 that papers use."""
     dinov2_size: PositiveInt = 224
     """The side to which images are resized for DINOv2."""
     max_reference: Annotated[int, Field(ge=2)] | None = 50_000
     """Takes a fixed random subset of a larger reference; null takes all of it."""
+    metrics: dict[str, dict[str, Any]] | None = None
+    """Further scores by name, each a torchmetrics `Metric` as `{_target_: …}`."""
 
 
 class ReferenceSettings(Settings):
@@ -136,6 +138,7 @@ class EvaluateConfig(SamplingKeys, Scoring):
       lightning-diffusion evaluate checkpoint=runs/maskdit out=score.json
       lightning-diffusion evaluate images=samples reference=VIRTUAL_imagenet256_labeled.npz
       lightning-diffusion evaluate -m checkpoint=runs/maskdit guidance=1,1.5,2 out=guidance.json
+      lightning-diffusion evaluate -m checkpoint=runs/ablation
 
     With checkpoint=, the sampling options of `sample` apply too. Recipes that make no images have scores of their own,
     on their held-out data or on reference=.
@@ -144,7 +147,7 @@ class EvaluateConfig(SamplingKeys, Scoring):
     model_config = ConfigDict(extra="allow")
 
     checkpoint: Any = None
-    """A run folder, a `.ckpt` file or an exported `.safetensors`; several, or a `*` pattern, make a table."""
+    """A run folder, a `.ckpt` file or an exported `.safetensors`; several, a `*` pattern or a sweep make a table."""
     images: Path | None = None
     """In its place, a folder of images or an `.npz` sample batch."""
     reference: Path | None = None
@@ -156,6 +159,23 @@ class EvaluateConfig(SamplingKeys, Scoring):
     save_statistics: Path | None = None
     """Writes the reference's statistics to this `.npz` file."""
     data: ReferenceSettings = ReferenceSettings()
+
+
+class CompareConfig(Settings):
+    """Turn runs into a table, curves and a page, with the mean and spread over seeds.
+
+      lightning-diffusion compare runs/ablation out=report
+      lightning-diffusion compare runs/baseline "runs/mine-*" scores.json "scores=[val/loss,eval/fid]"
+
+    It also reads runs that are still training.
+    """
+
+    runs: str | list[str]
+    """Run folders, sweep folders, `*` patterns and results of `evaluate`. They may be given without this key."""
+    out: Path = Path("report")
+    """The folder for `index.html`, the table as Markdown, CSV and LaTeX, and the curves as PNG and PDF."""
+    scores: list[str] | None = None
+    """The scores to show; by default every one."""
 
 
 class ExportConfig(ModelChoice):
@@ -256,6 +276,7 @@ VERBS: dict[str, type[Settings]] = {
     "sample": SampleConfig,
     "prepare": PrepareConfig,
     "evaluate": EvaluateConfig,
+    "compare": CompareConfig,
     "export": ExportConfig,
     "import": ImportConfig,
     "cache": CacheConfig,
@@ -270,5 +291,5 @@ OPEN_KEYS = {
     **dict.fromkeys(("sample", "evaluate"), ("",)),
     **dict.fromkeys(("export", "import"), ("model.",)),
     "prepare": ("data.", "model."),
-    "cache": (),
+    **dict.fromkeys(("compare", "cache"), ()),
 }

@@ -9,7 +9,15 @@ from torch import Tensor
 from lightning_diffusion.diffusion.guidance import Network, per_example
 from lightning_diffusion.diffusion.objective import Noised, Objective, for_each
 from lightning_diffusion.diffusion.randomness import ExampleRandom
-from lightning_diffusion.diffusion.samplers import SAMPLERS, Denoised, NoiseLevel, Sampler, SamplerOptions, euler
+from lightning_diffusion.diffusion.samplers import (
+    Denoised,
+    NoiseLevel,
+    SamplerFunction,
+    SamplerOptions,
+    Solver,
+    euler,
+    sampler_of,
+)
 from lightning_diffusion.errors import UserError
 
 Prediction = Literal["epsilon", "v_prediction"]
@@ -27,7 +35,7 @@ class DDPMSampling(SamplerOptions):
         spacing: The timestep spacing. `trailing` starts from the last timestep; `leading` is diffusers' default.
     """
 
-    solver: str = "ddim"
+    solver: Solver = "ddim"
     spacing: Spacing = "trailing"
 
 
@@ -83,7 +91,7 @@ class DDPM(Objective):
         if options.steps > len(self.alpha_bars):
             raise UserError(f"steps={options.steps} is more than the model's {len(self.alpha_bars)} timesteps.")
 
-    def sampler(self, options: DDPMSampling, first: NoiseLevel) -> tuple[Sampler, float]:
+    def sampler(self, options: DDPMSampling, first: NoiseLevel) -> tuple[SamplerFunction, float]:
         # Each solver scales its initial noise as diffusers' scheduler does, so that a seed gives the same image there.
         scale = first.noise if (options.solver, options.spacing) == ("euler", "trailing") else 1.0
-        return euler if options.solver == "ddim" else SAMPLERS[options.solver], scale
+        return euler if options.solver == "ddim" else sampler_of(options.solver), scale

@@ -48,6 +48,8 @@ class EDM(SigmaObjective):
 
     def check(self, options: SamplerOptions) -> None:
         super().check(options)
+        if options.steps < 2:
+            raise UserError("steps=1 is not valid: EDM's noise levels need at least 2.")
         if options.solver in _GENERAL_FORM:
             return
         for name in ("churn", "schedule", "scaling"):

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from lightning_diffusion.diffusion.noise_levels import Discretization, ScheduleName, noise_levels, noise_schedule
-from lightning_diffusion.diffusion.samplers import SamplerOptions
+from lightning_diffusion.diffusion.samplers import SamplerOptions, Solver
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +29,8 @@ class EDMSampling(SamplerOptions):
         churn_noise: The factor on the standard deviation of churn's noise (S_noise).
     """
 
-    steps: Annotated[int, Field(ge=2, le=10_000)] = 40
-    solver: str = "heun"
+    steps: Annotated[int, Field(gt=0, le=10_000)] = 40
+    solver: Solver = "heun"
     discretization: Discretization = "edm"
     schedule: ScheduleName = "linear"
     scaling: Literal["none", "vp"] = "none"

@@ -15,6 +15,8 @@ from lightning_diffusion.diffusion.objective import Noised, SigmaObjective, for_
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.diffusion.samplers import Denoised, NoiseLevel, SamplerOptions
 
+_LEAST_TIME = 1e-4  # The loss weight divides by t.
+
 # Maps a state and a time, which the whole batch shares, to the velocity.
 Velocity = Callable[[Tensor, float], Tensor]
 
@@ -38,6 +40,7 @@ class Flow(SigmaObjective):
     """
 
     own_solvers = ("euler", "midpoint", "heun")
+    uniform = False  # whether t is drawn uniformly, and then shifted by `mean`
 
     def __init__(
         self,
@@ -50,6 +53,11 @@ class Flow(SigmaObjective):
     ) -> None:
         super().__init__(mean, deviation)
         self.draw_time, self.time_scale, self.sign = draw_time, time_scale, -1 if data_at_one else 1
+
+    def draw_sigma(self, random: ExampleRandom) -> Tensor:
+        if not self.uniform:
+            return super().draw_sigma(random)
+        return (random.uniform("time").logit(_LEAST_TIME) + self.mean).exp()
 
     def _model_time(self, time: Any) -> Any:
         return self.time_scale * (time if self.sign > 0 else 1 - time)
@@ -92,7 +100,7 @@ class Flow(SigmaObjective):
             level = self._level(time)
             return self.sign * guided(network, options, level)(x, for_each(level.time, x))
 
-        return integrate(velocity, noise.float(), self.times(options), options.solver)
+        return integrate(velocity, noise.float(), self.times(options), str(options.solver))
 
 
 class CleanFlow(Flow):

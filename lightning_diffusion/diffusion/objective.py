@@ -8,7 +8,14 @@ from torch import Tensor
 
 from lightning_diffusion.diffusion.guidance import GuidableNetwork, Network, guided
 from lightning_diffusion.diffusion.randomness import ExampleRandom
-from lightning_diffusion.diffusion.samplers import SAMPLERS, Denoised, NoiseLevel, Sampler, SamplerOptions
+from lightning_diffusion.diffusion.samplers import (
+    SAMPLERS,
+    Denoised,
+    NoiseLevel,
+    SamplerFunction,
+    SamplerOptions,
+    sampler_of,
+)
 from lightning_diffusion.errors import UserError, suggestion
 
 
@@ -54,7 +61,7 @@ class Objective(ABC):
 
     def check(self, options: SamplerOptions) -> None:
         """Refuses a solver that this objective lacks, and a reversed `guidance_interval`."""
-        if options.solver not in (solvers := {*SAMPLERS, *self.own_solvers}):
+        if isinstance(options.solver, str) and options.solver not in (solvers := {*SAMPLERS, *self.own_solvers}):
             raise UserError(
                 f"solver={options.solver} is not valid for this model. {suggestion(options.solver, solvers)}"
             )
@@ -72,9 +79,9 @@ class Objective(ABC):
         sampler, scale = self.sampler(options, levels[0])
         return sampler(denoiser, scale * noise.float(), levels)
 
-    def sampler(self, options: Any, first: NoiseLevel) -> tuple[Sampler, float]:
+    def sampler(self, options: Any, first: NoiseLevel) -> tuple[SamplerFunction, float]:
         """Returns the sampler and the standard deviation of its initial noise."""
-        return SAMPLERS[options.solver], first.noise
+        return sampler_of(options.solver), first.noise
 
 
 class SigmaObjective(Objective):

@@ -1,6 +1,7 @@
-"""Samplers that work with every objective. To add one, write a function and list it in `SAMPLERS`."""
+"""Samplers that work with every objective. The built-in ones are functions, listed in `SAMPLERS`."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -34,7 +35,22 @@ class Denoised(NamedTuple):
 
 Denoiser = Callable[[Tensor, NoiseLevel], Denoised]
 # Integrates x from the first noise level to the last, which has no noise.
-Sampler = Callable[[Denoiser, Tensor, Sequence[NoiseLevel]], Tensor]
+SamplerFunction = Callable[[Denoiser, Tensor, Sequence[NoiseLevel]], Tensor]
+
+
+class Sampler(ABC):
+    """The base class of a user's own solver, which `solver={_target_: …}` names."""
+
+    @abstractmethod
+    def __call__(self, denoiser: Denoiser, x: Tensor, levels: Sequence[NoiseLevel]) -> Tensor:
+        """Takes `x` from the first of `levels` to the last. `denoiser(x, level)` returns the guided x₀ and ε."""
+
+    def __repr__(self) -> str:
+        settings = (f"{name}={value}" for name, value in vars(self).items() if isinstance(value, int | float))
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+
+Solver = str | Sampler
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,14 +59,14 @@ class SamplerOptions:
 
     Args:
         steps: The number of sampling steps.
-        solver: The ODE solver: `euler`, `dpmpp_2m`, or one of the objective's own.
+        solver: The ODE solver: `euler`, `dpmpp_2m`, one of the objective's own, or a `Sampler` as `{_target_: …}`.
         guidance: The scale of classifier-free guidance; 1 turns it off.
         guidance_rescale: From 0 to 1, how far guided predictions are scaled to the conditional standard deviation.
         guidance_interval: The noise levels `[low,high]` at which guidance applies, from 0 (clean) to 1 (pure noise).
     """
 
     steps: Annotated[int, Field(gt=0, le=10_000)] = 50
-    solver: str = "euler"
+    solver: Solver = "euler"
     guidance: float = 1.0
     guidance_rescale: Fraction = 0.0
     guidance_interval: tuple[Fraction, Fraction] = (0.0, 1.0)
@@ -82,4 +98,8 @@ def dpmpp_2m(denoiser: Denoiser, x: Tensor, levels: Sequence[NoiseLevel]) -> Ten
     return x
 
 
-SAMPLERS: dict[str, Sampler] = {"euler": euler, "dpmpp_2m": dpmpp_2m}
+SAMPLERS: dict[str, SamplerFunction] = {"euler": euler, "dpmpp_2m": dpmpp_2m}
+
+
+def sampler_of(solver: Solver) -> SamplerFunction:
+    return SAMPLERS[solver] if isinstance(solver, str) else solver

@@ -22,7 +22,7 @@ from lightning_diffusion.runtime.hardware import without_tf32
 
 log = logging.getLogger(__name__)
 
-_INCEPTION_SHA256_PREFIX = "6726825d"
+INCEPTION_SHA256_PREFIX = "6726825d"
 _SPATIAL_CHANNELS = 7
 
 
@@ -78,7 +78,7 @@ class Inception(Extractor):
         except (RuntimeError, TypeError) as error:
             raise UserError(f"{path} does not hold torch-fidelity's Inception-v3 weights.") from error
         checksum = hashlib.sha256(path.read_bytes()).hexdigest()
-        if not checksum.startswith(_INCEPTION_SHA256_PREFIX):
+        if not checksum.startswith(INCEPTION_SHA256_PREFIX):
             log.warning("%s is not the standard Inception file, so its FID may not compare with published ones.", path)
         self.identity = f"inception {checksum[:16]}"
 

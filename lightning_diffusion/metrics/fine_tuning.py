@@ -73,9 +73,13 @@ def recommend(scores: Sequence[Scores], base: Scores) -> tuple[int | None, str]:
     rows = range(len(scores))
     if max(one.likeness for one in scores) <= base.likeness:
         return None, "No checkpoint is more like the images than the base is. Train longer, or check the prompts."
-    original = [row for row in rows if scores[row].copying <= MOST_COPIES and scores[row].likeness > base.likeness]
-    if not original:
-        return None, "Every checkpoint that has learnt the images also copies them. Save earlier, or add images."
+    learnt = [row for row in rows if scores[row].likeness > base.likeness]
+    if not (original := [row for row in learnt if scores[row].copying <= MOST_COPIES]):
+        best = min(learnt, key=lambda row: scores[row].copying)
+        return best, (
+            f"Every checkpoint that has learnt the images also copies them, and this one least, in "
+            f"{scores[best].copying:.0%} of its samples. An earlier one, or more images, may be better."
+        )
     best, highest = (max(among, key=lambda row: scores[row].likeness) for among in (original, rows))
     likeness = f"{scores[best].likeness:.2f}, against the base's {base.likeness:.2f}"
     if best == highest:

@@ -1,6 +1,8 @@
 """Scoring images against a reference, for both the FID callback and the `evaluate` command."""
 
+import inspect
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,8 +10,10 @@ from typing import cast
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 
 from lightning_diffusion.cache.hashing import digest, read_cached, write_cached
+from lightning_diffusion.config.build import build
 from lightning_diffusion.config.verbs import Scoring
 from lightning_diffusion.data.labelled.layouts import open_dataset
 from lightning_diffusion.data.labelled.source import LabelledDataset
@@ -33,6 +37,7 @@ Draw = Callable[[Sequence[int]], Tensor]
 
 RECONSTRUCTIONS = "reconstructions"  # the kind of a reference that holds latents
 _CACHE = "statistics-2"
+_DATASET_FILES = (".zip", ".parquet", ".gz", ".tgz")
 
 
 class Scorer:
@@ -52,8 +57,10 @@ class Scorer:
         complete: bool = False,
     ) -> None:
         self.scoring, self.device, self.batch_size, self.complete = scoring, device, batch_size, complete
-        self.reference_kind = "statistics"
-        if isinstance(reference, Path) and reference.is_file():
+        self.reference_kind, self.reference_total = "statistics", 0
+        self._real: tuple[Draw, Sequence[int]] | None = None  # the reference's images, if it has any
+        self.metrics = {name: build(one, Metric, f"metrics.{name}") for name, one in (scoring.metrics or {}).items()}
+        if isinstance(reference, Path) and reference.is_file() and reference.suffix.lower() not in _DATASET_FILES:
             self.reference = self._file_statistics(reference)
             self.reference_hash = file_hash(reference)[:24]
             if self.reference.resolution not in (None, side):
@@ -70,16 +77,50 @@ class Scorer:
             self.reference_kind = RECONSTRUCTIONS if reference.latent_space else "images"
             self.reference = replace(self._dataset_statistics(reference), resolution=side)
             self.reference_hash = digest(reference.train.fingerprint)
+            self.reference_total = len(reference.train)
+        if not self._real and (needy := [name for name, metric in self.metrics.items() if _takes_real(metric)]):
+            raise UserError(f"metrics.{needy[0]} needs real images, and reference={reference} has only statistics.")
 
     def score(self, draw: Draw, items: Sequence[int]) -> dict[str, float]:
-        generated = self._statistics(draw, items, "Scoring", keep=len(items))
+        own: dict[str, float] = {}
+        if self.metrics:
+            generated = self._statistics_with_metrics(draw, items, own)
+        else:
+            generated = self._statistics(draw, items, "Scoring", keep=len(items))
         (frechet, kernel), real = self.extractor.score_names, self.reference.features
         features = cast(Tensor, generated.features)
         with torch.autocast("cpu", enabled=False):
             scores = {frechet: formulas.frechet_distance(self.reference, generated)}
             if real is not None:
                 scores[kernel], scores[f"{kernel}_std"] = formulas.kernel_distance(real, _subsample(features))
-            return {**scores, **self._other_scores(generated, features)} if self.complete else scores
+            return {**scores, **(self._other_scores(generated, features) if self.complete else {}), **own}
+
+    def _statistics_with_metrics(self, draw: Draw, items: Sequence[int], scores: dict[str, float]) -> Statistics:
+        """Also puts the user's metrics into `scores`. Each rank shows them every image, so they need not be synced."""
+        metrics = [metric.to(self.device) for metric in self.metrics.values()]
+        for metric in metrics:
+            metric.reset()
+            metric.distributed_available_fn = lambda: False
+
+        def shown(images: Iterator[Tensor], real: bool) -> Iterator[Tensor]:
+            for pixels in (one.to(self.device).expand(-1, 3, -1, -1) for one in images):
+                with torch.autocast(self.device.type, enabled=False):
+                    for metric in metrics:
+                        if _takes_real(metric):
+                            metric.update(pixels, real=real)
+                        elif not real:
+                            metric.update(pixels)
+                yield pixels
+
+        if self._real and any(map(_takes_real, metrics)):
+            deque(shown(ranks.map_batches(*self._real, self.batch_size), real=True), maxlen=0)
+        batches = shown(ranks.map_batches(draw, items, self.batch_size), real=False)
+        features = (self.extractor.with_spatial(pixels).cpu() for pixels in batches)
+        statistics = Statistics.of(features, self.extractor.identity, self.extractor.width, len(items))
+        for name, metric in self.metrics.items():
+            result = metric.compute()  # Some give a mean with its deviation.
+            scores[name] = float(result[0] if isinstance(result, tuple) else result)
+        return statistics
 
     def _other_scores(self, generated: Statistics, features: Tensor) -> dict[str, float]:
         reference, scores = self.reference, {}
@@ -163,6 +204,7 @@ class Scorer:
     def _cached_statistics(
         self, draw: Draw, indices: Sequence[int], *origin: object, keep: int = KEPT_FEATURES
     ) -> Statistics:
+        self._real = draw, indices
         key = digest(*origin, len(indices), self.extractor.identity)
         # The ranks compute the statistics together, so the cache is used only if every rank has the entry.
         arrays = read_cached(_CACHE, key)
@@ -186,6 +228,10 @@ class Scorer:
                     bar.update(len(batch))
 
         return Statistics.of(batches(), self.extractor.identity, self.extractor.width, keep)
+
+
+def _takes_real(metric: Metric) -> bool:
+    return "real" in inspect.signature(metric.update).parameters
 
 
 def _subsample(features: Tensor) -> Tensor:

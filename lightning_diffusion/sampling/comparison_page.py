@@ -17,7 +17,7 @@ from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.atomic import write_text
 from lightning_diffusion.files.decoding import open_image
 from lightning_diffusion.files.images import save_png, to_array
-from lightning_diffusion.sampling.charts import line_chart
+from lightning_diffusion.reports.charts import line_chart
 from lightning_diffusion.sampling.files import check_replaceable
 
 PAGE, GRID = "index.html", "grid.png"

@@ -45,6 +45,10 @@ def recompute_activations(blocks: Iterable[nn.Module], share: float = 1.0) -> No
 def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
     # A function of our own: given a partial of torch's, the compiler silently skips the block.
     def run(*args: Any, **kwargs: Any) -> Any:
+        if (
+            not torch.is_grad_enabled()
+        ):  # Nothing is kept anyway, and torch.func's derivatives cannot pass a checkpoint.
+            return forward(*args, **kwargs)
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
     return run

@@ -121,6 +121,8 @@ def as_batch(given: Any, module: Any, purpose: str, start: int) -> Batch:
         raise UserError(
             f"{type(module).__name__} takes a batch as a dictionary of tensors, not a {type(given).__name__}."
         )
+    if "pixels" in given and given["pixels"].is_floating_point() and (name := module.float_batch_name):
+        given = {name if key == "pixels" else key: tensor for key, tensor in given.items()}
     if "pixels" in given and given["pixels"].dtype != torch.uint8:
         raise UserError("A batch's pixels must be uint8, as torchvision's PILToTensor gives them.")
     count = module.check_batch(given)

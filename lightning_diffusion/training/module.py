@@ -82,6 +82,7 @@ class DiffusionModule(LightningModule, ABC):
     preview_scores: ClassVar[tuple[str, ...]] = ()
     # What the tensors are called if a user's own DataLoader gives them as a tuple.
     batch_names: ClassVar[tuple[str, ...]] = ()
+    float_batch_name: str | None = None  # what that DataLoader's `pixels` are if they are floats; None refuses those
 
     model: nn.Module
     hparams: Any

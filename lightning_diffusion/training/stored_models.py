@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +23,7 @@ from lightning_diffusion.config.trust import modules_named_in, require_trust
 from lightning_diffusion.config.trust import trust as trust_modules
 from lightning_diffusion.config.verbs import Weights
 from lightning_diffusion.data.history import SplitRecord, SplitRule
-from lightning_diffusion.errors import UserError
+from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.export.privacy import require_local_paths
 from lightning_diffusion.export.weights_file import is_safetensors, read_safetensors
 from lightning_diffusion.models.frozen_base import bases_are_postponed
@@ -98,6 +99,7 @@ def load_model(
     stored = read_stored(Path(checkpoint), "checkpoint")
     chosen = chosen_weights(stored, weights, ema_length)
     trust_modules([*trust, *modules_named_in(settings)])
+    require_trust(stored.config.sample, stored.path)
     model = replaced(stored, settings)
     if stored.has_foreign_names:
         foreign = _as_foreign(stored, model)
@@ -180,8 +182,17 @@ def load_part(path: Path, key: str, kind: type[M], description: str) -> M:
     return part
 
 
+def _new_part(name: str, known: Iterable[str]) -> str:
+    """Returns the outermost module around the weight `name` that has none of the `known` weights."""
+    owners = accumulate(name.split("."), "{}.{}".format)
+    return next(owner for owner in owners if not any(other.startswith(f"{owner}.") for other in known))
+
+
 def initialize_from(module: DiffusionModule, path: Path, optimizer: bool = False) -> Mapping[str, Tensor] | None:
-    """Loads the weights for a new stage of training, and returns their EMA if there is one."""
+    """Loads the weights for a new stage of training, and returns their EMA if there is one.
+
+    The module may have gained parts, but must have a place for every stored weight.
+    """
     stored = read_stored(path, "init_from")
     recipe, theirs = stored.config.recipe, stored.config.model
     if recipe and module.run.config.recipe not in (None, recipe):
@@ -192,13 +203,19 @@ def initialize_from(module: DiffusionModule, path: Path, optimizer: bool = False
         ours = " ".join(as_argument(f"model.{key}", module.hparams[key]) for key in differing)
         raise UserError(f"init_from={path} has {found}, but this run has {ours}. Make them agree.")
     own = stored_state(module)
-    fresh = {name: own[name] for name in own.keys() - stored.weights.keys() if name.startswith(module.training_only)}
+    fresh = {name: tensor for name, tensor in own.items() if name not in stored.weights}
+    gained = [name for name in fresh if not name.startswith(module.training_only)]
     spare = {name for name in stored.weights.keys() - own.keys() if name.startswith(module.training_only)}
 
     def adapted(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {**{name: tensor for name, tensor in weights.items() if name not in spare}, **fresh}
 
     load_weights(module, adapted(stored.weights), stored.path)
+    if gained:
+        parts = listing(list(dict.fromkeys(_new_part(name, stored.weights) for name in gained)), 6)
+        if optimizer:
+            raise UserError(f"{path} has no optimizer state for the new {parts}, so leave out init_optimizer.")
+        log.info("These parts are new, and keep their initial weights: %s.", parts)
     prefixes = [prefix for prefix in module.training_only if any(name.startswith(prefix) for name in [*fresh, *spare])]
     if helpers := " and ".join(prefix.split(".")[-2] for prefix in prefixes):
         if optimizer:

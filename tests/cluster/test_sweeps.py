@@ -13,7 +13,7 @@ def test_each_job_has_its_folder_and_processes_and_a_failure_spares_the_rest(tmp
         output = finish(child, 1)
     jobs = json.loads((folder / "sweep.json").read_text())
     assert [job["status"] for job in jobs] == ["failed", "done", "done"]
-    two, one = folder / "1-trainer.devices=2", folder / "2-trainer.devices=1"
+    two, one = folder / "trainer.devices=2", folder / "trainer.devices=1"
     assert [checkpoint(run)["progress"]["position"] for run in (two, one)] == [96, 48]
     assert series(one) == pytest.approx(series(train(tmp_path / "alone")), rel=1e-5)
     assert (one / "tensorboard").is_dir()
@@ -40,13 +40,13 @@ def test_mistakes_show_before_any_job(tmp_path, monkeypatch, word, message):
 
 @pytest.mark.slow
 def test_a_signal_saves_the_running_job_and_ends_the_sweep(tmp_path):
-    first = tmp_path / "0-seed=1"
+    first = tmp_path / "seed=1"
     with training(tmp_path, "-m", "seed=1,2", "trainer.max_steps=100000") as child:
         wait_until(lambda: series(first), child)
         child.terminate()
         assert "stopped" in finish(child, 143)
     assert checkpoint(first)["global_step"] == max(series(first))
-    assert not (tmp_path / "1-seed=2").exists()
+    assert not (tmp_path / "seed=2").exists()
 
 
 @pytest.mark.slow

@@ -2,14 +2,13 @@
 
 import json
 import shlex
-import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from tests.awkward import texture
-from tests.conftest import unavailable
+from tests.browser import opened
 from tests.recipes.flow_finetune.parts import train_flow
 from tests.running import command, on_two_ranks, refusal, train_text
 
@@ -61,17 +60,7 @@ def test_the_first_row_is_the_base_and_a_prompt_without_the_trigger_measures_dri
 
 @pytest.mark.parametrize("width", [360, 1280])
 def test_the_page_in_a_browser(page, width):
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium")):
-        unavailable("Chromium is not installed")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        tab, requests = browser.new_page(viewport={"width": width, "height": 740}), []
-        tab.on("request", lambda request: requests.append(request.url))
-        tab.goto(page.as_uri())
-        assert [url for url in requests if not url.startswith("data:")] == [page.as_uri()]
-        assert tab.evaluate("document.documentElement.scrollWidth") <= width  # Only the table scrolls sideways.
+    with opened(page, width) as tab:
         assert tab.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 4 * 6 + 13
         charts = [chart.bounding_box() for chart in tab.locator("svg").all()]
         assert len(charts) == 4 and all(box["width"] >= 240 and box["x"] + box["width"] <= width for box in charts)
@@ -79,7 +68,6 @@ def test_the_page_in_a_browser(page, width):
         assert tab.locator(".images li").first.inner_text().startswith(ODD)
         tab.locator("td img").last.click()
         assert tab.locator("td img").last.bounding_box()["x"] < width
-        browser.close()
 
 
 def test_a_finished_run_prints_the_command_which_also_scores_a_full_fine_tune(photos, tiny_teacher, tmp_path, capsys):

@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_diffusion import MaskDiTModule, UserError, load_model
 from lightning_diffusion.cache.locks import exclusive
 from lightning_diffusion.commands import comparison, score_table
-from lightning_diffusion.models.encoders.autoencoder import Autoencoder
 from tests.awkward import picture
 from tests.forks import forked
 from tests.limits import memory_cap
@@ -159,12 +158,6 @@ def test_text_stays_text(tiny_dinov2, tmp_path):
     assert r"&lt;script&gt;\*a\*&lt;/script&gt;" in (tmp_path / "t.md").read_text()
     command("sample", f"checkpoint={run}", f"prompts=[{prompts[0]},b]", "seeds=0", f"out={tmp_path / 'out'}")
     assert Image.open(tmp_path / "out" / "000000.png").info["prompt"] == prompts[0]
-
-
-def test_an_autoencoder_with_another_range_of_pixels_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"_class_name": "AutoencoderRAE"}))
-    with pytest.raises(UserError, match="is an AutoencoderRAE"):
-        Autoencoder(str(tmp_path)).load()
 
 
 def test_a_label_past_the_classes_is_refused():

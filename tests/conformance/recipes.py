@@ -42,7 +42,7 @@ RECIPES = {
     "maskdit": Recipe(
         train="data.root={photos} data.flip=true data.val_size=3 model.width=32 model.depth=2 model.heads=2 "
         "model.decoder_width=16 model.decoder_depth=1 model.decoder_heads=2 sample.steps=2",
-        variants={"masked": ""},
+        variants={"masked": "", "dit": "model.objective=ddpm model.learn_variance=true sample.solver=ancestral"},
         sample="guidance=2",
         evaluate=_PICTURE_SCORES,
         score="fd_dinov2",
@@ -195,7 +195,7 @@ def each_with(attribute):
 def experiments(without=()):
     """The experiments. Those that differ little from another are left to `make test-thorough`."""
     alike = ("maskdit_fashion", "maskdit_imagenet512", "sd15", "sd21", "osufusion_original", "ultratex_krea2")
-    alike += ("qwen21_edit",)
+    alike += ("qwen21_edit", "sit_xl2")
     return [
         pytest.param(
             name, marks=[pytest.mark.thorough] if name.startswith(alike) or re.search("finetune|turbo", name) else []

@@ -12,6 +12,8 @@ from lightning_diffusion.training.weights import trainable_parameters
 MILLIONS = {
     "anima_lora": 1960,
     "ddpm_cifar10_lora": 35.7,
+    "dit_xl2": 675,
+    "sit_xl2": 675,
     "flux2_klein_edit": 3880,
     "flux2_klein_lora": 3880,
     "krea2_lora": 12800,

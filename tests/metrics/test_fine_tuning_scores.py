@@ -38,7 +38,7 @@ def test_one_seed_has_no_variety_and_one_image_can_be_scored():
     [
         ([(0.3, 0), (0.5, 0.1), (0.7, 0.6)], 1, "60% of its samples copy"),
         ([(0.3, 0), (0.5, 0), (0.4, 0)], 1, "highest likeness (0.50"),
-        ([(0.1, 0), (0.7, 0.6)], None, "also copies"),
+        ([(0.1, 0), (0.6, 0.5), (0.7, 0.9)], 1, "also copies"),
         ([(0.1, 0), (0.2, 0)], None, "Train longer"),
     ],
 )

@@ -1,4 +1,7 @@
-"""Datasets from EDM's and StyleGAN's `dataset_tool.py`: images in numbered folders, and labels in `dataset.json`."""
+"""Datasets from EDM's and StyleGAN's `dataset_tool.py`: numbered folders, and labels in `dataset.json`.
+
+The folders hold images, or for EDM2 and REPA, latents.
+"""
 
 import io
 from collections.abc import Sequence
@@ -12,13 +15,15 @@ from lightning_diffusion.cache.fault_lists import fault_list
 from lightning_diffusion.cache.hashing import digest, file_stamp
 from lightning_diffusion.data.labelled.image_files import Checking, ImageFiles
 from lightning_diffusion.data.labelled.image_folder import default_side, images_among
+from lightning_diffusion.data.labelled.latent_arrays import LatentArrays
 from lightning_diffusion.data.labelled.source import LabelledDataset
 from lightning_diffusion.data.pictures import Picture, PictureFile
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.archives import LastingArchive
 from lightning_diffusion.files.decoding import IMAGE_SUFFIXES, Decoding, open_image
-from lightning_diffusion.files.folders import names_under, prefix_of
+from lightning_diffusion.files.folders import names_under, prefix_of, with_suffix_in
 from lightning_diffusion.files.text import parse_json, read_json
+from lightning_diffusion.models.encoders.autoencoder import LatentSpace
 
 LABELS = "dataset.json"
 
@@ -63,10 +68,11 @@ def _has_labels(content: Any) -> bool:
 
 
 def open_dataset_tool(root: Path, resolution: int | None, conditional: bool, checking: Checking) -> LabelledDataset:
-    pictures, content = _in_zip(root) if root.is_file() else _in_folder(root)
-    if not pictures:
-        raise UserError(f"{root} has no pictures. If it holds EDM2's latents, give the pictures to `prepare` instead.")
+    archive = LastingArchive(root) if root.is_file() else None
+    pictures, content = _in_zip(archive) if archive else _in_folder(root)
     rows = content["labels"] if conditional else None
+    if not pictures:
+        return _latents(root, archive, rows, checking)
     labels = _labels(rows, list(pictures), root) if rows else [-1] * len(pictures)
     found = list(pictures.values())
     train = ImageFiles(root, "train", found, labels, resolution or default_side(found), checking)
@@ -79,8 +85,20 @@ def _in_folder(root: Path) -> tuple[dict[str, Picture], Any]:
     return pictures, read_json(root / LABELS)
 
 
-def _in_zip(root: Path) -> tuple[dict[str, Picture], Any]:
-    archive, stamp = LastingArchive(root), file_stamp([root])
+def _latents(root: Path, archive: LastingArchive | None, rows: Any, checking: Checking) -> LabelledDataset:
+    if archive:
+        names = sorted(str(path) for path in archive.members if path.suffix.lower() == ".npy")
+    else:
+        names = [name[len(prefix_of(root)) :] for name in with_suffix_in(names_under(root), [".npy"])]
+    if not names:
+        raise UserError(f"{root} has neither pictures nor .npy latents.")
+    labels = _labels(rows, names, root) if rows else [-1] * len(names)
+    train = LatentArrays(archive or root, names, labels, checking.skip_unreadable)
+    return LabelledDataset("dataset_tool latents", train, None, None if rows else [], LatentSpace())
+
+
+def _in_zip(archive: LastingArchive) -> tuple[dict[str, Picture], Any]:
+    root, stamp = archive.name, file_stamp([Path(archive.name)])
     tables = sorted((path for path in archive.members if path.name == LABELS), key=lambda path: len(path.parts))
     content = parse_json(archive.read(tables[0]), f"{LABELS} in {root}") if tables else None
     if not _has_labels(content):

@@ -66,7 +66,7 @@ def open_image_folder(root: Path, resolution: int | None, conditional: bool, che
     if not pictures:
         raise UserError(
             f"{train_folder} has no images. Expected pictures (in a folder per class, or all together), "
-            "IDX files, an LMDB or WebDataset shards."
+            "IDX, CIFAR or Parquet files, an LMDB or WebDataset shards."
         )
     report_unused(root, train_folder)
     side = resolution or default_side(pictures)

@@ -3,35 +3,21 @@
 Shards are indexed once and then read at random, because each holds only a few classes and streams would mix poorly.
 """
 
-import io
-import pickle
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from lightning_diffusion.cache.hashing import Arrays, cached, file_stamp
 from lightning_diffusion.data.labelled.source import Source
-from lightning_diffusion.errors import UserError, first_line
+from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.archives import tar_members
+from lightning_diffusion.files.array_pickles import unpickle_arrays
 from lightning_diffusion.runtime.threads import map_in_threads
 
 
-class _ArrayUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module in ("numpy.core.multiarray", "numpy._core.multiarray") and name == "_reconstruct":
-            return super().find_class("numpy._core.multiarray", name)
-        if module == "numpy" and name in ("ndarray", "dtype"):
-            return getattr(np, name)
-        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only NumPy arrays are allowed")
-
-
 def _unpickle(data: bytes, name: str) -> np.ndarray:
-    try:
-        array = _ArrayUnpickler(io.BytesIO(data)).load()
-    except Exception as error:  # A damaged pickle can raise almost anything.
-        raise UserError(f"Cannot read {name}: {first_line(error)}.") from error
+    array = unpickle_arrays(data, name)
     if not (isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.ndim == 3 and len(array) % 2 == 0):
         raise UserError(f"{name} is not an array of moments, shaped (2·channels, side, side).")
     return array.astype(np.float32, copy=False)

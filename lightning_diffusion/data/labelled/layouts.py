@@ -6,14 +6,17 @@ from pathlib import Path
 import numpy as np
 
 from lightning_diffusion.data.history import History
+from lightning_diffusion.data.labelled.cifar import find_cifar, open_cifar
 from lightning_diffusion.data.labelled.dataset_tool import is_dataset_tool, open_dataset_tool
 from lightning_diffusion.data.labelled.digits import open_digits
 from lightning_diffusion.data.labelled.idx import find_idx_files, open_idx
 from lightning_diffusion.data.labelled.image_files import Checking
 from lightning_diffusion.data.labelled.image_folder import open_image_folder
+from lightning_diffusion.data.labelled.latent_arrays import LatentArrays
 from lightning_diffusion.data.labelled.latent_lmdb import DATA_FILE, LatentLMDB
 from lightning_diffusion.data.labelled.latent_shards import LatentShards
 from lightning_diffusion.data.labelled.marker import read_marker
+from lightning_diffusion.data.labelled.parquet import find_parquet, open_labelled_parquet
 from lightning_diffusion.data.labelled.source import LabelledDataset, Source
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.decoding import IMAGE_SUFFIXES
@@ -25,6 +28,8 @@ from lightning_diffusion.files.folders import (
     with_suffix_in,
 )
 from lightning_diffusion.models.encoders.autoencoder import LatentSpace
+
+_REPA_LATENTS = "vae-sd"  # the folder beside REPA's `images`
 
 
 def open_dataset(
@@ -43,6 +48,12 @@ def open_dataset(
         dataset = open_digits(resolution)
     elif is_dataset_tool(root):
         dataset = open_dataset_tool(root, resolution, conditional, checking)
+    elif (root / _REPA_LATENTS / "dataset.json").is_file():
+        dataset = open_dataset_tool(root / _REPA_LATENTS, resolution, conditional, checking)
+    elif cifar := find_cifar(root):
+        dataset = open_cifar(cifar, resolution)
+    elif tables := find_parquet(root):
+        dataset = open_labelled_parquet(root, tables, resolution, conditional, checking)
     elif not root.is_dir():
         raise UserError(f"{key}={root} {'is not a folder' if root.exists() else 'does not exist'}.")
     elif find_idx_files(root):
@@ -51,6 +62,8 @@ def open_dataset(
         dataset = _open_latents(root, resolution, latent_channels) or open_image_folder(
             root, resolution, conditional, checking
         )
+    if isinstance(dataset.train, LatentArrays) and resolution not in (None, side := dataset.train.shape[-1], 8 * side):
+        raise UserError(f"data.resolution={resolution}, but {root} holds latents of {8 * side} px pictures.")
     if not conditional:
         dataset.class_names = []
         for split in filter(None, (dataset.train, dataset.val)):

@@ -22,6 +22,7 @@ DEFAULT_AUTOENCODER = "stabilityai/sd-vae-ft-mse"
 
 _MIN_LOG_VARIANCE, _MAX_LOG_VARIANCE = -30.0, 20.0
 _PIXELS_PER_PASS = 2**20
+_RAE = "AutoencoderRAE"
 
 
 @dataclass(frozen=True)
@@ -103,16 +104,22 @@ class Autoencoder(Frozen):
         cls = getattr(diffusers, str(config.get("_class_name")), None)
         if not (hasattr(cls, "encode") and hasattr(cls, "decode")):
             raise UserError(f"{self.key}={name} is not a diffusers autoencoder.")
-        if config["_class_name"] == "AutoencoderRAE":  # Its latents would be silently wrong.
-            raise UserError(
-                f"{self.key}={name} is an AutoencoderRAE, whose range and size of pixels are not supported."
-            )
+        if config["_class_name"] == _RAE and not config.get("reshape_to_2d", True):
+            raise UserError(f"{self.key}={name} gives a sequence of tokens. Set its reshape_to_2d to true.")
         return cls, config, subfolder
 
     def weights_hash(self) -> str:
         return weights_hash(self.name, self.key, [self.subfolder] if self.subfolder else [None, "vae"])
 
+    @cached_property
+    def is_rae(self) -> bool:
+        """Whether this is a representation autoencoder, which has one size, pixels from 0 to 1, and its own scaling."""
+        subfolders = [self.subfolder] if self.subfolder else [None, "vae"]
+        return not Path(self.name).is_file() and self._architecture(self.name, subfolders)[0].__name__ == _RAE
+
     def latent_space(self) -> LatentSpace:
+        if self.is_rae:
+            return LatentSpace(lasting_name(self.name), [1.0], [0.0])
         return LatentSpace.of(self.name, self.network.config)
 
     @cached_property
@@ -121,6 +128,8 @@ class Autoencoder(Frozen):
 
         They are measured, since configurations name them variously.
         """
+        if self.is_rae:
+            return self.network.config.encoder_hidden_size, self.network.config.patch_size
         moments = self.encode(torch.zeros(1, 1, 64, 64, dtype=torch.uint8, device=self.network.device))
         return moments.shape[1] // 2, 64 // moments.shape[-1]
 
@@ -139,6 +148,10 @@ class Autoencoder(Frozen):
         x = x.expand(-1, max(x.shape[1], min(channels, 3)), -1, -1)
         if (x.shape[1], channels) == (3, 4):
             x = torch.cat([x, torch.ones_like(x[:, :1])], 1)  # Opaque.
+        if self.is_rae:
+            if x.shape[2:] != (side := network.decoder_image_size, side):
+                raise UserError(f"{self.origin} decodes only squares of {side} px. Give data.resolution={side}.")
+            x = (x + 1) / 2
         with without_autocast(x.device):
             output = network.encode(self._framed(x), return_dict=False)[0]
         if isinstance(output, Tensor):
@@ -168,7 +181,8 @@ class Autoencoder(Frozen):
             # A video autoencoder's own method copies every layer's input for the next frame.
             if takes_frames(network) and not network.config.get("patch_size"):
                 return Decoder(network)(latents.to(self.dtype))[:, :3]
-            return network.decode(self._framed(latents), return_dict=False)[0].flatten(1, -3)[:, :3]
+            images = network.decode(self._framed(latents), return_dict=False)[0].flatten(1, -3)[:, :3]
+            return 2 * images - 1 if self.is_rae else images
 
 
 def takes_frames(autoencoder: Any) -> bool:

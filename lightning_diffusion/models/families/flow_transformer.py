@@ -3,6 +3,7 @@
 Their latents are handled as a grid of tokens, (B, width, rows, columns), each of which covers 16×16 pixels.
 """
 
+import inspect
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_diffusion.cache.hashing import digest
-from lightning_diffusion.errors import UserError
+from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.models.contents import weight_files, weights_hash
 from lightning_diffusion.models.encoders.text import Condition, tokenizer_identity
 from lightning_diffusion.models.families.base import KEY, PretrainedFamily
@@ -31,6 +32,7 @@ from lightning_diffusion.models.families.transformer_file import transformer_ten
 from lightning_diffusion.models.lazy_weights import LazyWeights, folder_tensors
 from lightning_diffusion.models.pretrained import architecture_of, load_pretrained, read_first, read_index
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE, flow_miniature
+from lightning_diffusion.models.weight_source import weight_source
 from lightning_diffusion.runtime.offloading import place_or_stream
 from lightning_diffusion.runtime.ragged import LENGTHS, TEXT, padded, reference_name, unpadded
 
@@ -82,6 +84,7 @@ class FlowTransformer(PretrainedFamily):
     # A published LoRA under which the distilled model can be trained, as a Hub id and a file name.
     published_training_adapter: ClassVar[str | None] = None
 
+    from_scratch: Mapping[str, Any] | None = None  # changes to the transformer's configuration, for new weights
     distilled: bool | None = None  # if the user has said
     own_text_encoder: str | None = None  # a file, a folder or a Hub id that replaces the pipeline's
 
@@ -113,6 +116,20 @@ class FlowTransformer(PretrainedFamily):
         self.network_config()
         return load_pretrained(self._class(), self.source, self.source_key, "transformer", dtype=dtype)
 
+    def lazy_network(self, dtype: torch.dtype = torch.float32) -> tuple[Any, LazyWeights | None]:
+        if self.from_scratch is None:
+            return super().lazy_network(dtype)
+        config, known = self.network_config(), inspect.signature(self._class()).parameters
+        for key in self.from_scratch.keys() - known.keys():
+            raise UserError(f"Unknown key model.from_scratch.{key}. {suggestion(key, known)}")
+        build = partial(self._class().from_config, {**config, "_use_default_values": [], **self.from_scratch})
+        network = weight_source().network(build, lambda: build)
+        for name, weight in network.named_parameters():
+            # As in DiT, the first prediction is zero. Padding tokens come without any values.
+            if name.endswith("pad_token") or re.fullmatch(r"(proj_out|\w*final_layer\.(2-1\.)?linear)\.\w+", name):
+                nn.init.zeros_(weight)
+        return network, None
+
     def lazy_weights(self, dtype: torch.dtype) -> LazyWeights:
         build, origin = partial(self._class().from_config, self.network_config()), f"{KEY}={self.name}"
         if self.file is None:
@@ -129,7 +146,7 @@ class FlowTransformer(PretrainedFamily):
         if not self.is_miniature:
             own = partial(weights_hash, str(self.file), KEY) if self.file else partial(self.hash_of, "transformer")
             others = {f"{self.source_key}/{part}": partial(self.hash_of, part, self.source_key) for part in parts}
-            hashes = {f"{KEY}/transformer": own, **others}
+            hashes = {f"{KEY}/transformer": own, **others} if self.from_scratch is None else others
         if self.own_text_encoder:
             hashes.pop(f"{self.source_key}/text_encoder", None)
             hashes[f"{TEXT_ENCODER_KEY}/text_encoder"] = self.text_encoder_hash
@@ -306,6 +323,8 @@ class FlowTransformer(PretrainedFamily):
     @property
     def distillation(self) -> tuple[bool, str]:
         """Whether the base is distilled to a few unguided steps, and how that is known."""
+        if self.from_scratch is not None:
+            return False, "it is trained from scratch"
         if self.distilled is not None:
             return self.distilled, "model.distilled says so"
         name = Path(self.name).stem if Path(self.name).is_file() else Path(self.name).name

@@ -41,6 +41,8 @@ class Architecture:
     rope: bool = False
     qk_norm: bool = False
     mix_ffn: bool = False
+    learn_variance: bool = False
+    diffusers_frequencies: bool = False  # whose time embedding ends at a frequency of exactly 1/10,000
     internal_block: int | None = None  # the encoder block that a second output layer follows
 
     def __post_init__(self) -> None:

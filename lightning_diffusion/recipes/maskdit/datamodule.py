@@ -1,5 +1,6 @@
 """MaskDiT's data module, for labelled images or latents in any layout."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -18,9 +19,12 @@ from lightning_diffusion.data.labelled.source import ArraySource, LabelledDatase
 from lightning_diffusion.data.stream import Examples
 from lightning_diffusion.diffusion.randomness import ExampleRandom, splitmix64
 from lightning_diffusion.errors import UserError, listing
-from lightning_diffusion.models.encoders.autoencoder import LatentSpace
+from lightning_diffusion.models.encoders.autoencoder import Autoencoder, LatentSpace
+from lightning_diffusion.recipes.maskdit.architecture import preset_numbers
 from lightning_diffusion.recipes.maskdit.prepare import encode_dataset, open_source, pictures_of
 from lightning_diffusion.training.labelled_data import LabelledData
+
+_LEAST_RAE_CHANNELS = 64  # Below that the autoencoder need not be read, which may be offline.
 
 
 class WithPictures(LabelledExamples):
@@ -174,12 +178,40 @@ class MaskDiTData(LabelledData):
             raise UserError("data.pictures is only for the teacher of model.repa_weight. Set that, or leave it out.")
         if bool(self.group_size) != bool(given.get("few_steps")):
             raise UserError("model.few_steps and data.group_size go together. Set both, as in data.group_size=32.")
-        detected = {"channels": channels, "resolution": side, "classes": dataset.classes}
+        detected: dict[str, Any] = {"channels": channels, "resolution": side, "classes": dataset.classes}
         latents = space and {"autoencoder": space.autoencoder, "latent_scale": space.scale, "latent_shift": space.shift}
+        if self._rae_shift is not None:
+            _require_rae_settings(configured, channels, side)
+            detected["noise_mean"] = self._rae_shift
         return {**configured, **detected, "class_names": dataset.class_names or None, **(latents or {}), **given}
+
+    def sample_settings(self, configured: Mapping[str, Any]) -> dict[str, Any]:
+        return {**({} if self._rae_shift is None else {"mu": self._rae_shift}), **configured}
+
+    @cached_property
+    def _rae_shift(self) -> float | None:
+        """For a representation autoencoder, its paper's time shift of √(dimension/4096), as a logarithm."""
+        space, (channels, side) = self.dataset.latent_space, self._input_shape()
+        if space is None or channels < _LEAST_RAE_CHANNELS or not Autoencoder(space.autoencoder).is_rae:
+            return None
+        return round(math.log(channels * side**2 / 4096) / 2, 4)
 
     def reference(self, autoencoder: str | None) -> LabelledDataset:
         space = self.dataset.latent_space
         if space and autoencoder:
             return replace(self.dataset, latent_space=replace(space, autoencoder=autoencoder))
         return self.dataset
+
+
+def _require_rae_settings(model: Mapping[str, Any], channels: int, side: int) -> None:
+    if model.get("objective", "edm") in ("edm", "ddpm"):
+        raise UserError("An AutoencoderRAE's latents need a time shift, which is a flow's. Add model.objective=flow.")
+    preset = preset_numbers(model.get("preset", "tiny"), side)
+    patch, width = (model.get(key) or preset[key] for key in ("patch", "width"))
+    if model.get("use_decoder", True):
+        width = min(width, model.get("decoder_width") or preset["decoder_width"])
+    if patch**2 * channels > width and model.get("prediction") != "clean" and not model.get("network"):
+        raise UserError(
+            f"A token has {patch**2 * channels:,} values, whose noise a transformer of width {width:,} cannot predict. "
+            f"Give model.patch=1 model.use_decoder=false and a width from {channels:,} up, or model.prediction=clean."
+        )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lightning_diffusion.config.build import settings_of
+from lightning_diffusion.errors import UserError
 from lightning_diffusion.export.pipeline_folder import (
     pipeline_folder,
     pipeline_usage,
@@ -23,6 +24,10 @@ def write_pipeline(module: Any, out: Path) -> None:
     from lightning_diffusion.recipes.maskdit.diffusers_model import MaskDiTModel
 
     refuse_subclass(module, "diffusers")
+    if module.codec.autoencoder and module.codec.autoencoder.is_rae:
+        raise UserError(
+            "The pipeline of format=diffusers cannot decode with an AutoencoderRAE. Use format=safetensors."
+        )
     settings, shape, sampling, side = module.hparams, module.shape, module.sampling(), module.picture_side()
     flow = settings.objective == "flow"
     architecture, network = asdict(shape), settings.network

@@ -64,12 +64,13 @@ class PatchEmbedding(nn.Module):
 
 
 class TimeEmbedding(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, diffusers_frequencies: bool = False) -> None:
         super().__init__()
+        self.decay = math.log(10000) / (128 - diffusers_frequencies)
         self.mlp = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
 
     def forward(self, time: Tensor) -> Tensor:
-        frequencies = torch.exp(-math.log(10000) / 128 * torch.arange(128, dtype=torch.float32, device=time.device))
+        frequencies = torch.exp(-self.decay * torch.arange(128, dtype=torch.float32, device=time.device))
         angles = time.float()[:, None] * frequencies
         return self.mlp(torch.cat([angles.cos(), angles.sin()], dim=1).to(next(self.parameters()).dtype))
 

@@ -10,26 +10,29 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from lightning_diffusion.config.build import Fraction
+from lightning_diffusion.config.build import Fraction, build
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.edm import EDM
-from lightning_diffusion.diffusion.flow import CleanFlow, Flow
+from lightning_diffusion.diffusion.flow import Flow
 from lightning_diffusion.diffusion.guidance import per_example
+from lightning_diffusion.diffusion.learnt_variance import LearntVarianceDDPM
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.files.images import from_pixels, to_pixels
 from lightning_diffusion.models.contents import weights_hash
 from lightning_diffusion.models.encoders.autoencoder import Autoencoder
 from lightning_diffusion.models.encoders.latent_codec import LatentCodec
 from lightning_diffusion.models.frozen import Frozen
-from lightning_diffusion.recipes.maskdit import few_step, original
+from lightning_diffusion.recipes.maskdit import few_step, idle_options, original, public_dit
 from lightning_diffusion.recipes.maskdit.alignment import Projector, Teacher, aligned_block, alignment_loss
 from lightning_diffusion.recipes.maskdit.architecture import SIZE_KEYS, Architecture, preset_numbers
+from lightning_diffusion.recipes.maskdit.conditioning import Conditioning
 from lightning_diffusion.recipes.maskdit.convnet import ConvNet
 from lightning_diffusion.recipes.maskdit.defaults import MaskDiTDefaults
 from lightning_diffusion.recipes.maskdit.diffusers_export import write_pipeline
 from lightning_diffusion.recipes.maskdit.loss import masked_loss
 from lightning_diffusion.recipes.maskdit.masking import MaskSchedule, check_ratios, kept_tokens, scheduled_ratio
 from lightning_diffusion.recipes.maskdit.network import MaskDiT, Observer
+from lightning_diffusion.recipes.maskdit.objectives import objective_of
 from lightning_diffusion.recipes.maskdit.own_network import offers, own_network
 from lightning_diffusion.recipes.maskdit.routing import Route, route_span
 from lightning_diffusion.recipes.maskdit.sampling import NULL_CLASS, MaskDiTSampling, guidable
@@ -38,7 +41,7 @@ from lightning_diffusion.training.image_module import ImageModule
 from lightning_diffusion.training.importing import ImportedModel
 from lightning_diffusion.training.stepping import total_steps
 from lightning_diffusion.training.stored_models import load_part
-from lightning_diffusion.training.weights import stored_state
+from lightning_diffusion.training.weights import evaluating, stored_state
 
 MaskRatio = Annotated[float, Field(ge=0, lt=1)]
 
@@ -70,7 +73,10 @@ class MaskDiTModule(ImageModule):
         rope: Adds two-dimensional rotary position embeddings.
         qk_norm: Normalises queries and keys.
         mix_ffn: Adds a depthwise 3×3 convolution to the feed-forward layer.
-        objective: `edm`, or `flow` for flow matching.
+        conditioning: A `Conditioning` of your own, as `{_target_: …}`, beside the time and the class.
+        objective: `edm`, `flow` for flow matching, `ddpm`, or an `Objective` of your own as `{_target_: …}`.
+        learn_variance: With `ddpm`, also predicts the variance of each step, as DiT does.
+        time_distribution: With `flow`, how the training times are drawn: `logit_normal`, or `uniform` as in SiT.
         prediction: With `flow`, `clean` predicts the image instead of the `velocity`, which large patches need.
         noise_mean: The mean of ln σ in training; by default the objective's.
         noise_std: The standard deviation of ln σ in training; by default the objective's.
@@ -130,7 +136,7 @@ class MaskDiTModule(ImageModule):
         rope: bool = False,
         qk_norm: bool = False,
         mix_ffn: bool = False,
-        objective: Literal["edm", "flow"] = "edm",
+        objective: Literal["edm", "flow", "ddpm"] | dict[str, Any] = "edm",
         prediction: Literal["velocity", "clean"] = "velocity",
         noise_mean: Annotated[float, Field(ge=-5, le=5)] | None = None,
         noise_std: Annotated[PositiveFloat, Field(le=3)] | None = None,
@@ -157,6 +163,10 @@ class MaskDiTModule(ImageModule):
         autoencoder: str | None = None,
         latent_scale: Sequence[float] = (0.18215,),
         latent_shift: Sequence[float] = (0.0,),
+        conditioning: dict[str, Any] | None = None,
+        learn_variance: bool = False,
+        time_distribution: Literal["logit_normal", "uniform"] = "logit_normal",
+        diffusers_frequencies: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -168,7 +178,7 @@ class MaskDiTModule(ImageModule):
         elif resolution % numbers["patch"] and not patch:
             numbers["patch"] = 1
         if mask_ratio is None:
-            can_mask = not few_steps and (own is None or offers(own, "mask_ratio"))
+            can_mask = objective in ("edm", "flow") and not few_steps and (own is None or offers(own, "mask_ratio"))
             settings.mask_ratio = mask_ratio = 0.5 if can_mask else 0.0
         if few_steps:
             few_step.refuse_denoising_settings(settings)
@@ -182,21 +192,27 @@ class MaskDiTModule(ImageModule):
         self.shape = shape = Architecture(**sizes, mask_token=mae_loss_coef > 0)
         check_ratios(shape.tokens, {"mask_ratio": max(mask_ratio, mask_ratio_min), "route_ratio": route_ratio})
         self.span = route_span(shape.depth, route_start, route_end) if route_ratio else None
-        noise: dict[str, Any] = {"mean": noise_mean, "deviation": noise_std}
-        if objective == "edm" and prediction == "clean":
-            raise UserError("model.prediction=clean needs model.objective=flow.")
-        kind = EDM if objective == "edm" else {"velocity": Flow, "clean": CleanFlow}[prediction]
-        self.objective = kind(**{key: value for key, value in noise.items() if value is not None})
+        self.objective: Any = objective_of(settings)
+        if isinstance(objective, dict):  # It may start from a run under any other.
+            self.architecture_keys = tuple(key for key in self.architecture_keys if key != "objective")
+        if own is not None and (conditioning or learn_variance):
+            raise UserError("model.conditioning and model.learn_variance are for the built-in transformer.")
+        if conditioning and few_steps:
+            raise UserError("model.few_steps compares whole classes, and cannot take model.conditioning.")
         self.model = MaskDiT(shape, label_init) if own is None else own
+        sizes = {key: settings[key] for key in ("channels", "resolution", "classes", "width")}
+        self.conditioning = build(conditioning, Conditioning, "model.conditioning", sizes) if conditioning else None
         self.teacher = Teacher(repa_teacher, repa_width) if repa_weight else None
         if self.teacher:
             settings.update(repa_width=self.teacher.width, repa_block=aligned_block(shape.depth, repa_block))
             self.projector = Projector(shape.width, repa_hidden, self.teacher.width)
         self.codec = LatentCodec(Autoencoder(autoencoder) if autoencoder else None, latent_scale, latent_shift)
+        self.float_batch_name = "latents" if autoencoder or channels not in (1, 3) else "images"
         self.features = few_step.ResNetFeatures(few_step_features) if few_steps else None
         self.fixed_shapes = mask_schedule == "constant"
         self.needs_max_steps = not (self.fixed_shapes or mask_steps)
         self._weak_path: Path | None = None
+        self._used = set[str]()  # the methods that a subclass's loss has called
 
     def pretrained_parts(self) -> dict[str, Callable[[], str]]:
         if self.run.data is None:  # Sampling needs neither of them.
@@ -211,7 +227,23 @@ class MaskDiTModule(ImageModule):
                 f"A batch has the label {wrong[0]}, and the model has classes={classes}. "
                 f"Labels run from 0 to {classes - 1}, and {NULL_CLASS} is no class."
             )
+        if self.training and not self.progress.step:
+            self._check_scale(tensors)
         return super().check_batch(tensors)
+
+    def _check_scale(self, tensors: Mapping[str, Tensor]) -> None:
+        """Refuses floats that are plainly not in the scale that the model trains on."""
+        images, latents = tensors.get("images"), tensors.get("latents")
+        if images is not None and not -1.5 <= images.min() < 0:
+            raise UserError(
+                "Float images must run from −1 to 1. After torchvision's ToTensor, add Normalize(0.5, 0.5)."
+            )
+        if images is not None and images.max() > 1.5:
+            raise UserError("Float images must run from −1 to 1. Give latents under the name `latents`.")
+        if latents is not None and latents.std() > 3:
+            raise UserError(
+                "A batch's latents must be scaled to a deviation of about 1, as by the VAE's scaling_factor."
+            )
 
     def blocks(self) -> Iterable[nn.Module]:
         return [*getattr(self.model, "blocks", [self.model]), *getattr(self.model, "decoder_blocks", [])]
@@ -228,16 +260,42 @@ class MaskDiTModule(ImageModule):
     def scheduled_values(self) -> dict[str, float]:
         return {"mask_ratio": self.mask_ratio(max(0, self.progress.updates - 1))}
 
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        loss = super().training_step(batch, batch_idx)
+        if not self.progress.step:
+            idle_options.refuse_idle_training(self, self._used)
+        return loss
+
+    def clean_and_labels(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns the clean images or latents in the model's scale, and the labels, with dropout while training."""
+        self._used.add("clean_and_labels")
+        if "moments" in batch:
+            clean = self.codec.latents_of(batch.tensors, batch.random)
+        elif "latents" in batch or "images" in batch:
+            clean = batch["latents" if "latents" in batch else "images"].float()
+        else:
+            clean = from_pixels(batch["pixels"])
+        has_labels = self.shape.classes or "labels" in batch
+        labels = batch["labels"] if has_labels else torch.full_like(batch.keys, NULL_CLASS)
+        if self.training:
+            labels = labels.masked_fill(batch.random.uniform("label") < self.hparams.label_dropout, NULL_CLASS)
+        return clean, labels
+
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
+        self._used.add("loss")
         shape, random = self.shape, batch.random
         size = (shape.channels, shape.resolution, shape.resolution)
-        clean = self.codec.latents_of(batch.tensors, random) if "moments" in batch else from_pixels(batch["pixels"])
+        clean, labels = self.clean_and_labels(batch)
         if self.features:
             return {"loss": self._few_step_loss(batch, clean, self.features)}
-        labels = batch["labels"] if shape.classes or "labels" in batch else torch.full_like(batch.keys, NULL_CLASS)
+        extra = (
+            None if self.conditioning is None else self.conditioning(self.conditioning.of_batch(clean, batch.tensors))
+        )
+        if self.hparams.objective not in ("edm", "flow"):
+            network = partial(self.model, labels=labels, **({} if extra is None else {"extra": extra}))
+            return {"loss": self.objective.loss(network, clean, random)}
         keep, route, features = None, None, None
         if self.training:
-            labels = labels.masked_fill(random.uniform("label") < self.hparams.label_dropout, NULL_CLASS)
             kept = kept_tokens(shape.tokens, self.mask_ratio(self.progress.updates))
             # A ratio within rounding of zero drops nothing, and there is no mean over no dropped patches.
             if kept < shape.tokens:
@@ -248,7 +306,7 @@ class MaskDiTModule(ImageModule):
             if self.teacher:
                 features = self.teacher(batch["pixels"] if "pixels" in batch else self.decode(clean), shape.grid)
         sigma = self.objective.draw_sigma(random)
-        return self.loss_terms(clean, labels, sigma, random.normal("noise", *size), keep, route, features)
+        return self.loss_terms(clean, labels, sigma, random.normal("noise", *size), keep, route, features, extra)
 
     def _few_step_loss(self, batch: Batch, real: Tensor, features: few_step.ResNetFeatures) -> Tensor:
         if real.ndim != 5:
@@ -266,6 +324,7 @@ class MaskDiTModule(ImageModule):
         keep: Tensor | None,
         route: Route | None = None,
         features: Tensor | None = None,
+        extra: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """Returns each example's loss and its terms. `features` are the REPA teacher's, for every patch."""
         settings, patch, extras = self.hparams, self.shape.patch, {}
@@ -281,10 +340,10 @@ class MaskDiTModule(ImageModule):
         noisy, weight = clean + per_example(sigma, clean) * noise, self.objective.loss_weight(sigma)
         watcher = observe if features is not None or (early and route is not None) else None
         if early:
-            denoised, draft = self(noisy, sigma, labels, keep, route, watcher, early=True)
+            denoised, draft = self(noisy, sigma, labels, keep, route, watcher, early=True, extra=extra)
             extras["internal"] = masked_loss(draft, clean, noisy, weight, early_patches, patch, 0)["loss"]
         else:
-            denoised = self(noisy, sigma, labels, keep, route, watcher)
+            denoised = self(noisy, sigma, labels, keep, route, watcher, extra=extra)
         terms = masked_loss(denoised, clean, noisy, weight, keep, patch, settings.mae_loss_coef)
         if not extras:
             return terms
@@ -300,9 +359,10 @@ class MaskDiTModule(ImageModule):
         route: Route | None = None,
         observe: Observer | None = None,
         early: bool = False,
+        extra: Tensor | None = None,
     ) -> Tensor:
-        """Evaluates the denoiser D(x, σ, labels), under either objective. Label −1 is the null class."""
-        options = {"keep": keep, "route": route, "observe": observe, "early": early or None}
+        """Evaluates the denoiser D(x, σ, labels), under EDM or a flow. Label −1 is the null class."""
+        options = {"keep": keep, "route": route, "observe": observe, "early": early or None, "extra": extra}
         used = {name: option for name, option in options.items() if option is not None}
         return self.objective.denoise(lambda x, time: self.model(x, time, labels, **used), x, sigma)
 
@@ -311,10 +371,14 @@ class MaskDiTModule(ImageModule):
     def sampling(self, **options: Any) -> MaskDiTSampling:
         if steps := self.hparams.few_steps:
             options = {**few_step.few_step_options(steps), **self.run.config.sample, **options}
+        if "heun" not in self.objective.own_solvers:
+            options = {"solver": (*self.objective.own_solvers, "euler")[0], **self.run.config.sample, **options}
         sampling: MaskDiTSampling = super().sampling(**options)
         sampling.check_guidance(self.shape.classes, has_early_output=bool(self.hparams.internal_weight))
         sampling.refuse_other_objectives_keys(self.hparams.objective)
         self.objective.check(sampling)
+        if self.conditioning and sampling.weak_model:
+            raise UserError("autoguidance cannot give model.conditioning to the weak model. Leave it out.")
         label = self._draw(0, sampling)[2]  # Refuses a class that the model does not have.
         if steps:
             few_step.refuse_other_sampling(sampling, steps)
@@ -355,15 +419,30 @@ class MaskDiTModule(ImageModule):
             draws = [torch.randn(noise[0].shape, generator=g, device=g.device, dtype=torch.float64) for g in generators]
             return torch.stack(draws)
 
-        return self.run_sampler(torch.stack(noise), torch.tensor(labels), fresh_noise, sampling).float().to(self.device)
+        start = torch.stack(noise).to(self.device), torch.tensor(labels).to(self.device), fresh_noise
+        extra = {}
+        if self.conditioning:
+            extra = {"extra": self.conditioning(self.conditioning.of_seeds(seeds).to(self.device))}
+        if type(self).run_sampler is MaskDiTModule.run_sampler:
+            return self.run_sampler(*start, sampling, **extra).float().to(self.device)
+        read = {"class_idx", "rng"}
+        samples = self.run_sampler(*start, idle_options.watched(sampling, read), **extra)
+        idle_options.refuse_idle_sampling(self, sampling, read)
+        return samples.float().to(self.device)
 
     def run_sampler(
-        self, noise: Tensor, labels: Tensor, fresh_noise: Callable[[], Tensor], sampling: MaskDiTSampling
+        self,
+        noise: Tensor,
+        labels: Tensor,
+        fresh_noise: Callable[[], Tensor],
+        sampling: MaskDiTSampling,
+        extra: Tensor | None = None,
     ) -> Tensor:
+        """Turns each seed's starting noise and label into a sample. `fresh_noise` draws more from the same seeds."""
         sampling.refuse_other_objectives_keys(self.hparams.objective)
-        network = guidable(self.model, self._weak_network(sampling), labels.to(self.device), sampling)
+        network = guidable(self.model, self._weak_network(sampling), labels.to(self.device), sampling, extra)
         noise = noise.to(self.device)
-        if isinstance(self.objective, EDM):
+        if isinstance(self.objective, EDM | LearntVarianceDDPM):
             return self.objective.sample(network, noise, sampling, fresh_noise)
         return self.objective.sample(network, noise, sampling)
 
@@ -391,6 +470,9 @@ class MaskDiTModule(ImageModule):
         self.picture_side()
         if self.run.data is not None:
             self._weak_network(self.sampling())
+            if type(self).run_sampler is not MaskDiTModule.run_sampler and self.sampling().is_guided:
+                with evaluating(self):  # Guidance that a subclass ignores is refused now, and not at the first preview.
+                    self.generate([0], self.sampling())
 
     def picture_side(self) -> int:
         shape = self.shape
@@ -410,7 +492,7 @@ class MaskDiTModule(ImageModule):
 
     @classmethod
     def import_original(cls, source: Path, settings: Mapping[str, Any]) -> ImportedModel:
-        return original.read(cls, source, settings)
+        return public_dit.read(cls, source, settings) or original.read(cls, source, settings)
 
     def exporters(self) -> Exporters:
         weights = {name: t for name, t in stored_state(self).items() if not name.startswith("projector.")}
@@ -418,6 +500,8 @@ class MaskDiTModule(ImageModule):
         formats: dict[str, Callable[[Path], None]] = {
             "safetensors": lambda out: write_export(self, out, weights, **without_teachers)
         }
+        if self.conditioning or self.hparams.objective not in ("edm", "flow"):  # Neither has code for those.
+            return formats
         if not self.hparams.network:
             formats["original"] = lambda out: original.write(weights, self.hparams, out)
         if not self.hparams.network or type(self.model) is ConvNet:

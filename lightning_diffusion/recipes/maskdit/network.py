@@ -40,7 +40,7 @@ class MaskDiT(nn.Module):
         self.mask_token = nn.Parameter(torch.empty(1, 1, last_width)) if decoder and shape.mask_token else None
         self.register_buffer("pos_embed", position_table(shape.grid, width, shape.pad_cls_token))
         self.x_embedder = PatchEmbedding(shape.channels, shape.patch, width)
-        self.t_embedder = TimeEmbedding(width)
+        self.t_embedder = TimeEmbedding(width, shape.diffusers_frequencies)
         self.y_embedder = LabelEmbedding(shape.classes, width) if shape.classes else None
         self.blocks = nn.ModuleList(DiTBlock(width, shape.heads, shape) for _ in range(shape.depth))
         self._add_rope("rope", width // shape.heads, shape.pad_cls_token)
@@ -52,7 +52,8 @@ class MaskDiT(nn.Module):
             )
             self._add_rope("decoder_rope", last_width // shape.decoder_heads, shape.direct_cls_token)
         self.cls_token_embedder = nn.Linear(width, width) if decoder and shape.pad_cls_token else None
-        self.final_layer = Projection(last_width, shape.patch**2 * shape.channels, width, shape.rms_norm)
+        outputs = shape.patch**2 * shape.channels * (1 + shape.learn_variance)
+        self.final_layer = Projection(last_width, outputs, width, shape.rms_norm)
         if shape.internal_block is not None:
             self.early_layer = Projection(width, shape.patch**2 * shape.channels, width, shape.rms_norm)
         self._initialize(label_init)
@@ -85,15 +86,19 @@ class MaskDiT(nn.Module):
         route: Route | None = None,
         observe: Observer | None = None,
         early: bool = False,
+        extra: Tensor | None = None,
     ) -> Tensor:
         """Returns F(x, time, labels). `keep` (B, k) indexes the tokens that the encoder sees; by default it sees all.
 
         With `early`, two outputs are stacked: the last layer's, and that of the one after `internal_block`.
+        `extra` (B, width) is added to the embeddings of the time and the label.
         """
         shape, outputs = self.shape, []
         condition = self.t_embedder(time)
         if self.y_embedder is not None:
             condition = condition + self.y_embedder(labels)
+        if extra is not None:
+            condition = condition + extra
 
         def watch(index: int, tokens: Tensor, patches: Tensor | None) -> None:
             if early and index == shape.internal_block:

@@ -27,17 +27,15 @@ def read(cls: type[DiffusionModule], source: Path, given: Mapping[str, Any]) -> 
     content = content if isinstance(content, dict) else {}
     if "format_version" in content:
         raise UserError(f"{source} is already one of our checkpoints. Use it as checkpoint= or init_from=.")
-    states = {
-        name: _without_wrappers(content[name]) for name in ("model", "ema") if isinstance(content.get(name), dict)
-    }
-    states = states or {"model": _without_wrappers(content)}  # a bare state dict
+    states = {name: without_wrappers(content[name]) for name in ("model", "ema") if isinstance(content.get(name), dict)}
+    states = states or {"model": without_wrappers(content)}  # a bare state dict
     weights = states.get("model") or states.get("ema") or {}
     try:
         settings = _settings_from(weights)
     except (KeyError, ValueError, IndexError, AttributeError) as error:
         raise UserError(f"{source} is not a MaskDiT checkpoint: it has no usable {error}.") from error
     settings.update(given)
-    _fill_in_heads(settings)
+    fill_in_heads(settings)
 
     module = cls(**checked(cls, settings, "model."))
     for name, state in states.items():
@@ -50,7 +48,7 @@ def read(cls: type[DiffusionModule], source: Path, given: Mapping[str, Any]) -> 
 
 def write(weights: State, settings: Mapping[str, Any], out: Path) -> None:
     """Writes a checkpoint for upstream, which samples from `ema` and fine-tunes from both keys. They share storage."""
-    foreign = [f"model.{key}=true" for key in BLOCK_OPTIONS if settings[key]]
+    foreign = [f"model.{key}=true" for key in (*BLOCK_OPTIONS, "diffusers_frequencies") if settings[key]]
     if settings["internal_weight"]:
         foreign.append("model.internal_weight")
     if settings["objective"] == "flow":
@@ -62,7 +60,7 @@ def write(weights: State, settings: Mapping[str, Any], out: Path) -> None:
     write_torch_file(out, {"model": weights, "ema": weights})
 
 
-def _without_wrappers(state: Mapping[Any, Any]) -> State:
+def without_wrappers(state: Mapping[Any, Any]) -> State:
     return {re.sub(r"^(_orig_mod\.|module\.)+", "", str(name)): tensor for name, tensor in state.items()}
 
 
@@ -93,7 +91,7 @@ def _settings_from(weights: State) -> dict[str, Any]:
     return settings
 
 
-def _fill_in_heads(settings: dict[str, Any]) -> None:
+def fill_in_heads(settings: dict[str, Any]) -> None:
     """Sets the head counts, which weights do not show, from the matching published size. Other sizes must give them."""
     missing = []
     sizes = [size for name, size in SIZES.items() if name != "tiny"]

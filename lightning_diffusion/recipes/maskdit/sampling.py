@@ -7,16 +7,18 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from lightning_diffusion.diffusion.ddpm import DDPMSampling
 from lightning_diffusion.diffusion.edm_sampler import EDMSampling
 from lightning_diffusion.diffusion.flow import FlowSampling
 from lightning_diffusion.diffusion.guidance import GuidableNetwork, Guide, combine
+from lightning_diffusion.diffusion.samplers import SamplerOptions
 from lightning_diffusion.errors import UserError
 
 NULL_CLASS = -1
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaskDiTSampling(EDMSampling, FlowSampling):
+class MaskDiTSampling(EDMSampling, FlowSampling, DDPMSampling):
     """The sampling options of MaskDiT.
 
     Args:
@@ -53,17 +55,23 @@ class MaskDiTSampling(EDMSampling, FlowSampling):
         if self.guidance_rescale and self.guidance == 1 and self.is_guided:
             raise UserError("guidance_rescale applies only to classifier-free guidance. Give guidance= too.")
 
-    def refuse_other_objectives_keys(self, objective: str) -> None:
+    def refuse_other_objectives_keys(self, objective: object) -> None:
+        if not isinstance(objective, str):  # A user's own may read any.
+            return
         if (objective, self.solver) == ("edm", "midpoint"):
             raise UserError("solver=midpoint applies only with model.objective=flow. Use heun, euler or dpmpp_2m.")
-        edm, flow = ({field.name for field in fields(options)} for options in (EDMSampling, FlowSampling))
-        other, names = ("flow", flow - edm) if objective == "edm" else ("edm", edm - flow)
-        for name in sorted(names):
-            if getattr(self, name) != getattr(MaskDiTSampling, name):
-                raise UserError(f"{name} applies only with model.objective={other}, and this model has {objective}.")
+        shared = {field.name for field in fields(SamplerOptions)}
+        for other, options in (("edm", EDMSampling), ("flow", FlowSampling), ("ddpm", DDPMSampling)):
+            for name in sorted({field.name for field in fields(options)} - shared):
+                if other != objective and getattr(self, name) != getattr(MaskDiTSampling, name):
+                    raise UserError(
+                        f"{name} applies only with model.objective={other}, and this model has {objective}."
+                    )
 
 
-def guidable(network: nn.Module, weak: nn.Module | None, labels: Tensor, sampling: MaskDiTSampling) -> GuidableNetwork:
+def guidable(
+    network: nn.Module, weak: nn.Module | None, labels: Tensor, sampling: MaskDiTSampling, extra: Tensor | None = None
+) -> GuidableNetwork:
     """Returns the network with its labels and its guidance bound.
 
     Internal guidance (arXiv 2512.24176) applies first, then autoguidance (Karras et al., 2024), then classifier-free
@@ -71,19 +79,25 @@ def guidable(network: nn.Module, weak: nn.Module | None, labels: Tensor, samplin
     """
     both = torch.cat([labels, torch.full_like(labels, NULL_CLASS)])
 
+    def predict(x: Tensor, time: Tensor, copies: int, **options: bool) -> Tensor:
+        further = {} if extra is None else {"extra": extra.repeat(copies, 1)}
+        return network(
+            torch.cat([x] * copies), torch.cat([time] * copies), both[: copies * len(x)], **options, **further
+        )
+
     def run(x: Tensor, time: Tensor, guide: Guide | None) -> Tensor:
         if guide is None:
-            return network(x, time, labels)
-        copies = 1 + (sampling.guidance != 1)
-        inputs = torch.cat([x] * copies), torch.cat([time] * copies), both[: copies * len(x)]
+            return predict(x, time, 1)
+        copies, channels = 1 + (sampling.guidance != 1), x.shape[1]
         if sampling.internal_guidance == 1:
-            output = network(*inputs).float()
+            output = predict(x, time, copies).float()
         else:
-            final, early = network(*inputs, early=True).float()
+            final, early = predict(x, time, copies, early=True).float()
             output = combine(final, early, sampling.internal_guidance)
-        cond = output[: len(x)]
+        # A learnt variance, in further channels, is not guided.
+        cond, variance = output[: len(x), :channels], output[: len(x), channels:]
         if weak is not None:
-            cond = combine(cond, weak(x, time, labels).float(), sampling.weak_scale)
-        return guide(cond, output[len(x) :]) if copies > 1 else cond
+            cond = combine(cond, weak(x, time, labels).float()[:, :channels], sampling.weak_scale)
+        return torch.cat([guide(cond, output[len(x) :, :channels]) if copies > 1 else cond, variance], 1)
 
     return run

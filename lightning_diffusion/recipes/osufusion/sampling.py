@@ -9,6 +9,7 @@ from pydantic import Field
 
 from lightning_diffusion.diffusion.ddpm import DDPMSampling, Spacing
 from lightning_diffusion.diffusion.flow import FlowSampling
+from lightning_diffusion.diffusion.samplers import Sampler
 from lightning_diffusion.recipes.osufusion.beatmaps.rating import MAX_STARS
 from lightning_diffusion.recipes.osufusion.objectives import TIMESTEPS
 from lightning_diffusion.recipes.osufusion.spread import Tier, levels_of
@@ -54,7 +55,7 @@ class OsuFusionSampling(FlowSampling, DDPMSampling):
     title: str | None = None
     version: str | None = None
     steps: Annotated[int, Field(ge=1, le=TIMESTEPS)] | None = None  # type: ignore[assignment]
-    solver: str | None = None  # type: ignore[assignment]
+    solver: str | Sampler | None = None  # type: ignore[assignment]
     spacing: Spacing = "leading"
     guidance: float = 2.0
     window: Annotated[int, Field(ge=32)] = 4096

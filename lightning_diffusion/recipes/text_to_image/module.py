@@ -21,7 +21,7 @@ from lightning_diffusion.diffusion.ddpm import DDPMSampling
 from lightning_diffusion.diffusion.guidance import Guide
 from lightning_diffusion.diffusion.objective import Objective
 from lightning_diffusion.diffusion.randomness import ExampleRandom
-from lightning_diffusion.diffusion.samplers import SamplerOptions
+from lightning_diffusion.diffusion.samplers import SamplerOptions, Solver
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.files.images import make_grid, to_pixels
 from lightning_diffusion.models.adapters.dropout import RankDropout
@@ -75,7 +75,7 @@ class Prompting(SamplerOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TextSampling(Prompting, DDPMSampling):
-    solver: str = "ddim"
+    solver: Solver = "ddim"
 
 
 class TextToImageModule(DiffusionModule):

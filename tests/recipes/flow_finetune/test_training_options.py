@@ -11,9 +11,10 @@ from safetensors.torch import load_file, save_file
 from scipy import stats
 
 from lightning_diffusion import FlowFinetuneModule, load_model
+from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
 from lightning_diffusion.models.adapters.lora import set_strength
-from tests.recipes.flow_finetune.parts import folder_of, train_flow
+from tests.recipes.flow_finetune.parts import NAMES, assert_same_picture, draw, folder_of, ours, stock, train_flow
 from tests.running import checkpoint, command, planned, refusal, series, train_text
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
@@ -133,3 +134,24 @@ def test_training_times_follow_their_formula(distribution, deviation):
     unshifted = unscaled / (3 - 2 * unscaled)
     drawn, law = (unshifted, "uniform") if distribution == "uniform" else (unshifted.logit() / deviation, "norm")
     assert stats.kstest(drawn, law).statistic < 0.015  # A deviation that is 10% off gives 0.023.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", NAMES)
+def test_a_transformer_from_scratch_learns_and_its_pipeline_draws_our_picture(captioned, family):
+    depth = {"n_layers" if family == "zimage" else "num_layers": 2}
+    words = [f"model.family={family}", as_argument("model.from_scratch", depth), "data.resolution=32", "log_every=30"]
+    words += [
+        f"model.pretrained={folder_of(family)}",
+        "optimizer.lr=3e-3",
+        "trainer.max_steps=60",
+        "callbacks.ema=null",
+    ]
+    run = train_text("flow_finetune", Path("run"), captioned, *words)
+    assert series(run)[60] < series(run)[30] and all(
+        name.startswith("model.") for name in checkpoint(run)["state_dict"]
+    )
+    command("export", "checkpoint=run", "format=diffusers", "out=pipeline")
+    pipeline = stock(family, "pipeline")
+    assert depth.items() <= pipeline.transformer.config.items()
+    assert_same_picture(ours(load_model(run)), draw(pipeline, family))

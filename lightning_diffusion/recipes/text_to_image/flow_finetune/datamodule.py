@@ -86,7 +86,7 @@ class FlowFinetuneData(CaptionedData):
         family = open_family(configured["pretrained"], configured.get("family"), configured.get("base_pipeline"))
         if family.is_miniature and self.root is None:
             log.info("Using a miniature of %s. Add model.pretrained=<hub id, folder or file>.", family.pipeline_class)
-        family.distilled = configured.get("distilled")
+        family.distilled, family.from_scratch = configured.get("distilled"), configured.get("from_scratch")
         refuse_plain_distilled(family, configured.get("training_adapter"))
         self.resolution = self.resolution or family.resolution
         self.suit(family)

@@ -47,10 +47,15 @@ _BUNDLED = "bundled"  # stands for model.pretrained, wherever that file moves
 
 class _Defaults(fine_tuning.FineTuningDefaults):
     def for_full_size(self, model: Section) -> list[str]:
-        if model.pretrained == MINIATURE:
+        if model.pretrained == MINIATURE or model.get("from_scratch") is not None:
             return []
         family = open_family(model.pretrained, model.get("family"), model.get("base_pipeline"))
         return ["lora", "flow", "krea2"] if family.key == "krea2" else ["lora", "flow"]
+
+    def for_method(self, model: Section, data: Section) -> list[str]:
+        if model.get("from_scratch") is None:
+            return super().for_method(model, data)
+        return ["new_transformer"] if model.pretrained == MINIATURE else ["new_transformer", "new_real_transformer"]
 
     def for_files(self, model: Section) -> dict[str, Any]:
         path, settings = Path(model.pretrained), dict[str, Any]()
@@ -76,6 +81,8 @@ class FlowFinetuneModule(TextToImageModule):
         distilled: Whether the base samples in a few unguided steps; by default its pipeline or its name tells.
         text_encoder: A file, folder or Hub id that replaces the pipeline's; `bundled` is an all-in-one file's own.
         autoencoder: The same for the VAE.
+        from_scratch: Trains a new transformer with these changes to the base's configuration, such as
+            `{num_layers: 4}`. Only the base's text encoder and VAE are then pretrained.
         adapter: `lora`, `dora` or `lokr`; `none` trains every weight of the transformer.
         rank: The adapter's rank. Its weight update is (alpha/rank)·B·A.
         alpha: The adapter's alpha; by default its rank.
@@ -98,7 +105,7 @@ class FlowFinetuneModule(TextToImageModule):
     """
 
     sampling_type, defaults = FlowTextSampling, _Defaults()
-    architecture_keys = ("family", "adapter", "rank", "alpha", "lokr_factor", "lokr_shapes", "targets")
+    architecture_keys = ("family", "adapter", "rank", "alpha", "lokr_factor", "lokr_shapes", "targets", "from_scratch")
     free_keys = ("distilled", "half_precision_base", "quantize", "swap_blocks")
     derived_keys: ClassVar = {"pretrained": ("distilled",)}
     single_file_keys, unexported_keys = ("base_pipeline",), ("training_adapter",)
@@ -135,6 +142,7 @@ class FlowFinetuneModule(TextToImageModule):
         time_range: tuple[Fraction, Fraction] = (0.0, 1.0),
         training_adapter: str | None = None,
         preservation_weight: NonNegativeFloat = 0.0,
+        from_scratch: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -142,6 +150,9 @@ class FlowFinetuneModule(TextToImageModule):
         self.family, self.adapter = open_family(pretrained, family, base_pipeline), fine_tuning.adapter_of(self.hparams)
         text_encoder, autoencoder = (pretrained if name == _BUNDLED else name for name in (text_encoder, autoencoder))
         self.family.distilled, self.family.own_text_encoder = distilled, text_encoder
+        self.family.from_scratch = from_scratch
+        if from_scratch is not None and (self.adapter or training_adapter not in (None, WITHOUT)):
+            raise UserError("model.from_scratch trains every weight, so it takes no adapter.")
         self.hparams.update(family=self.family.key, resolution=resolution or self.family.resolution)
         self.objective = ShiftedFlow(self.family, mu, time_distribution, time_deviation, time_range)
         self.hparams.update(time_range=list(time_range))

@@ -1,0 +1,1 @@
+"""Tables, figures and pages about several runs. Nothing here imports torch."""
