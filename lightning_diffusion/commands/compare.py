@@ -78,7 +78,7 @@ def _table(groups: Sequence[Group], names: Sequence[str]) -> Table:
 
 
 def _figures(groups: Sequence[Group], names: Sequence[str]) -> dict[str, bytes]:
-    files = {}
+    files: dict[str, bytes] = {}
     for axis, title in _AXES.items():
         unit, panels = 60 if axis == "time" else 1, {}
         for name in (name for name in names if name != ELAPSED):

@@ -82,7 +82,8 @@ class _Comparison:
         self, axes: Axes, config: SampleConfig, seeds: Sequence[int], runtime: InferenceDevice, held: Sequence[Path]
     ) -> None:
         self.axes, self.config, self.seeds, self.runtime = axes, config, seeds, runtime
-        self.choices = [(path, strength) for path in held for strength in axes.strengths or [None]]  # for each row
+        strengths: Sequence[float | None] = axes.strengths
+        self.choices = [(path, strength) for path in held for strength in strengths or [None]]  # for each row
         self.rows: list[Row] = []
         self.requests: list[_Request] = []
         self.bases: set[str] = set()  # The data and settings under which the rows' validation losses were measured.

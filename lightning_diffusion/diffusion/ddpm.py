@@ -1,7 +1,7 @@
 """Discrete-time diffusion (Ho, Jain and Abbeel, 2020)."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ class DDPM(Objective):
     sampler's x₀ to ±1. `draw` names the timesteps' random stream.
     """
 
-    own_solvers = ("ddim",)
+    own_solvers: ClassVar[tuple[str, ...]] = ("ddim",)
 
     alpha_bars: Tensor
     prediction: Prediction = "epsilon"

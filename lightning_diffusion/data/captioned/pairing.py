@@ -72,16 +72,17 @@ def _references_in(folder: Path, keys: Sequence[str]) -> dict[str, list[Path]]:
         return next(iter(matches)) if len(matches := loose.get(name.casefold(), ())) == 1 else None
 
     numbered: dict[str, dict[int, Path]] = defaultdict(dict)
-    spare = []
+    spare: list[str] = []
     for path in files_under(folder, IMAGE_SUFFIXES):
         # The whole name comes first, so that `a_1.png` belongs to `a_1.jpg` before it belongs to `a.jpg`.
-        key, number = owner(name := _key(path, folder)), -1
-        if key is None and (match := _NUMBERED.fullmatch(name)):
-            key, number = owner(match[1]), int(match[2])
-        if key is None:
+        name = _key(path, folder)
+        target, number = owner(name), -1
+        if target is None and (match := _NUMBERED.fullmatch(name)):
+            target, number = owner(match[1]), int(match[2])
+        if target is None:
             spare.append(str(path))
-        elif (other := numbered[key].setdefault(number, path)) != path:
-            raise UserError(f"{other} and {path} are the same reference of {key}. Keep one, or number them.")
+        elif (other := numbered[target].setdefault(number, path)) != path:
+            raise UserError(f"{other} and {path} are the same reference of {target}. Keep one, or number them.")
     if spare:
         log.warning("%s references belong to no image, and are not used: %s.", f"{len(spare):,}", fault_list(spare))
     return {key: [files[number] for number in sorted(files)] for key, files in numbered.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from lightning_diffusion.data.labelled.image_files import Checking, ImageFiles
 from lightning_diffusion.data.labelled.image_folder import default_side
@@ -49,7 +50,7 @@ def _rows(
     paths: Sequence[Path], conditional: bool, names: list[str] | None
 ) -> tuple[list[Picture], list[int], list[str] | None]:
     """Returns the images, their class numbers and any class names. Labels that are text are numbered by `names`."""
-    pictures, values = list[Picture](), []
+    pictures, values = list[Picture](), list[Any]()
     for path in paths:
         table = open_parquet(path)
         columns = {name.lower(): name for name in table.column_names}

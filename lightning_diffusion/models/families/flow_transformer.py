@@ -145,8 +145,9 @@ class FlowTransformer(PretrainedFamily):
         hashes: dict[str, Callable[[], str]] = {}
         if not self.is_miniature:
             own = partial(weights_hash, str(self.file), KEY) if self.file else partial(self.hash_of, "transformer")
-            others = {f"{self.source_key}/{part}": partial(self.hash_of, part, self.source_key) for part in parts}
-            hashes = {f"{KEY}/transformer": own, **others} if self.from_scratch is None else others
+            if self.from_scratch is None:
+                hashes[f"{KEY}/transformer"] = own
+            hashes |= {f"{self.source_key}/{part}": partial(self.hash_of, part, self.source_key) for part in parts}
         if self.own_text_encoder:
             hashes.pop(f"{self.source_key}/text_encoder", None)
             hashes[f"{TEXT_ENCODER_KEY}/text_encoder"] = self.text_encoder_hash

@@ -65,9 +65,8 @@ class QwenImage21(FlowTransformer):
         self, pipeline: Any, prompt: str, references: Sequence[Image.Image], device: torch.device
     ) -> Condition:
         """Returns the text's rows alone, since the transformer puts the references' latents in the place of theirs."""
-        rows, _, is_image = (
-            one if one is None else one[0] for one in pipeline.encode_prompt(prompt, references, device)
-        )
+        batch, _, image_mask = pipeline.encode_prompt(prompt, references, device)
+        rows, is_image = batch[0], image_mask[0]
         if is_image.sum() != sum(image.width * image.height for image in references) // _SLOT_PIXELS:
             sizes = ", ".join(f"{image.width}×{image.height}" for image in references)
             raise UserError(f"The text encoder would resize references of {sizes}. Train at a usual resolution.")

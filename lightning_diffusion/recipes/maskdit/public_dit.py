@@ -74,7 +74,8 @@ def read(cls: type[DiffusionModule], source: Path, given: Mapping[str, Any]) -> 
 
 
 def _in_file(path: Path, given: Mapping[str, Any]) -> _Found | None:
-    content = load_tensors(path)[0] if path.suffix == ".safetensors" else read_torch_file(path, [argparse.Namespace])
+    is_safetensors = path.suffix == ".safetensors"
+    content: Any = load_tensors(path)[0] if is_safetensors else read_torch_file(path, [argparse.Namespace])
     if not isinstance(content, dict):
         return None
     states = {name: without_wrappers(content[name]) for name in ("model", "ema") if isinstance(content.get(name), dict)}

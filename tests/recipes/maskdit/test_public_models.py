@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from diffusers import AutoencoderKL, AutoencoderRAE, DDIMScheduler, DDPMScheduler, DiTPipeline, DiTTransformer2DModel
+from diffusers import AutoencoderRAE, DDIMScheduler, DDPMScheduler, DiTPipeline, DiTTransformer2DModel
 from PIL import Image
 from torch.distributions import Normal, kl_divergence
 
 from lightning_diffusion import ExampleRandom, MaskDiTModule, load_model
 from lightning_diffusion.diffusion.learnt_variance import LearntVarianceDDPM, linear_alpha_bars
 from lightning_diffusion.models.encoders.autoencoder import Autoencoder
+from lightning_diffusion.models.tiny.weights import averaging_autoencoder
 from tests.running import TINY, checkpoint, command, refusal, series, train
 
 X, LABELS = torch.randn(3, 4, 8, 8, generator=torch.Generator().manual_seed(0)), torch.tensor([5, 999, 1000])
@@ -74,16 +75,16 @@ def test_each_projects_checkpoint_predicts_as_its_network_does(project):
     assert (module.hparams.objective, module.progress.step) == ("ddpm" if project == "DiT" else "flow", 400_000)
 
 
-def write_pipeline(tiny_autoencoder):
+def write_pipeline():
     scheduler = DDIMScheduler(clip_sample=False)
-    pipeline = DiTPipeline(stock_dit(), AutoencoderKL.from_pretrained(tiny_autoencoder), scheduler)
+    pipeline = DiTPipeline(stock_dit(), averaging_autoencoder(), scheduler)
     pipeline.save_pretrained("pipeline")
     return pipeline
 
 
 @pytest.mark.parametrize("guidance", [1.0, 3.0])
-def test_a_diffusers_folder_gives_the_pipelines_picture(tiny_autoencoder, guidance):
-    pipeline, module = write_pipeline(tiny_autoencoder), imported("pipeline")
+def test_a_diffusers_folder_gives_the_pipelines_picture(guidance):
+    pipeline, module = write_pipeline(), imported("pipeline")
     seeded = torch.Generator().manual_seed(4)
     wanted = pipeline([7], guidance, seeded, num_inference_steps=5, output_type="np").images[0]
     found = module.pictures([4], module.sampling(class_idx=7, guidance=guidance, steps=5, spacing="leading"))[0]
@@ -92,8 +93,8 @@ def test_a_diffusers_folder_gives_the_pipelines_picture(tiny_autoencoder, guidan
 
 
 @pytest.mark.slow
-def test_an_imported_dit_trains_on(tiny_autoencoder, photos):
-    write_pipeline(tiny_autoencoder)
+def test_an_imported_dit_trains_on(photos):
+    write_pipeline()
     imported("pipeline")
     command(
         "prepare",
