@@ -1,7 +1,9 @@
 """`compare`: turns runs into a table, curves and a page."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 from lightning_diffusion.config.compose import Composed
@@ -9,7 +11,7 @@ from lightning_diffusion.config.verbs import CompareConfig
 from lightning_diffusion.errors import UserError, listing, require_extra, suggestion
 from lightning_diffusion.files.atomic import atomic_file
 from lightning_diffusion.reports.evaluations import SWEEP_SCORES, add_evaluations
-from lightning_diffusion.reports.figures import Line, draw_panels
+from lightning_diffusion.reports.figures import Line, draw_panels, lines_along
 from lightning_diffusion.reports.groups import Group, grouped, score_names
 from lightning_diffusion.reports.page import SIGNATURE, render_page
 from lightning_diffusion.reports.runs import ELAPSED, find_runs, read_run
@@ -17,7 +19,8 @@ from lightning_diffusion.reports.tables import Table
 
 _PAGE, _FORMATS = "index.html", ("png", "pdf")
 _AXES = {"step": "optimizer steps", "time": "minutes of training"}
-_FIGURES = tuple(f"curves_by_{axis}.{kind}" for axis in _AXES for kind in _FORMATS)
+_TITLES = {"scores": "Final scores", "curves_by_step": "Against steps", "curves_by_time": "Against time"}
+_FIGURES = tuple(f"{name}.{kind}" for name in _TITLES for kind in _FORMATS)
 _FILES = ("table.md", "table.csv", "table.tex", *_FIGURES, _PAGE)
 
 
@@ -39,20 +42,21 @@ def run(composed: Composed) -> None:
         notes += add_evaluations(runs, path)
 
     (groups, others), logged = grouped(runs), score_names(runs)
-    for name in set(request.scores or ()) - set(logged):
-        raise UserError(f"No run has the score {name}. {suggestion(name, logged)}")
+    chosen = _chosen(request.scores or (), logged)
     if others:
         notes.append(f"These keys differ too, along with those of the table: {listing(others, 12)}.")
     if len({group.step for group in groups}) > 1:
         notes.append("The rows have trained for different numbers of steps.")
-    table = _table(groups, request.scores or logged)
+    table = _table(groups, chosen or logged)
     files = {
         "table.md": table.markdown().encode(),
         "table.csv": table.csv().encode(),
         "table.tex": table.latex().encode(),
     }
-    files |= _figures(groups, request.scores or [name for name in logged if not name.startswith("perf/")])
-    figures = {f"Against {axis}": files[name] for axis in _AXES if (name := f"curves_by_{axis}.png") in files}
+    files |= _curves(groups, chosen or [name for name in logged if not name.startswith("perf/")])
+    results = [name for name in logged if name.startswith(("eval/", "val/")) and not name.startswith("eval/nfe")]
+    files |= _final_scores(groups, chosen or results)
+    figures = {title: files[f"{name}.png"] for name, title in _TITLES.items() if f"{name}.png" in files}
     # The page comes first, since it marks the folder as a report.
     files = {_PAGE: render_page(table, figures, groups, notes).encode(errors="replace"), **files}
     for name, content in files.items():
@@ -72,12 +76,22 @@ def _check_replaceable(out: Path) -> None:
             raise UserError(f"{path} exists and is not from an earlier report. Choose another out=.")
 
 
+def _chosen(wanted: Sequence[str], logged: Sequence[str]) -> list[str]:
+    """Returns the scores of these names, each with every value of the keys that `evaluate` has swept."""
+    chosen = []
+    for name in wanted:
+        if not (found := [one for one in logged if one == name or one.startswith(f"{name} ")]):
+            raise UserError(f"No run has the score {name}. {suggestion(name, {one.split()[0] for one in logged})}")
+        chosen += found
+    return chosen
+
+
 def _table(groups: Sequence[Group], names: Sequence[str]) -> Table:
     rows = [([*one.settings.values(), len(one.runs), one.step], list(map(one.score, names))) for one in groups]
     return Table([*groups[0].settings, "runs", "step"], names, rows)
 
 
-def _figures(groups: Sequence[Group], names: Sequence[str]) -> dict[str, bytes]:
+def _curves(groups: Sequence[Group], names: Sequence[str]) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     for axis, title in _AXES.items():
         unit, panels = 60 if axis == "time" else 1, {}
@@ -88,3 +102,19 @@ def _figures(groups: Sequence[Group], names: Sequence[str]) -> dict[str, bytes]:
         if panels:
             files |= {f"curves_by_{axis}.{kind}": data for kind, data in draw_panels(panels, title, _FORMATS).items()}
     return files
+
+
+def _final_scores(groups: Sequence[Group], names: Sequence[str]) -> dict[str, bytes]:
+    """Plots the table's scores against a key that `evaluate` has swept, or else against one of the runs' keys."""
+    swept = {name: settings for group in groups for run in group.runs for name, settings in run.swept.items()}
+    keys = [key for name in names for key in swept.get(name, ())]
+    keys += sorted(groups[0].settings, key=lambda key: type(groups[0].settings[key]) not in (int, float))
+    points = defaultdict(list)
+    for name, group in product(names, groups):
+        settings = {**group.settings, **swept.get(name, {})}
+        if keys and keys[0] in settings and (score := group.score(name)):
+            points[name.split()[0]].append((settings, score))
+    if not points:
+        return {}
+    panels = {name: lines_along(keys[0], own) for name, own in points.items()}
+    return {f"scores.{kind}": data for kind, data in draw_panels(panels, keys[0], _FORMATS).items()}

@@ -172,6 +172,8 @@ def _model(checkpoint: Path, request: EvaluateConfig, runtime: InferenceDevice) 
     side = module.picture_side()
     if request.data.resolution not in (None, side):
         raise UserError(f"data.resolution={request.data.resolution}, but this model draws {side} px. Leave it out.")
+    if hasattr(module, "sampling_record"):
+        details |= cast(Any, module).sampling_record(sampling)
     subject = Subject(
         lambda batch: module.pictures(batch, sampling),
         seeds,

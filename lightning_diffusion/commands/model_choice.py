@@ -48,7 +48,7 @@ def announce_sampling(module: DiffusionModule, sampling: Any) -> None:
     """Prints the settings in force: the usual ones always, and the others where they are not at their defaults."""
     settings = json.loads(sample_notes(sampling, module.run.choices)["settings"])
     plain = json.loads(json.dumps({field.name: field.default for field in fields(sampling)}, default=str))
-    usual = ("steps", "solver", "guidance", "width", "height")
+    usual = module.announced_options
     plain["weights"] = "ema"
     shown = {key: value for key, value in settings.items() if key in usual or value != plain.get(key)}
     if shown:

@@ -1,9 +1,7 @@
 """`evaluate -m`: a score for each combination of settings, gathered in one table and one plot."""
 
 import json
-import math
 import sys
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
@@ -21,7 +19,7 @@ from lightning_diffusion.distributed.placement import is_first_process
 from lightning_diffusion.errors import UserError, require_extra
 from lightning_diffusion.files.atomic import atomic_file, write_text
 from lightning_diffusion.reports.evaluations import SWEEP_SCORES, scores_in
-from lightning_diffusion.reports.figures import Line, draw_panels
+from lightning_diffusion.reports.figures import draw_panels, lines_along
 from lightning_diffusion.reports.groups import Score
 from lightning_diffusion.reports.tables import Table
 
@@ -126,16 +124,10 @@ def _table(rows: Sequence[Row]) -> str:
 
 def _plot(rows: Sequence[Row], path: Path) -> None:
     """Plots each score against the first swept key, with a line for each combination of the others."""
-    key, *others = sorted(rows[0]["settings"], key="checkpoint".__eq__)
-    numeric = all(isinstance(row["settings"][key], int | float) for row in rows)
-    lines = defaultdict(list)
-    for row in sorted(rows, key=lambda row: row["settings"][key]) if numeric else rows:
-        lines[_spelled({other: row["settings"][other] for other in others})].append(row)
-
-    def line(own: Sequence[Row], name: str) -> Line:
-        along = [row["settings"][key] if numeric else str(row["settings"][key]) for row in own]
-        return Line(along, [row.get(name, math.nan) for row in own])
-
-    panels = {name: {label: line(own, name) for label, own in lines.items()} for name in _names(rows)}
+    key = min(rows[0]["settings"], key="checkpoint".__eq__)
+    panels = {
+        name: lines_along(key, [(row["settings"], Score(row[name], None)) for row in rows if row.get(name) is not None])
+        for name in _names(rows)
+    }
     with atomic_file(path) as file:
         file.write(draw_panels(panels, key)["png"])

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from importlib import import_module
-from types import NoneType, UnionType
+from types import UnionType
 from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
@@ -104,7 +104,11 @@ def _convert(annotation: Any, value: Any, key: str) -> Any:
     if _is_nested(value):
         # Only a subclass of the annotated class, since a checkpoint can name one too.
         for kind in get_args(annotation) if isinstance(annotation, UnionType) else [annotation]:
-            if isinstance(kind, type) and kind not in (Any, object, NoneType) and not issubclass(kind, Mapping):
+            if (
+                isinstance(kind, type)
+                and kind.__module__ not in ("builtins", "typing")
+                and not issubclass(kind, Mapping)
+            ):
                 return build(value, kind, key)
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(

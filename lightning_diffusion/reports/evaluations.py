@@ -35,7 +35,9 @@ def add_evaluations(runs: Sequence[Run], path: Path) -> list[str]:
             continue
         settings = {key: value for key, value in result.get("settings", {}).items() if key != "checkpoint"}
         ending = "".join(f" {key}={spelled(value)}" for key, value in settings.items())
-        run.scores.update({f"eval/{name}{ending}": value for name, value in scores_in(result).items()})
+        cost = {"nfe": result["nfe"]} if "nfe" in result else {}
+        for name, value in (scores_in(result) | cost).items():
+            run.scores[f"eval/{name}{ending}"], run.swept[f"eval/{name}{ending}"] = value, settings
         if result.get("step", run.step) < run.step:
             stale.add(run.folder)
         departures.update(result.get("protocol", {}).get("departures", ()))

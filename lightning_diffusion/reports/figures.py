@@ -3,8 +3,13 @@
 import io
 import textwrap
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_diffusion.reports.groups import Score, spelled
 
 _DASHES = ("-", "--", ":", "-.")
 _FEW_POINTS = 12  # up to which each has a marker
@@ -14,6 +19,16 @@ class Line(NamedTuple):
     along: Any
     values: Any
     deviation: Any = None
+
+
+def lines_along(key: str, points: Sequence[tuple[Mapping[str, Any], Score]]) -> dict[str, Line]:
+    """Returns scores against one of their settings, with a line for each combination of the others."""
+    is_numeric = all(type(settings[key]) in (int, float) for settings, _ in points)
+    rows = defaultdict(list)
+    for settings, score in sorted(points, key=lambda point: point[0][key]) if is_numeric else points:
+        label = " ".join(f"{other}={spelled(value)}" for other, value in settings.items() if other != key)
+        rows[label].append((settings[key] if is_numeric else spelled(settings[key]), score.mean, score.deviation or 0))
+    return {label: Line(*map(np.array, zip(*own, strict=True))) for label, own in rows.items()}
 
 
 def draw_panels(
@@ -46,6 +61,8 @@ def draw_panels(
             axes.grid(alpha=0.3)
             if any(isinstance(line.along[0], str) for line in lines.values()):
                 axes.tick_params("x", labelrotation=90, labelsize=6)
+            else:
+                axes.ticklabel_format(axis="x", scilimits=(-2, 5))
         if legend_rows:
             texts = [textwrap.shorten(label, 80, placeholder="…") for label in handles]
             figure.legend(handles.values(), texts, loc="outside lower center", ncols=columns, fontsize=8, frameon=False)

@@ -91,7 +91,7 @@ def grouped(runs: Sequence[Run]) -> tuple[list[Group], list[str]]:
 
     given = [key for key in differing if not all(key in run.derived for run in runs if key in run.settings)]
     shown = list(given) if len(given) <= _MOST_KEYS else []
-    for key in sorted(differing, key=lambda key: (key not in ("recipe", "experiment"), key not in given)):
+    for key in sorted(differing, key=lambda key: (not _names_a_method(key), key not in given, key == "init_from")):
         if groups_by([*shown, key]) > groups_by(shown):
             shown.append(key)
     members = defaultdict(list)
@@ -102,12 +102,19 @@ def grouped(runs: Sequence[Run]) -> tuple[list[Group], list[str]]:
     return groups, [key for key in differing if key not in shown]
 
 
+def _names_a_method(key: str) -> bool:
+    return key in ("recipe", "experiment") or key.endswith("._target_")
+
+
 def _order(value: Any) -> tuple[int, float, str]:
     return (0, value, "") if isinstance(value, int | float) else (1, 0, spelled(value))
 
 
 def score_names(runs: Sequence[Run]) -> list[str]:
     """Returns the names of all scores: those of `evaluate`, then validation's, training's and the speed."""
-    names = dict.fromkeys(name for run in runs for name in (*run.scores, *run.series) if name not in _BOOKKEEPING)
+    names = [name for run in runs for name in run.scores]
+    # A term that is always zero belongs to a technique that is off.
+    names += [name for run in runs for name, rows in run.series.items() if rows[:, 2].any()]
+    names = [name for name in dict.fromkeys(names) if name not in _BOOKKEEPING]
     ranks = {"eval": 0, "val": 1, "train": 3, "perf": 4}
     return sorted(names, key=lambda name: (ranks.get(name.partition("/")[0], 2), name == ELAPSED))

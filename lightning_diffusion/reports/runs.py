@@ -30,6 +30,7 @@ class Run:
     derived: set[str]  # the keys whose values follow from others
     series: dict[str, np.ndarray]  # for each logged key, rows of the step, the elapsed seconds and the value
     scores: dict[str, float] = field(default_factory=dict)  # from `evaluate`
+    swept: dict[str, dict[str, Any]] = field(default_factory=dict)  # for each of those, the keys that `evaluate` swept
 
     @property
     def step(self) -> int:

@@ -56,6 +56,8 @@ class DiffusionModule(LightningModule, ABC):
     # The seeds that `sample` and `evaluate` take when given none.
     sample_seeds: ClassVar[str] = "0"
     evaluation_seeds: ClassVar[str] = "0"
+    # The sampling options that `sample` prints even at their defaults.
+    announced_options: tuple[str, ...] = ("steps", "solver", "guidance", "width", "height")
 
     # Arguments that do not shape the weights, and so may change on resuming.
     free_keys: ClassVar[tuple[str, ...]] = ()

@@ -60,6 +60,7 @@ def test_two_keys_and_three_seeds_become_means_and_deviations():
         "report/index.html"
     ).read_text("utf-8")
     assert all(Path(f"report/curves_by_{axis}.pdf").stat().st_size for axis in ("step", "time"))
+    assert Path("report/scores.pdf").stat().st_size
     assert table("sweep/*seed=0", "sweep/lr=0.01,name=5,seed=1", "scores=[val/loss]")[3]["runs"] == "2"
 
 
@@ -88,6 +89,18 @@ def test_a_long_log_is_thinned_and_keeps_its_last_line_and_its_rare_scores():
     run = read_run(Path("a"))
     assert run.series["mine"][:, 2].tolist() == list(range(777, 20_001, 777))
     assert run.series["train/loss"][-1, 2] == 1 / 20_000 and len(run.series["train/loss"]) < 1100
+
+
+def test_a_method_is_named_by_its_class_and_a_swept_score_by_its_bare_name():
+    own = {"_target_": "mine.Method", **{f"key{number}": number for number in range(7)}}
+    write_run("base", {"init_from": None, "model": {"_target_": "Plain"}}, [{"step": 1, "val/loss": 1.0, "off": 0}])
+    write_run("mine", {"init_from": "base", "model": own}, [{"step": 1, "val/loss": 2.0, "off": 0}])
+    results = [{"checkpoint": "mine", "settings": {"steps": steps}, "fid": 8.0 / steps} for steps in (1, 4)]
+    Path("fid.json").write_text(json.dumps(results))
+    assert "off" not in table("base", "mine")[0]
+    row = table("base", "mine", "fid.json", "scores=[eval/fid]")[1]
+    assert (row["model._target_"], row["eval/fid steps=1"], row["eval/fid steps=4"]) == ("mine.Method", "8.0", "2.0")
+    assert [path.name for path in Path("report").glob("*.png")] == ["scores.png"]
 
 
 def test_mistakes():
@@ -124,9 +137,10 @@ def test_a_sweep_grows_without_retraining_and_is_scored_and_shown(tiny_dinov2):
     assert (slow["optimizer.lr"], slow["runs"], fast["runs"]) == ("0.001", "2", "1")
     own = [one["fd_dinov2"] for one in results if "=0.01" not in one["checkpoint"] and one["settings"]["guidance"] == 2]
     assert float(slow["eval/fd_dinov2 guidance=2"]) == pytest.approx(statistics.mean(own))
+    assert [slow[f"eval/nfe guidance={scale}"] for scale in (1, 2)] == ["3.0", "6.0"]  # two steps of Heun's
     assert float(fast["val/loss"]) == series(Path("moved/optimizer.lr=0.01"), "val/loss")[6]
     with opened(Path("report/index.html"), 360) as tab:
-        assert tab.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 2 + 3
+        assert tab.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 3 + 3
         assert tab.locator("tbody tr").count() == 2
 
 

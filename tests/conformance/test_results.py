@@ -8,9 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lightning_diffusion import load_model
+from lightning_diffusion import Sampler, load_model
+from lightning_diffusion.diffusion.samplers import dpmpp_2m
 from tests.conformance.recipes import ALL, each, each_and_its_variants, each_with
 from tests.running import checkpoint, command, files_of, on_two_ranks, refusal, series
+
+
+class OwnSampler(Sampler):
+    def __call__(self, denoiser, x, levels):
+        return dpmpp_2m(denoiser, x, levels)
 
 
 def undecoded(user, out, *words):
@@ -39,6 +45,8 @@ def test_every_solver_and_a_guidance_interval(user, tmp_path):
     fine = [sample(f"solver={solver}", "steps=32", "guidance=1") for solver in ("dpmpp_2m", "euler")]
     assert np.abs(fine[0] - fine[1]).mean() < 0.15 * fine[0].std()  # They solve one equation.
     np.testing.assert_allclose(sample("solver=dpmpp_2m", "guidance_interval=[0,0.0001]"), unguided, atol=1e-5)
+    own = sample(f"solver={{_target_:{__name__}.OwnSampler}}", f"trust=[{__name__}]")
+    np.testing.assert_allclose(own, fast, atol=1e-5)
     assert "Did you mean dpmpp_2m?" in refusal(sample, "solver=dpmpp2m")
     assert "[low,high]" in refusal(sample, "guidance_interval=[0.8,0.2]")
 

@@ -193,3 +193,11 @@ def test_schema_2_samples_and_resumes_by_its_folder_alone(name, recorded, tmp_pa
     command("train", f"run_dir={run}", f"data.root={RUNS / 'photos'}", "trainer.max_steps=4")
     assert list(series(run).values())[-2:] == pytest.approx(recorded["next_losses"], rel=1e-3)
     assert [Path(line).name for line in (run / "held_out.txt").read_text().splitlines()] == recorded["held_out"]
+
+
+ADAPTERS = V1.with_name("v1_adapter")
+
+
+@pytest.mark.parametrize(("name", "values"), json.loads((ADAPTERS / "recorded.json").read_text()).items())
+def test_adapters_under_comfyuis_names_give_the_picture_they_gave(name, values):
+    np.testing.assert_allclose(drawn(ADAPTERS / name), values, rtol=1e-3, atol=2e-3)

@@ -1,7 +1,8 @@
 """MaskDiT as a Lightning module."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, cast
@@ -10,6 +11,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from lightning_diffusion.callbacks.ema import find_ema
 from lightning_diffusion.config.build import Fraction, build
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.diffusion.edm import EDM
@@ -213,6 +215,13 @@ class MaskDiTModule(ImageModule):
         self.needs_max_steps = not (self.fixed_shapes or mask_steps)
         self._weak_path: Path | None = None
         self._used = set[str]()  # the methods that a subclass's loss has called
+        self._read = {"class_idx", "rng"}  # the sampling options that a subclass's sampler has read
+        if self._has_own_sampler:
+            self.announced_options = ("steps",)
+
+    @property
+    def _has_own_sampler(self) -> bool:
+        return type(self).run_sampler is not MaskDiTModule.run_sampler
 
     def pretrained_parts(self) -> dict[str, Callable[[], str]]:
         if self.run.data is None:  # Sampling needs neither of them.
@@ -280,6 +289,16 @@ class MaskDiTModule(ImageModule):
         if self.training:
             labels = labels.masked_fill(batch.random.uniform("label") < self.hparams.label_dropout, NULL_CLASS)
         return clean, labels
+
+    @contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """Gives the module its EMA weights within the block, without gradients, for the targets of a loss."""
+        if (ema := find_ema(self.trainer)) is None:
+            raise UserError(f"{type(self).__name__}.loss uses the EMA, so callbacks.ema cannot be null.")
+        torch.clear_autocast_cache()  # It would hold half-precision copies of the other weights.
+        with torch.no_grad(), ema.applied():
+            yield
+        torch.clear_autocast_cache()
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
         self._used.add("loss")
@@ -423,12 +442,20 @@ class MaskDiTModule(ImageModule):
         extra = {}
         if self.conditioning:
             extra = {"extra": self.conditioning(self.conditioning.of_seeds(seeds).to(self.device))}
-        if type(self).run_sampler is MaskDiTModule.run_sampler:
+        if not self._has_own_sampler:
             return self.run_sampler(*start, sampling, **extra).float().to(self.device)
-        read = {"class_idx", "rng"}
-        samples = self.run_sampler(*start, idle_options.watched(sampling, read), **extra)
-        idle_options.refuse_idle_sampling(self, sampling, read)
+        samples = self.run_sampler(*start, idle_options.watched(sampling, self._read), **extra)
+        idle_options.refuse_idle_sampling(self, sampling, self._read)
         return samples.float().to(self.device)
+
+    def sampling_record(self, sampling: MaskDiTSampling) -> dict[str, Any]:
+        """Returns, from one trial sample, the options that take effect and the network's evaluations (NFE)."""
+        rows: list[int] = []
+        with self.model.register_forward_hook(lambda network, inputs, output: rows.append(output.shape[-4])):
+            self.generate([0], sampling)
+        options = asdict(sampling).items()
+        in_use = {name: value for name, value in options if name in self._read or not self._has_own_sampler}
+        return {"sampling": in_use, "nfe": sum(rows)}
 
     def run_sampler(
         self,
@@ -470,7 +497,7 @@ class MaskDiTModule(ImageModule):
         self.picture_side()
         if self.run.data is not None:
             self._weak_network(self.sampling())
-            if type(self).run_sampler is not MaskDiTModule.run_sampler and self.sampling().is_guided:
+            if self._has_own_sampler and self.sampling().is_guided:
                 with evaluating(self):  # Guidance that a subclass ignores is refused now, and not at the first preview.
                     self.generate([0], self.sampling())
 
