@@ -202,8 +202,9 @@ def _training_data(module: DiffusionModule, side: int, skip_unreadable: bool) ->
     if section.class_path is None:
         raise UserError("This checkpoint does not record its training data. Give reference=<folder or .npz>.")
     skipping = {"skip_unreadable": True} if skip_unreadable else {}
-    # The base decides the resolution of captioned images, unless that was given.
-    trained = {"resolution": section.get("resolution") or module.hparams.resolution} if "buckets" in section else {}
+    # A pretrained base decides the images' resolution, unless that was given.
+    follows_base = "buckets" in section or "pretrained" in module.hparams
+    trained = {"resolution": section.get("resolution") or module.hparams.resolution} if follows_base else {}
     module.run.reopen_data(DiffusionData, **skipping, **trained)  # It refuses data that has changed.
     data = build({**section, **skipping, "resolution": side}, DiffusionData, "data")
     try:

@@ -45,6 +45,8 @@ def test_a_real_base_gets_the_settings_of_its_familys_experiment(recipe, base, e
     differing = {
         key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key) and "derived." not in key
     }
+    if base == "qwen21":  # Only the experiment downloads another project's adapter.
+        differing.remove("model.training_adapter")
     assert differing == {"experiment", "run_dir", "logger.tensorboard.save_dir", "required", "model.pretrained"}
     assert (ours["optimizer.lr"], ours["model.adapter"], ours["data.buckets"]) == (1e-4, "lora", True)
 

@@ -51,7 +51,7 @@ config:
       network: {type: lokr, linear: 16, lokr_factor: 4}
       datasets:
         - {folder_path: pics, resolution: [32, 64], caption_dropout_rate: 0.05, num_repeats: 2}
-        - {folder_path: "class 'x'", resolution: [32, 64], is_reg: true, control_path: other}
+        - {folder_path: "class 'x'", resolution: [32, 64], is_reg: true, poi: face}
       train: {batch_size: 2, steps: 2, optimizer: adamw, lr: 2e-4, ema_config: {use_ema: true, ema_decay: 0.9}}
       model: {name_or_path: miniature, arch: "flux2_klein_4b", quantize: true}
       sample:
@@ -120,7 +120,7 @@ def test_musubi_tuners_file_leaves_the_dataset_file_in_charge(convert, tmp_path)
 def test_an_ai_toolkit_file_with_two_datasets_trains(convert, tmp_path, capsys):
     shutil.copytree("pics", "class 'x'/inner")
     convert("a.yaml", AI_TOOLKIT)
-    assert "carried over:\n  datasets[1].control_path\nThese" in capsys.readouterr().err
+    assert "carried over:\n  datasets[1].poi\nThese" in capsys.readouterr().err
     command("train", "job.yaml")
     saved = checkpoint(tmp_path / "runs" / "dog")
     config = saved["config"]
@@ -135,6 +135,19 @@ def test_an_ai_toolkit_file_with_two_datasets_trains(convert, tmp_path, capsys):
         {"prompt": "a cat", "guidance": 1, "seed": 43},
     ]
     assert any(name.endswith("lokr_w2") for name in saved["state_dict"])
+
+
+def test_references_training_adapters_and_times_are_carried_over(convert, tmp_path):
+    editing = AI_TOOLKIT.replace("num_repeats: 2", "control_path: before").replace(
+        "steps: 2,", "timestep_type: linear,"
+    )
+    job = convert("a.yaml", editing.replace("quantize: true", "assistant_lora_path: a/b/c.safetensors"))
+    assert (job["model.training_adapter"], job["model.time_distribution"]) == ("a/b/c.safetensors", "uniform")
+    assert "before" in (tmp_path / "job-dataset.toml").read_text()
+    musubi = 'dit = "krea/Krea-2-Raw"\ntimestep_sampling = "shift"\ndiscrete_flow_shift = 3.0\nmin_timestep = 200'
+    job = convert("a.toml", f'{musubi}\nnetwork_module = "networks.lora_krea2"\nbase_weights = ["d.safetensors"]')
+    assert (job["model.mu"], job["model.time_range"]) == (1.0986, [0.2, 1])
+    assert job["model.training_adapter"].endswith("d.safetensors")
 
 
 def test_mistakes(convert, tmp_path):

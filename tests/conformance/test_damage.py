@@ -21,6 +21,7 @@ LIVE = {
     "latent_unet": ("captioned", "0[01].png", ["data.cache_latents=false"]),
     "sd_finetune": ("captioned", "0[01].png", ["data.cache_latents=false"]),
     "flow_finetune": ("captioned", "0[01].png", ["data.cache_latents=false"]),
+    "ddpm_finetune": ("photos", "ant/[01].png", []),
     "ultratex": ("assets", "ring004*/albedo/*", ["data.cache_latents=false"]),
     "osufusion": ("maps", "set 3/*/spec.npz", []),
 }

@@ -205,7 +205,7 @@ class FlowTransformer(PretrainedFamily):
         return self.velocity(network, x, time, [text.float() for text in unpadded(condition)]).float()
 
     def batch_conditions(self, conditions: Sequence[Condition], device: torch.device) -> Condition:
-        others = (name for name in conditions[0] if name not in (TEXT, LENGTHS))
+        others = (name for name in conditions[0] if name not in (TEXT, LENGTHS, "sizes"))
         texts = padded([text for condition in conditions for text in unpadded(condition)])
         return {**texts, **{name: torch.cat([condition[name] for condition in conditions]) for name in others}}
 

@@ -38,9 +38,9 @@ class ZImage(FlowTransformer):
         network, lazy = super().lazy_network(dtype)
         blocks: list[Any] = self.blocks(network)
         for block in blocks:
-            block.feed_forward.forward = _feed_forward.__get__(block.feed_forward)
-            if network.config.qk_norm:
-                block.attention.forward = _attention.__get__(block.attention)
+            for layer, forward in ((block.feed_forward, _feed_forward), (block.attention, _attention)):
+                if forward is _feed_forward or network.config.qk_norm:
+                    layer.stock_forward, layer.forward = layer.forward, forward.__get__(layer)
         return network, lazy
 
     @staticmethod
@@ -73,7 +73,7 @@ def _clamped(x: Tensor) -> Tensor:
 
 def _feed_forward(layer: Any, x: Tensor) -> Tensor:
     if not runs_in_fp16(x):
-        return type(layer).forward(layer, x)
+        return layer.stock_forward(x)
     hidden = _clamped(functional.silu(layer.w1(x)) * (layer.w3(x) / _FEED_FORWARD_FACTOR))
     return _clamped(layer.w2(hidden)).float() * _FEED_FORWARD_FACTOR
 
@@ -81,5 +81,5 @@ def _feed_forward(layer: Any, x: Tensor) -> Tensor:
 def _attention(layer: Any, x: Tensor, **options: Any) -> Tensor:
     """Runs an attention layer. Its queries and keys are normalised, so a smaller input only scales its output."""
     if not runs_in_fp16(x):
-        return type(layer).forward(layer, x, **options)
-    return _clamped(type(layer).forward(layer, x / _ATTENTION_FACTOR, **options)).float() * _ATTENTION_FACTOR
+        return layer.stock_forward(x, **options)
+    return _clamped(layer.stock_forward(x / _ATTENTION_FACTOR, **options)).float() * _ATTENTION_FACTOR

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -56,6 +56,10 @@ class DDPMFinetuneData(LabelledData):
             source = ArraySource(blank, np.zeros(2), "assumed")
             return LabelledDataset("assumed", source, source)
         options: dict[str, Any] = {"skip_unreadable": self.skip_unreadable, "history": self.history}
+        if (
+            self.resolution is None and self.trainer
+        ):  # Under a user's own Trainer, nothing has told it the model's size.
+            self.resolution = cast(Any, self.trainer.lightning_module).hparams.resolution
         dataset = open_dataset(self.root, self.resolution, conditional=False, **options)
         if dataset.latent_space:
             raise UserError(f"data.root={self.root} holds latents, and this model draws pixels. Give the images.")

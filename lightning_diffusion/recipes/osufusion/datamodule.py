@@ -33,6 +33,7 @@ class OsuFusionData(DiffusionData):
         frames: The length of a crop, at 8 ms a frame. Shorter maps are skipped.
         max_length: Skips maps with more frames than this; 0 is no limit.
         flip: Mirrors each cursor axis with probability ½.
+        augment: Changes each crop's tempo by up to 12%, its pitch by up to 3 semitones, and its level by up to 4 dB.
         rerate: Computes each crop's star rating, instead of taking that of the whole map.
         skip_unreadable: Lists faulty files and trains without them.
         val_size: How many songs to hold out, with all of their maps: a fraction if below 1, else a count.
@@ -54,10 +55,11 @@ class OsuFusionData(DiffusionData):
         val_size: NonNegativeFloat = 0.1,
         val_max: PositiveInt = 32,
         seed: int = 0,
+        augment: bool = False,
     ) -> None:
         super().__init__(root, batch_size, num_workers, seed)
         self.cropping, self.max_length, self.flip, self.rerate = Cropping(mode, frames), max_length, flip, rerate
-        self.skip_unreadable, self.val_size, self.val_max = skip_unreadable, val_size, val_max
+        self.skip_unreadable, self.val_size, self.val_max, self.augment = skip_unreadable, val_size, val_max, augment
 
     @cached_property
     def found(self) -> list[MapEntry]:
@@ -82,7 +84,7 @@ class OsuFusionData(DiffusionData):
     def open(self) -> tuple[Examples, Examples | None]:
         train, held_out = self.entries
         validation = MapExamples(held_out, self.cropping, rerate=self.rerate) if held_out else None
-        return MapExamples(train, self.cropping, self.flip, self.rerate), validation
+        return MapExamples(train, self.cropping, self.flip, self.rerate, self.augment), validation
 
     def assume(self) -> None:  # type: ignore[override]
         usable = self.cropping.usable

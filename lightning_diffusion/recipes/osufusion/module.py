@@ -42,7 +42,15 @@ from lightning_diffusion.training.module import DiffusionModule
 from lightning_diffusion.training.stored_models import load_part, read_stored
 
 # What settings left at None become, unless there is a pretrained model to follow.
-SMALL = {"width": 24, "depth": 1, "heads": 2, "head_width": 16, "attention_from": 3, "objective": "flow"}
+SMALL = {
+    "width": 24,
+    "depth": 1,
+    "heads": 2,
+    "head_width": 16,
+    "attention_from": 3,
+    "audio_skips": False,
+    "objective": "flow",
+}
 
 _ADAPTED = ("to_q", "to_kv", "conv1", "conv2")
 _REAL_WIDTH = 128  # A narrower network is a toy.
@@ -70,6 +78,7 @@ class OsuFusionModule(DiffusionModule):
         heads: The query heads, which share one key and value head; 2 by default.
         head_width: The channels of a head; 16 by default.
         attention_from: How many of the four levels, from the finest on, have no attention; 3 by default.
+        audio_skips: Adds the audio's features at every level of the UNet, and not only at the bottom.
         objective: `flow` (the default) for a rectified flow, or `diffusion` for noise prediction.
         context_dropout: The fraction of examples trained without their settings and stars, for guidance.
         pretrained: With an adapter, the checkpoint or export of the base.
@@ -106,6 +115,7 @@ class OsuFusionModule(DiffusionModule):
         fixed_length: bool = True,
         quantize: Quantization = "none",
         swap_blocks: NonNegativeInt = 0,
+        audio_skips: bool | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)

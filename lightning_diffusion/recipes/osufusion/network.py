@@ -30,8 +30,11 @@ class Level(nn.Module):
 class UNet1D(nn.Module):
     """The denoiser of the six signals. Its finest `attention_from` levels have no transformer blocks."""
 
-    def __init__(self, width: int, depth: int, heads: int, head_width: int, attention_from: int) -> None:
+    def __init__(
+        self, width: int, depth: int, heads: int, head_width: int, attention_from: int, audio_skips: bool = False
+    ) -> None:
         super().__init__()
+        self.audio_skips = audio_skips
         widths, embedding = [width, *(width * (level + 1) for level in range(LEVELS))], 4 * width
 
         def level(number: int, channels: int, inner: int, conditioning: int, resampler: nn.Module) -> Level:
@@ -93,13 +96,12 @@ class UNet1D(nn.Module):
         condition = functional.silu(torch.cat([self.time(torch.cat([angles.sin(), angles.cos()], 1)), embedded], 1))
 
         audio = self.audio_stem((audio - _AUDIO_MEAN) / _AUDIO_DEVIATION)
-        for level in self.audio:
-            audio, _ = level(audio, None)
-        skips = [x := self.signal_stem(x)]
-        for level in self.down:
-            x, skip = level(x, condition)
+        skips, copies = [x := self.signal_stem(x)], len(x) // len(audio)
+        for audio_level, level in zip(self.audio, self.down, strict=True):
+            audio, heard = audio_level(audio, None)
+            x, skip = level(x + heard.repeat(copies, 1, 1) if self.audio_skips else x, condition)
             skips.append(skip)
-        x, _ = self.middle(torch.cat([x, audio.repeat(len(x) // len(audio), 1, 1)], 1), condition)
+        x, _ = self.middle(torch.cat([x, audio.repeat(copies, 1, 1)], 1), condition)
         for level in self.up:
             x, _ = level(torch.cat([x, skips.pop()], 1), condition)
         return self.output(self.head(torch.cat([x, skips.pop()], 1), condition))[..., :frames].float()

@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from scipy import stats
 
 from lightning_diffusion import FlowFinetuneModule, load_model
-from lightning_diffusion.config.arguments import as_argument
 from lightning_diffusion.diffusion.randomness import ExampleRandom, example_keys
 from lightning_diffusion.models.adapters.lora import set_strength
 from tests.recipes.flow_finetune.parts import NAMES, assert_same_picture, draw, folder_of, ours, stock, train_flow
@@ -140,7 +139,7 @@ def test_training_times_follow_their_formula(distribution, deviation):
 @pytest.mark.parametrize("family", NAMES)
 def test_a_transformer_from_scratch_learns_and_its_pipeline_draws_our_picture(captioned, family):
     depth = {"n_layers" if family == "zimage" else "num_layers": 2}
-    words = [f"model.family={family}", as_argument("model.from_scratch", depth), "data.resolution=32", "log_every=30"]
+    words = [f"model.family={family}", f"model.from_scratch={{{min(depth)}:2}}", "data.resolution=32", "log_every=30"]
     words += [
         f"model.pretrained={folder_of(family)}",
         "optimizer.lr=3e-3",

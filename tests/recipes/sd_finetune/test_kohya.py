@@ -126,7 +126,8 @@ def test_a_lora_brings_its_clip_skip_and_token_limit_unless_they_are_typed(capti
         words = [*LORA, f"init_from={file}", "model.clip_skip=1", f"trainer.max_steps={steps}"]
         model = checkpoint(train(tmp_path / "new", captioned, *words))["config"]["model"]
         assert (model["clip_skip"], model["max_tokens"]) == (1, 42)
-    assert "needs its metadata" in refusal(command, "export", f"checkpoint={run}", f"out={file}2", "metadata=false")
+    ours = "export", f"checkpoint={run}", "format=safetensors", f"out={file}2"
+    assert "needs its metadata" in refusal(command, *ours, "metadata=false")
 
 
 def test_a_layer_that_only_sdxls_second_encoder_has_is_adapted(captioned, tmp_path):

@@ -14,11 +14,14 @@ from lightning_diffusion.cache.hashing import digest
 from lightning_diffusion.data.stream import BatchPlan, Examples
 from lightning_diffusion.diffusion.randomness import ExampleRandom
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.recipes.osufusion.audio import BINS
 from lightning_diffusion.recipes.osufusion.beatmaps.encoding import CURSOR
 from lightning_diffusion.recipes.osufusion.beatmaps.rating import context_of, from_context, stars_of
 from lightning_diffusion.recipes.osufusion.data.dataset import MapEntry, read_features, read_map
 
 Mode = Literal["subsequence", "random_length", "full"]
+
+_MAX_SPEED, _MAX_SEMITONES, _MAX_LOG_GAIN = 1.12, 3, 0.5
 
 
 @dataclass(frozen=True)
@@ -41,12 +44,12 @@ class Cropping:
 
 
 # Unpacking a spectrogram costs more than a small model's step. With the hash in the key, an edit is never missed.
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=128)
 def _features(path: Path, song: str) -> np.ndarray:
     return _unchanged(path, song, read_features(path))[0]
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def arrays_of_map(entry: MapEntry) -> tuple[np.ndarray, np.ndarray]:
     signal, context = _unchanged(entry.path, entry.content, *read_map(entry.path)[:2])
     return signal, context
@@ -70,9 +73,14 @@ class MapExamples(Examples):
     """
 
     def __init__(
-        self, entries: Sequence[MapEntry], cropping: Cropping, flip: bool = False, rerate: bool = False
+        self,
+        entries: Sequence[MapEntry],
+        cropping: Cropping,
+        flip: bool = False,
+        rerate: bool = False,
+        augment: bool = False,
     ) -> None:
-        self.entries, self.cropping, self.flip, self.rerate = entries, cropping, flip, rerate
+        self.entries, self.cropping, self.flip, self.rerate, self.augment = entries, cropping, flip, rerate, augment
         self.indices = range(len(entries))
 
     def name(self, index: int) -> str:
@@ -88,17 +96,25 @@ class MapExamples(Examples):
     def load(self, indices: Sequence[int], random: ExampleRandom) -> Mapping[str, Tensor]:
         signs = np.where(random.uniform("flip", 2, 1).numpy() < 0.5 * self.flip, -1, 1)
         examples = []
-        for index, length, draw, sign in zip(
-            indices, self._lengths(indices, random), random.uniform("start").tolist(), signs, strict=True
+        draws = zip(
+            random.uniform("start").tolist(), signs, (2 * random.uniform("augment", 3) - 1).tolist(), strict=True
+        )
+        for index, length, (draw, sign, (tempo, pitch, gain)) in zip(
+            indices, self._lengths(indices, random), draws, strict=True
         ):
-            entry = self.entries[index]
-            (signal, context), start = arrays_of_map(entry), int(draw * (entry.frames - length + 1))
-            signal = signal[:, start : start + length].copy()
+            entry, (signal, context) = self.entries[index], arrays_of_map(self.entries[index])
+            speed = min(_MAX_SPEED**tempo, entry.frames / length) if self.augment else 1.0
+            frames = int(draw * (entry.frames - length * speed + 1)) + (np.arange(length) * speed).astype(int)
+            frames = frames.clip(0, entry.frames - 1)
+            signal, audio = signal[:, frames], features_of(entry)[:, frames]
+            if self.augment:
+                bins = (np.arange(BINS) + round(_MAX_SEMITONES * pitch)).clip(0, BINS - 1)
+                audio = audio[bins] + np.float32(_MAX_LOG_GAIN * gain)
             if self.rerate:
                 settings, _ = from_context(context)
                 context = context_of(settings, stars_of(signal, settings))
             signal[CURSOR] *= sign
-            examples.append((signal, features_of(entry)[:, start : start + length], context))
+            examples.append((signal, audio, context))
         groups = [examples] if self.cropping.mode == "subsequence" else [[example] for example in examples]
         return {
             f"{number}/{name}": torch.from_numpy(np.stack(arrays))
