@@ -33,6 +33,7 @@ from lightning_diffusion.recipes.osufusion.mapset import write_mapset
 from lightning_diffusion.recipes.osufusion.network import LEVELS, UNet1D
 from lightning_diffusion.recipes.osufusion.objectives import objective_named
 from lightning_diffusion.recipes.osufusion.plots import plot
+from lightning_diffusion.recipes.osufusion.pulses import as_pulses, as_toggles
 from lightning_diffusion.recipes.osufusion.sampling import OsuFusionSampling
 from lightning_diffusion.recipes.osufusion.windows import blended
 from lightning_diffusion.sampling.files import SampleRequest, sample_notes
@@ -50,6 +51,7 @@ SMALL = {
     "attention_from": 3,
     "audio_skips": False,
     "objective": "flow",
+    "pulses": False,
 }
 
 _ADAPTED = ("to_q", "to_kv", "conv1", "conv2")
@@ -79,6 +81,7 @@ class OsuFusionModule(DiffusionModule):
         head_width: The channels of a head; 16 by default.
         attention_from: How many of the four levels, from the finest on, have no attention; 3 by default.
         audio_skips: Adds the audio's features at every level of the UNet, and not only at the bottom.
+        pulses: Shows the network each hit and new combo as a pulse, and not as a toggle.
         objective: `flow` (the default) for a rectified flow, or `diffusion` for noise prediction.
         context_dropout: The fraction of examples trained without their settings and stars, for guidance.
         pretrained: With an adapter, the checkpoint or export of the base.
@@ -116,6 +119,7 @@ class OsuFusionModule(DiffusionModule):
         quantize: Quantization = "none",
         swap_blocks: NonNegativeInt = 0,
         audio_skips: bool | None = None,
+        pulses: bool | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -137,7 +141,7 @@ class OsuFusionModule(DiffusionModule):
                 self.hparams[key] = base.hparams[key] if base else default
         self.hparams.update(pretrained_digest=base and weights_digest(base.model))
         self.objective = objective_named(self.hparams.objective)
-        self.model = base.model.train() if base else UNet1D(*(self.hparams[key] for key in list(SMALL)[:-1]))
+        self.model = base.model.train() if base else UNet1D(*(self.hparams[key] for key in list(SMALL)[:-2]))
         if lora := Adapter.of(self.hparams):
             lora.add_to(self.model, _ADAPTED)
             self.frozen_base = FrozenBase(
@@ -158,6 +162,7 @@ class OsuFusionModule(DiffusionModule):
 
     def group_loss(self, batch: Batch, group: str, keys: Tensor) -> Tensor:
         random, (clean, audio, context) = ExampleRandom(keys), (batch[f"{group}{name}"] for name in self.batch_names)
+        clean = as_pulses(clean) if self.hparams.pulses else clean
         dropped = random.uniform("context dropout") < self.hparams.context_dropout
         return self.objective.loss(lambda x, time: self.model(x, audio, time, context, dropped), clean, random)
 
@@ -205,7 +210,8 @@ class OsuFusionModule(DiffusionModule):
             return blended(on_windows, x[0], audio, sampling.window, at_once)[None]
 
         noise = ExampleRandom.for_seeds([seed], self.device).normal("noise", features.shape[1], 6).mT
-        return self.objective.sample(network, noise, self._for_the_objective(sampling))[0].cpu().numpy()
+        signal = self.objective.sample(network, noise, self._for_the_objective(sampling))[0].cpu().numpy()
+        return as_toggles(signal) if self.hparams.pulses else signal
 
     def sample_batch_size(self, sampling: OsuFusionSampling) -> int:
         return max(1, _FRAMES_AT_ONCE // sampling.window)

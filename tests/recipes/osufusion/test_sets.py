@@ -52,9 +52,9 @@ def write(out, seed=0, audio=CASES / "set" / "song.ogg", **options):
 
 def test_runs_share_the_timing_of_the_audio_whatever_the_models_lag(tmp_path):
     (first,), (second,) = write(tmp_path / "one"), write(tmp_path / "other", seed=3)
-    assert first.tempos == second.tempos == [Tempo(pytest.approx(1300, abs=3), 600)]
+    assert first.tempos == second.tempos == [Tempo(pytest.approx(1300 - 26, abs=3), 600)]
     assert [item.start for item in first.objects] == [item.start for item in second.objects]
-    assert [item.start for item in first.objects] == pytest.approx([item.start for item in OBJECTS], abs=3)
+    assert [item.start for item in first.objects] == pytest.approx([item.start - 26 for item in OBJECTS], abs=3)
 
 
 def test_a_later_run_takes_the_sets_timing_or_says_that_it_differs(tmp_path, caplog):
@@ -84,7 +84,7 @@ def test_unicode_goes_to_the_unicode_fields(tmp_path, caplog):
 
 def test_a_tempo_change_is_found_and_reported(tmp_path, caplog):
     (beatmap,) = write(tmp_path, audio=CASES / "tempo-change" / "song.ogg")
-    assert beatmap.tempos == [Tempo(pytest.approx(1000, abs=3), 500), Tempo(pytest.approx(13_000, abs=3), 400)]
+    assert beatmap.tempos == [Tempo(pytest.approx(974, abs=3), 500), Tempo(pytest.approx(12_974, abs=3), 400)]
     assert "the tempo changes" in caplog.text
 
 

@@ -4,7 +4,7 @@ import pytest
 from benchmarks.song_timing import errors, real_songs
 from lightning_diffusion.recipes.osufusion.audio import RATE
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import tempo_at
-from lightning_diffusion.recipes.osufusion.timing.estimation import estimate_timing
+from lightning_diffusion.recipes.osufusion.timing.estimation import LEAD_MS, estimate_timing
 
 
 def clicks(times):
@@ -16,20 +16,20 @@ def clicks(times):
 
 @pytest.mark.slow
 def test_real_songs_get_one_tempo_and_the_right_beat_of_the_bar(shared):
-    """Their mappers put the timing up to 53 ms before the sound."""
+    """Two of their mappers put the timing 43 and 53 ms before the sound, where most put it 26 ms before."""
     found = [
         (estimate_timing(samples), beatmap) for _, beatmap, samples in real_songs(shared / "data" / "osu" / "sets")
     ]
     assert [len(timing.tempos) for timing, _ in found] == [1] * 4
     for timing, beatmap in found:
-        assert errors(timing.tempos[0], beatmap.tempos) == (pytest.approx(1, abs=1e-4), pytest.approx(30, abs=25))
+        assert errors(timing.tempos[0], beatmap.tempos) == (pytest.approx(1, abs=1e-4), pytest.approx(7, abs=23))
 
 
 def test_a_drifting_tempo_is_followed_and_reported():
     beats = 500 + np.cumsum(480 + 40 * np.sin(np.arange(120) / 6))
     timing = estimate_timing(clicks(beats))
     assert "drifts" in timing.doubts[0]
-    for time in beats:
+    for time in beats - LEAD_MS:
         start, beat, _ = tempo_at(timing.tempos, time + 25)
         assert abs((time - start + beat / 2) % beat - beat / 2) < 25
     assert all(430 < tempo.beat_length < 530 for tempo in timing.tempos)
@@ -62,3 +62,22 @@ def test_hi_hats_do_not_double_a_slow_song(bpm, hats):
     assert [60_000 / tempo.beat_length for tempo in estimate_timing(drums(bpm, hats)).tempos] == [
         pytest.approx(bpm, abs=0.02)
     ]
+
+
+def test_timing_points_come_before_the_sound_by_the_games_convention():
+    (tempo,) = estimate_timing(drums(128, 2)).tempos
+    assert (500 - tempo.time + 100) % tempo.beat_length - 100 == pytest.approx(26, abs=4)
+
+
+def test_a_fill_in_another_tempo_is_no_change():
+    beats = np.concatenate([np.arange(0, 60, 0.5), 60 + np.arange(0, 8, 0.23), np.arange(68, 130, 0.5)])
+    assert [tempo.beat_length for tempo in estimate_timing(clicks(700 + 400 * beats)).tempos] == [400]
+
+
+def test_a_very_fast_song_is_not_halved_without_a_word():
+    assert "the tempo may be twice this" in estimate_timing(drums(250, 2)).doubts
+
+
+@pytest.mark.parametrize("beat", [400, 500])
+def test_a_metronome_keeps_its_tempo(beat):
+    assert [tempo.beat_length for tempo in estimate_timing(clicks(700 + beat * np.arange(60))).tempos] == [beat]

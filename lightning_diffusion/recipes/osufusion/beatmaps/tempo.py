@@ -15,7 +15,7 @@ _BEATS_APART = (0.5, 1, 2, 4, 8)
 _GRIDS = (((4, 3), 12.0), ((8, 6), 7.0), ((16, 12), np.inf))
 # The shares of onsets at these places in a beat. The rest are anywhere.
 _PLACES = {0: 0.38, 1 / 2: 0.3, 1 / 4: 0.08, 3 / 4: 0.08, 1 / 3: 0.02, 2 / 3: 0.02}
-_JITTER_MS, _LAGS = 7.0, np.arange(-30, 31)
+_JITTER_MS, _LAGS = 7.0, np.arange(-30, 57)  # A model of rendered audio lags real maps' timing by 26 ms.
 
 
 def estimate_bpm(times: np.ndarray, weights: np.ndarray | None = None) -> float | None:

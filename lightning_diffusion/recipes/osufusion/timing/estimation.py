@@ -8,16 +8,23 @@ import numpy as np
 from lightning_diffusion.errors import listing
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Tempo
 from lightning_diffusion.recipes.osufusion.beatmaps.tempo import grid_fit
-from lightning_diffusion.recipes.osufusion.timing.bars import doubling, find_downbeat
+from lightning_diffusion.recipes.osufusion.timing.bars import find_downbeat
 from lightning_diffusion.recipes.osufusion.timing.drift import follow_beats
 from lightning_diffusion.recipes.osufusion.timing.grids import Stretch, find_stretches, grid_of
 from lightning_diffusion.recipes.osufusion.timing.hearing import Heard, hear
+from lightning_diffusion.recipes.osufusion.timing.octaves import chances
 
-_DRIFT_GAIN = 0.5  # for the mean onset's log-likelihood. Following beats fits a little better even without drift.
+# These are log-likelihoods of the mean onset. Most songs have one tempo, and more points always fit a little better.
+_CHANGE_GAIN, _DRIFT_GAIN, _POOR_FIT = 0.3, 0.6, -0.6
 _MAX_STRETCHES = 4
 _CLEAR_LEAD = 3  # in votes for a downbeat
 _SLACK_MS = 30
-_HINT = 0.65  # of the evidence that would halve a tempo
+# The probabilities of another octave that are worth a warning.
+_MAY_HALVE, _MAY_DOUBLE = 0.12, 0.04
+
+# Maps are timed this much before the onsets that we hear, in MP3 and in Ogg alike. The game's editor draws its waveform
+# 20 ms early for the latency that old maps have built in, and a real sound takes the rest to peak.
+LEAD_MS = 26
 
 
 @dataclass(frozen=True)
@@ -32,24 +39,32 @@ class Timing:
 
 def estimate_timing(samples: np.ndarray, bpm: float | None = None) -> Timing:
     """Returns the song's timing points and the doubts about them. With a `bpm`, only the offset is estimated."""
-    heard = hear(samples)
-    if bpm:
-        stretches = [Stretch(grid, heard.onsets)] if (grid := grid_of(heard, heard.onsets, bpm)) else []
-    else:
-        stretches = find_stretches(heard)
-    if not stretches:
+    timing = timing_of(hear(samples), bpm)
+    return replace(timing, tempos=[tempo._replace(time=tempo.time - LEAD_MS) for tempo in timing.tempos])
+
+
+def timing_of(heard: Heard, bpm: float | None = None) -> Timing:
+    if (grid := grid_of(heard, heard.onsets, bpm)) is None:
         return Timing([Tempo(0, 60_000 / bpm)] if bpm else [], ["it has too few onsets"])
+    steady = Stretch(grid, heard.onsets)
+    stretches, doubts = [steady] if bpm else find_stretches(heard, grid), []
+    gain = np.concatenate([one.fit for one in stretches]).mean() - steady.fit.mean()
+    if gain < _CHANGE_GAIN:
+        stretches = [steady]
+        doubts += ["the tempo may change"] if gain > _CHANGE_GAIN / 2 else []
     fit, main = np.concatenate([one.fit for one in stretches]).mean(), max(stretches, key=lambda one: len(one.onsets))
     if not bpm and (fit < 1 or len(stretches) > _MAX_STRETCHES):
         followed = follow_beats(heard, 60_000 / main.grid.beat_length)
         if followed and _fit(heard, followed) > (fit + _DRIFT_GAIN if len(stretches) <= _MAX_STRETCHES else fit):
             return Timing(followed, ["the tempo drifts, so its beats were followed, and bars were not sought"])
-    doubts = ["its onsets do not keep to this tempo"] if fit < 0 else []
-    doubled = 0 if bpm else doubling(heard, main)
-    if _HINT < doubled <= 1:
+    if fit < _POOR_FIT:
+        doubts.append("its onsets do not keep to this tempo")
+    halving, doubling = (0, 0) if bpm else chances(heard, main)
+    factor = 2 if halving > 0.5 else 0.5 if doubling > 0.5 else 1
+    stretches = [replace(one, grid=one.grid._replace(beat_length=factor * one.grid.beat_length)) for one in stretches]
+    if _MAY_HALVE < halving <= 0.5 or factor == 0.5:
         doubts.append("the tempo may be half this")
-    if doubled > 1:
-        stretches = [replace(one, grid=one.grid._replace(beat_length=2 * one.grid.beat_length)) for one in stretches]
+    if _MAY_DOUBLE < doubling <= 0.5 or factor == 2:
         doubts.append("the tempo may be twice this")
     tempos: list[Tempo] = []
     for stretch in stretches:

@@ -10,6 +10,7 @@ from lightning_diffusion.recipes.osufusion.beatmaps.tempo import estimate_bpm, g
 from lightning_diffusion.recipes.osufusion.timing.hearing import Heard
 
 _WINDOW_MS, _MAX_GRIDS = 8000, 8
+_SHORTEST_MS = 6000  # A drum fill can fit another tempo for a bar or two.
 _MIN_GAIN = 15  # the gain in log-likelihood that justifies another tempo
 _GOOD_FIT = 0.5  # as the mean of `grid_fit` over the onsets
 _CROSS_RHYTHMS = np.array([1 / 2, 2 / 3, 3 / 4, 4 / 3, 3 / 2, 2])
@@ -24,6 +25,13 @@ class Stretch:
     def fit(self) -> np.ndarray:
         return grid_fit(self.onsets, self.grid)
 
+    def divisions(self, per_beat: int) -> np.ndarray:
+        """Returns the times of that division of the beat, from a half beat on and for a whole number of bars."""
+        half = self.grid.beat_length / 2
+        first, last = np.round((self.onsets[[0, -1]] - self.grid.time) / half)
+        bars = max(1, (last - first + 1) // 8)
+        return self.grid.time + half * (first + np.arange(bars * 4 * per_beat) * 2 / per_beat)
+
 
 def grid_of(heard: Heard, onsets: np.ndarray, bpm: float | None = None) -> Tempo | None:
     if not len(onsets):
@@ -33,11 +41,9 @@ def grid_of(heard: Heard, onsets: np.ndarray, bpm: float | None = None) -> Tempo
     return tempo_for(bpm, onsets, heard.near(heard.strength, onsets)) if bpm else None
 
 
-def find_stretches(heard: Heard) -> list[Stretch]:
-    """Returns the stretches of constant tempo. One tempo is fitted to the song; others take over where far likelier."""
+def find_stretches(heard: Heard, whole: Tempo) -> list[Stretch]:
+    """Returns the stretches of constant tempo. Others take over from that of the `whole` song where far likelier."""
     onsets = heard.onsets
-    if (whole := grid_of(heard, onsets)) is None:
-        return []
     starts = np.arange(onsets[0], onsets[-1] - _WINDOW_MS / 2, _WINDOW_MS / 2)
     windows = (onsets[slice(*np.searchsorted(onsets, [start, start + _WINDOW_MS]))] for start in starts)
     rivals = [grid for window in windows if (grid := grid_of(heard, window))]
@@ -51,7 +57,8 @@ def find_stretches(heard: Heard) -> list[Stretch]:
         for _ in range(4):  # A better tempo holds for longer, which makes it better still.
             rival = grid_of(heard, onsets[_best_run(grid_fit(onsets, rival) - fit)[1]]) or rival
         gain, run = _best_run(grid_fit(onsets, rival) - fit)
-        is_clear = gain >= _MIN_GAIN and grid_fit(onsets[run], rival).mean() > _GOOD_FIT
+        is_long = gain >= _MIN_GAIN and np.ptp(onsets[run]) >= _SHORTEST_MS
+        is_clear = is_long and grid_fit(onsets[run], rival).mean() > _GOOD_FIT
         if is_clear and not _is_syncopation(rival, onsets[run], grids[np.bincount(owners[run]).argmax()]):
             owners[run], fit[run] = len(grids), grid_fit(onsets[run], rival)
             grids.append(rival)

@@ -45,15 +45,23 @@ def hear(samples: np.ndarray) -> Heard:
         chroma.append(notes[:, lead // _CHROMA_HOP :][:, : _PIECE // _CHROMA_HOP])
     mel = np.hstack(bands)
     loudness = np.log1p(3 * mel / max(np.percentile(mel, 95), 1e-3 * mel.max()))
-    strength = _growth(loudness)
+    strength = growth(loudness)
     strength = np.maximum(strength - ndimage.median_filter(strength, 101), 0)
     rise = 0.1 * float(np.percentile(strength, 99.5))
     peaks = librosa.util.peak_pick(strength, pre_max=8, post_max=8, pre_avg=25, post_avg=25, delta=rise, wait=8)
     peaks = peaks[strength[peaks] > 0.02 * strength.max()]
     return Heard(
-        loudness, strength, _growth(mel[:6]), _growth(mel), np.sqrt(np.hstack(chroma)), peaks * STEP_MS + _EARLY_MS
+        loudness, strength, growth(mel[:6]), growth(mel), np.sqrt(np.hstack(chroma)), peaks * STEP_MS + _EARLY_MS
     )
 
 
-def _growth(bands: np.ndarray) -> np.ndarray:
+def growth(bands: np.ndarray) -> np.ndarray:
+    """Returns by how much the bands have risen at each step, in sum."""
     return np.pad(np.maximum(bands[:, 2:] - bands[:, :-2], 0).sum(0), (2, 0))
+
+
+def means(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Returns the mean of the columns of `values` from each of `places` to the next."""
+    edges = np.append(places, 2 * places[-1] - places[-2]).round().astype(int).clip(0, values.shape[1])
+    sums = np.pad(values.cumsum(1, float), ((0, 0), (1, 0)))
+    return np.diff(sums[:, edges]) / np.diff(edges).clip(1)
