@@ -83,7 +83,11 @@ def sd_finetune(folder: Path) -> Iterator[Race]:
 
 def osufusion(folder: Path) -> Iterator[Race]:
     frames, batch = 4096 if GPU else 1024, 4
-    keys = ["recipe=osufusion", *_model_keys({**OSU, "attention_from": 0, "objective": "diffusion"}), WORKERS]
+    keys = [
+        "recipe=osufusion",
+        *_model_keys({**OSU, "attention_from": 0, "objective": "diffusion", "audio_skips": False, "pulses": False}),
+        WORKERS,
+    ]
     keys += [f"data.frames={frames}", f"data.batch_size={batch}", "callbacks.ema=null", "optimizer.lr=1e-5"]
     keys += ["trainer.gradient_clip_val=null"]
     plain = script("plain_osufusion", size=OSU, batch=batch, frames=frames)

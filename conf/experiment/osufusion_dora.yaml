@@ -16,4 +16,6 @@ model:
   head_width: null
   attention_from: null
   objective: null
+  audio_skips: null
+  pulses: null
   adapter: dora

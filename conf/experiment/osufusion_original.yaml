@@ -18,13 +18,17 @@ model:
   head_width: 64
   attention_from: 0
   objective: diffusion
+  audio_skips: false
+  pulses: false
 
 data:
   rerate: true
+  augment: false
 
 sample:
   solver: null  # ddim, or for a flow midpoint
   mu: 0.0
+  rhythm_temperature: 1.0
 
 trainer:
   gradient_clip_val: null

@@ -17,10 +17,11 @@ data:
   batch_size: 8
   frames: 256
 
-# A long last Euler step leaves a small model's doubtful onsets blurred, and the decoder drops those.
+# With a long last Euler step and less noise, a small model's objects are those that it finds likeliest.
 sample:
   solver: euler
   mu: 2.3
+  rhythm_temperature: 0.5
 
 optimizer:
   lr: 3.0e-3

@@ -63,6 +63,11 @@ def upgrade_config(config: dict[str, Any], schema: int, path: object) -> None:
     if "base_pipeline" in config["model"]:  # Without this key, an all-in-one file's own text encoder was not used.
         config["model"].setdefault("text_encoder", None)
         config["model"].setdefault("training_adapter", "none")  # And a distilled base was trained as any other.
+    if "context_dropout" in config["model"] and "pulses" not in config["model"]:
+        config["model"].update(audio_skips=False, pulses=False)
+        for section, values in (("data", {"augment": False}), ("sample", {"rhythm_temperature": 1.0})):
+            if config.get(section):
+                config[section] = {**values, **config[section]}
     if schema == SCHEMA:
         return
     model, data, sample = config["model"], config.get("data", {}), config.get("sample") or {}

@@ -7,7 +7,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from lightning_diffusion.commands.recipes import recipe_defaults
 from lightning_diffusion.config.arguments import as_argument
+from lightning_diffusion.config.build import find_class
 from lightning_diffusion.config.search_path import choices
 from lightning_diffusion.config.sections import Section
 from lightning_diffusion.config.verbs import VERBS, ModelChoice
@@ -15,7 +17,13 @@ from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.models.frozen_base import postponing_bases
 from lightning_diffusion.sampling.files import sample_notes
 from lightning_diffusion.training.module import DiffusionModule
-from lightning_diffusion.training.stored_models import load_model
+from lightning_diffusion.training.stored_models import (
+    ReadsPublished,
+    StoredModel,
+    chosen_weights,
+    load_model,
+    module_of,
+)
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +31,29 @@ log = logging.getLogger(__name__)
 def load_chosen(checkpoint: Path, choice: ModelChoice) -> DiffusionModule:
     """Loads the model. Its frozen base is read when the model is placed on a device."""
     with postponing_bases():
-        module = load_model(
-            checkpoint, choice.weights, ema_length=choice.ema_length, trust=choice.trust, **choice.model.given
-        )
+        given = choice.model.given
+        try:
+            module = load_model(checkpoint, choice.weights, ema_length=choice.ema_length, trust=choice.trust, **given)
+        except UserError:
+            if (stored := _published(checkpoint, given)) is None:
+                raise
+            module = module_of(stored, chosen_weights(stored, choice.weights, choice.ema_length), given)
     module.run.choices.update(Section({"weights": choice.weights, "ema_length": choice.ema_length}).given)
     named, recipe = choice.recipe_name, module.run.config.recipe
     if named and recipe and named != recipe:
         hint = "" if named in choices("recipe") else f" {suggestion(named, [recipe])}"
         raise UserError(f"{checkpoint} belongs to the recipe {recipe}, not {named}.{hint}")
     return module
+
+
+def _published(name: Path, settings: Mapping[str, Any]) -> StoredModel | None:
+    """Returns the weights that a recipe's authors have published under this name, if one of our recipes knows them."""
+    for recipe in choices("recipe"):
+        if str(target := recipe_defaults(recipe).model.class_path).startswith("lightning_diffusion."):
+            kind = find_class(target, DiffusionModule, "model")
+            if isinstance(kind, ReadsPublished) and (stored := kind.read_published(name, settings)):
+                return stored
+    return None
 
 
 def sampling_options(module: DiffusionModule, options: Mapping[str, Any], verb: str) -> Any:

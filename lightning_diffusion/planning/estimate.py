@@ -42,6 +42,7 @@ class Estimate:
     parts: dict[str, float]
     host: float
     checkpoint: float
+    sampling: float | None  # on one device without training, if the run samples
     flops: tuple[float, float]  # of an optimizer step on all devices, with the smallest and the largest batches
     least_step_seconds: float
     room: float
@@ -110,6 +111,7 @@ def estimate(rehearsal: Rehearsal, layout: RunLayout, card: Card, libraries: flo
         parts=parts,
         host=host,
         checkpoint=checkpoint,
+        sampling=rehearsal.weights + preview.card if preview else None,
         flops=(min(totals), max(totals)),
         least_step_seconds=layout.accumulation * min(_seconds(one, layout, card) for one in passes),
         room=room,

@@ -23,6 +23,7 @@ def as_values(
         "parts_gib": {name: gib(size) for name, size in result.parts.items()},
         "peak_memory_gib": gib(result.peak),
         "usable_memory_gib": gib(result.room),
+        "sampling_memory_gib": None if result.sampling is None else gib(result.sampling),
         "fits": result.fits and not shortage,
         "disk_shortage": shortage,
         "host_memory_gib": gib(result.host),
@@ -52,6 +53,7 @@ def as_text(values: Mapping[str, Any], searched: bool) -> str:
         f"a global batch of {values['global_batch_size']:,}, each device holds:",
         *(row(name.replace("ema", "EMA"), size, notes.get(name, "")) for name, size in values["parts_gib"].items()),
         row("peak", values["peak_memory_gib"], f"of {values['usable_memory_gib']:.1f} usable"),
+        *_sampling_line(values["sampling_memory_gib"], values["usable_memory_gib"]),
         f"Host memory: {values['host_memory_gib']:.1f} GiB on each node",
         f"Checkpoints: {values['checkpoint_gib']:.3g} GiB each, and {values['all_checkpoints_gib']:.3g} GiB in all",
         f"Cache:       {'unknown without the data' if values['cache_gib'] is None else cache}",
@@ -72,6 +74,13 @@ def as_text(values: Mapping[str, Any], searched: bool) -> str:
     else:
         lines.append("It does not fit. Add fit=true to look for settings that do.")
     return "\n".join(lines)
+
+
+def _sampling_line(needed: float | None, usable: float) -> list[str]:
+    if needed is None:
+        return []
+    verdict = "fits" if needed <= usable else "does not fit"
+    return [f"Sampling:    {needed:.1f} GiB on one device without training, which {verdict}"]
 
 
 def _digits(number: float) -> str:

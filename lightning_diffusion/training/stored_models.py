@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor
 
@@ -59,6 +59,14 @@ class StoredModel:
     has_foreign_names: bool = False  # whether it is an adapter's file for other programs
 
 
+@runtime_checkable
+class ReadsPublished(Protocol):
+    """A module class whose authors' weights may be given as `checkpoint=`."""
+
+    def read_published(self, name: Path, settings: Mapping[str, Any]) -> StoredModel | None:
+        """Reads the weights of that folder, file or Hub id, or returns None if it is none of theirs."""
+
+
 def read_stored(path: Path, key: str) -> StoredModel:
     path = find_checkpoint(path, key)
     if is_safetensors(path):
@@ -97,8 +105,12 @@ def load_model(
     of an autoencoder that has moved. `trust` names modules of other projects that the checkpoint may import.
     """
     stored = read_stored(Path(checkpoint), "checkpoint")
-    chosen = chosen_weights(stored, weights, ema_length)
     trust_modules([*trust, *modules_named_in(settings)])
+    return module_of(stored, chosen_weights(stored, weights, ema_length), settings)
+
+
+def module_of(stored: StoredModel, chosen: Mapping[str, Tensor], settings: Mapping[str, Any]) -> DiffusionModule:
+    """Builds the stored model with the `chosen` weights, and with `settings` in the place of its own."""
     require_trust(stored.config.sample, stored.path)
     model = replaced(stored, settings)
     if stored.has_foreign_names:

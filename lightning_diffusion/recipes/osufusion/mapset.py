@@ -14,9 +14,9 @@ from lightning_diffusion.files.images import save_png
 from lightning_diffusion.recipes.osufusion.audio import audio_bytes, read_audio, spectrogram
 from lightning_diffusion.recipes.osufusion.audio_files import as_vorbis, playable_ending
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Beatmap
+from lightning_diffusion.recipes.osufusion.beatmaps.correcting import at_rating, thinned
 from lightning_diffusion.recipes.osufusion.beatmaps.decoding import decode, onset_times
 from lightning_diffusion.recipes.osufusion.beatmaps.polishing import polished
-from lightning_diffusion.recipes.osufusion.beatmaps.rating import rate
 from lightning_diffusion.recipes.osufusion.beatmaps.reading import beatmap_text, read_beatmap
 from lightning_diffusion.recipes.osufusion.beatmaps.tempo import PLACEHOLDER, lag_behind
 from lightning_diffusion.recipes.osufusion.beatmaps.writing import CREATOR, write_beatmap
@@ -86,12 +86,24 @@ def write_mapset(
         ending = playable_ending(song)
         template = replace(template, audio=f"{portable_name(sampling.audio.stem)}.{ending or 'ogg'}")
         files[template.audio] = song if ending else files.get(template.audio) or as_vorbis(song, sampling.audio)
+        missed = []
         for (level, _), name, version, signal in zip(jobs, names, versions, made, strict=True):
-            files[name] = _difficulty(template, level, version, signal, sampling.snap)
-        write_archive(path, files, song)
+            beatmap, stars = _difficulty(template, level, version, signal, sampling)
+            if sampling.stars is not None and abs(stars - level.stars) > sampling.stars_tolerance:
+                missed.append(f"{version} has {stars:.1f} stars, not {level.stars:g}")
+            else:
+                files[name] = write_beatmap(beatmap).replace("\n", "\r\n").encode(errors="replace")
+        if len(missed) < len(jobs):
+            write_archive(path, files, song)
     plots = [plot(version, features, [signal]) for version, signal in zip(versions[:_PLOTTED], made, strict=False)]
     save_png(torch.cat(plots, 1), plot_path, {"seed": "several", **notes})
-    log.info("Open %s in osu!", path)
+    if len(missed) < len(jobs):
+        log.info("Open %s in osu!", path)
+    if missed:
+        raise UserError(
+            f"Even after correction, {listing(missed, 4, '; ')}. Such a difficulty is not written. "
+            "Try another seed, a rating that the model was trained on, or a larger stars_tolerance."
+        )
 
 
 def _with_timing(
@@ -117,14 +129,22 @@ def _with_timing(
     return template
 
 
-def _difficulty(template: Beatmap, level: Tier, version: str, signal: np.ndarray, snap: bool) -> bytes:
-    grid = template.tempos if snap else ()
-    objects = decode(signal, grid, lag_behind(onset_times(signal), grid))
-    beatmap = replace(template, objects=objects, tempos=template.tempos or [PLACEHOLDER], settings=level.settings)
-    beatmap = polished(replace(beatmap, mode=0, version=version), snapped=bool(grid))
-    text = write_beatmap(beatmap)
+def _difficulty(
+    template: Beatmap, level: Tier, version: str, signal: np.ndarray, sampling: OsuFusionSampling
+) -> tuple[Beatmap, float]:
+    """Returns the finished map and its star rating."""
+    grid = template.tempos if sampling.snap else ()
+    lag = lag_behind(onset_times(signal), grid)
+    empty = replace(template, tempos=template.tempos or [PLACEHOLDER], settings=level.settings, mode=0, version=version)
+
+    def build(signal: np.ndarray, gap: float) -> Beatmap:
+        objects = decode(signal, grid, lag)
+        return polished(replace(empty, objects=thinned(objects, grid, gap) if gap else objects), snapped=bool(grid))
+
+    beatmap, stars, before = at_rating(build, signal, level.stars, sampling.stars_tolerance)
     if beatmap.objects:
-        log.info("%s: %s objects, %.2f stars", version, f"{len(beatmap.objects):,}", rate(text)[1])
+        corrected = "" if stars == before else f", corrected from {before:.2f}"
+        log.info("%s: %s objects, %.2f stars%s", version, f"{len(beatmap.objects):,}", stars, corrected)
     else:
         log.warning("%s has no objects. The model may need more training, or this song is unlike its data.", version)
-    return text.replace("\n", "\r\n").encode(errors="replace")
+    return beatmap, stars

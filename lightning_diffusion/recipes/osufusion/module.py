@@ -27,6 +27,7 @@ from lightning_diffusion.models.pretrained import weights_digest
 from lightning_diffusion.models.weight_source import weight_source
 from lightning_diffusion.recipes.osufusion import judging
 from lightning_diffusion.recipes.osufusion.audio import BINS, read_audio, require_osu_libraries, spectrogram
+from lightning_diffusion.recipes.osufusion.beatmaps.encoding import RHYTHM
 from lightning_diffusion.recipes.osufusion.data.dataset import find_entries
 from lightning_diffusion.recipes.osufusion.datamodule import OsuFusionData
 from lightning_diffusion.recipes.osufusion.mapset import write_mapset
@@ -49,9 +50,9 @@ SMALL = {
     "heads": 2,
     "head_width": 16,
     "attention_from": 3,
-    "audio_skips": False,
+    "audio_skips": True,
     "objective": "flow",
-    "pulses": False,
+    "pulses": True,
 }
 
 _ADAPTED = ("to_q", "to_kv", "conv1", "conv2")
@@ -67,6 +68,9 @@ class _Defaults(RecipeDefaults):
     def for_method(self, model: Section, data: Section) -> list[str]:
         return ["osufusion_diffusion"] if _with_base(model)["objective"] == "diffusion" else []
 
+    def inherited_keys(self, model: Section) -> Sequence[str]:
+        return "audio_skips", "pulses"
+
     def toy_advice(self, module: Any) -> str | None:
         return None if module.hparams.width >= _REAL_WIDTH else "For a real one, add model.width=128."
 
@@ -80,8 +84,8 @@ class OsuFusionModule(DiffusionModule):
         heads: The query heads, which share one key and value head; 2 by default.
         head_width: The channels of a head; 16 by default.
         attention_from: How many of the four levels, from the finest on, have no attention; 3 by default.
-        audio_skips: Adds the audio's features at every level of the UNet, and not only at the bottom.
-        pulses: Shows the network each hit and new combo as a pulse, and not as a toggle.
+        audio_skips: Adds the audio's features at every level of the UNet, and not only at the bottom; on by default.
+        pulses: Shows the network each hit and new combo as a pulse, and not as a toggle; on by default.
         objective: `flow` (the default) for a rectified flow, or `diffusion` for noise prediction.
         context_dropout: The fraction of examples trained without their settings and stars, for guidance.
         pretrained: With an adapter, the checkpoint or export of the base.
@@ -210,6 +214,7 @@ class OsuFusionModule(DiffusionModule):
             return blended(on_windows, x[0], audio, sampling.window, at_once)[None]
 
         noise = ExampleRandom.for_seeds([seed], self.device).normal("noise", features.shape[1], 6).mT
+        noise[:, RHYTHM] *= sampling.rhythm_temperature
         signal = self.objective.sample(network, noise, self._for_the_objective(sampling))[0].cpu().numpy()
         return as_toggles(signal) if self.hparams.pulses else signal
 

@@ -1,4 +1,4 @@
-"""The 1-D UNet. Audio has a downward path of its own, and joins at the bottom."""
+"""The 1-D UNet. Audio has a downward path of its own, which joins at the bottom, and may at each level."""
 
 from collections.abc import Iterable, Sequence
 

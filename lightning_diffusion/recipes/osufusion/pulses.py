@@ -13,7 +13,7 @@ from torch.nn import functional
 from lightning_diffusion.recipes.osufusion.beatmaps.encoding import COMBO, HIT
 
 _DEVIATION, _REACH, _MIN_GAP = 2.0, 6, 4  # in frames
-_THRESHOLD = 0.0
+_THRESHOLD = -0.5  # A pulse that a model doubts is lower than 1.
 
 
 def as_pulses(signal: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ from lightning_diffusion.recipes.osufusion.spread import Tier, levels_of
 Setting = Annotated[float, Field(ge=0, le=10)]
 Stars = Annotated[float, Field(ge=0, le=MAX_STARS)]
 
+_USUAL_STARS = 6.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class OsuFusionSampling(FlowSampling, DDPMSampling):
@@ -28,7 +30,9 @@ class OsuFusionSampling(FlowSampling, DDPMSampling):
         ar: The approach rate; by default 9.5, or in a spread what suits the star rating.
         od: The overall difficulty; by default 9.5, or in a spread what suits the star rating.
         hp: The HP drain; by default 4, or in a spread what suits the star rating.
-        stars: The star rating. A list makes a spread, whose difficulties are named from Easy to Expert+.
+        stars: The star rating; by default as near to 6 as possible. A list makes a spread, named from Easy to Expert+.
+        stars_tolerance: A difficulty that is further than this from `stars` is corrected, or else refused.
+        rhythm_temperature: Scales the starting noise of the rhythm. Below 1, maps follow the song more, and vary less.
         bpm: A constant tempo. With neither this nor `timing`, the tempo is estimated from the audio.
         timing: An `.osu`, `.osz` or set folder of the same song, whose timing points, metadata and background to use.
         snap: Snaps objects to divisions of the beat.
@@ -47,7 +51,9 @@ class OsuFusionSampling(FlowSampling, DDPMSampling):
     ar: Setting | None = None
     od: Setting | None = None
     hp: Setting | None = None
-    stars: Stars | Annotated[list[Stars], Field(min_length=1)] = 6.0
+    stars: Stars | Annotated[list[Stars], Field(min_length=1)] | None = None
+    stars_tolerance: Annotated[float, Field(gt=0)] = 1.0
+    rhythm_temperature: Annotated[float, Field(ge=0, le=1)] = 1.0
     bpm: Annotated[float, Field(ge=10, le=1000)] | None = None
     timing: Path | None = None
     snap: bool = True
@@ -62,7 +68,7 @@ class OsuFusionSampling(FlowSampling, DDPMSampling):
 
     @property
     def levels(self) -> list[Tier]:
-        return levels_of(self.stars, (self.cs, self.ar, self.od, self.hp))
+        return levels_of(_USUAL_STARS if self.stars is None else self.stars, (self.cs, self.ar, self.od, self.hp))
 
     @property
     def context(self) -> np.ndarray:

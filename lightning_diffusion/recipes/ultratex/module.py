@@ -28,7 +28,7 @@ from lightning_diffusion.models.frozen_base import FrozenBase, refuse_without_ad
 from lightning_diffusion.models.lazy_weights import LazyWeights
 from lightning_diffusion.models.packing import Quantization
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
-from lightning_diffusion.recipes.ultratex import fused_lora, texturing
+from lightning_diffusion.recipes.ultratex import fused_lora, published, texturing
 from lightning_diffusion.recipes.ultratex.attention import PrefixCache
 from lightning_diffusion.recipes.ultratex.backbones import BACKBONES, BackboneName
 from lightning_diffusion.recipes.ultratex.backbones.base import Backbone, Conditions
@@ -43,6 +43,7 @@ from lightning_diffusion.sampling.files import SampleRequest
 from lightning_diffusion.training.exporting import Exporters
 from lightning_diffusion.training.importing import ImportedModel
 from lightning_diffusion.training.module import MemorySavings
+from lightning_diffusion.training.stored_models import StoredModel
 
 _TRAINING_TIMES = 1000
 
@@ -62,7 +63,7 @@ class UltraTexModule(Stage):
         backbone: The family of the transformer: `qwen21`, `krea2` or `flux2`.
         pretrained: A Hub id, a diffusers folder, or `miniature`.
         autoencoder: A Hub id or folder that replaces the pipeline's VAE.
-        decoder: A run or export of the decoder stage.
+        decoder: A run or export of the decoder stage, or upstream's decoder file.
         text_cache: Upstream's file of text embeddings, which then replaces the pipeline's text encoder.
         adapter: `lora`; `none` trains every weight.
         rank: The LoRA's rank.
@@ -130,7 +131,7 @@ class UltraTexModule(Stage):
         self.sampling_mu = kind.published_sampling_mu(self.grid) if published_sampling and mu is None else self.mu
         self.half_base = half_precision_base and adapter != "none"
         self.objective = Flow(draw_time=partial(_training_time, self.mu))
-        self.decoder = Frozen(partial(tuned_decoder, Path(decoder), self.codec)) if decoder else None
+        self.decoder = Frozen(partial(tuned_decoder, Path(decoder), self.codec, backbone)) if decoder else None
         network, lazy = self._transformer(family := FAMILIES[backbone](pretrained))
         self.model = kind(network, pattern, keep_ratio, ref_timestep_zero, long_asset_tokens).train()
         self.prompts = Prompts(backbone, pretrained, text_cache, family.text_width(network.config))
@@ -308,6 +309,10 @@ class UltraTexModule(Stage):
         if is_decoder_file(source):
             return UltraTexDecoderModule.import_original(source, settings)
         return fused_lora.import_lora(cls, source, settings)
+
+    @classmethod
+    def read_published(cls, name: Path, settings: Mapping[str, Any]) -> StoredModel | None:
+        return published.read_published(cls, name, settings)
 
 
 def _training_time(mu: float, random: ExampleRandom) -> Tensor:

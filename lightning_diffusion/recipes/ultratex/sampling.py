@@ -17,6 +17,7 @@ class UltraTexSampling(FlowSampling):
     Args:
         mesh: The mesh file to texture; it needs `reference`.
         reference: The reference image. With `assets`, it replaces each asset's own.
+        cut_out: Removes the corner's colour from an opaque reference. By default a busy background is refused.
         assets: An asset folder, a folder of them, or a manifest, to sample instead of a mesh.
         prompt: The text prompt; by default an asset's own, or else empty.
         negative_prompt: The prompt of classifier-free guidance's unconditional branch.
@@ -32,6 +33,7 @@ class UltraTexSampling(FlowSampling):
 
     mesh: Path | None = None
     reference: Path | None = None
+    cut_out: bool | None = None
     assets: Path | None = None
     prompt: str | None = None
     negative_prompt: str = ""

@@ -86,7 +86,8 @@ def _texture(
 ) -> None:
     _check_destination(request, [path, picture])
     side, size = module.side, sampling.texture_size
-    reference, scene = read_reference(picture, side, framing.degrade), read_scene(path, colours=False)
+    reference = read_reference(picture, side, framing.degrade, sampling.cut_out)
+    scene = read_scene(path, colours=False)
     mesh, target = scene.mesh, cast(Target, framing.target)
     if scene.document.lost:
         log.warning("%s is read without %s, which cannot be had.", path, listing(scene.document.lost))
@@ -130,6 +131,10 @@ def _paint_assets(
     module: Painter, request: SampleRequest, sampling: UltraTexSampling, framing: ViewSettings, root: Path
 ) -> None:
     refuse_inside(request.out, "out", root, "assets")
+    if sampling.cut_out is False:
+        raise UserError("cut_out=false applies only with mesh=.")
+    if sampling.reference:
+        read_reference(sampling.reference, module.side, cut_out=sampling.cut_out)
     every, held_out = find_assets(root, "assets")
     assets = [replace(asset, picture=sampling.reference or asset.references()[0]) for asset in held_out or every]
     assets = AssetCheck([NORMALS], module.side, decode=True, skip=False).assets(assets, root)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import trimesh
 from PIL import Image
 
-from lightning_diffusion import UltraTexData
+from lightning_diffusion import UltraTexData, UserError
 from lightning_diffusion.recipes.ultratex.meshes.conversion import run_assimp
 from lightning_diffusion.recipes.ultratex.meshes.mesh import Points, face_normals, to_srgb
 from lightning_diffusion.recipes.ultratex.meshes.reading import read_scene
@@ -223,3 +224,52 @@ def test_assets_that_an_earlier_release_prepared_still_open():
     assets = UltraTexData(Path(__file__).parents[2] / "formats" / "v1_meshes").assets[0]
     meshes = {json.loads((one.folder / "meta.json").read_text())["mesh"] for one in assets}
     assert meshes == {"obj-concave/a.obj", "glb-loses-parts/a.gltf"}
+
+
+SQUARE = "v 0 0 0\nv 1 0 0\nv 1 1 0\nv 0 1 0\n{}f 1 2 3 4\n"
+
+
+@pytest.mark.parametrize("ending", ["", "\n\0", "\r\n\0\0\r\n"])
+def test_zbrushs_polypaint_replaces_the_materials_grey(tmp_path, ending):
+    (tmp_path / "a.mtl").write_text("newmtl clay\nKd 0.5 0.5 0.5\n")
+    paint = f"#MRGB {'ffc86432' * 3}\n#MRGB 00c86432\n"
+    (tmp_path / "a.obj").write_bytes(f"mtllib a.mtl\nusemtl clay\n{SQUARE.format(paint)}{ending}".encode())
+    assert stripes(read_mesh(tmp_path / "a.obj"), 1) == [(200, 100, 50)]
+    (tmp_path / "a.obj").write_text(SQUARE.format("#MRGB ffc86432\n"))
+    with pytest.raises(UserError, match="4 vertices, and #MRGB colours for 1"):
+        read_mesh(tmp_path / "a.obj")
+
+
+def test_fbx_vertex_colours_are_srgb():
+    assert stripes(read_mesh(CASES / "fbx-vertex-colours" / "a.fbx"), 1) == [(255, 55, 49)]
+
+
+def write_ply(path, binary, element, properties, rows, comment=""):
+    """A unit square with (200, 100, 50) at its vertices. Each row has struct's codes and the values."""
+    head = [f"ply\nformat {'binary_little_endian' if binary else 'ascii'} 1.0{comment}", "element vertex 5"]
+    head += [f"property float {axis}" for axis in "xyz"] + [
+        f"property uchar {name}" for name in ("red", "green", "blue")
+    ]
+    head += [f"element {element} {len(rows)}", *(f"property list {one}" for one in properties), "end_header\n"]
+    rows = [("3f3B", (x, y, 0, 200, 100, 50)) for x, y in ((0, 0), (1, 0), (1, 1), (0, 1), (0, 0.5))] + rows
+    lines = [
+        struct.pack(f"<{codes}", *row) if binary else f"{' '.join(map(str, row))}\n".encode() for codes, row in rows
+    ]
+    path.write_bytes("\n".join(head).encode() + b"".join(lines))
+    return read_mesh(path)
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_plys_with_seams_strips_and_mixed_polygons(tmp_path, binary):
+    path, corners = tmp_path / "a.ply", "uchar int vertex_indices"
+    strips = write_ply(
+        path, binary, "tristrips", ["int int vertex_indices"], [("10i", (9, 0, 1, 4, 2, -1, 4, 2, 3, -1))]
+    )
+    mixed = write_ply(path, binary, "face", [corners], [("B4i", (4, 0, 1, 2, 4)), ("B3i", (3, 4, 2, 3))])
+    for mesh in (strips, mixed):
+        assert area(mesh) == pytest.approx(1) and stripes(mesh, 2) == [(200, 100, 50)] * 2
+        assert (face_normals(mesh.vertices, mesh.faces)[:, 2] > 0).all()
+    Image.fromarray(np.uint8([[COLOURS["R"], COLOURS["B"]]]).repeat(4, 1)).save(tmp_path / "t.png")
+    faces = [("B3iB6f", (3, 0, 1, 2, 6, *[0.25] * 6)), ("B3iB6f", (3, 0, 2, 3, 6, *[0.75] * 6))]
+    seams = write_ply(path, binary, "face", [corners, "uchar float texcoord"], faces, "\ncomment TextureFile t.png")
+    assert seen_at(seams, [(0.8, 0.1), (0.1, 0.8)]) == [COLOURS["R"], COLOURS["B"]]

@@ -16,6 +16,7 @@ LIGHTINGS, POSES = 3, 4
 VARIANTS = 4  # examples for each asset
 
 _BACKGROUND_DISTANCE, _CLOSING = 40, 7
+_MOST_ON_THE_EDGE = 0.15  # of a photo with a plain background, for an object that touches it
 
 
 def view_names(kind: str, count: int = 6) -> list[str]:
@@ -77,15 +78,23 @@ def with_object(views: Views, subject: str) -> Views:
     return views
 
 
-def read_reference(path: Path, side: int, degrade: bool = False) -> Views:
+def read_reference(path: Path, side: int, degrade: bool = False, cut_out: bool | None = True) -> Views:
     """Reads a reference image of any shape, centred on a square.
 
-    In an opaque image, the top left pixel's colour is removed as background.
+    With `cut_out`, the top left pixel's colour is removed from an opaque image. None first checks that it is the
+    background's.
     """
     image = open_rgba(path)
-    if np.asarray(image.getchannel("A")).min() > 128:
+    if cut_out is not False and np.asarray(image.getchannel("A")).min() > 128:
         colours = np.asarray(image)[..., :3].astype(np.int16)
         differs = np.abs(colours - colours[0, 0]).sum(2) > _BACKGROUND_DISTANCE
+        edge = np.concatenate([differs[0], differs[-1], differs[:, 0], differs[:, -1]])
+        if cut_out is None and edge.mean() > _MOST_ON_THE_EDGE:
+            raise UserError(
+                f"The reference {path} has no plain background: {edge.mean():.0%} of its edge differs from its corner. "
+                "The model would paint the background onto the mesh. Cut the object out, for example with rembg, "
+                "and save it as a PNG with transparency. cut_out=false uses the whole picture as it is."
+            )
         image.putalpha(Image.fromarray(ndimage.grey_closing(differs.astype(np.uint8) * 255, _CLOSING)))
     if max(image.size) > 2 * side and image.width != image.height:  # Padding a panorama first would take gigabytes.
         image.thumbnail((2 * side, 2 * side), Image.Resampling.BILINEAR)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.errors import UserError
+from lightning_diffusion.export.weights_file import is_foreign_safetensors
 from lightning_diffusion.files.images import from_pixels
 from lightning_diffusion.files.tensors import load_tensors
 from lightning_diffusion.models.encoders.autoencoder import Decoder
@@ -145,8 +146,14 @@ def is_decoder_file(path: Path) -> bool:
     return path.suffix in (".pt", ".pth")
 
 
-def tuned_decoder(path: Path, codec: Codec) -> nn.Module:
-    """Loads the decoder from a run, checkpoint or export of this stage, and refuses one tuned for another `codec`."""
+def tuned_decoder(path: Path, codec: Codec, backbone: str) -> nn.Module:
+    """Loads the decoder from upstream's file or from a run of this stage, and refuses one for another `codec`."""
+    if path.is_file() and (path.suffix in (".pt", ".pth") or is_foreign_safetensors(path)):
+        state, metadata = files.read_decoder(path)
+        if metadata.get("backbone", backbone) != backbone or metadata.get("background") not in (None, codec.background):
+            raise UserError(f"model.decoder={path} was tuned for another backbone or background than this model's.")
+        files.load_original(decoder := deepcopy(Decoder(codec.network)), state, path)
+        return decoder
     stage = load_part(path, "model.decoder", UltraTexDecoderModule, "from the decoder stage (stage=decoder)")
     if (stage.codec.identity, stage.codec.background) != (codec.identity, codec.background):
         raise UserError(f"model.decoder={path} was tuned for another autoencoder or backbone than this model's.")

@@ -13,6 +13,7 @@ from lightning_diffusion.recipes.ultratex.meshes.textures import REPEAT, Texture
 PBR, GLOSSY, TRANSFORM = "pbrMetallicRoughness", "KHR_materials_pbrSpecularGlossiness", "KHR_texture_transform"
 LOST_FINISH = "roughness or metalness maps that are damaged or missing"
 
+_LARGEST = 1e9
 _CLEAR = 0.02  # Below this alpha of its texture, a blended material has a hole.
 
 
@@ -51,14 +52,21 @@ class Materials:
         mode, glossy = own.get("alphaMode", "OPAQUE"), own.get("extensions", {}).get(GLOSSY)
         source, colour = (own.get(PBR, {}), "baseColor") if glossy is None else (glossy, "diffuse")
         texture = self._texture(source.get(f"{colour}Texture")) if self.colours or mode != "OPAQUE" else None
-        factor = tuple(source.get(f"{colour}Factor", (1.0, 1.0, 1.0, 1.0)))
-        cutoff = {"MASK": own.get("alphaCutoff", 0.5), "BLEND": _CLEAR * factor[3]}.get(mode)
+        factor = _numbers(source, f"{colour}Factor", (1.0, 1.0, 1.0, 1.0))
+        cutoff = {"MASK": _number(own, "alphaCutoff", 0.5), "BLEND": _CLEAR * factor[3]}.get(mode)
         name = "metallicRoughnessTexture" if glossy is None else "specularGlossinessTexture"
         finish = self._texture(source.get(name), is_needed=False) if self.colours else None
         if glossy is not None:
-            return Material(texture, factor, cutoff, finish, glossy.get("glossinessFactor", 1.0), 0.0, is_glossy=True)
+            return Material(
+                texture, factor, cutoff, finish, _number(glossy, "glossinessFactor", 1.0), 0.0, is_glossy=True
+            )
         return Material(
-            texture, factor, cutoff, finish, source.get("roughnessFactor", 1.0), source.get("metallicFactor", 1.0)
+            texture,
+            factor,
+            cutoff,
+            finish,
+            _number(source, "roughnessFactor", 1.0),
+            _number(source, "metallicFactor", 1.0),
         )
 
     def _texture(self, reference: Json | None, is_needed: bool = True) -> Texture | None:
@@ -73,20 +81,34 @@ class Materials:
         number = self.document.json["textures"][reference["index"]].get("sampler")
         sampler = {} if number is None else self.document.json["samplers"][number]
         change = reference.get("extensions", {}).get(TRANSFORM, {})
-        (u, v), (wide, high), angle = (
-            change.get("offset", (0, 0)),
-            change.get("scale", (1, 1)),
-            change.get("rotation", 0),
-        )
+        (u, v), (wide, high) = _numbers(change, "offset", (0, 0)), _numbers(change, "scale", (1, 1))
+        angle, uv_set = _number(change, "rotation", 0), _number(change, "texCoord", _number(reference, "texCoord", 0))
         return Texture(
             pixels,
-            change.get("texCoord", reference.get("texCoord", 0)),
+            max(0, int(uv_set)),
             (sampler.get("wrapS", REPEAT), sampler.get("wrapT", REPEAT)),
             ((wide * math.cos(angle), high * math.sin(angle), u), (-wide * math.sin(angle), high * math.cos(angle), v)),
         )
 
     def _decode(self, number: int) -> np.ndarray | None:
         return None if (image := decoded(self.document.image(number))) is None else np.asarray(image)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < _LARGEST
+
+
+def _number(owner: Json, key: str, default: float) -> float:
+    if not _is_number(value := owner.get(key, default)):
+        raise ValueError(f"a material's {key} is not a usable number")
+    return value
+
+
+def _numbers(owner: Json, key: str, default: tuple[float, ...]) -> tuple[float, ...]:
+    values = tuple(owner.get(key, default))
+    if len(values) != len(default) or not all(map(_is_number, values)):
+        raise ValueError(f"a material's {key} is not {len(default)} usable numbers")
+    return values
 
 
 def _unrendered(material: Json) -> list[str]:

@@ -27,6 +27,16 @@ def mend_materials(document: Document, has_own: bool) -> None:
             del primitive["material"]
 
 
+def untint_vertex_colours(document: Document) -> None:
+    """Lets vertex colours replace their material's colour, unless it has a map, which then replaces them."""
+    for primitive in document.primitives:
+        surface = document.json["materials"][primitive["material"]][PBR] if "material" in primitive else {}
+        if "baseColorTexture" in surface:
+            primitive["attributes"].pop("COLOR_0", None)
+        elif "baseColorFactor" in surface:
+            surface["baseColorFactor"][:3] = 1, 1, 1
+
+
 def mend_geometry(document: Document, srgb_colours: bool) -> None:
     for primitive in document.primitives:
         for name, rows in _mended_attributes(document, primitive, srgb_colours).items():

@@ -24,6 +24,7 @@ _OPTION = re.compile(
     r"(?i)-(?:(s|o|t|mm)((?: [-+]?[\d.,]+(?:e[-+]?\d+)?){1,3})"
     r"|(blend[uv]|cc|clamp|imfchan|type|texres|bm|boost)( \S+)) "
 )
+_NUMBER = re.compile(r"(?i)[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
 _NORMALS = ("norm", "map_bump", "bump")
 _READ_MAPS = {"map_kd", "map_ke", "map_pr", "map_pm", "map_ka"}  # Modern renderers ignore ambient colour (map_ka).
 
@@ -62,7 +63,10 @@ def _definitions(path: Path) -> dict[str, Statements]:
 
 
 def _numbers(text: str) -> list[float]:
-    return [float(word.replace(",", ".")) for word in text.partition("#")[0].split()]
+    words = text.partition("#")[0].replace(",", ".").split()
+    if not words or not all(_NUMBER.fullmatch(word) and math.isfinite(float(word)) for word in words):
+        raise ValueError(f"its MTL file has `{text}` in the place of numbers")
+    return list(map(float, words))
 
 
 class _Translation:

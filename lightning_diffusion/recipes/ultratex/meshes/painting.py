@@ -12,7 +12,7 @@ from lightning_diffusion.recipes.ultratex.meshes.gltf import INDICES, Document, 
 from lightning_diffusion.recipes.ultratex.meshes.materials import GLOSSY, PBR, image_name, image_of, maps_of
 from lightning_diffusion.recipes.ultratex.meshes.mesh import PLAIN_ROUGHNESS, Mesh
 from lightning_diffusion.recipes.ultratex.meshes.posing import sets_of
-from lightning_diffusion.recipes.ultratex.meshes.reading import Scene
+from lightning_diffusion.recipes.ultratex.meshes.reading import Scene, refusing_damage
 from lightning_diffusion.recipes.ultratex.meshes.textures import CLAMP, as_png, decoded
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,13 @@ class PaintedScene:
     """
 
     def __init__(self, scene: Scene, layout: Mesh, target: Target) -> None:
-        self.document = document = scene.document
+        self.document = scene.document
+        with refusing_damage(scene.document.path):  # It touches parts of the file that rendering did not.
+            self._make_room(scene, layout, target)
+            self.to_glb(b"")
+
+    def _make_room(self, scene: Scene, layout: Mesh, target: Target) -> None:
+        document = scene.document
         uv_set = next((number for number, uv in enumerate(layout.uv_sets) if uv is layout.uv), None)
         primitives = [part.primitive for part in scene.parts] if uv_set is not None else _own_primitives(scene)
         materials = _own_materials(document, primitives)

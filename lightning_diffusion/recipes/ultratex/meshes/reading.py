@@ -1,6 +1,8 @@
 """Reading a mesh file into the triangles that are rendered."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,12 +46,29 @@ class Scene:
         return list(dict.fromkeys([*document.unrendered, *others]))
 
 
+@contextmanager
+def refusing_damage(path: Path) -> Iterator[None]:
+    """Turns the block's exceptions into a refusal of the file, whose JSON may hold anything anywhere."""
+    try:
+        yield
+    except UserError:
+        raise
+    except KeyError as error:
+        raise UserError(f"Cannot read {path}: it lacks {error}.") from error
+    except IndexError as error:
+        raise UserError(f"Cannot read {path}: it refers to a part that it lacks ({first_line(error)}).") from error
+    except (TypeError, AttributeError) as error:
+        raise UserError(f"Cannot read {path}: it has a value of the wrong type ({first_line(error)}).") from error
+    except Exception as error:
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}.") from error
+
+
 def read_scene(path: Path, *, colours: bool) -> Scene:
     """Reads a mesh file of any supported format. With `colours`, it refuses one whose base colour is unavailable."""
     require_mesh_libraries()
     if (kind := path.suffix.lower()) not in MESH_SUFFIXES:
         raise UserError(f"{path} is not a mesh file. Give one of {', '.join(MESH_SUFFIXES)}.")
-    try:
+    with refusing_damage(path):
         limits.check_file(path)
         if kind in (".glb", ".gltf"):
             document = Document(path.read_bytes(), path, binary=kind == ".glb")
@@ -62,11 +81,6 @@ def read_scene(path: Path, *, colours: bool) -> Scene:
         if not all(np.isfinite(part.vertices[part.faces]).all() for part in parts):
             raise UserError(f"{path} has vertices that are not finite.")
         mesh = _joined(document, parts, Materials(document, colours))
-    except UserError:
-        raise
-    except Exception as error:  # A damaged file's JSON may hold anything anywhere.
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else getattr(error, "strerror", None)
-        raise UserError(f"Cannot read {path}: {cause or first_line(error)}.") from error
     if not mesh.longest_side or not face_normals(mesh.points, mesh.faces).any():
         raise UserError(f"{path} is empty: its faces have no area.")
     if colours and document.lost:
@@ -87,7 +101,7 @@ def _joined(document: Document, parts: list[Placed], materials: Materials) -> Me
         for number, accessor in enumerate(sets_of(part.primitive, "TEXCOORD")):
             uv[:, number] = np.nan_to_num(document.values(accessor)[used], posinf=0, neginf=0) * (1, -1) + (0, 1)
         for accessor in sets_of(part.primitive, "COLOR")[:1]:
-            tint = document.values(accessor)[used]
+            tint = np.nan_to_num(document.values(accessor)[used], posinf=1, neginf=0)
             colours[:, : tint.shape[1]] = tint
         pieces.append((part.vertices[used], normals.astype(np.float32), uv, colours))
         faces.append(corners.reshape(-1, 3) + start)
