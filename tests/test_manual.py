@@ -72,6 +72,8 @@ SMALLER = {
     "run_dir=runs/continued": "trainer.max_steps=4",
     "callbacks.fid.every=1000": "callbacks.fid.features=dinov2 callbacks.fid.dinov2_model=dinov2 "
     "callbacks.fid.dinov2_size=28 callbacks.fid.seeds=0-3",
+    "stars=[2,4,6]": "stars_tolerance=20",
+    "model.width=128": "model.width=8",
     "sample None": "dinov2_model=dinov2",
     "evaluate": "features=dinov2 dinov2_model=dinov2 dinov2_size=28",
 }

@@ -89,7 +89,7 @@ def write_mapset(
         missed = []
         for (level, _), name, version, signal in zip(jobs, names, versions, made, strict=True):
             beatmap, stars = _difficulty(template, level, version, signal, sampling)
-            if sampling.stars is not None and abs(stars - level.stars) > sampling.stars_tolerance:
+            if abs(stars - level.stars) > sampling.allowed_miss:
                 missed.append(f"{version} has {stars:.1f} stars, not {level.stars:g}")
             else:
                 files[name] = write_beatmap(beatmap).replace("\n", "\r\n").encode(errors="replace")
@@ -141,7 +141,7 @@ def _difficulty(
         objects = decode(signal, grid, lag)
         return polished(replace(empty, objects=thinned(objects, grid, gap) if gap else objects), snapped=bool(grid))
 
-    beatmap, stars, before = at_rating(build, signal, level.stars, sampling.stars_tolerance)
+    beatmap, stars, before = at_rating(build, signal, level.stars, sampling.allowed_miss)
     if beatmap.objects:
         corrected = "" if stars == before else f", corrected from {before:.2f}"
         log.info("%s: %s objects, %.2f stars%s", version, f"{len(beatmap.objects):,}", stars, corrected)

@@ -1,5 +1,6 @@
 """The options of `sample`."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -30,7 +31,7 @@ class OsuFusionSampling(FlowSampling, DDPMSampling):
         ar: The approach rate; by default 9.5, or in a spread what suits the star rating.
         od: The overall difficulty; by default 9.5, or in a spread what suits the star rating.
         hp: The HP drain; by default 4, or in a spread what suits the star rating.
-        stars: The star rating; by default as near to 6 as possible. A list makes a spread, named from Easy to Expert+.
+        stars: The star rating; by default 6, which is not enforced. A list makes a spread, named from Easy to Expert+.
         stars_tolerance: A difficulty that is further than this from `stars` is corrected, or else refused.
         rhythm_temperature: Scales the starting noise of the rhythm. Below 1, maps follow the song more, and vary less.
         bpm: A constant tempo. With neither this nor `timing`, the tempo is estimated from the audio.
@@ -69,6 +70,11 @@ class OsuFusionSampling(FlowSampling, DDPMSampling):
     @property
     def levels(self) -> list[Tier]:
         return levels_of(_USUAL_STARS if self.stars is None else self.stars, (self.cs, self.ar, self.od, self.hp))
+
+    @property
+    def allowed_miss(self) -> float:
+        """A rating that nobody asked for is not enforced."""
+        return math.inf if self.stars is None else self.stars_tolerance
 
     @property
     def context(self) -> np.ndarray:

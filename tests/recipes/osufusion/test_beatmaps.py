@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import slider
+import torch
 
 from benchmarks.beatmap_round_trip import read_maps, round_trip
 from lightning_diffusion.errors import UserError
@@ -21,6 +22,7 @@ from lightning_diffusion.recipes.osufusion.beatmaps.reading import beatmap_text,
 from lightning_diffusion.recipes.osufusion.beatmaps.tempo import PLACEHOLDER, estimate_bpm, snap, tempo_for
 from lightning_diffusion.recipes.osufusion.beatmaps.writing import write_beatmap
 from lightning_diffusion.recipes.osufusion.data.generated import generated_map
+from lightning_diffusion.recipes.osufusion.pulses import as_pulses, as_toggles
 from lightning_diffusion.recipes.osufusion.scores import onset_f1
 from tests.recipes.osufusion.parts import assert_opens_elsewhere
 
@@ -259,3 +261,13 @@ def test_a_blip_is_no_spinner_and_a_hold_into_the_next_object_ends_on_the_grid()
     objects = [HitObject("spinner", 400, 500), slide(800, 1200, (0, 0), (90, 0)), HitObject("circle", 1200, 1200)]
     found = decode(encode(objects, 200), [Tempo(0, 400)])
     assert [(item.kind, item.end) for item in found] == [("circle", 400), ("slider", 1100), ("circle", 1200)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_pulses_give_back_every_toggle(seed):
+    changes = np.zeros((6, 600))
+    changes[:, np.random.default_rng(seed).integers(6, 40, 14).cumsum()] = 1
+    signal = torch.tensor(2 * (changes.cumsum(1) % 2) - 1)
+    pulses = as_pulses(signal[None])[0]
+    assert (pulses[0] == 1).sum() == 14 and torch.equal(as_pulses(-signal[None])[0, 0], pulses[0])
+    np.testing.assert_array_equal(as_toggles(pulses.numpy()), signal)

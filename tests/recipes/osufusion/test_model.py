@@ -42,7 +42,7 @@ def test_any_width_and_length(width, frames):
 
 
 def test_the_benchmark_baseline_is_the_same_network():
-    ours, plain = random_module().model, PlainUNet(8, 1, 2, 4)
+    ours, plain = random_module(audio_skips=False).model, PlainUNet(8, 1, 2, 4)
     plain.load_state_dict(ours.state_dict())
     given = torch.randn(2, 6, 64), torch.randn(2, 96, 64), 1000 * torch.rand(2), torch.randn(2, 5), torch.arange(2) > 0
     outputs = [network(*given) for network in (ours, plain)]

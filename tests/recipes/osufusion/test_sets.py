@@ -8,12 +8,14 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+import rosu_pp_py
 import slider
 import soundfile
 
 from benchmarks.beatmap_round_trip import read_maps, round_trip, velocities_in
+from lightning_diffusion import UserError
 from lightning_diffusion.recipes.osufusion.audio import RATE, read_audio
-from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Beatmap, Tempo
+from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Beatmap, HitObject, Tempo
 from lightning_diffusion.recipes.osufusion.beatmaps.decoding import decode
 from lightning_diffusion.recipes.osufusion.beatmaps.encoding import encode
 from lightning_diffusion.recipes.osufusion.beatmaps.polishing import polished
@@ -139,7 +141,7 @@ def test_an_olz_in_a_folder_is_prepared(tmp_path):
 
 def test_one_command_makes_a_spread(mapper, songs, tmp_path):
     words = [f"checkpoint={mapper}", f"audio={songs / 'set 3' / 'song.wav'}", f"out={tmp_path}", "steps=2"]
-    command("sample", *words, "stars=[2,4,6]", "hp=3", "seeds=0")
+    command("sample", *words, "stars=[2,4,6]", "stars_tolerance=20", "hp=3", "seeds=0")
     maps = [read_beatmap(text) for text in texts(tmp_path)]
     assert [one.version for one in maps] == ["Normal", "Insane", "Expert"]
     assert [one.settings for one in maps] == [(3.1, 4.9, 3.4, 3), (3.9, 8.3, 7.1, 3), (4, 9.5, 9, 3)]
@@ -186,3 +188,27 @@ def test_a_later_run_finds_the_set_that_a_map_has_named(tmp_path):
     first, second = write(tmp_path, seed=1)
     assert len(list(tmp_path.glob("*.osz"))) == 1
     assert (first.title, first.song, first.tempos) == (second.title, second.song, second.tempos)
+
+
+def test_a_missed_rating_is_corrected_or_refused(tmp_path):
+    """The model jumps across the screen on every half beat, whatever it is asked for."""
+    times, audio = np.arange(1300, 30_000, 150), CASES / "set" / "song.ogg"
+    jumps = [
+        HitObject("circle", t, t, (60 + 400 * (n % 2), 100 + 90 * (n % 3)), n % 8 == 0) for n, t in enumerate(times)
+    ]
+
+    def sample(out, stars):
+        sampling = OsuFusionSampling(audio=audio, stars=stars)
+        write_mapset(lambda features, *_: encode(jumps, features.shape[1]), SampleRequest(out, [0]), sampling, {})
+
+    def ratings(out):
+        return [rosu_pp_py.Difficulty().calculate(rosu_pp_py.Beatmap(content=text)).stars for text in texts(out)]
+
+    sample(tmp_path / "as it is", None)
+    sample(tmp_path / "spread", [1.5, 2.4, 4])
+    assert ratings(tmp_path / "as it is")[0] > 7 and ratings(tmp_path / "spread") == pytest.approx([1.5, 2.4, 4], abs=1)
+    easy = read_beatmap(texts(tmp_path / "spread")[0])
+    assert all((item.start - easy.tempos[0].time) % 300 in (0, 1, 299) for item in easy.objects)
+    with pytest.raises(UserError, match=r"Expert\+ has .* stars, not 18"):
+        sample(tmp_path / "too hard", [4, 18])
+    assert ratings(tmp_path / "too hard") == pytest.approx([4], abs=1)
