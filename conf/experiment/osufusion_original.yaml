@@ -28,7 +28,7 @@ data:
 sample:
   solver: null  # ddim, or for a flow midpoint
   mu: 0.0
-  rhythm_temperature: 1.0
+  guidance: 2.0
 
 trainer:
   gradient_clip_val: null

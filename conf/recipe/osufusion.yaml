@@ -17,11 +17,11 @@ data:
   batch_size: 8
   frames: 256
 
-# With a long last Euler step and less noise, a small model's objects are those that it finds likeliest.
+# A long last Euler step blurs what a small model doubts, and the decoder drops that.
 sample:
   solver: euler
   mu: 2.3
-  rhythm_temperature: 0.5
+  guidance: 1.0
 
 optimizer:
   lr: 3.0e-3

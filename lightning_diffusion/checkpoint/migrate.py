@@ -65,9 +65,8 @@ def upgrade_config(config: dict[str, Any], schema: int, path: object) -> None:
         config["model"].setdefault("training_adapter", "none")  # And a distilled base was trained as any other.
     if "context_dropout" in config["model"] and "pulses" not in config["model"]:
         config["model"].update(audio_skips=False, pulses=False)
-        for section, values in (("data", {"augment": False}), ("sample", {"rhythm_temperature": 1.0})):
-            if config.get(section):
-                config[section] = {**values, **config[section]}
+        if "frames" in config.get("data", {}):
+            config["data"]["augment"] = False
     if schema == SCHEMA:
         return
     model, data, sample = config["model"], config.get("data", {}), config.get("sample") or {}

@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 import torch
@@ -27,14 +27,13 @@ from lightning_diffusion.models.pretrained import weights_digest
 from lightning_diffusion.models.weight_source import weight_source
 from lightning_diffusion.recipes.osufusion import judging
 from lightning_diffusion.recipes.osufusion.audio import BINS, read_audio, require_osu_libraries, spectrogram
-from lightning_diffusion.recipes.osufusion.beatmaps.encoding import RHYTHM
 from lightning_diffusion.recipes.osufusion.data.dataset import find_entries
 from lightning_diffusion.recipes.osufusion.datamodule import OsuFusionData
 from lightning_diffusion.recipes.osufusion.mapset import write_mapset
 from lightning_diffusion.recipes.osufusion.network import LEVELS, UNet1D
 from lightning_diffusion.recipes.osufusion.objectives import objective_named
 from lightning_diffusion.recipes.osufusion.plots import plot
-from lightning_diffusion.recipes.osufusion.pulses import as_pulses, as_toggles
+from lightning_diffusion.recipes.osufusion.pulses import as_pulses, as_toggles, with_likeliest_hits
 from lightning_diffusion.recipes.osufusion.sampling import OsuFusionSampling
 from lightning_diffusion.recipes.osufusion.windows import blended
 from lightning_diffusion.sampling.files import SampleRequest, sample_notes
@@ -179,8 +178,11 @@ class OsuFusionModule(DiffusionModule):
             raise UserError("spacing applies only with model.objective=diffusion.")
         if not is_flow and (sampling.mu or sampling.solver in ("midpoint", "heun")):
             raise UserError("mu, solver=midpoint and solver=heun apply only with model.objective=flow.")
+        if sampling.rhythm == "likeliest" and not (is_flow and self.hparams.pulses):
+            raise UserError("rhythm=likeliest needs model.objective=flow and model.pulses=true.")
+        rhythm = sampling.rhythm or ("likeliest" if is_flow and self.hparams.pulses else "sampled")
         steps, solver = (16, "midpoint") if is_flow else (35, "ddim")
-        sampling = replace(sampling, steps=sampling.steps or steps, solver=sampling.solver or solver)
+        sampling = replace(sampling, steps=sampling.steps or steps, solver=sampling.solver or solver, rhythm=rhythm)
         self.objective.check(self._for_the_objective(sampling))
         return sampling
 
@@ -214,8 +216,11 @@ class OsuFusionModule(DiffusionModule):
             return blended(on_windows, x[0], audio, sampling.window, at_once)[None]
 
         noise = ExampleRandom.for_seeds([seed], self.device).normal("noise", features.shape[1], 6).mT
-        noise[:, RHYTHM] *= sampling.rhythm_temperature
-        signal = self.objective.sample(network, noise, self._for_the_objective(sampling))[0].cpu().numpy()
+        options = self._for_the_objective(sampling)
+        if sampling.rhythm == "sampled":
+            signal = self.objective.sample(network, noise, options)[0].cpu().numpy()
+        else:
+            signal = with_likeliest_hits(cast(Flow, self.objective), network, noise, options)[0].cpu().numpy()
         return as_toggles(signal) if self.hparams.pulses else signal
 
     def sample_batch_size(self, sampling: OsuFusionSampling) -> int:

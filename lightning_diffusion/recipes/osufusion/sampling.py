@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
@@ -33,7 +33,7 @@ class OsuFusionSampling(FlowSampling, DDPMSampling):
         hp: The HP drain; by default 4, or in a spread what suits the star rating.
         stars: The star rating; by default 6, which is not enforced. A list makes a spread, named from Easy to Expert+.
         stars_tolerance: A difficulty that is further than this from `stars` is corrected, or else refused.
-        rhythm_temperature: Scales the starting noise of the rhythm. Below 1, maps follow the song more, and vary less.
+        rhythm: The hits: `likeliest`, which is the default for a flow with pulses, or `sampled`, which vary by seed.
         bpm: A constant tempo. With neither this nor `timing`, the tempo is estimated from the audio.
         timing: An `.osu`, `.osz` or set folder of the same song, whose timing points, metadata and background to use.
         snap: Snaps objects to divisions of the beat.
@@ -54,7 +54,7 @@ class OsuFusionSampling(FlowSampling, DDPMSampling):
     hp: Setting | None = None
     stars: Stars | Annotated[list[Stars], Field(min_length=1)] | None = None
     stars_tolerance: Annotated[float, Field(gt=0)] = 1.0
-    rhythm_temperature: Annotated[float, Field(ge=0, le=1)] = 1.0
+    rhythm: Literal["likeliest", "sampled"] | None = None
     bpm: Annotated[float, Field(ge=10, le=1000)] | None = None
     timing: Path | None = None
     snap: bool = True

@@ -11,6 +11,7 @@ import slider
 import torch
 
 from benchmarks.beatmap_round_trip import read_maps, round_trip
+from lightning_diffusion.diffusion.flow import FlowSampling
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.recipes.osufusion.audio import FRAME_MS
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Beatmap, HitObject, Tempo
@@ -22,7 +23,8 @@ from lightning_diffusion.recipes.osufusion.beatmaps.reading import beatmap_text,
 from lightning_diffusion.recipes.osufusion.beatmaps.tempo import PLACEHOLDER, estimate_bpm, snap, tempo_for
 from lightning_diffusion.recipes.osufusion.beatmaps.writing import write_beatmap
 from lightning_diffusion.recipes.osufusion.data.generated import generated_map
-from lightning_diffusion.recipes.osufusion.pulses import as_pulses, as_toggles
+from lightning_diffusion.recipes.osufusion.objectives import objective_named
+from lightning_diffusion.recipes.osufusion.pulses import as_pulses, as_toggles, with_likeliest_hits
 from lightning_diffusion.recipes.osufusion.scores import onset_f1
 from tests.recipes.osufusion.parts import assert_opens_elsewhere
 
@@ -271,3 +273,18 @@ def test_pulses_give_back_every_toggle(seed):
     pulses = as_pulses(signal[None])[0]
     assert (pulses[0] == 1).sum() == 14 and torch.equal(as_pulses(-signal[None])[0, 0], pulses[0])
     np.testing.assert_array_equal(as_toggles(pulses.numpy()), signal)
+
+
+def test_the_likeliest_hits_are_as_many_as_expected_and_the_rest_is_inpainted_around_them():
+    places, chances = [20, 50, 80, 110], torch.tensor([0.9, 0.3, 0.6, 0.2])
+    bumps = chances @ (-0.5 * ((torch.arange(130) - torch.tensor(places)[:, None]) / 2) ** 2).exp()
+    noise = torch.randn(1, 6, 130, generator=torch.Generator().manual_seed(0))
+
+    def network(x, time, guide):  # It expects those pulses, and copies the hits that it is shown into the next channel.
+        data, clean = time / 1000, torch.zeros_like(x)
+        clean[:, 0], clean[:, 1] = 2 * bumps - 1, (x[:, 0] - (1 - data) * noise[:, 0]) / data.clamp(min=1e-6)
+        return (clean - x) / (1 - data)
+
+    signal = with_likeliest_hits(objective_named("flow"), network, noise, FlowSampling(steps=4))[0]
+    assert (signal[0] == 1).nonzero().flatten().tolist() == [20, 80]
+    torch.testing.assert_close(signal[1], signal[0], atol=1e-4, rtol=0)

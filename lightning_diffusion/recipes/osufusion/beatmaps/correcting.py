@@ -12,9 +12,9 @@ from lightning_diffusion.recipes.osufusion.beatmaps.encoding import CURSOR
 from lightning_diffusion.recipes.osufusion.beatmaps.rating import rate
 from lightning_diffusion.recipes.osufusion.beatmaps.writing import write_beatmap
 
-# Ever stronger corrections: the factor on all distances, and the least milliseconds between two objects.
-_EASIER = ((0.85, 0), (0.7, 0), (0.7, 120), (0.55, 150), (0.55, 240), (0.45, 300), (0.4, 450), (0.3, 700), (0.2, 1200))
-_HARDER = ((1.25, 0), (1.6, 0), (2.2, 0), (3, 0))
+_GAPS_MS = (0, 120, 200, 300, 450, 700, 1200)  # the least time between two objects
+_SMALLEST, _LARGEST = 0.3, 3.0  # factors on all distances
+_HALVINGS = 5
 
 
 def at_rating(
@@ -22,23 +22,26 @@ def at_rating(
 ) -> tuple[Beatmap, float, float]:
     """Returns the map, its star rating, and that before any correction. `build` takes a signal and a least gap."""
 
-    def rated(scale: float, gap: float) -> tuple[Beatmap, float]:
-        scaled = signal.copy()
-        if scale != 1:
-            scaled[CURSOR] = np.tanh(scale * signal[CURSOR]) if scale > 1 else scale * signal[CURSOR]
-        beatmap = build(scaled, gap)
-        return beatmap, rate(write_beatmap(beatmap))[1]
+    tried: list[tuple[Beatmap, float]] = []
 
-    best, before = rated(1, 0)
-    stars = before
+    def stars_with(scale: float, gap: float) -> float:
+        scaled = signal.copy()
+        # Stretched, the cursor must still stay on the screen.
+        scaled[CURSOR] = np.tanh(scale * signal[CURSOR]) if scale > 1 else scale * signal[CURSOR]
+        beatmap = build(scaled, gap)
+        tried.append((beatmap, rate(write_beatmap(beatmap))[1]))
+        return tried[-1][1]
+
+    before = stars_with(1, 0)
     if abs(before - wanted) > tolerance:
-        for correction in _EASIER if before > wanted else _HARDER:
-            beatmap, found = rated(*correction)
-            if abs(found - wanted) < abs(stars - wanted):
-                best, stars = beatmap, found
-            if (found > wanted) != (before > wanted):
-                break
-    return best, stars, before
+        low, high, gap = 1.0, _LARGEST, 0
+        if before > wanted:
+            gap = next((gap for gap in _GAPS_MS if stars_with(_SMALLEST, gap) <= wanted), _GAPS_MS[-1])
+            low, high = _SMALLEST, _LARGEST if gap else 1.0
+        for _ in range(_HALVINGS):
+            middle = (low + high) / 2
+            low, high = (low, middle) if stars_with(middle, gap) > wanted else (middle, high)
+    return *min(tried, key=lambda one: abs(one[1] - wanted)), before
 
 
 def thinned(objects: Sequence[HitObject], tempos: Sequence[Tempo], gap: float) -> list[HitObject]:

@@ -10,7 +10,7 @@ from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import CENTRE, FIELD
 
 CHANNELS = ("hit", "sustain", "slider", "combo", "cursor x", "cursor y")
 HIT, SUSTAIN, SLIDER, COMBO = range(4)
-RHYTHM, CURSOR = slice(0, 4), slice(4, 6)
+CURSOR = slice(4, 6)
 
 
 def encode(objects: Sequence[HitObject], frames: int) -> np.ndarray:
