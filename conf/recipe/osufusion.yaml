@@ -16,6 +16,7 @@ data:
   _target_: lightning_diffusion.OsuFusionData
   batch_size: 8
   frames: 256
+  augment: true
 
 # A long last Euler step blurs what a small model doubts, and the decoder drops that.
 sample:
