@@ -97,9 +97,9 @@ def gltf(corners, placements):
     ],
     ids=["obj", "declared", "placed", "bytes"],
 )
-def test_mesh_size(painter, photos, name, write, cause, tmp_path):
+def test_mesh_size(painter, object_photo, name, write, cause, tmp_path):
     write(tmp_path / name)
-    words = [f"checkpoint={painter}", f"reference={photos / 'ant' / '0.png'}", f"out={tmp_path / 'out'}"]
+    words = [f"checkpoint={painter}", f"reference={object_photo}", f"out={tmp_path / 'out'}"]
     assert cause in capped(command, "sample", *words, f"mesh={tmp_path / name}")
 
 

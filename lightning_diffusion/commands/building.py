@@ -9,6 +9,7 @@ from lightning_diffusion.config.build import build, checked, settings_of
 from lightning_diffusion.config.origin import Origin
 from lightning_diffusion.config.schema import TrainConfig
 from lightning_diffusion.data.captioned.kohya_toml import is_toml
+from lightning_diffusion.errors import UserError
 from lightning_diffusion.models.frozen_base import postponing_bases
 from lightning_diffusion.training.acceleration import accelerate
 from lightning_diffusion.training.datamodule import DiffusionData
@@ -52,7 +53,13 @@ def build_module(config: TrainConfig, origin: Origin, data: DiffusionData, compi
     config = config.with_section("model", module.hparams)
     module.run = Run(config, make_optimizer=optimizer_factory(config.optimizer), data=data, origin=origin)
     checked(module.sampling_type, config.sample, "sample.")
-    module.sampling()
+    try:
+        module.sampling()
+    except UserError as error:
+        # The message spells its first key as the verb `sample` does, without the section.
+        if str(error).partition("=")[0].partition(" ")[0] in config.sample:
+            raise UserError(f"sample.{error}") from error
+        raise
     return accelerate(module, compile=compile, activation_checkpointing=config.activation_checkpointing)
 
 

@@ -29,6 +29,9 @@ def protocol_of(scorer: Scorer, count: int) -> dict[str, Any]:
             departures.append(f"features at {extractor.size} px, not 224")
     if scorer.reference_kind == RECONSTRUCTIONS:
         departures.append("a reference of the autoencoder's reconstructions, not of real images")
-    if (used := scorer.reference.count) and used < (scorer.reference_total or min(_SAMPLES, used + 1)):
-        departures.append(f"a reference of {used:,} images, not a whole training set")
+    used, total = scorer.reference.count, scorer.reference_total
+    if used and used < total:
+        departures.append(f"a reference of {used:,} of the set's {total:,} images")
+    elif used and not total and used < _SAMPLES:  # A file of statistics does not say how large its set was.
+        departures.append(f"a reference of only {used:,} images")
     return {"name": name, "followed": not departures, "departures": departures}

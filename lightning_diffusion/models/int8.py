@@ -4,19 +4,12 @@ A few channels of a trained network's activations are far larger than the rest, 
 255 levels. An orthogonal rotation R spreads them over their neighbours, and changes no product: (x·R)·(W·R)ᵀ = x·Wᵀ.
 """
 
-import logging
 import math
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-from lightning_diffusion.errors import first_line
-from lightning_diffusion.files.cache_location import move_out_of_home
-
-log = logging.getLogger(__name__)
 
 # Below this width, rounding the inputs and scaling the outputs take longer than the integer product saves.
 LEAST_WIDTH = 512
@@ -42,27 +35,6 @@ def is_fast_in_int8(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_vnni_supported()
 
 
-@torch.compiler.assume_constant_result
-def has_kernels(device: torch.device) -> bool:
-    """Returns whether the kernels of `int8_kernels` run on the device."""
-    return device.type == "cuda" and not torch.version.hip and _try_kernels(device)
-
-
-@cache
-def _try_kernels(device: torch.device) -> bool:
-    """Runs a small product, since only a trial covers Triton, the C compiler, its headers and the GPU's age."""
-    move_out_of_home("TRITON_HOME", "triton")
-    try:
-        from lightning_diffusion.models import int8_kernels
-
-        values, scales = int8_kernels.quantize_rows(torch.ones(16, 512, device=device), None)
-        int8_kernels.scaled_product(values, scales, values.t(), None, torch.float16)
-    except Exception as error:  # Each of those fails in its own way.
-        log.info("int8 products need Triton, which fails here: %s", first_line(error))
-        return False
-    return True
-
-
 def hadamard(features: int, largest: int = 256) -> Tensor:
     """Returns the rotation for groups of features: the largest power of 4, up to `largest`, that divides their count.
 
@@ -85,10 +57,6 @@ def quantize_rows(x: Tensor, column_scales: Tensor | None = None) -> tuple[Tenso
 
     A row that is not finite has a scale that is not finite, so an overflow stays visible.
     """
-    if has_kernels(x.device) and not torch.compiler.is_compiling():  # The compiler fuses it with what came before.
-        from lightning_diffusion.models import int8_kernels
-
-        return int8_kernels.quantize_rows(x, column_scales)
     values, scales = [], []
     for rows in _pieces(x, 0, x.shape[1], multiple=16):
         exact = rows.to(torch.float32, copy=True) if column_scales is None else rows * column_scales
@@ -121,10 +89,6 @@ def input_gradient(gradient: Tensor, weight: Tensor, weight_scales: Tensor) -> T
 def _scaled_product(
     left: Tensor, row_scales: Tensor, right: Tensor, column_scales: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    if has_kernels(left.device):
-        from lightning_diffusion.models import int8_kernels
-
-        return int8_kernels.scaled_product(left, row_scales, right, column_scales, dtype)
     result, start = left.new_empty(left.shape[0], right.shape[1], dtype=dtype), 0
     for columns in _pieces(right, 1, left.shape[0], multiple=1024):
         place = slice(start, start + columns.shape[1])

@@ -56,5 +56,4 @@ def test_optuna_minimises_the_monitored_metric_past_a_failed_trial(tmp_path):
         assert "1 of 3 jobs" in finish(child, 1)
     best = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
     assert best["best_params"] == {"optimizer.lr": 0.01}
-    (winner,) = tmp_path.glob("*-optimizer.lr=0.01")
-    assert best["best_value"] == series(winner, "val/loss")[6]
+    assert best["best_value"] == series(tmp_path / "optimizer.lr=0.01", "val/loss")[6]

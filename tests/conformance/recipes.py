@@ -137,7 +137,7 @@ RECIPES = {
             "decoder": "stage=decoder model.backbone=krea2 model.autoencoder={video_autoencoder} optimizer.lr=1e-3",
         },
         replacing={"decoder": "data.root={assets} data.val_size=3 data.resolution=16"},
-        sample="mesh={meshes}/ring004.glb reference={photos}/ant/0.png",
+        sample="mesh={meshes}/ring004.glb reference={object_photo}",
         evaluate="",
         score="psnr",
         sizes=("data.resolution", "model.rank"),

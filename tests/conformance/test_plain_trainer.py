@@ -131,7 +131,7 @@ def test_tuples_from_a_dataset_and_what_cannot_be_used(monkeypatch):
 
     pairs = [(torch.full((1, 8, 8), 9, dtype=torch.uint8), 3)] * 2
     assert loss(pairs) == loss(pairs) != loss(pairs, 1)
-    for batches, cause in (([(torch.ones(1, 8, 8), 3)], "must be uint8"), ([torch.ones(1, 8, 8)], "dictionary")):
+    for batches, cause in (([(torch.full((1, 8, 8), 9.0), 3)], "from −1 to 1"), ([torch.ones(1, 8, 8)], "dictionary")):
         with pytest.raises(UserError, match=cause):
             loss(batches)
     with pytest.raises(UserError, match="overfit_batches"):

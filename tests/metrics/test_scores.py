@@ -164,6 +164,7 @@ def test_reference_statistics_are_cached_until_the_data_changes(pictures, tiny_d
     assert evaluate(tmp_path, *words) == first
     from_file = evaluate(tmp_path, *words, f"reference={tmp_path / 'saved.npz'}")
     assert from_file["reference_kind"] == "statistics"
+    assert from_file["protocol"]["departures"].pop() == "a reference of only 12 images"
     assert {**from_file, **{key: first[key] for key in ("reference", "reference_kind", "reference_hash")}} == first
     assert entry.stat().st_ino == written
     assert "other features" in refusal(

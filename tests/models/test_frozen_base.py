@@ -173,7 +173,7 @@ def test_any_order_of_requests_gives_the_right_bytes_and_a_known_one_arrives_ear
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["flow_finetune", "ultratex"])
 def test_the_text_encoder_is_gone_before_the_transformer_is_read(
-    recipe, captioned, assets, meshes, tmp_path, monkeypatch, request
+    recipe, captioned, assets, meshes, object_photo, tmp_path, monkeypatch, request
 ):
     gc.disable()  # Otherwise a collection might free it by luck.
     request.addfinalizer(gc.enable)
@@ -200,7 +200,7 @@ def test_the_text_encoder_is_gone_before_the_transformer_is_read(
         "sample.steps=1",
         "callbacks.previews.count=1",
     ]
-    given = [f"mesh={meshes}/ring004.glb", f"reference={captioned}/00.png", "texture_size=16"] * (recipe == "ultratex")
+    given = [f"mesh={meshes}/ring004.glb", f"reference={object_photo}", "texture_size=16"] * (recipe == "ultratex")
     for verb in (
         ["train", f"recipe={recipe}", f"run_dir={tmp_path / 'run'}", *words],
         ["sample", f"checkpoint={tmp_path / 'run'}", f"out={tmp_path / 'out'}", "prompt=a new one", "seeds=0", *given],

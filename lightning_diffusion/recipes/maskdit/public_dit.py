@@ -49,6 +49,8 @@ class _Found(NamedTuple):
 
 def read(cls: type[DiffusionModule], source: Path, given: Mapping[str, Any]) -> ImportedModel | None:
     """Returns the model in `source`, or None if that is a file of some other kind."""
+    if not source.exists() and len(source.parts) != 2:  # It is no hub id either.
+        return None
     is_file = source.is_file() or source.suffix in (".pt", ".pth", ".ckpt", ".safetensors")
     found = _in_file(source, given) if is_file else _in_pipeline(lasting_name(source.as_posix()))
     if found is None:

@@ -133,9 +133,8 @@ def test_flow_is_conditioned_on_and_integrated_over_u():
 def test_mu_moves_the_flow_s_points_towards_the_noise(solver, wanted):
     module, times = random_module(), []
     module.model.register_forward_pre_hook(lambda _, inputs: times.append(inputs[2][0].item()))
-    module.generate(
-        np.zeros((96, 8), "f4"), np.zeros(5, "f4"), 0, module.sampling(steps=3, mu=np.log(3), solver=solver)
-    )
+    sampling = module.sampling(steps=3, mu=np.log(3), solver=solver, rhythm="sampled")
+    module.generate(np.zeros((96, 8), "f4"), np.zeros(5, "f4"), 0, sampling)
     assert times == pytest.approx(wanted)
 
 

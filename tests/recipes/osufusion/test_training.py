@@ -40,7 +40,7 @@ def evaluate(run, tmp_path, *words):
 
 def test_the_loss_is_a_mean_over_all_frames_of_the_step(maps, tmp_path):
     run = train(tmp_path, maps, "data.mode=random_length", "trainer.max_steps=1")
-    data = OsuFusionData(maps, mode="random_length", frames=256)
+    data = OsuFusionData(maps, mode="random_length", frames=256, augment=True)
     batch = data.splits[0].batch(next(iter(Stream(data.order(4, 0), 0, 4))))
     losses = OsuFusionModule(8).loss(batch)["loss"]  # A new network predicts zeros, whatever its weights.
     lengths = torch.tensor([batch[f"{place}/signal"].shape[2] for place in range(4)])

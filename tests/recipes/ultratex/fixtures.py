@@ -1,6 +1,8 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from lightning_diffusion.recipes.ultratex.meshes.shapes import generated_shape
 from tests.conftest import unavailable
@@ -16,6 +18,15 @@ def meshes(tmp_path_factory):
         (folder / f"{name}.glb").write_bytes(to_glb(mesh))
     (folder / "ball001.txt").write_text("red wood\n")
     return folder
+
+
+@pytest.fixture(scope="session")
+def object_photo(tmp_path_factory):
+    """A speckled square on white."""
+    pixels = np.full((24, 24, 3), 255, np.uint8)
+    pixels[4:20, 4:20] = np.random.default_rng(0).integers(200, size=(16, 16, 3))
+    Image.fromarray(pixels).save(path := tmp_path_factory.mktemp("object") / "photo.png")
+    return path
 
 
 @pytest.fixture(scope="session")

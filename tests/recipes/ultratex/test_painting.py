@@ -27,8 +27,8 @@ def painted(path, out, target="albedo", unwrap=None):
     return out
 
 
-def sample(run, mesh, out, photos, *words):
-    words = f"mesh={mesh}", f"reference={photos / 'ant' / '0.png'}", "seeds=0", "texture_size=64", *words
+def sample(run, mesh, out, object_photo, *words):
+    words = f"mesh={mesh}", f"reference={object_photo}", "seeds=0", "texture_size=64", *words
     command("sample", f"checkpoint={run}", f"out={out}", *words)
     return read_scene(out / "000000.glb", colours=True)
 
@@ -40,9 +40,9 @@ def by_corner(scene, part):
 
 
 @pytest.mark.parametrize("unwrap", ["null", "true"])
-def test_nodes_and_the_normal_map_stay_and_the_texture_is_also_a_png(painter, photos, tmp_path, unwrap):
+def test_nodes_and_the_normal_map_stay_and_the_texture_is_also_a_png(painter, object_photo, tmp_path, unwrap):
     before = read_scene(CASES / "glb-loses-parts" / "a.gltf", colours=True)
-    after = sample(painter, before.document.path, tmp_path, photos, f"unwrap={unwrap}")
+    after = sample(painter, before.document.path, tmp_path, object_photo, f"unwrap={unwrap}")
     document, (material,) = after.document, after.document.json["materials"]
     assert document.json["nodes"] == before.document.json["nodes"]
     assert material["normalTexture"] == {"index": 1} and document.image(1) == before.document.image(1)
@@ -53,15 +53,15 @@ def test_nodes_and_the_normal_map_stay_and_the_texture_is_also_a_png(painter, ph
     assert errors_in(tmp_path / "000000.glb") == []
 
 
-def test_holes_and_usable_uvs_stay(painter, photos, tmp_path):
-    after = sample(painter, CASES / "gltf-alpha-mask" / "a.gltf", tmp_path, photos)
+def test_holes_and_usable_uvs_stay(painter, object_photo, tmp_path):
+    after = sample(painter, CASES / "gltf-alpha-mask" / "a.gltf", tmp_path, object_photo)
     assert [colour is None for colour in stripes(after.mesh, 4)] == [False, False, True, True]
     assert len(after.mesh.uv_sets) == 1
 
 
-def test_roughness_and_metalness_go_to_their_own_slot(assets, photos, tmp_path):
+def test_roughness_and_metalness_go_to_their_own_slot(assets, object_photo, tmp_path):
     run = train(tmp_path / "run", assets, "data.target=roughness_metallic")
-    after = sample(run, CASES / "gltf-spec-gloss" / "textured.gltf", tmp_path, photos)
+    after = sample(run, CASES / "gltf-spec-gloss" / "textured.gltf", tmp_path, object_photo)
     (material,) = after.mesh.materials
     np.testing.assert_array_equal(material.finish.pixels, Image.open(tmp_path / "000000_texture.png"))
     assert (material.roughness, material.metalness) == (1, 1)
