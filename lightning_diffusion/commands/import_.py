@@ -55,7 +55,8 @@ def _import(request: ImportConfig) -> None:
     settings = request.model.given
     settings.update({key: lasting_name(str(settings[key])) for key in settings.keys() & key_kinds().paths})
     original = cls.import_original(request.source, settings)
-    original.module.run.config = TrainConfig(recipe=request.recipe_name, read_from_file=list(original.read_keys))
+    config = TrainConfig(recipe=request.recipe_name, read_from_file=list(original.read_keys))
+    original.module.run.config = config.with_section("data", original.data)
     write_torch_file(path, _checkpoint(original))
     parts = [
         "weights",

@@ -13,6 +13,7 @@ from lightning_diffusion.config.build import find_class
 from lightning_diffusion.config.search_path import choices
 from lightning_diffusion.config.sections import Section
 from lightning_diffusion.config.verbs import VERBS, ModelChoice
+from lightning_diffusion.diffusion.samplers import SamplerOptions
 from lightning_diffusion.errors import UserError, suggestion
 from lightning_diffusion.models.frozen_base import postponing_bases
 from lightning_diffusion.sampling.files import sample_notes
@@ -35,7 +36,8 @@ def load_chosen(checkpoint: Path, choice: ModelChoice) -> DiffusionModule:
         try:
             module = load_model(checkpoint, choice.weights, ema_length=choice.ema_length, trust=choice.trust, **given)
         except UserError:
-            if (stored := _published(checkpoint, given)) is None:
+            is_ours = any(checkpoint.glob("*.ckpt")) or any(checkpoint.glob("checkpoints/*.ckpt"))
+            if is_ours or (stored := _published(checkpoint, given)) is None:
                 raise
             module = module_of(stored, chosen_weights(stored, choice.weights, choice.ema_length), given)
     module.run.choices.update(Section({"weights": choice.weights, "ema_length": choice.ema_length}).given)
@@ -63,7 +65,13 @@ def sampling_options(module: DiffusionModule, options: Mapping[str, Any], verb: 
         if key in listed:
             raise UserError(f"{key} does not apply to this model. Its sampling keys are: {', '.join(known)}.")
         raise UserError(f"Unknown key {key}. {suggestion(key, {*known, *listed})}")
-    return module.sampling(**options)
+    sampling = module.sampling(**options)
+    # A sweep over `guidance` may include 1.
+    if isinstance(sampling, SamplerOptions) and not sampling.is_guided and "guidance" not in options:
+        for key in ("guidance_rescale", "guidance_interval"):
+            if key in options and getattr(sampling, key) != getattr(SamplerOptions, key):
+                raise UserError(f"{key} needs guidance, which is off for this model. Give guidance= too.")
+    return sampling
 
 
 def announce_sampling(module: DiffusionModule, sampling: Any) -> None:

@@ -22,6 +22,7 @@ class ImportedModel:
     step: int
     moments: dict[str, dict[str, Tensor]]
     read_keys: Sequence[str] = ()  # the settings that the file decided, and that later commands need not repeat
+    data: dict[str, Any] = field(default_factory=dict)  # what the file says of the data that it was trained on
 
 
 @dataclass

@@ -199,3 +199,10 @@ def test_the_way_to_turn_a_callback_on_again_is_given_and_works():
 def test_an_export_cannot_take_the_working_directory_s_place(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "Name a file or folder inside it" in refusal(command, "export", f"checkpoint={trained}", "out=.")
+
+
+def test_a_guidance_interval_without_guidance_is_refused(trained, tmp_path):
+    words = ["sample", f"checkpoint={trained}", f"out={tmp_path}", "seeds=0", "steps=2", "guidance_interval=[0.2,0.8]"]
+    assert "Give guidance= too" in refusal(command, *words)
+    command(*words, "guidance=1")
+    assert (tmp_path / "000000.png").exists()

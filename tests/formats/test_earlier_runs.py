@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_diffusion import load_model
+from lightning_diffusion import OsuFusionModule, load_model
 from tests import awkward
 from tests.recipes.flow_finetune.parts import folder_of
 from tests.running import checkpoint, command, refusal, series
@@ -100,3 +100,11 @@ def test_a_packed_prepared_set_gives_the_run_it_gave(tmp_path):
     wanted = recorded("v2", "captioned")
     command("train", *wanted["overrides"], f"data.root={FORMATS / 'v2' / 'captioned'}", "run_dir=run")
     assert list(series(tmp_path / "run").values()) == pytest.approx(wanted["losses"], rel=1e-3)
+
+
+def test_an_earlier_osufusion_model_keeps_its_network_and_guidance():
+    path, base = FORMATS / "v1" / "runs" / "osufusion.ckpt", str(FORMATS / "v1" / "osufusion.safetensors")
+    for load in (load_model, OsuFusionModule.load_from_checkpoint):
+        module = load(path, pretrained=base)
+        assert (module.hparams.pulses, module.hparams.audio_skips) == (False, False)
+    assert load_model(path, pretrained=base).run.config.sample["guidance"] == 2

@@ -33,11 +33,16 @@ Pair = tuple[Tensor, Tensor]  # A and B
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.default\.weight|transformer\.(.+)\.lora_([AB])\.weight")
 # These settings cannot be inferred from the weights. Our exports record them, so that an import gives the same model.
 _NOTED = ("resolution", "attention", "keep_ratio", "ref_timestep_zero", "mu", "published_sampling")
-_NOTES = "lightning_diffusion_settings"
+_NOTES, _TARGET = "lightning_diffusion_settings", "lightning_diffusion_target"
 
 
-def file_notes(settings: Mapping[str, Any]) -> dict[str, str]:
-    return {"backbone": settings["backbone"], _NOTES: json.dumps({key: settings[key] for key in _NOTED})}
+def file_notes(settings: Mapping[str, Any], target: str) -> dict[str, str]:
+    noted = {key: settings[key] for key in _NOTED}
+    return {"backbone": settings["backbone"], _NOTES: json.dumps(noted), _TARGET: target}
+
+
+def has_our_notes(path: Path) -> bool:
+    return _NOTES in load_tensors(path)[1]
 
 
 def original_pairs(backbone: Backbone, block_indices: list[int] | None) -> dict[str, Pair]:
@@ -57,7 +62,7 @@ def original_pairs(backbone: Backbone, block_indices: list[int] | None) -> dict[
     }
 
 
-def write_original(backbone: Backbone, settings: Mapping[str, Any], out: Path) -> None:
+def write_original(backbone: Backbone, settings: Mapping[str, Any], notes: Mapping[str, str], out: Path) -> None:
     pairs = original_pairs(backbone, settings["block_indices"])
     rank = len(next(iter(pairs.values()))[0])
     tensors = {
@@ -66,7 +71,7 @@ def write_original(backbone: Backbone, settings: Mapping[str, Any], out: Path) -
         for letter, tensor in zip("AB", pair, strict=True)
     }
     is_file = out.suffix == ".safetensors"
-    save_tensors(out if is_file else out / ORIGINAL_NAME, tensors, {**file_notes(settings), "lora_rank": str(rank)})
+    save_tensors(out if is_file else out / ORIGINAL_NAME, tensors, {**notes, "lora_rank": str(rank)})
     if not is_file:
         arguments = {"backbone": settings["backbone"], "lora_rank": rank, "lora_alpha": rank}
         write_text(out / ARGUMENTS_NAME, json.dumps({**arguments, "block_indices": settings["block_indices"]}) + "\n")
@@ -111,7 +116,8 @@ def import_lora(cls: Any, source: Path, given: Mapping[str, Any]) -> ImportedMod
     check_weights(module, {**stored_state(module), **weights}, path)
     module.load_state_dict(weights, strict=False, assign=True)
     step = re.fullmatch(r"checkpoint-(\d+)", path.absolute().parent.name)
-    return ImportedModel(module, None, int(step[1]) if step else 0, {})
+    data = {"target": "roughness_metallic"} if metadata.get(_TARGET) == "roughness_metallic" else {}
+    return ImportedModel(module, None, int(step[1]) if step else 0, {}, data=data)
 
 
 def _layout(backbone: Backbone, indices: list[int] | None, is_original: bool) -> dict[str, list[str]]:

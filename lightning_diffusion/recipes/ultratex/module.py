@@ -64,7 +64,7 @@ class UltraTexModule(Stage):
         pretrained: A Hub id, a diffusers folder, or `miniature`.
         autoencoder: A Hub id or folder that replaces the pipeline's VAE.
         decoder: A run or export of the decoder stage, or upstream's decoder file.
-        text_cache: Upstream's file of text embeddings, which then replaces the pipeline's text encoder.
+        text_cache: Upstream's file of text embeddings, in the place of the pipeline's text encoder.
         adapter: `lora`; `none` trains every weight.
         rank: The LoRA's rank.
         alpha: The LoRA's alpha; by default its rank.
@@ -230,13 +230,13 @@ class UltraTexModule(Stage):
         for sampling in samplings:
             if sampling.prompt is not None or sampling.mesh:  # Otherwise each asset has its own.
                 negative = [sampling.negative_prompt] if sampling.guidance != 1 else []
-                self.prompts.places([sampling.prompt or "", *negative], device)
+                self.prompts.places([sampling.prompt or "", *negative], device, for_sampling=True)
 
     def check_sampling(self) -> None:
         if self.decoder:
             self.decoder.on(self.device)
         if (sampling := self.sampling()).guidance != 1:
-            self.prompts.places([sampling.negative_prompt], self.device)
+            self.prompts.places([sampling.negative_prompt], self.device, for_sampling=True)
 
     def views_of(self, asset: Asset, framing: ViewSettings, seed: int, sampling: UltraTexSampling) -> Tensor:
         degrade = sampling.degrades(framing.degrade)
@@ -294,13 +294,14 @@ class UltraTexModule(Stage):
     def exporters(self) -> Exporters:
         if self.hparams.adapter == "none":
             return super().exporters()
-        networks, notes = {"transformer": self.model.transformer}, fused_lora.file_notes(self.hparams)
+        networks = {"transformer": self.model.transformer}
+        notes = fused_lora.file_notes(self.hparams, self.run.config.data.get("target", "albedo"))
         diffusers = partial(
             write_diffusers_lora, networks, lambda part, layer: layer, options=ExportOptions(notes=notes)
         )
         return {
             **super().exporters(),
-            "original": lambda out: fused_lora.write_original(self.model, self.hparams, out),
+            "original": lambda out: fused_lora.write_original(self.model, self.hparams, notes, out),
             "diffusers_lora": diffusers,
         }
 

@@ -43,7 +43,7 @@ class Place(NamedTuple):
 
 
 class Prompts:
-    """The prompts' embeddings: only from `text_cache` if given, else encoded once each by the pipeline's encoder."""
+    """The prompts' embeddings: from `text_cache` if given, else encoded once each by the pipeline's encoder."""
 
     def __init__(self, backbone: str, pretrained: str, text_cache: str | None = None, width: int | None = None) -> None:
         self.backbone, self.pretrained, self.width = backbone, pretrained, width
@@ -61,17 +61,21 @@ class Prompts:
             self._index(path)
 
     def embed(self, prompt: str, device: torch.device) -> Tensor:
-        if self.named or prompt_key(prompt) in self._files:
+        """Returns a prompt's embedding for sampling, where it may be one that the text cache lacks."""
+        if self.named and not self._files:
+            self._index(self.named)
+        if prompt_key(prompt) in self._files:
             return self.places([prompt], device)[prompt].read().to(device)
         with unloading([self._encoder]):
             return self._encoder.stored(prompt, device).float().to(device)
 
-    def places(self, prompts: Iterable[str], device: torch.device) -> dict[str, Place]:
+    def places(self, prompts: Iterable[str], device: torch.device, for_sampling: bool = False) -> dict[str, Place]:
+        """Returns where each embedding is. Training may not mix a text cache with another encoder's embeddings."""
         keys = {prompt: prompt_key(prompt) for prompt in prompts}
         if self.named and not self._files:
             self._index(self.named)
         if missing := [prompt for prompt, key in keys.items() if key not in self._files]:
-            if self.named:
+            if self.named and not for_sampling:
                 raise UserError(
                     f"model.text_cache={self.named} lacks these prompts: {listing([repr(p) for p in missing], 3)}. "
                     "Set model.text_cache=null to use the pipeline's text encoder."
@@ -93,7 +97,7 @@ class Prompts:
                 shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
         except (OSError, SafetensorError) as error:
             raise UserError(f"Cannot read the text cache {path}: {first_line(error)}.") from error
-        if (backbone := _notes(path).get("backbone")) != self.backbone:
+        if (backbone := _notes(path).get("backbone", self.backbone)) != self.backbone:
             raise UserError(f"The text cache {path} is for {backbone}, and model.backbone is {self.backbone}.")
         for shape in shapes.values():
             if len(shape) != 2 or not shape[0] or self.width not in (None, shape[1]):
@@ -113,7 +117,7 @@ class Prompts:
 
 
 def _notes(path: Path) -> Mapping[str, Any]:
-    notes = read_json(path.with_suffix(".json"))
+    notes = read_json(beside) if (beside := path.with_suffix(".json")).exists() else None
     return notes if isinstance(notes, dict) else {}
 
 

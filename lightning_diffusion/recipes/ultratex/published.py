@@ -13,7 +13,7 @@ from lightning_diffusion.config.schema import TrainConfig
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.text import read_json
 from lightning_diffusion.models.pretrained import read_first
-from lightning_diffusion.recipes.ultratex.fused_lora import ARGUMENTS_NAME, ORIGINAL_NAME, import_lora
+from lightning_diffusion.recipes.ultratex.fused_lora import ARGUMENTS_NAME, ORIGINAL_NAME, has_our_notes, import_lora
 from lightning_diffusion.training.stored_models import StoredModel
 from lightning_diffusion.training.weights import stored_state
 
@@ -34,12 +34,16 @@ def read_published(cls: Any, name: Path, given: Mapping[str, Any]) -> StoredMode
     if home.name == "flux1":
         raise UserError(f"{lora} is for FLUX.1, which is not supported. Give the folder flux2 beside it.")
     decoders = home.with_name("flux2") if home.name == _FINISH else home
-    decoder, text = _last(decoders, "decoder*.safetensors", "decoder*.pt"), _last(home, "text_cond.safetensors")
+    # The folders beside a lone file may hold other models.
+    depth = 3 if root.is_dir() or home.name in _HOMES else 1
+    decoder = _last(decoders, depth, "decoder*.safetensors", "decoder*.pt")
+    text = _last(home, depth, "text_cond.safetensors")
     found: dict[str, Any] = {key: str(path) for key, path in (("decoder", decoder), ("text_cache", text)) if path}
-    if home.name == "qwen21":
-        found["resolution"] = 1024  # as the published one was trained
-    if (arguments := _last(home, ARGUMENTS_NAME)) and isinstance(trained := read_json(arguments), dict):
-        found |= {"resolution": trained["resolution"]} if "resolution" in trained else {}
+    if not has_our_notes(lora):
+        if home.name == "qwen21":
+            found["resolution"] = 1024  # as the published one was trained
+        if (arguments := _last(home, depth, ARGUMENTS_NAME)) and isinstance(trained := read_json(arguments), dict):
+            found |= {"resolution": trained["resolution"]} if "resolution" in trained else {}
     imported = import_lora(cls, lora, {**found, **given})
     settings = dict(imported.module.hparams)
     if _has_small_gpu():
@@ -49,15 +53,16 @@ def read_published(cls: Any, name: Path, given: Mapping[str, Any]) -> StoredMode
             log.info("To fit this GPU, it runs with %s.", " ".join(f"model.{key}={smaller[key]}" for key in smaller))
         settings |= smaller
     parts = [lora, *filter(None, [settings["decoder"], settings["text_cache"]])]
+    target = imported.data.get("target", "roughness_metallic" if home.name == _FINISH else "albedo")
     log.info(
-        "Using upstream's %s, at %d px a view.", listing([Path(part).name for part in parts]), settings["resolution"]
+        "Using %s for %s, at %d px a view.", listing([str(part) for part in parts]), target, settings["resolution"]
     )
     if not settings["decoder"]:
         log.warning("%s has no fine-tuned decoder, so the object's edges may be blurred.", decoders)
     config = {
         "recipe": "ultratex",
         "model": {"_target_": public_name(cls), **settings},
-        "data": {"target": "roughness_metallic" if home.name == _FINISH else "albedo"},
+        "data": {"target": target},
         "sample": {"cached_attention": "dense"},  # as upstream samples
     }
     return StoredModel(lora, TrainConfig.parse(config), stored_state(imported.module), step=imported.step)
@@ -96,9 +101,9 @@ def _home_of(lora: Path, root: Path) -> Path:
     return next(named, (root if root.is_dir() else lora.parent).absolute())
 
 
-def _last(folder: Path, *patterns: str) -> Path | None:
-    """Returns the file with the highest step in its name."""
-    found = (path for pattern in patterns for depth in range(3) for path in sorted(folder.glob("*/" * depth + pattern)))
+def _last(folder: Path, depth: int, *patterns: str) -> Path | None:
+    """Returns the file with the highest step in its name, among the first `depth` levels of the folder."""
+    found = (path for name in patterns for level in range(depth) for path in sorted(folder.glob("*/" * level + name)))
     return max(found, key=lambda path: int(re.sub(r"\D", "", path.stem) or 0), default=None)
 
 

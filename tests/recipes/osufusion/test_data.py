@@ -16,6 +16,7 @@ import torch
 from lightning_diffusion import OsuFusionData, UserError
 from lightning_diffusion.data.stream import BatchPlan, EpochOrder, Stream
 from lightning_diffusion.recipes.osufusion import audio, mp3
+from lightning_diffusion.recipes.osufusion.data import examples
 from lightning_diffusion.recipes.osufusion.data.dataset import read_features, read_map
 from tests.recipes.osufusion.parts import prepare, train
 from tests.running import refusal
@@ -219,6 +220,22 @@ def test_crops_align_and_only_the_cursor_flips(maps):
     )
     torch.testing.assert_close(rerated["0/context"][:, :4], torch.from_numpy(context[:4]).expand(9, -1))
     assert len(rerated["0/context"][:, 4].unique()) > 2
+
+
+def test_augmentation_stretches_the_audio_with_the_map_and_leaves_whole_maps_whole(maps, monkeypatch):
+    """Both are replaced by their frames' numbers, and the audio's change of level is taken off."""
+    entries = OsuFusionData(maps, frames=256, val_size=0).entries[0]
+    numbers = np.arange(entries[0].frames, dtype=np.float32)
+    monkeypatch.setattr(examples, "arrays_of_map", lambda _: (np.tile(numbers, (6, 1)), np.zeros(5, "f4")))
+    monkeypatch.setattr(examples, "features_of", lambda _: np.tile(numbers, (96, 1)))
+    plan = BatchPlan([0] * 40, list(range(40)))
+    batch = OsuFusionData(maps, frames=256, val_size=0, augment=True).splits[0].batch(plan)
+    frames = batch["0/signal"][:, 0]
+    assert torch.equal(batch["0/audio"][:, 0].round(), frames)
+    speeds = (frames[:, -1] - frames[:, 0]) / 255
+    assert 0.88 < speeds.min() < 0.93 and 1.07 < speeds.max() < 1.13
+    whole = OsuFusionData(maps, mode="full", frames=1024, val_size=0, augment=True).splits[0].batch(plan)
+    assert all(whole[f"{place}/signal"][0, 0].tolist() == numbers.tolist() for place in range(40))
 
 
 def test_weights_are_shares_of_the_whole_step_on_any_rank():

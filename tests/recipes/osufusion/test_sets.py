@@ -212,3 +212,16 @@ def test_a_missed_rating_is_corrected_or_refused(tmp_path):
     with pytest.raises(UserError, match=r"Expert\+ has .* stars, not 18"):
         sample(tmp_path / "too hard", [4, 18])
     assert ratings(tmp_path / "too hard") == pytest.approx([4], abs=1)
+
+
+def test_a_map_that_is_too_easy_gets_longer_jumps_and_not_the_edges(tmp_path):
+    """The model makes small jumps to the right of the centre."""
+    times = np.arange(1300, 30_000, 150)
+    steps = [
+        HitObject("circle", t, t, (370 + 40 * (n % 2), 230 + 15 * (n % 3)), n % 8 == 0) for n, t in enumerate(times)
+    ]
+    sampling = OsuFusionSampling(audio=CASES / "set" / "song.ogg", stars=4.5)
+    write_mapset(lambda features, *_: encode(steps, features.shape[1]), SampleRequest(tmp_path, [0]), sampling, {})
+    places = np.array([item.position for item in read_beatmap(texts(tmp_path)[0]).objects])
+    assert np.median(np.linalg.norm(np.diff(places, axis=0), axis=1)) > 1.4 * np.hypot(40, 15)
+    assert np.abs(places / (256, 192) - 1).max() < 0.9

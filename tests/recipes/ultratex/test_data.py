@@ -216,6 +216,6 @@ def test_text_caches(backbone, tmp_path):
     assert red.shape[1] == width and red.isfinite().all() and not torch.equal(red, blue)
     assert json.loads(path.with_suffix(".json").read_text())["text_dim"] == width
     with pytest.raises(UserError, match="lacks these prompts: 'green'"):
-        cached.embed("green", CPU)
+        cached.places(["green"], CPU)
     with pytest.raises(UserError, match=f"is for {backbone}"):
         Prompts("flux2" if backbone != "flux2" else "krea2", "miniature", str(path)).embed("", CPU)

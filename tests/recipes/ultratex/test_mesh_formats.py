@@ -273,3 +273,14 @@ def test_plys_with_seams_strips_and_mixed_polygons(tmp_path, binary):
     faces = [("B3iB6f", (3, 0, 1, 2, 6, *[0.25] * 6)), ("B3iB6f", (3, 0, 2, 3, 6, *[0.75] * 6))]
     seams = write_ply(path, binary, "face", [corners, "uchar float texcoord"], faces, "\ncomment TextureFile t.png")
     assert seen_at(seams, [(0.8, 0.1), (0.1, 0.8)]) == [COLOURS["R"], COLOURS["B"]]
+
+
+def test_a_binary_ply_of_mixed_polygons_names_the_face_colours_that_it_loses(tmp_path):
+    head = ["ply", "format binary_little_endian 1.0", "element vertex 5", *(f"property float {axis}" for axis in "xyz")]
+    head += ["element face 2", "property list uchar int vertex_indices"]
+    head += [*(f"property uchar {name}" for name in ("red", "green", "blue")), "end_header\n"]
+    points = np.float32([(0, 0, 0), (1, 0, 0), (1, 1, 0), (0, 1, 0), (2, 0, 0)]).tobytes()
+    faces = struct.pack("<B4i3BB3i3B", 4, 0, 1, 2, 3, 9, 9, 9, 3, 1, 4, 2, 9, 9, 9)
+    (tmp_path / "a.ply").write_bytes("\n".join(head).encode() + points + faces)
+    with pytest.raises(UserError, match="colours for faces of mixed sizes"):
+        read_mesh(tmp_path / "a.ply")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from lightning_diffusion import UltraTexDecoderModule, UltraTexModule
 from lightning_diffusion.recipes.ultratex.prompts import Prompts
-from tests.recipes.ultratex.parts import with_random_adapters
+from tests.recipes.ultratex.parts import train, with_random_adapters
 from tests.running import command, refusal
 
 WORDS = ["mesh=box.glb", "reference=photo.png", "steps=2", "texture_size=32", "model.pretrained=miniature"]
@@ -48,8 +48,9 @@ def test_the_forks_folder_gives_what_its_three_files_give_by_hand(capsys):
     Path("hub/qwen21/train_args.json").write_text(json.dumps({"resolution": 32}))
     Prompts("qwen21", "miniature").write(text := Path("hub/qwen21/text_cond.safetensors"), [""], torch.device("cpu"))
     save_file({key: -rows for key, rows in load_file(text).items()}, text)
+    text.with_suffix(".json").unlink()
     found = front("hub")
-    assert "decoder_step1200.safetensors, text_cond.safetensors, at 32 px" in capsys.readouterr().err
+    assert "text_cond.safetensors for albedo, at 32 px" in capsys.readouterr().err
     assert trimesh.load_mesh("out/000000.glb").visual.material.baseColorTexture.size == (32, 32)
 
     importing = "import", "recipe=ultratex", "model.pretrained=miniature", "model.resolution=32"
@@ -59,6 +60,27 @@ def test_the_forks_folder_gives_what_its_three_files_give_by_hand(capsys):
     np.testing.assert_array_equal(front("lora.ckpt", *parts), found)
     assert all((front("lora.ckpt", *parts[:place], *parts[place + 1 :]) != found).any() for place in (1, 2))
     np.testing.assert_array_equal(front("hub/qwen21/lora/dit_lora.safetensors"), found)
+    assert (front("hub", "prompt=red wood") != found).any()
+
+
+def test_a_lone_file_takes_nothing_from_the_folders_beside_it(capsys):
+    publish("flux2", "downloads/other", "decoder.pt")
+    Path("downloads/other/lora/dit_lora.safetensors").rename("downloads/dit_lora.safetensors")
+    front("downloads/dit_lora.safetensors", "model.resolution=32")
+    assert "decoder.pt" not in capsys.readouterr().err
+
+
+def test_an_export_keeps_its_target_and_never_stands_in_for_a_damaged_run(assets):
+    train(Path("run"), assets, "data.target=roughness_metallic", "model.adapter=lora", "trainer.max_steps=1")
+    command("export", "checkpoint=run", "format=original", "out=run/export")
+    command("import", "recipe=ultratex", "model.pretrained=miniature", "source=run/export", "out=imported.ckpt")
+    for name in ("run/export", "imported.ckpt"):
+        front(name)
+        assert b"metallicRoughnessTexture" in Path("out/000000.glb").read_bytes()
+    for path in Path("run/checkpoints").glob("*.ckpt"):
+        path.chmod(0o644)
+        path.write_bytes(path.read_bytes()[:1000])
+    assert "damaged" in refusal(front, "run")
 
 
 def test_modelscopes_folder_has_albedo_and_roughness_with_one_decoder(capsys):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
+from scipy.ndimage import uniform_filter1d
 
 from lightning_diffusion.recipes.osufusion.beatmaps.beatmap import Beatmap, HitObject, Tempo, tempo_at
 from lightning_diffusion.recipes.osufusion.beatmaps.encoding import CURSOR
@@ -15,6 +16,7 @@ from lightning_diffusion.recipes.osufusion.beatmaps.writing import write_beatmap
 _GAPS_MS = (0, 120, 200, 300, 450, 700, 1200)  # the least time between two objects
 _SMALLEST, _LARGEST = 0.3, 3.0  # factors on all distances
 _HALVINGS = 5
+_MEAN_FRAMES = 500  # four seconds
 
 
 def at_rating(
@@ -26,8 +28,7 @@ def at_rating(
 
     def stars_with(scale: float, gap: float) -> float:
         scaled = signal.copy()
-        # Stretched, the cursor must still stay on the screen.
-        scaled[CURSOR] = np.tanh(scale * signal[CURSOR]) if scale > 1 else scale * signal[CURSOR]
+        scaled[CURSOR] = _stretched(signal[CURSOR], scale) if scale > 1 else scale * signal[CURSOR]
         beatmap = build(scaled, gap)
         tried.append((beatmap, rate(write_beatmap(beatmap))[1]))
         return tried[-1][1]
@@ -42,6 +43,12 @@ def at_rating(
             middle = (low + high) / 2
             low, high = (low, middle) if stars_with(middle, gap) > wanted else (middle, high)
     return *min(tried, key=lambda one: abs(one[1] - wanted)), before
+
+
+def _stretched(cursor: np.ndarray, scale: float) -> np.ndarray:
+    """Scales a path about its moving mean, and reflects it at the playfield's edges, which keeps its speed."""
+    middle = uniform_filter1d(cursor, _MEAN_FRAMES, axis=1, mode="nearest")
+    return np.abs((middle + scale * (cursor - middle) - 1) % 4 - 2) - 1
 
 
 def thinned(objects: Sequence[HitObject], tempos: Sequence[Tempo], gap: float) -> list[HitObject]:

@@ -103,7 +103,8 @@ class MapExamples(Examples):
             indices, self._lengths(indices, random), draws, strict=True
         ):
             entry, (signal, context) = self.entries[index], arrays_of_map(self.entries[index])
-            speed = min(_MAX_SPEED**tempo, entry.frames / length) if self.augment else 1.0
+            is_stretched = self.augment and self.cropping.mode != "full"  # That would cut a part of the map off.
+            speed = min(_MAX_SPEED**tempo, entry.frames / length) if is_stretched else 1.0
             frames = int(draw * (entry.frames - length * speed + 1)) + (np.arange(length) * speed).astype(int)
             frames = frames.clip(0, entry.frames - 1)
             signal, audio = signal[:, frames], features_of(entry)[:, frames]

@@ -48,6 +48,8 @@ def converted(path: Path) -> Document:
             untint_vertex_colours(document)
     else:
         mend_materials(document, has_own=kind == ".fbx")
+    if kind == ".ply":
+        untint_vertex_colours(document)
     if kind == ".fbx":
         maps = set(re.findall(r"\$tex\.file\): .*\| (\w+)\]", run_assimp(path, "info", source, "-r")))
         document.unrendered += [f"{name.lower()} maps" for name in sorted(maps & _UNCONVERTED)]

@@ -29,9 +29,13 @@ def read_ply(path: Path) -> Document:
     try:
         found = load_ply(io.BytesIO(data), skip_materials=True, fix_texture=False)
     except ValueError:
-        if b"format binary" not in data[:100] or b"texcoord" in data[: data.find(b"end_header")]:
+        header = data[: data.find(b"end_header")]
+        if b"format binary" not in data[:100] or b"texcoord" in header:
             raise
-        return converted(path)  # In a binary file, trimesh reads only faces of one size.
+        document = converted(path)  # In a binary file, trimesh reads only faces of one size.
+        if re.search(rb"element +face.*\s+(property.*\s+)*property +\w+ +red", header):
+            document.unrendered.append("colours for faces of mixed sizes")
+        return document
     elements = found["metadata"]["_ply_raw"]
     if "vertices" not in found or not len(faces := _triangles(elements)):
         return document

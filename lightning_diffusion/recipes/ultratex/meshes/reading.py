@@ -86,7 +86,8 @@ def read_scene(path: Path, *, colours: bool) -> Scene:
     if colours and document.lost:
         raise UserError(f"{path} needs {listing(document.lost)}, which is damaged, unsupported or not in its folder.")
     if colours and not any("material" in part.primitive or sets_of(part.primitive, "COLOR") for part in parts):
-        raise UserError(f"{path} has no texture, material or vertex colours to learn from.")
+        unread = f" Its {listing(document.unrendered)} cannot be read." if document.unrendered else ""
+        raise UserError(f"{path} has no texture, material or vertex colours to learn from.{unread}")
     return Scene(document, parts, mesh)
 
 
