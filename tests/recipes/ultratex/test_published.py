@@ -80,7 +80,7 @@ def test_an_export_keeps_its_target_and_never_stands_in_for_a_damaged_run(assets
     for path in Path("run/checkpoints").glob("*.ckpt"):
         path.chmod(0o644)
         path.write_bytes(path.read_bytes()[:1000])
-    assert "damaged" in refusal(front, "run")
+    assert "it is cut short" in refusal(front, "run")
 
 
 def test_modelscopes_folder_has_albedo_and_roughness_with_one_decoder(capsys):
