@@ -158,7 +158,7 @@ def provide(request, tmp_path, monkeypatch):
         "runs/photos": copy("trained"),
         "maskdit.ckpt": copy("trained", "checkpoints/last.ckpt"),
         "chair.glb": copy("meshes", "ring004.glb"),
-        "photo.png": copy("photos", "ant/0.png"),
+        "photo.png": lambda path: shutil.copy(request.getfixturevalue("object_photo"), path),
         "song.mp3": lambda path: soundfile.write(path, *soundfile.read("Songs/set 3/song.wav")),
         "2000000.pt": lambda path: command("export", "checkpoint=runs/masked", "format=original", f"out={path}"),
         "VIRTUAL_imagenet256_labeled.npz": statistics,
