@@ -59,10 +59,10 @@ def quantize_rows(x: Tensor, column_scales: Tensor | None = None) -> tuple[Tenso
     """
     values, scales = [], []
     for rows in _pieces(x, 0, x.shape[1], multiple=16):
-        exact = rows.to(torch.float32, copy=True) if column_scales is None else rows * column_scales
-        largest = torch.maximum(exact.amax(1, keepdim=True), -exact.amin(1, keepdim=True))
+        rows = rows if column_scales is None else rows * column_scales
+        largest = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)).float()
         scales.append((largest / 127).clamp_min(torch.finfo(torch.float32).tiny))
-        values.append(exact.div_(scales[-1]).round_().to(torch.int8))
+        values.append((rows / scales[-1]).round_().to(torch.int8))
     return (values[0], scales[0]) if len(values) == 1 else (torch.cat(values), torch.cat(scales))
 
 
@@ -89,12 +89,18 @@ def input_gradient(gradient: Tensor, weight: Tensor, weight_scales: Tensor) -> T
 def _scaled_product(
     left: Tensor, row_scales: Tensor, right: Tensor, column_scales: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
+    if torch.compiler.is_compiling():
+        exact = integer_product(left, right) * row_scales
+        return (exact if column_scales is None else exact * column_scales).to(dtype)
+    # A GPU's time goes into passes over memory, so each multiplication also converts the type.
     result, start = left.new_empty(left.shape[0], right.shape[1], dtype=dtype), 0
     for columns in _pieces(right, 1, left.shape[0], multiple=1024):
         place = slice(start, start + columns.shape[1])
         start = place.stop
-        exact = integer_product(left, columns).float().mul_(row_scales)
-        result[:, place] = exact if column_scales is None else exact.mul_(column_scales[place])
+        if column_scales is None:
+            torch.mul(integer_product(left, columns), row_scales, out=result[:, place])
+        else:
+            torch.mul(integer_product(left, columns) * row_scales, column_scales[place], out=result[:, place])
     return result
 
 
