@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 
 import psutil
 import pytest
@@ -39,6 +40,7 @@ def test_sigkill_with_workers_and_accumulation(pictures, tmp_path, capsys):
         assert "in use by another process" in refusal(train, killed, *words)
         child.kill()  # The workers live on for a while, and must not keep the folder locked.
         child.wait()
+        time.sleep(1)  # TensorBoard orders its files by the second of their making, and no real launch is this quick.
         end = f"trainer.max_steps={max(series(killed)) + 20}"
         train(killed, *words, end)
     assert "Resuming from" in capsys.readouterr().err
