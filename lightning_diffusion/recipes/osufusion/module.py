@@ -178,9 +178,10 @@ class OsuFusionModule(DiffusionModule):
             raise UserError("spacing applies only with model.objective=diffusion.")
         if not is_flow and (sampling.mu or sampling.solver in ("midpoint", "heun")):
             raise UserError("mu, solver=midpoint and solver=heun apply only with model.objective=flow.")
-        if sampling.rhythm == "likeliest" and not (is_flow and self.hparams.pulses):
+        can_choose_hits = is_flow and self.hparams.pulses
+        if sampling.rhythm == "likeliest" and not can_choose_hits:
             raise UserError("rhythm=likeliest needs model.objective=flow and model.pulses=true.")
-        rhythm = sampling.rhythm or ("likeliest" if is_flow and self.hparams.pulses else "sampled")
+        rhythm = sampling.rhythm or ("likeliest" if can_choose_hits else "sampled")
         steps, solver = (16, "midpoint") if is_flow else (35, "ddim")
         sampling = replace(sampling, steps=sampling.steps or steps, solver=sampling.solver or solver, rhythm=rhythm)
         self.objective.check(self._for_the_objective(sampling))

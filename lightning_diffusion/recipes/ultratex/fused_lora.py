@@ -13,6 +13,7 @@ from torch.nn import functional
 from lightning_diffusion.config.build import checked
 from lightning_diffusion.errors import UserError, listing
 from lightning_diffusion.files.atomic import write_text
+from lightning_diffusion.files.stored_tensors import list_tensors
 from lightning_diffusion.files.tensors import load_tensors, save_tensors
 from lightning_diffusion.files.text import read_json
 from lightning_diffusion.models.adapters.lora import ADAPTER, adapted_layers
@@ -42,7 +43,7 @@ def file_notes(settings: Mapping[str, Any], target: str) -> dict[str, str]:
 
 
 def has_our_notes(path: Path) -> bool:
-    return _NOTES in load_tensors(path)[1]
+    return _NOTES in list_tensors(path)[1]
 
 
 def original_pairs(backbone: Backbone, block_indices: list[int] | None) -> dict[str, Pair]:

@@ -62,8 +62,7 @@ class Prompts:
 
     def embed(self, prompt: str, device: torch.device) -> Tensor:
         """Returns a prompt's embedding for sampling, where it may be one that the text cache lacks."""
-        if self.named and not self._files:
-            self._index(self.named)
+        self._index_named()
         if prompt_key(prompt) in self._files:
             return self.places([prompt], device)[prompt].read().to(device)
         with unloading([self._encoder]):
@@ -72,8 +71,7 @@ class Prompts:
     def places(self, prompts: Iterable[str], device: torch.device, for_sampling: bool = False) -> dict[str, Place]:
         """Returns where each embedding is. Training may not mix a text cache with another encoder's embeddings."""
         keys = {prompt: prompt_key(prompt) for prompt in prompts}
-        if self.named and not self._files:
-            self._index(self.named)
+        self._index_named()
         if missing := [prompt for prompt, key in keys.items() if key not in self._files]:
             if self.named and not for_sampling:
                 raise UserError(
@@ -90,6 +88,10 @@ class Prompts:
         write_text(
             path.with_suffix(".json"), json.dumps({**notes, "text_dim": next(iter(embeddings.values())).shape[1]})
         )
+
+    def _index_named(self) -> None:
+        if self.named and not self._files:
+            self._index(self.named)
 
     def _index(self, path: Path) -> None:
         try:

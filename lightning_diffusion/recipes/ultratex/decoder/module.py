@@ -16,7 +16,7 @@ from lightning_diffusion.data.stream import Batch
 from lightning_diffusion.errors import UserError
 from lightning_diffusion.export.weights_file import is_foreign_safetensors
 from lightning_diffusion.files.images import from_pixels
-from lightning_diffusion.files.tensors import load_tensors
+from lightning_diffusion.files.stored_tensors import list_tensors
 from lightning_diffusion.models.encoders.autoencoder import Decoder
 from lightning_diffusion.models.families.registry import FAMILIES
 from lightning_diffusion.models.tiny.flow_transformers import MINIATURE
@@ -141,8 +141,8 @@ class UltraTexDecoderModule(Stage):
 
 
 def is_decoder_file(path: Path) -> bool:
-    if path.suffix == ".safetensors":
-        return not any("lora" in name for name in load_tensors(path)[0])
+    if path.suffix == ".safetensors" and path.is_file():
+        return not any("lora" in name for name in list_tensors(path)[0])
     return path.suffix in (".pt", ".pth")
 
 

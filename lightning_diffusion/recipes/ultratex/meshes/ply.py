@@ -21,7 +21,8 @@ def read_ply(path: Path) -> Document:
     from trimesh.exchange.ply import load_ply
 
     data, document = path.read_bytes(), Document(_EMPTY, path, binary=False)
-    pictures = re.findall(rb"(?im)^comment +TextureFile +(.*\S)", data[: data.find(b"end_header")])
+    header = data[: data.find(b"end_header")]
+    pictures = re.findall(rb"(?im)^comment +TextureFile +(.*\S)", header)
     if len(pictures) > 1:
         raise ValueError("it has several textures, which PLY readers do not agree on. Export it as OBJ or glTF")
     if data.startswith(b"ply") and not re.search(rb"element +(face|tristrips)", data[: 2**16]):
@@ -29,7 +30,6 @@ def read_ply(path: Path) -> Document:
     try:
         found = load_ply(io.BytesIO(data), skip_materials=True, fix_texture=False)
     except ValueError:
-        header = data[: data.find(b"end_header")]
         if b"format binary" not in data[:100] or b"texcoord" in header:
             raise
         document = converted(path)  # In a binary file, trimesh reads only faces of one size.
